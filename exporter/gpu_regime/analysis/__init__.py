@@ -1,0 +1,1 @@
+"""The judgements. Nothing here does I/O or reads a clock."""

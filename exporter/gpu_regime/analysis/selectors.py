@@ -1,0 +1,26 @@
+"""From the ways in which people and the kubelet name GPUs to join keys."""
+
+from collections.abc import Iterable, Sequence
+
+from gpu_regime.records.gpus import Gpu, GpuKey, GpuSelector
+
+
+def keys_of(gpu: Gpu) -> list[GpuKey]:
+    """What gets a verdict on this GPU: each of its MIG instances, or else the GPU itself."""
+    instances = [GpuKey(gpu.uuid, each.gpu_instance_id) for each in gpu.mig_instances]
+    return instances or [GpuKey(gpu.uuid)]
+
+
+def select(selectors: Iterable[GpuSelector], gpus: Sequence[Gpu]) -> list[GpuKey]:
+    """The keys that the selectors name, once each and in their order. Absent GPUs give none."""
+    found: list[GpuKey] = []
+    for selector in selectors:
+        for gpu in gpus:
+            if selector in (gpu.index, gpu.uuid):
+                found += keys_of(gpu)
+            found += (
+                GpuKey(gpu.uuid, each.gpu_instance_id)
+                for each in gpu.mig_instances
+                if selector in each.uuids
+            )
+    return list(dict.fromkeys(found))

@@ -1,0 +1,1 @@
+"""Wiring: the adapters, the tick and reloads, on one asyncio loop."""

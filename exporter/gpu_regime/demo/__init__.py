@@ -1,0 +1,1 @@
+"""A simulated node, for trying the exporter without a GPU."""

@@ -1,0 +1,1 @@
+"""Readers of inference engines' metrics, one module per engine."""

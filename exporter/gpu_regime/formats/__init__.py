@@ -1,0 +1,1 @@
+"""Readers of files: config, GPU logs, recordings, Nsight exports and model configs."""

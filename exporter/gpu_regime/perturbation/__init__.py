@@ -1,0 +1,1 @@
+"""The clock test: when it may run, the experiment, and the journal that undoes it."""

@@ -1,0 +1,1 @@
+"""One tick: from what the sources said to a snapshot."""

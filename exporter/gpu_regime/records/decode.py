@@ -1,0 +1,54 @@
+"""Decode health of one GPU or MIG instance."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpu_regime.records.engines import Role
+from gpu_regime.records.gpus import DcgmSample, GpuKey
+from gpu_regime.records.regime import Source
+
+
+class Blindness(StrEnum):
+    """Why decode cannot be judged. The value is a metric label."""
+
+    NO_ENGINE = "no_engine"
+    ENGINE_DOWN = "engine_down"
+    PREFILL_ROLE = "prefill_role"
+    NO_PHASE = "no_phase"  # this release of the engine cannot show what it is doing
+    NO_DRAM = "no_dram"
+
+
+class DecodeInput(Struct, frozen=True):
+    """What the pipeline knows of one GPU or MIG instance for the interval that just ended."""
+
+    key: GpuKey
+    engine_ids: tuple[str, ...] = ()
+    role: Role | None = None
+    busy_ratio: float | None = None
+    gpm_dram_ratio: float | None = None
+    dcgm: DcgmSample | None = None
+    estimated_dram_ratio: float | None = None  # from NVML's utilization.memory
+    ridge: float | None = None  # at 16-bit precision; None for an unknown GPU
+    under_test: bool = False
+
+
+class BatchTotals(Struct, frozen=True):
+    """Counters over the judged decode time in one batch-size bucket."""
+
+    seconds: float = 0.0
+    dram_seconds: float = 0.0
+    steps: float | None = None
+
+
+class DecodeHealth(Struct, frozen=True):
+    blindness: Blindness | None = None  # None when decode is observable
+    reason: str | None = None  # one sentence: why it is blind, and the fix
+    dram_ratio: float | None = None  # over the judged time in the last window
+    source: Source | None = None
+    by_batch: dict[str, BatchTotals] = {}  # by the `batch` label
+    busy_seconds: float | None = None  # counter: an engine had requests in flight
+    phase_seconds: dict[str, float] = {}  # counters: decode, prefill and idle
+    stalled: bool | None = None
+    # An engine had requests in flight through the whole of the interval that just ended.
+    in_flight: bool = False

@@ -1,0 +1,97 @@
+"""Inference engines: where they are, what they report, and what we make of it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpu_regime.records.gpus import GpuSelector
+from gpu_regime.records.models import Model, ModelSettings
+from gpu_regime.records.scalars import HttpUrl, Ratio, Section
+
+
+class Role(StrEnum):
+    """What an operator declares a GPU to do in disaggregated serving."""
+
+    DECODE = "decode"
+    PREFILL = "prefill"
+
+
+class ClientTls(Section, frozen=True):
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    server_name: str | None = None
+
+
+class EngineSettings(Section, frozen=True):
+    url: HttpUrl
+    gpus: tuple[GpuSelector, ...]
+    name: str | None = None
+    model: str | ModelSettings | None = None  # a config.json, or the folder that holds one
+    threshold: Ratio | None = None
+    bearer_token_file: str | None = None
+    tls: ClientTls | None = None
+
+
+class EngineTarget(Struct, frozen=True):
+    """An engine to scrape, from config or found in the cluster."""
+
+    id: str  # the engine_id label: unique on the node, and never a URL
+    # The addresses at which it may answer. Config gives one; a pod may declare several ports.
+    # An address with no path stands for each path at which engines are known to serve metrics.
+    urls: tuple[str, ...]
+    gpus: tuple[GpuSelector, ...]
+    model: Model | None = None
+    threshold_ratio: float | None = None
+    role: Role | None = None
+    bearer_token_file: str | None = None
+    tls: ClientTls | None = None
+    # Nobody said that this pod is an engine: it shows nowhere until it has answered as one.
+    tentative: bool = False
+
+
+class RankReading(Struct, frozen=True):
+    """One scheduler's figures, in the same terms for every engine."""
+
+    rank: str | None = None  # the data-parallel rank, where there are several
+    running: float | None = None
+    waiting: float | None = None
+    steps_total: float | None = None
+    generated_tokens_total: float | None = None  # only where it moves with every step
+    prefill_tokens_total: float | None = None  # computed, so without cache hits
+    token_gap_seconds_total: float | None = None  # sum and count of the time between tokens
+    token_gaps_total: float | None = None
+    kv_usage_ratio: float | None = None
+    kv_capacity_tokens: float | None = None
+
+
+class EngineSample(Struct, frozen=True):
+    """One finished scrape, good or bad."""
+
+    engine_id: str
+    at: float  # on the monotonic clock
+    kind: str | None = None
+    model_name: str | None = None
+    ranks: tuple[RankReading, ...] = ()
+    fault: str | None = None
+
+
+class EngineStatus(Struct, frozen=True):
+    id: str
+    up: bool
+    kind: str | None = None
+    model_name: str | None = None
+    fault: str | None = None
+    stalled: bool | None = None  # requests in flight and no steps
+    # From the latest scrape, for the clock test. steps_total never falls, even over a restart.
+    sampled_at: float | None = None
+    steps_total: float | None = None
+    running: float | None = None
+    waiting: float | None = None
+    # Means over recent decode, for one rank. None when there was none.
+    batch_size: float | None = None
+    step_seconds: float | None = None
+    steps_per_second: float | None = None  # of wall time, so with prefill and idle time in it
+    context_tokens: float | None = None  # per request
+    tokens_per_request_step: float | None = None  # above 1 under speculative decoding
+    ranks: int = 1

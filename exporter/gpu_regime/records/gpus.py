@@ -1,0 +1,95 @@
+"""What a GPU is, and what its sources read from it."""
+
+from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+# An index, a GPU's UUID (GPU-...) or a MIG device's UUID (MIG-...).
+GpuSelector: TypeAlias = int | str
+
+# The bits of NVML's clock event reasons that mean "slower than it could be".
+THROTTLE_REASONS = {
+    "power_cap": 0x4,
+    "hardware_slowdown": 0x8,
+    "thermal": 0x20 | 0x40,
+    "power_brake": 0x80,
+}
+
+
+class GpuKey(NamedTuple):
+    """The join key of everything that gets a verdict: a whole GPU or one MIG instance."""
+
+    uuid: str
+    gpu_instance_id: int | None = None
+
+
+class MigInstance(Struct, frozen=True):
+    gpu_instance_id: int
+    profile: str | None = None  # as in 3g.40gb
+    uuids: tuple[str, ...] = ()  # one MIG-... device for each compute instance
+
+
+class Gpu(Struct, frozen=True):
+    """What stays the same from sample to sample."""
+
+    uuid: str
+    index: int
+    name: str | None = None
+    driver: str | None = None
+    minor: int | None = None  # the N of /dev/nvidiaN
+    memory_total_bytes: int | None = None
+    max_sm_clock_mhz: float | None = None
+    max_memory_clock_mhz: float | None = None
+    bus_width_bits: int | None = None
+    mig_enabled: bool = False
+    mig_instances: tuple[MigInstance, ...] = ()
+
+
+class Counters(Struct, frozen=True):
+    """Profiling counters, as ratios averaged over the time since the reading before."""
+
+    graphics: float | None = None  # a kernel was running
+    sm_active: float | None = None
+    sm_occupancy: float | None = None
+    dram: float | None = None
+    tensor: float | None = None
+    fp64: float | None = None
+    fp32: float | None = None
+    fp16: float | None = None
+    integer: float | None = None
+
+
+class GpuSample(Struct, frozen=True):
+    """One answer from a GPU. A GPU that did not answer has no sample."""
+
+    uuid: str
+    gpu_busy_ratio: float | None = None  # utilization.gpu
+    memory_busy_ratio: float | None = None  # utilization.memory
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    temperature_celsius: float | None = None
+    memory_used_bytes: int | None = None
+    throttle_mask: int | None = None
+    gpm: Counters | None = None
+    mig_gpm: dict[int, Counters] = {}  # by GPU instance id
+
+
+class DcgmSample(Struct, frozen=True):
+    """The counters that DCGM shows now, which it may have taken a whole refresh period ago."""
+
+    key: GpuKey
+    counters: Counters
+    refresh_seconds: float  # the counters are means over a span this long
+    changed_at: float | None = None  # when these values were first seen; None if before our start
+
+
+class NvmlReport(Struct, frozen=True):
+    """One round of reading the driver."""
+
+    gpus: tuple[Gpu, ...] = ()  # with those that were seen before and do not answer now
+    samples: tuple[GpuSample, ...] = ()
+    gpu_faults: dict[str, str] = {}  # by UUID: why there is no sample
+    fault: str | None = None  # why the driver as a whole cannot be read
+    gpus_expected: int | None = None

@@ -1,0 +1,68 @@
+"""What goes into one tick of the pipeline, and what comes out."""
+
+from msgspec import Struct
+
+from gpu_regime.records.cluster import ClusterView, Workload
+from gpu_regime.records.decode import DecodeHealth
+from gpu_regime.records.engines import EngineSample, EngineStatus, EngineTarget, Role
+from gpu_regime.records.gpus import DcgmSample, Gpu, GpuKey, GpuSample, MigInstance, NvmlReport
+from gpu_regime.records.models import LiveRoofline
+from gpu_regime.records.regime import Evidence, Regime, Verdict
+
+
+class Observation(Struct, frozen=True):
+    """All that the sources said in one tick: live, simulated or from a file."""
+
+    at: float  # on the monotonic clock, which all durations come from
+    wall_time: float  # Unix time, only ever shown
+    nvml: NvmlReport
+    dcgm: tuple[DcgmSample, ...] = ()
+    engines: tuple[EngineTarget, ...] = ()
+    engine_samples: tuple[EngineSample, ...] = ()  # those that finished since the tick before
+    cluster: ClusterView = ClusterView()
+    source_faults: dict[str, str | None] = {}  # each source in use; None when it is up
+    under_test: frozenset[str] = frozenset()  # UUIDs whose clock was locked in this interval
+
+
+class Span(Struct, frozen=True):
+    """A stretch of a timeline, in Unix time."""
+
+    start: float
+    end: float
+    regime: Regime
+
+
+class GpuStatus(Struct, frozen=True):
+    """A GPU or a MIG instance. The parent of MIG instances has no verdict and no decode."""
+
+    key: GpuKey
+    gpu: Gpu
+    up: bool
+    instance: MigInstance | None = None
+    fault: str | None = None
+    sample: GpuSample | None = None  # device-wide, so None for an instance
+    fresh: bool = False  # the sample and the evidence are from this very tick
+    throttled_seconds: dict[str, float] = {}
+    evidence: Evidence | None = None  # of the latest interval alone
+    verdict: Verdict | None = None
+    state_seconds: dict[Regime, float] = {}
+    timeline: tuple[Span, ...] = ()
+    decode: DecodeHealth | None = None
+    threshold_ratio: float | None = None
+    role: Role | None = None
+    roofline: LiveRoofline | None = None
+    engines: tuple[EngineStatus, ...] = ()
+    workloads: tuple[Workload, ...] = ()
+    under_test: bool = False
+
+
+class Snapshot(Struct, frozen=True):
+    at: float
+    wall_time: float
+    last_sample_time: float | None = None  # Unix time at which a GPU last answered
+    gpus: tuple[GpuStatus, ...] = ()
+    engines: tuple[EngineStatus, ...] = ()
+    source_faults: dict[str, str | None] = {}
+    gpus_expected: int | None = None
+    driver_work: str | None = None
+    restore_pending: frozenset[str] = frozenset()  # as the cluster has it on record

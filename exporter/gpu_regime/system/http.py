@@ -1,0 +1,124 @@
+"""Fetches small pages from servers that may be slow, wrong or hostile."""
+
+import os
+import ssl
+from pathlib import Path
+
+import aiohttp
+
+from gpu_regime import __version__
+from gpu_regime.records.engines import ClientTls
+
+LARGEST_PAGE_BYTES = 4 << 20
+_LARGEST_TOKEN_BYTES = 16 << 10
+_TLS_CONTEXTS_KEPT = 16
+
+
+class FetchError(Exception):
+    """Its text is the same for as long as the fault is, so that it is logged once."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status  # the HTTP status, if the server gave one
+
+
+class Fetcher:
+    """Follows no redirect, uses no proxy, keeps no cookie, and bounds each page's time and size."""
+
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+        self._contexts: dict[tuple[ClientTls, tuple[int, ...]], ssl.SSLContext] = {}
+
+    async def get(
+        self,
+        url: str,
+        timeout_seconds: float,
+        *,
+        bearer_token_file: str | None = None,
+        tls: ClientTls | None = None,
+    ) -> bytes:
+        """The body of a 200 reply. Raises FetchError."""
+        try:
+            async with self._open_session().get(
+                url,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=timeout_seconds),
+                headers=_authorization(bearer_token_file),
+                ssl=self._context(tls) if tls else True,
+                server_hostname=tls.server_name if tls else None,
+            ) as response:
+                if response.status != 200:
+                    raise FetchError(f"answered HTTP {response.status}", response.status)
+                return await _bounded_body(response)
+        except TimeoutError:
+            raise FetchError(f"no whole answer within {timeout_seconds:g} s") from None
+        except aiohttp.ClientSSLError as error:
+            raise FetchError(f"TLS failed: {error.__cause__ or error}") from None
+        except aiohttp.ClientConnectorError as error:
+            number = error.os_error.errno or 0
+            cause = os.strerror(number) if number > 0 else error.os_error.strerror
+            raise FetchError(f"cannot connect: {cause}") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise FetchError(f"broken HTTP exchange ({type(error).__name__})") from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                # Pages come from this node, where compressing them only costs both sides CPU.
+                headers={
+                    "Accept": "text/plain;version=0.0.4",
+                    "Accept-Encoding": "identity",
+                    "User-Agent": f"gpu-regime/{__version__}",
+                },
+                auto_decompress=False,
+            )
+        return self._session
+
+    def _context(self, tls: ClientTls) -> ssl.SSLContext:
+        """Built again whenever one of the files is rotated."""
+        files = [name for name in (tls.ca_file, tls.cert_file, tls.key_file) if name]
+        try:
+            key = (tls, tuple(Path(name).stat().st_mtime_ns for name in files))
+            if key not in self._contexts:
+                context = ssl.create_default_context(cafile=tls.ca_file)
+                if tls.cert_file:
+                    context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+                if len(self._contexts) >= _TLS_CONTEXTS_KEPT:
+                    self._contexts.clear()
+                self._contexts[key] = context
+        except OSError as error:
+            raise FetchError(f"cannot load {', '.join(files)}: {error.strerror}") from None
+        return self._contexts[key]
+
+
+def read_token(path: str) -> str:
+    """Read at each use, because tokens rotate. Raises FetchError."""
+    try:
+        with Path(path).open("rb") as file:
+            token = file.read(_LARGEST_TOKEN_BYTES).decode("utf-8-sig", "replace").strip()
+    except OSError as error:
+        raise FetchError(f"cannot read the token in {path}: {error.strerror}") from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise FetchError(f"{path} must hold a token on one line")
+    return token
+
+
+def _authorization(token_file: str | None) -> dict[str, str] | None:
+    return {"Authorization": f"Bearer {read_token(token_file)}"} if token_file else None
+
+
+async def _bounded_body(response: aiohttp.ClientResponse) -> bytes:
+    chunks = []
+    size = 0
+    while chunk := await response.content.readany():
+        size += len(chunk)
+        if size > LARGEST_PAGE_BYTES:
+            raise FetchError(f"the page is over the limit of {LARGEST_PAGE_BYTES >> 20} MiB")
+        chunks.append(chunk)
+    return b"".join(chunks)

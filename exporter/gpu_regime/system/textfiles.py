@@ -1,0 +1,114 @@
+"""Opens text as people save it: UTF-8 or UTF-16, any line ending, gzipped, or piped in as `-`."""
+
+import codecs
+import gzip
+import io
+import os
+import stat
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TypeAlias, cast
+
+from gpu_regime.records.errors import InputError
+
+# Called now and then with the bytes read so far and the file's size, which a pipe does not have.
+Progress: TypeAlias = Callable[[int, int | None], None]
+
+LONGEST_LINE_CHARACTERS = 1 << 20
+_CHUNK = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def display_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_text(path: str, limit_characters: int) -> str:
+    """A whole small file. A larger one is refused without being read to its end."""
+    with _open(path, None, errors="strict") as stream:
+        text = stream.read(limit_characters + 1)
+    if len(text) > limit_characters:
+        raise InputError(f"{display_name(path)}: over the limit of {limit_characters:,} characters")
+    return text
+
+
+def read_lines(path: str, progress: Progress | None = None) -> Iterator[str]:
+    """The lines of a file of any length, each with its "\\n" unless the file ends without one.
+
+    Bytes that are not text become U+FFFD, since a degree sign from a Windows code page is no
+    reason to refuse a log. A gzip stream that was cut short ends like a plain file cut short.
+    """
+    with _open(path, progress, errors="replace") as stream:
+        number = 0
+        try:
+            while line := stream.readline(LONGEST_LINE_CHARACTERS):
+                number += 1
+                if len(line) == LONGEST_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{display_name(path)}: line {number} is over the limit of "
+                        f"{LONGEST_LINE_CHARACTERS:,} characters"
+                    )
+                yield line
+        except EOFError:
+            return
+
+
+class _Counted(io.RawIOBase):
+    """Reports progress, and fills each read so that a slow pipe's first bytes can be sniffed."""
+
+    def __init__(self, stream: IO[bytes], progress: Progress | None) -> None:
+        self._stream = stream
+        self._progress = progress
+        self._position = 0
+        self._size = _size(stream)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        if self._progress:
+            self._progress(self._position, self._size)
+        return len(data)
+
+
+def _size(stream: IO[bytes]) -> int | None:
+    try:
+        status = os.fstat(stream.fileno())
+    except OSError:
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+@contextmanager
+def _open(path: str, progress: Progress | None, errors: str) -> Iterator[io.TextIOWrapper]:
+    name = display_name(path)
+    try:
+        with ExitStack() as stack:
+            raw = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+            stream = io.BufferedReader(_Counted(raw, progress), _CHUNK)
+            if stream.peek(2).startswith(_GZIP_MAGIC):
+                stream = cast("io.BufferedReader[_Counted]", gzip.GzipFile(fileobj=stream))
+            yield io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors)
+    except UnicodeError:
+        raise InputError(f"{name}: not text in UTF-8 or UTF-16; save it as UTF-8") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{name}: damaged gzip data ({error})") from None
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror or error}") from None
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # With no mark, ASCII in UTF-16 has a zero in every other byte.
+    if head[1::2] == b"\0\0" and 0 not in head[::2]:
+        return "utf-16-le"
+    if head[::2] == b"\0\0" and 0 not in head[1::2]:
+        return "utf-16-be"
+    return "utf-8-sig"

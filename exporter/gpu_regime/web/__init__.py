@@ -1,0 +1,1 @@
+"""The read-only HTTP surface: metrics, the API document and the status page."""
