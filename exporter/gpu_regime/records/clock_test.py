@@ -1,11 +1,17 @@
 """The clock test: its settings, what it needs from others, and what it reports."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import Protocol
 
 from msgspec import Struct
 
+from gpu_regime.records.gpus import GpuSelector
 from gpu_regime.records.scalars import Duration, Section
+
+SHORTEST_PHASE_SECONDS = 1.0
+# A phase is how long a GPU is slow, so a slip such as 20m for 20s must not get through.
+LONGEST_PHASE_SECONDS = 300.0
 
 
 class MaintenanceWindow(Section, frozen=True):
@@ -14,11 +20,78 @@ class MaintenanceWindow(Section, frozen=True):
     timezone: str = "UTC"
 
 
+class ClockRange(Section, frozen=True):
+    min_mhz: int
+    max_mhz: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_mhz <= self.max_mhz or not 100 <= self.max_mhz <= 10_000:
+            raise ValueError(
+                f"{self.min_mhz} to {self.max_mhz} is not a range of SM clocks in MHz, "
+                "such as min_mhz: 1200 and max_mhz: 1410"
+            )
+
+
 class PerturbationSettings(Section, frozen=True):
     enabled: bool = False
     dry_run: bool = False
     phase: Duration = Duration(20)
     maintenance_windows: tuple[MaintenanceWindow, ...] = ()
+    gpus: tuple[GpuSelector, ...] | None = None  # None is all of them
+    # At 75% of the clock, wholly compute-bound steps take 1.33 times as long. More is not ours.
+    max_slowdown: float = 1.5
+    # An engine that keeps up has next to nothing waiting; this lets a small burst through.
+    max_queue: int = 10
+    pinned_clocks: ClockRange | None = None  # the operator's own lock, put back after a test
+
+    def __post_init__(self) -> None:
+        if not SHORTEST_PHASE_SECONDS <= self.phase <= LONGEST_PHASE_SECONDS:
+            raise ValueError(f"phase is {self.phase:g}s and must be from 1s to 5m")
+        if self.gpus == ():
+            raise ValueError("gpus is empty: name some GPUs, or leave it out to test them all")
+        if not 1 < self.max_slowdown <= 10:
+            raise ValueError(
+                f"max_slowdown is {self.max_slowdown:g} and must be a factor above 1, at most 10"
+            )
+        if self.max_queue < 0:
+            raise ValueError(f"max_queue is {self.max_queue} and must not be negative")
+
+
+class Reason(StrEnum):
+    """Why a test was skipped (before the lock) or aborted (after it). A metric label."""
+
+    IDLE = "idle"
+    UNSTEADY = "unsteady"
+    MIG = "mig"
+    NO_PERMISSION = "no_permission"
+    UNSUPPORTED = "unsupported"
+    THERMAL = "thermal"
+    NO_RATE = "no_rate"
+    PINNED = "pinned"
+    PARTIAL_GROUP = "partial_group"
+    OPTED_OUT = "opted_out"
+    DRIVER_WORK = "driver_work"
+    RESTORE_PENDING = "restore_pending"
+    NO_PERMIT = "no_permit"
+    OTHER_TEST = "other_test"
+    STATE_DIR = "state_dir"
+    WINDOW = "window"
+    DISABLED = "disabled"
+    SOURCE_LOST = "source_lost"
+    LATENCY = "latency"
+    QUEUE = "queue"
+    LOCK_FAILED = "lock_failed"
+    LOCK_LOST = "lock_lost"
+    COMMAND_FAILED = "command_failed"
+    SHUTDOWN = "shutdown"
+
+
+class StopError(Exception):
+    """The test must not start, or must not go on."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
 
 
 class ClockTestResult(Struct, frozen=True):
@@ -74,3 +147,51 @@ class Permit(Protocol):
 
     async def flush(self) -> None:
         """Try once to write what record_unlock left, before the process ends. Never raises."""
+
+
+class GuardState(StrEnum):
+    UNKNOWN = "unknown"  # no word yet, or a call has failed: the GPU may be slow
+    LOCKED = "locked"
+    RESTORED = "restored"
+    UNTOUCHED = "untouched"  # the lock was never set, so there is nothing to restore
+
+
+class GuardReport(Struct, frozen=True):
+    """A guard's last word on one GPU."""
+
+    state: GuardState = GuardState.UNKNOWN
+    fault: str | None = None
+    refusal: Reason | None = None  # why the driver would not lock
+
+
+class ClockGuard(Protocol):
+    """Looks after some GPUs' clocks until they are restored, even if its caller dies."""
+
+    def reports(self) -> dict[str, GuardReport]:
+        """By UUID, for each of its GPUs. Never blocks."""
+
+    def running(self) -> bool:
+        """Once this is False, the next reports() are final."""
+
+    def release(self) -> None:
+        """Restore now. Never blocks, and may be called again."""
+
+    def kill(self) -> None:
+        """End it without waiting for the driver."""
+
+
+class LockOrder(Struct, frozen=True):
+    uuids: tuple[str, ...]
+    low_mhz: int
+    pinned: ClockRange | None  # what to restore; None is the driver's default
+    hold_seconds: float  # the guard restores by itself after this long
+    journal_path: str
+    journal_fd: int  # has a flock, which the guard keeps for as long as a lock may still land
+
+
+class ClockControl(Protocol):
+    """The only way to a GPU's clock. Both calls return at once, or raise OSError."""
+
+    def lock(self, order: LockOrder) -> ClockGuard: ...
+
+    def restore(self, uuids: Sequence[str], pinned: ClockRange | None) -> ClockGuard: ...
