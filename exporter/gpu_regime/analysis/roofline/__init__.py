@@ -1,0 +1,1 @@
+"""The arithmetic method: what a step must move and compute, against what a GPU can."""
