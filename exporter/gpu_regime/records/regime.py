@@ -32,7 +32,7 @@ class LatencyCause(StrEnum):
 
 
 class Evidence(Struct, frozen=True):
-    """One interval of one GPU or MIG instance, from its best source."""
+    """One interval of one GPU or MIG instance, from its best source, or a mean of several."""
 
     source: Source
     busy_ratio: float | None = None  # time with a kernel running
@@ -42,6 +42,9 @@ class Evidence(Struct, frozen=True):
     all_pipes_measured: bool = False
     dram_ratio: float | None = None  # an estimate when the source is NVML
     power_ratio: float | None = None  # draw over limit
+    power_watts: float | None = None
+    doubtful: bool = False  # contradicted by NVML, or scaled up from part of an interval
+    in_flight: bool = False  # of a mean: the engine had requests throughout, so gaps are not pauses
 
 
 class Verdict(Struct, frozen=True):
@@ -57,3 +60,4 @@ class Verdict(Struct, frozen=True):
     dram_ratio: float | None = None
     sm_active_ratio: float | None = None
     busy_ratio: float | None = None
+    evidence: Evidence | None = None  # the mean that was judged
