@@ -8,6 +8,13 @@ from gpu_regime.records.engines import Role
 from gpu_regime.records.gpus import DcgmSample, GpuKey
 from gpu_regime.records.regime import Source
 
+# The `batch` label, by the largest mean batch in it. Each bucket is four times the one before, and
+# the edges lie between the powers of two at which servers cap their batch and so spend their time.
+BATCH_BUCKETS = {"1-2": 2, "3-11": 11, "12-47": 47, "48-191": 191, "192+": float("inf")}
+UNKNOWN_BATCH = "unknown"  # of a GPU that has only a declared role
+BATCH_LABELS = (*BATCH_BUCKETS, UNKNOWN_BATCH)
+PHASES = ("decode", "prefill", "idle")
+
 
 class Blindness(StrEnum):
     """Why decode cannot be judged. The value is a metric label."""

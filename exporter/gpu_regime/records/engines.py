@@ -31,6 +31,11 @@ class EngineSettings(Section, frozen=True):
     threshold: Ratio | None = None
     bearer_token_file: str | None = None
     tls: ClientTls | None = None
+    rank: int | None = None  # the one data-parallel rank that runs on these GPUs
+
+    def __post_init__(self) -> None:
+        if self.rank is not None and self.rank < 0:
+            raise ValueError(f"rank is {self.rank} and must not be negative")
 
 
 class EngineTarget(Struct, frozen=True):
@@ -48,6 +53,17 @@ class EngineTarget(Struct, frozen=True):
     tls: ClientTls | None = None
     # Nobody said that this pod is an engine: it shows nowhere until it has answered as one.
     tentative: bool = False
+    rank: int | None = None
+
+
+class Habits(Struct, frozen=True):
+    """When an engine moves its figures. The defaults are those of one that moves all each step."""
+
+    prompts_late: bool = False  # a prompt is counted only when its prefill ends
+    # False where the token gaps give only a mean time between tokens, perhaps some time later.
+    gap_per_request_step: bool = True
+    gaps_at_request_end: bool = False
+    running_lag_seconds: float = 0.0  # how long `running` may outlive the last request
 
 
 class RankReading(Struct, frozen=True):
@@ -63,6 +79,14 @@ class RankReading(Struct, frozen=True):
     token_gaps_total: float | None = None
     kv_usage_ratio: float | None = None
     kv_capacity_tokens: float | None = None
+    kv_used_tokens: float | None = None
+    finished_total: float | None = None  # requests
+    # Where the engine times its own phases.
+    prefill_seconds_total: float | None = None
+    decode_seconds_total: float | None = None
+    # Where there are only gauges: how many of the latest step's requests were in prefill.
+    prefilling: float | None = None
+    habits: Habits = Habits()
 
 
 class EngineSample(Struct, frozen=True):
@@ -74,6 +98,8 @@ class EngineSample(Struct, frozen=True):
     model_name: str | None = None
     ranks: tuple[RankReading, ...] = ()
     fault: str | None = None
+    role: Role | None = None  # where the page itself says so
+    no_phase: str | None = None  # one sentence: why this page cannot show the phase, and the fix
 
 
 class EngineStatus(Struct, frozen=True):

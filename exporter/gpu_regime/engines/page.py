@@ -1,0 +1,68 @@
+"""The series picked from an engine's page, and what a reader makes of them."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpu_regime.records.engines import RankReading
+from gpu_regime.system.exposition import PageError, Series
+
+# The widest expert-parallel deployments have a few hundred ranks behind one endpoint.
+MOST_RANKS = 512
+# Above this a float no longer counts in ones, and sums of such values could overflow.
+_LARGEST_VALUE = 2.0**63
+_LONGEST_LABEL_CHARACTERS = 200
+
+
+class Page:
+    def __init__(self, series: Mapping[str, list[Series]]) -> None:
+        self._series = series
+
+    def has(self, *names: str) -> bool:
+        return any(name in self._series for name in names)
+
+    def values(self, name: str, **labels: str) -> list[float]:
+        wanted = labels.items()
+        found = [each.value for each in self._series.get(name, ()) if wanted <= each.labels.items()]
+        if found and not 0 <= min(found) <= max(found) < _LARGEST_VALUE:
+            raise PageError(f"{name} is negative or absurdly large")
+        return found
+
+    def total(self, *names: str, **labels: str) -> float | None:
+        """The sum over the series that have these labels, of the first name that has any."""
+        for name in names:
+            if found := self.values(name, **labels):
+                return sum(found)
+        return None
+
+    def label(self, name: str, label: str) -> str | None:
+        for each in self._series.get(name, ()):
+            if value := each.labels.get(label):
+                return value[:_LONGEST_LABEL_CHARACTERS]
+        return None
+
+    def split(self, name: str, label: str) -> dict[str | None, "Page"]:
+        """A page for each value of the label on `name`."""
+        values = {each.labels.get(label) for each in self._series.get(name, ())}
+        if len(values) <= 1:
+            return {values.pop() if values else None: self}
+        if len(values) > MOST_RANKS:
+            raise PageError(f"{name} has over {MOST_RANKS} values of {label}")
+        parts: dict[str | None, dict[str, list[Series]]] = {value: {} for value in values}
+        for key, series in self._series.items():
+            for each in series:
+                if (part := parts.get(each.labels.get(label))) is not None:
+                    part.setdefault(key, []).append(each)
+        return {value: Page(part) for value, part in parts.items()}
+
+
+class Reading(NamedTuple):
+    ranks: tuple[RankReading, ...]
+    model_name: str | None = None
+    no_phase: str | None = None
+
+
+class Reader(NamedTuple):
+    kind: str
+    signs: tuple[str, ...]  # any of these series on a page shows that it is this engine's
+    names: tuple[str, ...]  # the others that `read` looks at
+    read: Callable[[Page], Reading]

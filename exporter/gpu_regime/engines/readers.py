@@ -1,0 +1,27 @@
+"""The table of engines, and from a page to a sample."""
+
+import functools
+
+from gpu_regime.engines import vllm
+from gpu_regime.engines.page import Page
+from gpu_regime.records.engines import EngineSample
+from gpu_regime.system.exposition import PageError, Picker
+
+READERS = (vllm.READER,)
+
+
+def read_page(body: bytes, at: float) -> EngineSample:
+    """A sample that has no engine id yet. Raises PageError."""
+    page = Page(_picker().pick(body))
+    for reader in READERS:
+        if page.has(*reader.signs):
+            reading = reader.read(page)
+            return EngineSample(
+                "", at, reader.kind, reading.model_name, reading.ranks, no_phase=reading.no_phase
+            )
+    raise PageError("the page has no metrics of a known engine")
+
+
+@functools.cache
+def _picker() -> Picker:
+    return Picker(name for reader in READERS for name in (*reader.signs, *reader.names))

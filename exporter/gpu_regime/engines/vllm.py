@@ -1,0 +1,76 @@
+"""vLLM, V0 and V1. Every counter moves with each step that gives a token, but the prompt's."""
+
+from gpu_regime.engines.page import Page, Reader, Reading
+from gpu_regime.records.engines import Habits, RankReading
+
+_RUNNING = "vllm:num_requests_running"
+_WAITING = "vllm:num_requests_waiting"
+_STEPS = "vllm:iteration_tokens_total_count"
+_GENERATED = "vllm:generation_tokens_total"
+_FINISHED = "vllm:request_success_total"
+_PROMPTS = "vllm:prompt_tokens_total"
+_PROMPTS_BY_SOURCE = "vllm:prompt_tokens_by_source_total"
+_STEP_TOKENS = "vllm:iteration_tokens_total_sum"
+_CACHE_QUERIES = ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total")
+_CACHE_HITS = ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total")
+_GAP_SECONDS = ("vllm:inter_token_latency_seconds_sum", "vllm:time_per_output_token_seconds_sum")
+_GAPS = ("vllm:inter_token_latency_seconds_count", "vllm:time_per_output_token_seconds_count")
+_KV_USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
+_CACHE_CONFIG = "vllm:cache_config_info"
+_SLEEP_STATE = "vllm:engine_sleep_state"
+
+_HABITS = Habits(prompts_late=True)
+_NO_COUNTERS = "This vLLM page has no token counters: start vLLM without --disable-log-stats."
+
+
+def _read(page: Page) -> Reading:
+    capacity = _kv_capacity_tokens(page)
+    ranks = page.split(_RUNNING, "engine")
+    return Reading(
+        tuple(_rank(rank, part, capacity) for rank, part in ranks.items()),
+        page.label(_RUNNING, "model_name"),
+        None if page.has(_GENERATED) else _NO_COUNTERS,
+    )
+
+
+def _rank(rank: str | None, page: Page, capacity: float | None) -> RankReading:
+    # An engine that was put to sleep keeps its queue, and has not stalled.
+    asleep = page.total(_SLEEP_STATE, sleep_state="awake") == 0
+    return RankReading(
+        rank=rank,
+        running=0.0 if asleep else page.total(_RUNNING),
+        waiting=0.0 if asleep else page.total(_WAITING),
+        steps_total=page.total(_STEPS),
+        generated_tokens_total=page.total(_GENERATED),
+        prefill_tokens_total=_computed_prompt_tokens(page),
+        token_gap_seconds_total=page.total(*_GAP_SECONDS),
+        token_gaps_total=page.total(*_GAPS),
+        kv_usage_ratio=page.total(*_KV_USAGE),
+        kv_capacity_tokens=capacity,
+        finished_total=page.total(_FINISHED),
+        habits=_HABITS,
+    )
+
+
+def _computed_prompt_tokens(page: Page) -> float | None:
+    computed = page.total(_PROMPTS_BY_SOURCE, source="local_compute")
+    return page.total(_PROMPTS) if computed is None else computed
+
+
+def _kv_capacity_tokens(page: Page) -> float | None:
+    try:
+        blocks = int(page.label(_CACHE_CONFIG, "num_gpu_blocks") or "")
+        return float(blocks * int(page.label(_CACHE_CONFIG, "block_size") or ""))
+    except (ValueError, OverflowError):
+        return None
+
+
+READER = Reader(
+    "vllm",
+    (_RUNNING,),
+    (
+        *(_WAITING, _STEPS, _GENERATED, _FINISHED, _PROMPTS, _PROMPTS_BY_SOURCE),
+        *(*_GAP_SECONDS, *_GAPS, *_KV_USAGE, _CACHE_CONFIG, _SLEEP_STATE),
+    ),
+    _read,
+)
