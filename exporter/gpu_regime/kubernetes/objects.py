@@ -1,0 +1,166 @@
+"""Kubernetes objects, cut down to the fields that we read. The decoder skips all others."""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct, field
+
+
+class Part(Struct, frozen=True, kw_only=True, rename="camel"):
+    pass
+
+
+class Owner(Part, frozen=True):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Meta(Part, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+
+
+class Object(Part, frozen=True):
+    metadata: Meta = Meta()
+
+
+T = TypeVar("T", bound=Object)
+
+
+class Listing(Object, Generic[T], frozen=True):
+    items: list[T] | None = None
+
+
+class PodLabels(Part, frozen=True):
+    app: str = ""
+    app_name: str = field(name="app.kubernetes.io/name", default="")
+    template_hash: str = field(name="pod-template-hash", default="")
+    rollout_hash: str = field(name="rollouts-pod-template-hash", default="")
+    controller_revision: str = field(name="controller-revision-hash", default="")
+    leader_worker_set: str = field(name="leaderworkerset.sigs.k8s.io/name", default="")
+    leader_worker_revision: str = field(
+        name="leaderworkerset.sigs.k8s.io/template-revision-hash", default=""
+    )
+    job_set: str = field(name="jobset.sigs.k8s.io/jobset-name", default="")
+    knative_service: str = field(name="serving.knative.dev/service", default="")
+    knative_revision: str = field(name="serving.knative.dev/revision", default="")
+
+
+class PodAnnotations(Part, frozen=True):
+    role: str | None = field(name="gpu-regime/role", default=None)
+    model: str | None = field(name="gpu-regime/model", default=None)
+    threshold: str | None = field(name="gpu-regime/threshold", default=None)
+    scrape: str | None = field(name="gpu-regime/scrape", default=None)
+    port: str | None = field(name="gpu-regime/port", default=None)
+    path: str | None = field(name="gpu-regime/path", default=None)
+    clock_test: str | None = field(name="gpu-regime/clock-test", default=None)
+    prometheus_port: str | None = field(name="prometheus.io/port", default=None)
+    prometheus_path: str | None = field(name="prometheus.io/path", default=None)
+
+
+class PodMeta(Meta, frozen=True):
+    creation_timestamp: str | None = None
+    labels: PodLabels = PodLabels()
+    annotations: PodAnnotations = PodAnnotations()
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Port(Part, frozen=True):
+    container_port: int = 0
+    name: str = ""
+    protocol: str = "TCP"
+
+
+class Container(Part, frozen=True):
+    name: str = ""
+    image: str | None = None
+    ports: tuple[Port, ...] = ()
+
+
+class Volume(Part, frozen=True):
+    host_path: Part | None = None
+
+
+class PodSpec(Part, frozen=True):
+    host_network: bool = False
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = ""
+    pod_ip: str = field(name="podIP", default="")
+
+
+class Pod(Object, frozen=True):
+    metadata: PodMeta = PodMeta()
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def containers(self) -> tuple[Container, ...]:
+        """With sidecars, which are declared among the init containers."""
+        return self.spec.containers + self.spec.init_containers
+
+
+class NodeMeta(Meta, frozen=True):
+    labels: dict[str, str] = {}
+
+
+class Node(Object, frozen=True):
+    metadata: NodeMeta = field(default_factory=NodeMeta)
+
+
+class LeaseMeta(Meta, frozen=True):
+    annotations: dict[str, str] = {}
+
+
+class LeaseSpec(Part, frozen=True):
+    holder_identity: str | None = None
+    lease_duration_seconds: int | None = None
+    renew_time: str | None = None
+
+
+class Lease(Object, frozen=True):
+    metadata: LeaseMeta = field(default_factory=LeaseMeta)
+    spec: LeaseSpec = LeaseSpec()
+
+
+class Attribute(Part, frozen=True):
+    string: str = ""
+
+
+class DeviceAttributes(Part, frozen=True):
+    uuid: Attribute = Attribute()
+    parent_uuid: Attribute = field(name="parentUUID", default=Attribute())
+    profile: Attribute = Attribute()
+
+
+class BasicDevice(Part, frozen=True):
+    attributes: DeviceAttributes = DeviceAttributes()
+
+
+class Device(BasicDevice, frozen=True):
+    name: str = ""
+    basic: BasicDevice | None = None  # where v1beta1 keeps the attributes
+
+
+class Pool(Part, frozen=True):
+    name: str = ""
+    generation: int = 0
+
+
+class SliceSpec(Part, frozen=True):
+    pool: Pool = Pool()
+    devices: tuple[Device, ...] | None = None
+
+
+class ResourceSlice(Object, frozen=True):
+    spec: SliceSpec = SliceSpec()
