@@ -1,0 +1,12 @@
+# kube-prometheus-stack ignores monitors and rules that lack its `release` label.
+# Change both labels if you installed it under another release name.
+monitor:
+  enabled: true
+  labels:
+    release: kube-prometheus-stack
+prometheusRule:
+  enabled: true
+  labels:
+    release: kube-prometheus-stack
+dashboards:
+  enabled: true

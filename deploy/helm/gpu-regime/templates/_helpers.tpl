@@ -1,0 +1,99 @@
+{{/* Short enough to leave room for the longest suffix within 63 characters. */}}
+{{- define "gpu-regime.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-gpu-regime" .Release.Name) (contains "gpu-regime" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 40 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "gpu-regime.selectorLabels" -}}
+app.kubernetes.io/name: gpu-regime
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "gpu-regime.labels" -}}
+{{ include "gpu-regime.selectorLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | trunc 63 }}
+{{- end -}}
+
+{{/* Takes root and name. */}}
+{{- define "gpu-regime.metadata" -}}
+name: {{ .name | quote }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "gpu-regime.labels" .root | nindent 2 }}
+{{- end -}}
+
+{{/* YAML reads a bare on or off as a boolean. */}}
+{{- define "gpu-regime.clockTestMode" -}}
+{{- $mode := .Values.clockTest.mode -}}
+{{- if kindIs "bool" $mode }}{{ ternary "on" "off" $mode }}{{ else }}{{ $mode }}{{ end -}}
+{{- end -}}
+
+{{/* What the schema could refuse too, but not with the way out. */}}
+{{- define "gpu-regime.checkValues" -}}
+{{- $instead := dict "web" "port and tls" "state_dir" "clockTest.stateDir" "perturbation.enabled" "clockTest.mode" "kubernetes.enabled" "podAttribution.enabled" "kubernetes.pod_resources_socket" "podAttribution" "kubernetes.max_concurrent_tests" "clockTest.maxConcurrentNodes" -}}
+{{- range $key, $value := $instead -}}
+  {{- $path := splitList "." $key -}}
+  {{- $section := ternary $.Values.config (get $.Values.config (first $path) | default dict) (eq (len $path) 1) -}}
+  {{- if hasKey $section (last $path) }}{{ fail (printf "config.%s is set by the chart: use %s" $key $value) }}{{ end -}}
+{{- end -}}
+{{- if and .Values.tls.clientAuth (not .Values.tls.secretName) }}{{ fail "tls.clientAuth needs tls.secretName" }}{{ end -}}
+{{- end -}}
+
+{{/*
+The templates below take root and component:
+  exporter    reads GPUs, and has no capability
+  clock-test  the same on nodes that opt in, and can set clocks
+  restore     the Job
+*/}}
+{{- define "gpu-regime.componentName" -}}
+{{ include "gpu-regime.fullname" .root }}{{ if ne .component "exporter" }}-{{ .component }}{{ end }}
+{{- end -}}
+
+{{- define "gpu-regime.readsKubelet" -}}
+{{- if and .root.Values.podAttribution.enabled (ne .component "restore") }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpu-regime.config" -}}
+{{- $values := .root.Values -}}
+{{- $config := deepCopy $values.config -}}
+{{- include "gpu-regime.checkValues" .root -}}
+
+{{- $web := dict "listen" (printf ":%d" (int $values.port)) -}}
+{{- if and $values.tls.secretName (ne .component "restore") -}}
+  {{- $tls := dict "cert_file" "/etc/gpu-regime-tls/tls.crt" "key_file" "/etc/gpu-regime-tls/tls.key" -}}
+  {{- if $values.tls.clientAuth }}{{ $_ := set $tls "client_ca_file" "/etc/gpu-regime-tls/ca.crt" }}{{ end -}}
+  {{- $_ := set $web "tls" $tls -}}
+{{- end -}}
+{{- $_ := set $config "web" $web -}}
+
+{{- $kubernetes := $config.kubernetes | default dict -}}
+{{- $_ := set $kubernetes "enabled" true -}}
+{{- $_ := set $kubernetes "max_concurrent_tests" (int $values.clockTest.maxConcurrentNodes) -}}
+{{- if not (include "gpu-regime.readsKubelet" .) }}{{ $_ := set $kubernetes "pod_resources_socket" nil }}{{ end -}}
+{{- $_ := set $config "kubernetes" $kubernetes -}}
+
+{{- if and (eq .component "clock-test") (eq (include "gpu-regime.clockTestMode" .root) "on") -}}
+  {{- if not (dig "perturbation" "maintenance_windows" list $config) -}}
+    {{- fail "clockTest.mode is on, so config.perturbation.maintenance_windows needs a window, such as {cron: \"0 3 * * 0\", duration: 1h}" -}}
+  {{- end -}}
+  {{- $_ := set $config.perturbation "enabled" true -}}
+{{- end -}}
+
+{{- if eq .component "restore" -}}
+  {{- /* Files that only the daemon needs must not be able to keep a GPU slow. */ -}}
+  {{- $config = pick $config "kubernetes" "perturbation" "log" -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{- define "gpu-regime.configMap" -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpu-regime.metadata" (dict "root" .root "name" (include "gpu-regime.componentName" .)) | nindent 2 }}
+data:
+  config.yaml: |
+    {{- include "gpu-regime.config" . | nindent 4 }}
+{{- end -}}

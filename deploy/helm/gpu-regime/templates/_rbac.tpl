@@ -1,0 +1,48 @@
+{{/* A component's account and its rights. Takes root and component. */}}
+{{- define "gpu-regime.rbac" -}}
+{{- $name := include "gpu-regime.componentName" . -}}
+{{- $metadata := include "gpu-regime.metadata" (dict "root" .root "name" $name) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- $metadata | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- $metadata | nindent 2 }}
+rules:
+  {{- if eq .component "exporter" }}
+  # To report a lock that another pod left on this node.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+  {{- else }}
+  # Test slots, and the record of each node's locks.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, patch{{ if eq .component "clock-test" }}, create{{ end }}]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- end }}
+  {{- if eq .component "clock-test" }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-regime-stop]
+    verbs: [get]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ $name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $name }}
+    namespace: {{ .root.Release.Namespace | quote }}
+{{- end -}}

@@ -1,0 +1,108 @@
+# No image is published: build and push one (docs/kubernetes.md), and name it here.
+image:
+  repository: localhost/gpu-regime
+  tag: ""  # default: the chart's appVersion
+  digest: ""  # sha256:..., which wins over the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+fullnameOverride: ""
+
+# The daemon's own config file (docs/configuration.md). The chart sets `web`, `state_dir`,
+# `perturbation.enabled` and what `kubernetes` needs. A change restarts the pods.
+config: {}
+
+port: 10940
+
+# Which pod holds which GPU, and so workloads and engine discovery. The kubelet's socket needs a
+# hostPath and uid 0. Without it the pod meets the "restricted" Pod Security level.
+podAttribution:
+  enabled: true
+  kubeletDir: /var/lib/kubelet
+
+clockTest:
+  # off: no pod can set clocks.
+  # recover: pods on nodes that opt in can restore clocks, and start no test.
+  # on: they also test, in config.perturbation.maintenance_windows.
+  mode: "off"
+  # A node opts in with this label set to "true". Other nodes keep the unprivileged pod.
+  nodeLabel: gpu-regime/clock-test
+  maxConcurrentNodes: 1
+  # The journal of locks, on the host so that it outlives the pod.
+  stateDir: /var/lib/gpu-regime
+
+# Name a node to get a Job that restores its clocks, whatever clockTest.mode is.
+restore:
+  node: ""
+
+tls:
+  # A Secret with tls.crt and tls.key. A renewed certificate is picked up with no restart.
+  secretName: ""
+  # Ask for client certificates signed by the Secret's ca.crt. Probes need none.
+  clientAuth: false
+
+# For the Prometheus Operator. Each series gets the label `node`.
+monitor:
+  enabled: false
+  kind: PodMonitor  # or ServiceMonitor
+  labels: {}
+  interval: 15s
+  scrapeTimeout: 10s
+  tlsConfig: {}  # needed with tls.secretName
+  relabelings: []
+  metricRelabelings: []
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  namespace: ""  # default: the release's
+  runbookUrl: ""
+  # By alert name: {enabled, severity, for}. See docs/alerts.md.
+  alerts: {}
+
+# A ConfigMap for each dashboard, for Grafana's sidecar.
+dashboards:
+  enabled: false
+  namespace: ""  # default: the release's
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+networkPolicy:
+  enabled: false
+  # The peers that may reach the port. Empty means any pod in the cluster.
+  from: []
+  # Empty leaves egress open. Rules must let through the API server, engines and dcgm-exporter.
+  egress: []
+
+# The runtime that adds the driver's library and devices. "" where it is the nodes' default.
+runtimeClassName: nvidia
+priorityClassName: ""
+
+# A node gets a pod when it matches any of these terms, and all of nodeSelector.
+nodeSelectorTerms:
+  - matchExpressions:
+      - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+nodeSelector: {}
+# GPU nodes carry all kinds of taints, and a tainted GPU needs watching like any other.
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+
+# No CPU limit: a throttled pod samples late.
+resources:
+  requests:
+    cpu: 20m
+    memory: 96Mi
+  limits:
+    memory: 192Mi
+
+maxUnavailable: 10%
+
+# Only for platforms that give a pod no other way to open /dev/nvidia*, such as GKE.
+privileged: false
+
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
