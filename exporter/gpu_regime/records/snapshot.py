@@ -25,7 +25,7 @@ class Observation(Struct, frozen=True):
 
 
 class Span(Struct, frozen=True):
-    """A stretch of a timeline, in Unix time."""
+    """A stretch of a timeline, on the monotonic clock."""
 
     start: float
     end: float
@@ -63,6 +63,7 @@ class Snapshot(Struct, frozen=True):
     gpus: tuple[GpuStatus, ...] = ()
     engines: tuple[EngineStatus, ...] = ()
     source_faults: dict[str, str | None] = {}
+    unplaced_engines: dict[str, str] = {}  # by id: why some of its GPUs are not to be found
     gpus_expected: int | None = None
     driver_work: str | None = None
     restore_pending: frozenset[str] = frozenset()  # as the cluster has it on record

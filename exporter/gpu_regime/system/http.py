@@ -8,6 +8,7 @@ import aiohttp
 
 from gpu_regime import __version__
 from gpu_regime.records.engines import ClientTls
+from gpu_regime.system.textfiles import file_version
 
 LARGEST_PAGE_BYTES = 4 << 20
 _LARGEST_TOKEN_BYTES = 16 << 10
@@ -27,7 +28,7 @@ class Fetcher:
 
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
-        self._contexts: dict[tuple[ClientTls, tuple[int, ...]], ssl.SSLContext] = {}
+        self._contexts: dict[object, ssl.SSLContext] = {}
 
     async def get(
         self,
@@ -84,7 +85,7 @@ class Fetcher:
         """Built again whenever one of the files is rotated."""
         files = [name for name in (tls.ca_file, tls.cert_file, tls.key_file) if name]
         try:
-            key = (tls, tuple(Path(name).stat().st_mtime_ns for name in files))
+            key = (tls, tuple(map(file_version, files)))
             if key not in self._contexts:
                 context = ssl.create_default_context(cafile=tls.ca_file)
                 if tls.cert_file:

@@ -26,6 +26,15 @@ def display_name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
+def file_version(path: str | None) -> tuple[int, ...] | None:
+    """Changes when the file does, also when Kubernetes swaps the link that leads to it."""
+    try:
+        status = Path(path).stat() if path else None
+    except OSError:
+        return None
+    return (status.st_ino, status.st_mtime_ns, status.st_size) if status else None
+
+
 def read_text(path: str, limit_characters: int) -> str:
     """A whole small file. A larger one is refused without being read to its end."""
     with _open(path, None, errors="strict") as stream:

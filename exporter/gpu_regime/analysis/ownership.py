@@ -1,0 +1,38 @@
+"""One name for whatever uses a GPU, so that a join on it never meets two."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from gpu_regime.records.snapshot import GpuStatus
+
+SHARED = "(shared)"
+
+
+class Owner(Struct, frozen=True):
+    namespace: str | None
+    workload: str | None
+    revision: str | None
+    engine: str | None
+    model: str | None
+
+
+def owner_of(gpu: GpuStatus) -> Owner:
+    pods = gpu.workloads
+    namespace = _agreed(pod.namespace for pod in pods)
+    # Outside a cluster, the engine's name in config is the workload's.
+    workload = _agreed(pod.name for pod in pods) if pods else _agreed(e.id for e in gpu.engines)
+    if namespace == SHARED:
+        workload = SHARED
+    return Owner(
+        namespace,
+        workload,
+        SHARED if workload == SHARED else _agreed(pod.revision for pod in pods),
+        _agreed(engine.kind for engine in gpu.engines if engine.kind),
+        _agreed(engine.model_name for engine in gpu.engines if engine.model_name),
+    )
+
+
+def _agreed(values: Iterable[str | None]) -> str | None:
+    distinct = set(values)
+    return SHARED if len(distinct) > 1 else next(iter(distinct), None)

@@ -1,0 +1,90 @@
+"""gpu-regime record"""
+
+import asyncio
+import contextlib
+import gzip
+import io
+import math
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from gpu_regime.cli.options import config_option
+from gpu_regime.records.errors import InputError
+from gpu_regime.records.scalars import Duration
+from gpu_regime.system.terminal import printable
+
+
+@click.command()
+@click.argument("file")
+@config_option
+@click.option(
+    "--duration",
+    metavar="TIME",
+    type=Duration.parse,
+    help="Stop after this long, as in 90s or 10m. Without it, stop with Ctrl-C.",
+)
+def command(file: str, config_path: str | None, duration: Duration | None) -> None:
+    """Save GPU and engine samples for `analyze` and `serve --replay`.
+
+    FILE must be new. A name that ends in .gz is compressed, and - is standard output.
+    """
+    seconds = math.inf if duration is None else duration
+    ticks, heard = asyncio.run(_record(file, config_path, seconds))
+    click.echo(printable(f"recorded {ticks} samples to {file}"), err=True)
+    if not heard:
+        raise click.ClickException("no GPU answered during the recording")
+
+
+async def _record(file: str, config_path: str | None, seconds: float) -> tuple[int, bool]:
+    """How many ticks were saved, and whether a GPU answered in any."""
+    from gpu_regime.daemon.configuration import load
+    from gpu_regime.daemon.live import LiveNode
+    from gpu_regime.daemon.logs import command_logs
+    from gpu_regime.daemon.ticks import ticks
+    from gpu_regime.formats.recording import TickEncoder, header_line
+    from gpu_regime.system.clock import Clock
+    from gpu_regime.system.faults import FaultLog
+
+    configuration, clock, encoder = load(config_path), Clock(), TickEncoder()
+    settings, faults = configuration.settings, FaultLog("source")
+    count, heard, ends_at = 0, False, clock.monotonic() + seconds
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with command_logs(settings.log), contextlib.suppress(asyncio.CancelledError):
+        node = LiveNode(configuration, clock)
+        try:
+            with _create(file) as output:
+                output.write(header_line(settings))
+                click.echo("recording; stop with Ctrl-C", err=True)
+                async for _ in ticks(clock, lambda: settings.interval):
+                    observation = await node.observe()
+                    faults.report_all(observation.source_faults)
+                    output.write(encoder.line(observation))
+                    # So that whatever ends this process, the file holds every whole tick.
+                    output.flush()
+                    count, heard = count + 1, heard or bool(observation.nvml.samples)
+                    if observation.at >= ends_at:
+                        break
+        finally:
+            await node.close()
+    return count, heard
+
+
+@contextlib.contextmanager
+def _create(file: str) -> Iterator[io.BufferedIOBase]:
+    try:
+        if file == "-":
+            yield io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+        else:
+            with gzip.open(file, "xb") if file.endswith(".gz") else Path(file).open("xb") as output:
+                yield output
+    except FileExistsError:
+        raise InputError(f"{file}: already exists; choose another name") from None
+    except OSError as error:
+        raise InputError(f"{file}: cannot write: {error.strerror}") from None

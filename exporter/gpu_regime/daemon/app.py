@@ -1,0 +1,136 @@
+"""`serve`: the tick, the server and the clock test, from start to stop."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+from collections.abc import Callable
+
+import structlog
+from msgspec import structs
+
+from gpu_regime import __version__
+from gpu_regime.daemon.feeds import Feed
+from gpu_regime.daemon.logs import LogWriter, configure_logs
+from gpu_regime.daemon.narration import Narrator
+from gpu_regime.daemon.reload import Reloader
+from gpu_regime.daemon.supervision import cancel, supervise
+from gpu_regime.pipeline import Pipeline
+from gpu_regime.records.clock_test import ClockTestStatus
+from gpu_regime.records.report import Mode, Report
+from gpu_regime.records.scalars import ListenAddress
+from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.system.clock import Clock
+from gpu_regime.web.routes import Routes
+from gpu_regime.web.server import HttpServer
+
+log = structlog.get_logger()
+
+# Every wait in a tick has a deadline within its interval, so this long a silence is our own bug.
+_WEDGED_AFTER_INTERVALS = 3
+_WEDGED_AFTER_SECONDS = 60.0
+# The clock test may take 1 s to unlock. With this, stopping stays within 2 s.
+_CLOSE_SOURCES_SECONDS = 0.6
+
+
+class App:
+    """Make it on the loop that will run it."""
+
+    def __init__(
+        self,
+        reloader: Reloader,
+        make_feed: Callable[[Reloader, Clock], Feed],
+        clock: Clock,
+        writer: LogWriter,
+    ) -> None:
+        self._reloader = reloader
+        self._clock = clock
+        self._writer = writer
+        configure_logs(reloader.configuration.settings.log, writer)
+        self._feed = make_feed(reloader, clock)
+        self._snapshot = Snapshot(clock.monotonic(), clock.wall())
+        self._ticked_at = clock.monotonic()
+        self._stop = asyncio.Event()
+        self._configure_logs()
+
+    def report(self) -> Report:
+        snapshot, tester = self._snapshot, self._feed.tester
+        unhealthy = self._feed.needs_new_container()
+        interval = self._reloader.configuration.settings.interval
+        limit = _WEDGED_AFTER_SECONDS + _WEDGED_AFTER_INTERVALS * interval
+        if self._clock.monotonic() - self._ticked_at > limit:
+            unhealthy = "the sampling loop has stopped"
+            snapshot = structs.replace(snapshot, gpus=(), engines=())
+        return Report(
+            mode=self._feed.mode,
+            snapshot=snapshot,
+            clock_test=tester.status() if tester else ClockTestStatus(),
+            reload_successful=self._reloader.successful,
+            unhealthy=unhealthy,
+        )
+
+    def handle_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop.add_signal_handler(signal.SIGHUP, self.reload)
+
+    def reload(self) -> None:
+        if self._reloader.reload():
+            self._apply()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    async def run(self, listen: ListenAddress | None) -> None:
+        """Until told to stop. If the tick fails, clocks are restored and its error is raised."""
+        web, tester = self._reloader.configuration.settings.web, self._feed.tester
+        verifies_clients = bool(web.tls and web.tls.client_ca_file)
+        server = HttpServer(Routes(self.report, needs_client_certificate=verifies_clients).handle)
+        testing = supervise("clock test", tester.run, self._clock) if tester else None
+        ticking = None
+        try:
+            url = await server.start(listen or web.listen, web.tls)
+            log.info("listening", url=url, version=__version__)
+            if self._feed.mode is Mode.DEMO:
+                log.warning("every figure is simulated: no GPU is being read")
+            # What start-up made lives for good, so the collector need not keep walking it.
+            gc.freeze()
+            ticking = asyncio.create_task(self._tick_for_ever())
+            ticking.add_done_callback(lambda _: self.stop())
+            await self._stop.wait()
+            if ticking.done():
+                ticking.result()
+            log.info("stopping")
+        finally:
+            server.close()
+            if tester:
+                await tester.close()
+            await cancel(ticking, testing)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._feed.close(), _CLOSE_SOURCES_SECONDS)
+
+    async def _tick_for_ever(self) -> None:
+        pipeline, narrator, tester = Pipeline(), Narrator(), self._feed.tester
+        async for observed, settings in self._feed.observations():
+            locked = tester.under_test() if tester else None
+            observation = structs.replace(observed, under_test=locked) if locked else observed
+            self._snapshot = pipeline.step(observation, settings)
+            self._ticked_at = self._clock.monotonic()
+            narrator.tell(self._snapshot)
+            if tester:
+                tester.observe(self._snapshot)
+            if self._reloader.poll():
+                self._apply()
+
+    def _apply(self) -> None:
+        self._configure_logs()
+        if self._feed.tester:
+            self._feed.tester.configure(self._reloader.configuration.settings)
+
+    def _configure_logs(self) -> None:
+        mode = self._feed.mode
+        context: dict[str, object] = {} if mode is Mode.LIVE else {"mode": mode.value}
+        if mode is Mode.DEMO:
+            context["simulated"] = True
+        configure_logs(self._reloader.configuration.settings.log, self._writer, **context)

@@ -1,0 +1,47 @@
+"""Reads dcgm-exporter beside the tick, so that a slow one delays nothing."""
+
+from gpu_regime.daemon.supervision import cancel, supervise
+from gpu_regime.gpus.dcgm import DcgmReader
+from gpu_regime.records.gpus import DcgmSample
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.exposition import PageError
+from gpu_regime.system.http import Fetcher, FetchError
+
+# Often enough to date a refresh to a tenth of its period.
+_READS_PER_REFRESH = 10
+_SHORTEST_PAUSE_SECONDS = 0.2
+_TIMEOUT_SECONDS = 5.0
+# One lost scrape should not change every GPU's source and back.
+_FAILURES_BORNE = 1
+
+
+class DcgmWatch:
+    def __init__(self, url: str, refresh_seconds: float, fetcher: Fetcher, clock: Clock) -> None:
+        self.subject = (url, refresh_seconds)
+        self.samples: tuple[DcgmSample, ...] = ()
+        self.fault: str | None = None
+        self.tried = False
+        self._reader = DcgmReader(fetcher, clock)
+        self._clock = clock
+        self._task = supervise("dcgm", self._run, clock)
+
+    async def close(self) -> None:
+        await cancel(self._task)
+
+    async def _run(self) -> None:
+        url, refresh_seconds = self.subject
+        failures = 0
+        try:
+            while True:
+                try:
+                    self.samples = await self._reader.read(url, refresh_seconds, _TIMEOUT_SECONDS)
+                    self.fault, failures = None, 0
+                except (FetchError, PageError) as error:
+                    self.fault, failures = str(error), failures + 1
+                    if failures > _FAILURES_BORNE:
+                        self.samples = ()
+                self.tried = True
+                pause = max(refresh_seconds / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS)
+                await self._clock.sleep(pause)
+        finally:
+            self.samples, self.fault = (), "its reader has stopped"

@@ -1,0 +1,105 @@
+"""The real node: the driver, dcgm-exporter, the engines and the cluster, as one observation."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from gpu_regime.daemon.configuration import Configuration
+from gpu_regime.daemon.dcgm_watch import DcgmWatch
+from gpu_regime.daemon.supervision import cancel, supervise
+from gpu_regime.engines.poller import EnginePoller
+from gpu_regime.gpus.nvml.client import NvmlSampler
+from gpu_regime.records.clock_test import Permit
+from gpu_regime.records.cluster import ClusterView
+from gpu_regime.records.engines import EngineSample, EngineTarget
+from gpu_regime.records.gpus import Gpu, NvmlReport
+from gpu_regime.records.snapshot import Observation
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.http import Fetcher
+
+if TYPE_CHECKING:
+    from gpu_regime.kubernetes.cluster import Cluster
+
+# Of an interval. An engine that takes longer is heard in a later tick.
+_ENGINE_WAIT = 0.4
+
+
+class LiveNode:
+    """Make it on the loop that will use it."""
+
+    def __init__(self, configuration: Configuration, clock: Clock) -> None:
+        self.configuration = configuration  # replaced on reload
+        self.permit: Permit | None = None
+        self._clock = clock
+        self._fetcher = Fetcher()
+        self._nvml = NvmlSampler(clock)
+        self._poller = EnginePoller(self._fetcher, clock)
+        self._dcgm: DcgmWatch | None = None
+        self._gpus: tuple[Gpu, ...] = ()
+        self._gpus_expected: int | None = None
+        self._cluster: Cluster | None = None
+        self._cluster_task = None
+        if configuration.settings.kubernetes.enabled:
+            from gpu_regime.kubernetes import cluster
+
+            self._cluster = cluster.Cluster(configuration.settings.kubernetes, clock)
+            self._cluster_task = supervise("kubernetes", self._cluster.run, clock)
+            self.permit = self._cluster.permit
+
+    @property
+    def needs_new_container(self) -> str | None:
+        return self._nvml.needs_new_container
+
+    async def observe(self, under_test: frozenset[str] = frozenset()) -> Observation:
+        at, wall_time = self._clock.monotonic(), self._clock.wall()
+        view = self._cluster.view(self._gpus) if self._cluster else ClusterView()
+        engines = self.configuration.engines + view.engines
+        await self._follow_dcgm(self.configuration.settings.dcgm.url or view.dcgm_url)
+        nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
+        faults = {"nvml": nvml.fault, **view.source_faults}
+        if self._dcgm and self._dcgm.tried:
+            faults["dcgm"] = self._dcgm.fault
+        return Observation(
+            at=at,
+            wall_time=wall_time,
+            nvml=nvml,
+            dcgm=self._dcgm.samples if self._dcgm else (),
+            engines=engines,
+            engine_samples=engine_samples,
+            cluster=view,
+            source_faults=faults,
+            under_test=under_test,
+        )
+
+    async def close(self) -> None:
+        await asyncio.gather(
+            self._nvml.close(), self._poller.close(), self._follow_dcgm(None), self._leave_cluster()
+        )
+        await self._fetcher.close()
+
+    async def _sample(self, view: ClusterView) -> NvmlReport:
+        if view.driver_work:
+            await self._nvml.release()
+            fault = f"NVML is released for planned work: {view.driver_work}"
+            return NvmlReport(self._gpus, fault=fault, gpus_expected=self._gpus_expected)
+        settings = self.configuration.settings
+        report = await self._nvml.sample(
+            gpm=settings.gpm.enabled, interval_seconds=settings.interval
+        )
+        self._gpus, self._gpus_expected = report.gpus, report.gpus_expected
+        return report
+
+    async def _poll(self, engines: tuple[EngineTarget, ...]) -> tuple[EngineSample, ...]:
+        return await self._poller.poll(engines, self.configuration.settings.interval * _ENGINE_WAIT)
+
+    async def _follow_dcgm(self, url: str | None) -> None:
+        refresh = self.configuration.settings.dcgm.refresh
+        if self._dcgm and self._dcgm.subject != (url, refresh):
+            await self._dcgm.close()
+            self._dcgm = None
+        if url and not self._dcgm:
+            self._dcgm = DcgmWatch(url, refresh, self._fetcher, self._clock)
+
+    async def _leave_cluster(self) -> None:
+        await cancel(self._cluster_task)
+        if self._cluster:
+            await self._cluster.close()

@@ -1,0 +1,46 @@
+"""Keeps the configuration in step with its file. A bad file leaves the old one in force."""
+
+import structlog
+from msgspec import structs
+
+from gpu_regime.daemon.configuration import Configuration, load
+from gpu_regime.records.errors import InputError
+from gpu_regime.system.textfiles import file_version
+
+log = structlog.get_logger()
+
+KEYS_NEEDING_RESTART = ("state_dir", "web", "kubernetes")
+
+
+class Reloader:
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._seen = self._loaded = file_version(path)
+        self.configuration = load(path)
+        self.successful = True
+
+    def poll(self) -> bool:
+        """Reload if the file has changed and then stood still, as a half-written one does not."""
+        before, self._seen = self._seen, file_version(self._path)
+        return self._seen == before and self._seen != self._loaded and self.reload()
+
+    def reload(self) -> bool:
+        """Whether new settings are in force."""
+        if self._path in (None, "-"):
+            log.info("there is no config file to reload")
+            return False
+        self._seen = self._loaded = file_version(self._path)
+        try:
+            new = load(self._path)
+        except InputError as error:
+            self.successful = False
+            log.error("config not reloaded; the old settings stay", cause=str(error))
+            return False
+        old = self.configuration.settings
+        kept = {key: getattr(old, key) for key in KEYS_NEEDING_RESTART}
+        if waiting := [key for key, value in kept.items() if getattr(new.settings, key) != value]:
+            log.warning("these keys take effect only after a restart", keys=waiting)
+        self.configuration = Configuration(structs.replace(new.settings, **kept), new.engines)
+        self.successful = True
+        log.info("config reloaded", file=self._path)
+        return True

@@ -1,0 +1,99 @@
+"""Plays a GPU log or a recording at its own pace, over and over."""
+
+import itertools
+import math
+from collections.abc import AsyncIterator, Iterator
+
+import structlog
+from msgspec import structs
+
+from gpu_regime.daemon.feeds import Feed
+from gpu_regime.daemon.reload import Reloader
+from gpu_regime.formats.logs import parse_log
+from gpu_regime.formats.recording import is_recording, read_recording
+from gpu_regime.records.errors import InputError
+from gpu_regime.records.report import Mode
+from gpu_regime.records.scalars import Duration
+from gpu_regime.records.settings import LONGEST_INTERVAL_SECONDS, Settings
+from gpu_regime.records.snapshot import Observation
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.textfiles import read_lines
+
+log = structlog.get_logger()
+
+
+class ReplayFeed(Feed):
+    mode = Mode.REPLAY
+    tester = None
+
+    def __init__(self, path: str, reloader: Reloader, clock: Clock) -> None:
+        if path == "-":
+            raise InputError("--replay plays its log over and over, so it needs a file, not a pipe")
+        self._path = path
+        self._reloader = reloader
+        self._clock = clock
+        # So that a file that is no log is refused before anything listens.
+        next(self._play_once())
+
+    async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+        log.info("replaying a file: no GPU is being read", file=self._path)
+        at = due = self._clock.monotonic()
+        while True:
+            before = None
+            for observation, settings in self._play_once():
+                step = settings.interval if before is None else observation.at - before
+                before = observation.at
+                at += step
+                # Nobody wants to sit through the night that a log skips.
+                now = self._clock.monotonic()
+                due = max(due + min(step, LONGEST_INTERVAL_SECONDS), now)
+                await self._clock.sleep(due - now)
+                yield _moved(observation, at, self._clock.wall()), settings
+            log.debug("the replay starts over")
+
+    def _play_once(self) -> Iterator[tuple[Observation, Settings]]:
+        lines = read_lines(self._path)
+        first = next(lines, "")
+        lines = itertools.chain([first], lines)
+        if is_recording(first):
+            played = read_recording(self._path, lines)
+        else:
+            played = self._with_settings(parse_log(self._path, lines))
+        head = next(played, None)
+        if head is None:
+            raise InputError(f"{self._path}: holds no samples")
+        yield head
+        yield from played
+
+    def _with_settings(self, log: Iterator[Observation]) -> Iterator[tuple[Observation, Settings]]:
+        """A log slower than our interval sets the interval, or each row would look like a gap."""
+        before, steps = None, [math.inf, math.inf]
+        for observation in log:
+            settings = self._reloader.configuration.settings
+            if before is not None:
+                # The shorter of the last two, so that a real gap stays a gap.
+                steps = [steps[1], observation.at - before]
+                step = round(min(*steps, LONGEST_INTERVAL_SECONDS))
+                if step > settings.interval:
+                    window = Duration(max(settings.window, step))
+                    settings = structs.replace(settings, interval=Duration(step), window=window)
+            before = observation.at
+            yield observation, settings
+
+
+def _moved(observation: Observation, at: float, wall_time: float) -> Observation:
+    shift = at - observation.at
+    return structs.replace(
+        observation,
+        at=at,
+        wall_time=wall_time,
+        engine_samples=tuple(
+            structs.replace(each, at=each.at + shift) for each in observation.engine_samples
+        ),
+        dcgm=tuple(
+            each
+            if each.changed_at is None
+            else structs.replace(each, changed_at=each.changed_at + shift)
+            for each in observation.dcgm
+        ),
+    )

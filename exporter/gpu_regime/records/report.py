@@ -1,0 +1,28 @@
+"""All that the daemon has to tell, as the web layer reads it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpu_regime.records.clock_test import ClockTestStatus
+from gpu_regime.records.snapshot import Snapshot
+
+
+class Mode(StrEnum):
+    LIVE = "live"
+    DEMO = "demo"
+    REPLAY = "replay"
+
+
+class Report(Struct, frozen=True):
+    mode: Mode
+    snapshot: Snapshot
+    clock_test: ClockTestStatus = ClockTestStatus()
+    reload_successful: bool = True
+    unhealthy: str | None = None  # why only a new container would help
+
+    @property
+    def restore_pending(self) -> frozenset[str]:
+        """GPUs that may have been left slow. A running test's lock is on record, and is not one."""
+        on_record = self.snapshot.restore_pending - self.clock_test.phases.keys()
+        return self.clock_test.restore_pending | on_record
