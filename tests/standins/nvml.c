@@ -5,6 +5,7 @@
  */
 #include <fcntl.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +22,8 @@
 
 static State *state;
 static int initialised;
+static int resets_at_start;
+static pthread_mutex_t library = PTHREAD_MUTEX_INITIALIZER;
 
 /* A handle is a number: the GPU's slot, and for a MIG device its slot on that GPU. */
 #define HANDLE(gpu, mig) ((nvmlDevice_t)(uintptr_t)(((gpu) + 1) << 8 | ((mig) + 1)))
@@ -41,6 +44,7 @@ __attribute__((constructor)) static void map_state(void) {
         abort();
     }
     close(file);
+    resets_at_start = state->resets;
 }
 
 static nvmlReturn_t play(volatile Script *script) {
@@ -55,8 +59,13 @@ static nvmlReturn_t play(volatile Script *script) {
 static nvmlReturn_t enter(int function, int slot) {
     if (!initialised) return NVML_ERROR_UNINITIALIZED;
     if (slot < 0 || slot >= MOST_GPUS) return NVML_ERROR_INVALID_ARGUMENT;
-    nvmlReturn_t error = play(&state->gpus[slot].scripts[function]);
-    return error ? error : state->gpus[slot].present ? NVML_SUCCESS : NVML_ERROR_GPU_IS_LOST;
+    Gpu *gpu = &state->gpus[slot];
+    int serialised = state->serialised;
+    if (serialised) pthread_mutex_lock(&library);
+    nvmlReturn_t error = play(&gpu->scripts[function]);
+    if (serialised) pthread_mutex_unlock(&library);
+    if (error) return error;
+    return gpu->present && gpu->last_reset <= resets_at_start ? NVML_SUCCESS : NVML_ERROR_GPU_IS_LOST;
 }
 
 #define CHECK(call) do { nvmlReturn_t error = (call); if (error) return error; } while (0)

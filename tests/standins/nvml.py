@@ -238,6 +238,17 @@ class FakeDriver(_Scripted):
         (self._directory / "empty").touch()
         self._link(self._directory / "empty")
 
+    def serialise(self):
+        """From now on a call that hangs blocks every GPU's calls in the same process."""
+        self._state.serialised = True
+
+    def reset(self, gpu):
+        """The GPU is sound and unlocked, but lost to every process that is already running."""
+        self._state.resets += 1
+        self._state.gpus[self.gpus.index(gpu)].last_reset = self._state.resets
+        gpu.lock = None
+        gpu.heal()
+
     def clock_setting_calls(self):
         return self.calls(LOCK, UNLOCK)
 

@@ -56,7 +56,7 @@ class Gpu(Structure):
         ("uuid", c_char * 96),
         ("name", c_char * 96),
         *[(name, c_double) for name in READINGS],
-        *_ints("present", "gpm_supported", "mig_enabled", "mig_count"),
+        *_ints("present", "gpm_supported", "mig_enabled", "mig_count", "last_reset"),
         *_ints("lock_min_mhz", "lock_max_mhz", "ignores_lock", "supported_clock_count"),
         ("supported_clocks", c_int * MOST_CLOCKS),
         ("gpm", Gpm),
@@ -68,7 +68,7 @@ class Gpu(Structure):
 class State(Structure):
     _fields_ = [
         ("driver", c_char * 80),
-        ("gpu_slots", c_int),
+        *_ints("gpu_slots", "serialised", "resets"),
         ("scripts", Script * len(FUNCTIONS)),
         ("gpus", Gpu * MOST_GPUS),
     ]
@@ -91,7 +91,7 @@ def library(missing=frozenset()):
             (folder / "state.h").write_text(header)
             (folder / "exports.map").write_text(exports)
             flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-I.", f"-I{include.parent}"]
-            link = ["-Wl,--version-script=exports.map", "-o", "partial.so"]
+            link = ["-pthread", "-Wl,--version-script=exports.map", "-o", "partial.so"]
             subprocess.run([program("cc", "gcc"), *flags, SOURCE, *link], cwd=folder, check=True)
             (folder / "partial.so").rename(built)
     return built

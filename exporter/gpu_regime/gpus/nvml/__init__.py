@@ -1,0 +1,1 @@
+"""NVML, kept in child processes because its calls can hang and cannot be interrupted."""
