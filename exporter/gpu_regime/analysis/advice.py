@@ -142,7 +142,13 @@ _TABLE = (
         ),
         ("Tuning from figures taken while the clocks are held down",),
     ),
-    # Only a profile of single kernels can show this one.
+    # Only a profile of single kernels can show these two.
+    Advice(
+        "short",
+        "Short kernels: over before they can reach a roof",
+        ("Fuse them", "CUDA graphs", "Larger batches"),
+        ("Tuning each kernel", *_NOT_FOR_LATENCY),
+    ),
     Advice(
         "cache",
         "Cache-bound: on-chip memory is busy while DRAM is not",

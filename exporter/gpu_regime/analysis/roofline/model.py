@@ -27,6 +27,10 @@ from gpu_regime.records.models import (
 # Quantised checkpoints that list every spared module reach a few hundred KB.
 LONGEST_CONFIG_CHARACTERS = 2 << 20
 DEEPEST_NESTING = 32
+_BY_SIZE_NOTE = (
+    "A model given by size counts as dense, with no attention or KV cache: at long contexts and "
+    "large batches the true floor is higher and the true intensity lower."
+)
 
 
 def model_from_text(text: str) -> Model:
@@ -64,10 +68,7 @@ def model_from_size(parameters: float, dtype: str | None = None) -> Model:
         dtype=name,
         arithmetic=precision.arithmetic,
         dense=Weights(float(parameters), parameters * precision.bits / 8),
-        notes=(
-            "A model given by size counts as dense, with no attention or KV cache: at long "
-            "contexts and large batches the true floor is higher and the true intensity lower.",
-        ),
+        notes=(_BY_SIZE_NOTE,),
     )
 
 

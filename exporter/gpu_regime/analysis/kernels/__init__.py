@@ -1,0 +1,1 @@
+"""Verdicts on the kernels of a profile."""
