@@ -1,0 +1,145 @@
+"""gpu-regime restore-clocks"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+import click
+import yaml
+
+from gpu_regime.cli.options import config_option
+from gpu_regime.daemon.logs import command_logs
+from gpu_regime.daemon.supervision import cancel
+from gpu_regime.formats.config import LARGEST_CONFIG_CHARACTERS, read_config
+from gpu_regime.gpus.nvml.clock_control import NvmlClockControl
+from gpu_regime.perturbation.keeper import Keeper
+from gpu_regime.perturbation.state_dir import StateDir
+from gpu_regime.records.cluster import ClusterView, KubernetesSettings
+from gpu_regime.records.errors import InputError
+from gpu_regime.records.settings import LogSettings, Settings
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.terminal import printable
+from gpu_regime.system.textfiles import read_text
+
+if TYPE_CHECKING:
+    from gpu_regime.kubernetes.cluster import Cluster
+
+# Time for a guard to start on a busy node and try a few times. A Job or a daemon tries again.
+_RESTORE_SECONDS = 15.0
+_CLUSTER_SECONDS = 10.0
+_POLL_SECONDS = 0.02
+
+
+@click.command()
+@config_option
+def command(config_path: str | None) -> None:
+    """Undo the clock locks that the journal names.
+
+    It touches no other GPU, and is safe beside a running daemon, whose test it interrupts.
+    Status 1 means that a GPU may still be slow, or that the cluster's record is not cleared.
+    """
+    settings, config_error = _settings(config_path)
+    state = StateDir(settings.state_dir)
+    with command_logs(LogSettings(level="error")):
+        problems = asyncio.run(_restore(state))
+        if not problems and settings.kubernetes.enabled:
+            problems = asyncio.run(_clear_record(state, settings.kubernetes))
+    if config_error:
+        problems.append(str(config_error))
+        if len(problems) == 1:
+            raise config_error
+    if problems:
+        raise click.ClickException("\n".join(map(printable, problems)))
+
+
+async def wait_for_restore(keeper: Keeper, clock: Clock, *, interrupt: bool) -> None:
+    give_up_at = clock.monotonic() + _RESTORE_SECONDS
+    while clock.monotonic() < give_up_at:
+        keeper.step(interrupt=interrupt)
+        if keeper.held_elsewhere or not (keeper.locked() or keeper.pending()):
+            return
+        await clock.sleep(_POLL_SECONDS)
+
+
+def describe_pending(keeper: Keeper) -> list[str]:
+    return [
+        f"{uuid} is not restored: {keeper.causes.get(uuid, 'the driver does not answer')}"
+        for uuid in sorted(keeper.pending())
+    ]
+
+
+def _settings(config_path: str | None) -> tuple[Settings, InputError | None]:
+    """A mistake elsewhere in the config is reported after the restore, not instead of it."""
+    try:
+        return (read_config(config_path).settings if config_path else Settings()), None
+    except InputError as error:
+        with suppress(InputError, yaml.YAMLError, RecursionError):
+            text = read_text(config_path or "", LARGEST_CONFIG_CHARACTERS)
+            for line in text.splitlines():
+                if line.startswith("state_dir:"):
+                    value = yaml.load(line, yaml.BaseLoader)
+                    if isinstance(value, dict) and isinstance(value.get("state_dir"), str):
+                        return Settings(state_dir=value["state_dir"]), error
+        return Settings(), error
+
+
+async def _restore(state: StateDir) -> list[str]:
+    """What went wrong."""
+    clock = Clock()
+    keeper = Keeper(state, NvmlClockControl(), None, clock)
+    keeper.step(interrupt=True)
+    named = keeper.pending()
+    try:
+        await wait_for_restore(keeper, clock, interrupt=True)
+    finally:
+        keeper.abandon()
+    for uuid in sorted(named - keeper.pending()):
+        click.echo(f"restored {uuid}")
+    if not named and not keeper.fault:
+        click.echo(printable(f"nothing to restore: {state.path} has no lock from this boot"))
+    return [keeper.fault] if keeper.fault else describe_pending(keeper)
+
+
+async def _clear_record(state: StateDir, settings: KubernetesSettings) -> list[str]:
+    """After the restore, so that a cluster that is down or misconfigured delays nothing."""
+    from gpu_regime.kubernetes.cluster import Cluster
+
+    clock = Clock()
+    async with _closing(Cluster(settings, clock)) as cluster:
+        with suppress(FileNotFoundError), state.ownership() as owned:
+            if not owned:
+                return []  # a test is running, and clears its own record
+            Keeper(state, NvmlClockControl(), cluster.permit, clock).clear_record()
+            await cluster.permit.flush()
+    # Read by a second client, since the first hides what it has been told to clear.
+    async with _closing(Cluster(settings, clock)) as cluster:
+        view = await _first_view(cluster, clock)
+    if fault := view.source_faults.get("apiserver", "no answer"):
+        return [f"the cluster's record of locks could not be checked: {fault}"]
+    return [
+        f"{uuid} is still on record as locked: either the API server refused the change, "
+        f"or {state.path} is not the directory that its test used"
+        for uuid in sorted(view.restore_pending)
+    ]
+
+
+async def _first_view(cluster: "Cluster", clock: Clock) -> ClusterView:
+    following = asyncio.create_task(cluster.run())
+    give_up_at = clock.monotonic() + _CLUSTER_SECONDS
+    try:
+        while clock.monotonic() < give_up_at:
+            if "apiserver" in cluster.view(()).source_faults:
+                break
+            await clock.sleep(_POLL_SECONDS)
+        return cluster.view(())
+    finally:
+        await cancel(following)
+
+
+@asynccontextmanager
+async def _closing(cluster: "Cluster") -> AsyncIterator["Cluster"]:
+    try:
+        yield cluster
+    finally:
+        await cluster.close()

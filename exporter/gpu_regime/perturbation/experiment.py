@@ -1,0 +1,292 @@
+"""One test of one group of GPUs: baseline, low clock, baseline again."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import structlog
+from msgspec import Struct
+
+from gpu_regime.analysis.clock_test import groups, limits, phases, plan, verdict
+from gpu_regime.analysis.clock_test.phases import Phase, Tick
+from gpu_regime.perturbation import command
+from gpu_regime.perturbation.history import History
+from gpu_regime.perturbation.keeper import LOCK_WAIT_SECONDS, Keeper
+from gpu_regime.perturbation.state_dir import StateDir, StateFileError
+from gpu_regime.records.clock_test import (
+    LONGEST_PHASE_SECONDS,
+    ClockTestResult,
+    GuardState,
+    Permit,
+    PermitError,
+    Reason,
+    StopError,
+)
+from gpu_regime.records.regime import Regime
+from gpu_regime.records.settings import Settings
+from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.system.clock import Clock
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.05
+# A command's run time is the measurement: this is 0.5% of a run of one second.
+_COMMAND_POLL_SECONDS = 0.005
+# How long part of a group may be locked while the rest has not answered.
+_SKEW_SECONDS = 2.0
+# The guard's own deadline comes this long after we should have asked it to unlock.
+_DEADLINE_MARGIN_SECONDS = _SKEW_SECONDS + 2.0
+# A command's run takes 1.33 times as long at worst; past this, something else is wrong.
+_COMMAND_HOLD_FACTOR = 2.0
+# Without a sample for this long, on top of three intervals, nobody is watching the engine.
+_SILENCE_SECONDS = 2.0
+# A slot that is not given back expires, so a slow API server need not hold up a shutdown.
+_HURRIED_RELEASE_SECONDS = 0.3
+
+
+class Bench(Struct, frozen=True):
+    """What every test on this node shares."""
+
+    state: StateDir
+    keeper: Keeper
+    history: History
+    permit: Permit | None
+    clock: Clock
+
+
+class Experiment:
+    def __init__(
+        self,
+        bench: Bench,
+        uuids: Sequence[str],
+        settings: Settings,
+        snapshot: Snapshot,
+        timed_command: Sequence[str] = (),
+    ) -> None:
+        self.uuids, self.settings = tuple(uuids), settings
+        self.phase: str | None = None
+        self.phase_ends_at: float | None = None  # monotonic; None while that is not known
+        self.lock_was_set = False  # or would have been, in a dry run
+        self.low_mhz: int | None = None
+        self.still_low: set[str] = set()
+        self._bench, self._keeper, self._clock = bench, bench.keeper, bench.clock
+        self._command = timed_command
+        self._snapshot = snapshot
+        self._heard_at = self._clock.monotonic()
+        self._ticks: list[Tick] = []
+        self._baseline: Phase | None = None
+        self._slowed: set[str] = set()
+        self._locked = False
+        self._stop: StopError | None = None
+
+    def stop(self, reason: Reason, detail: str) -> None:
+        """Unlocks before it returns to the loop; run() then raises."""
+        self._stop = self._stop or StopError(reason, detail)
+        self._release()
+
+    def observe(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        try:
+            self._check_node()
+            if tick := phases.tick_of(snapshot.at, groups.members(self.uuids, snapshot)):
+                self._heard_at = self._clock.monotonic()
+                self._ticks.append(tick)
+                if self._locked:
+                    self._check_low(tick)
+        except StopError as error:
+            self.stop(error.reason, str(error))
+
+    async def run(self) -> dict[str, ClockTestResult]:
+        """A result for each GPU. Raises StopError."""
+        self._check_node()
+        self._check_start()
+        state = self._bench.state
+        try:
+            state.path.mkdir(parents=True, exist_ok=True)
+            with state.ownership() as owned:
+                if not owned:
+                    raise StopError(Reason.OTHER_TEST, "another clock test is running on this node")
+                return await self._with_permit()
+        except (OSError, StateFileError) as error:
+            raise StopError(Reason.STATE_DIR, f"no journal can be kept: {error}") from None
+
+    async def _with_permit(self) -> dict[str, ClockTestResult]:
+        permit = self._bench.permit
+        try:
+            if permit:
+                await permit.acquire()
+            self._heard_at = self._clock.monotonic()
+            results = await self._measure()
+        except PermitError as error:
+            raise StopError(Reason.NO_PERMIT, str(error)) from None
+        finally:
+            self._release()
+            self.phase = None
+            if permit:
+                hurried = self._stop is not None and self._stop.reason is Reason.SHUTDOWN
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_HURRIED_RELEASE_SECONDS if hurried else None):
+                        await permit.release()
+        self._bench.history.add(results)
+        return results
+
+    async def _measure(self) -> dict[str, ClockTestResult]:
+        options = self.settings.perturbation
+        self._baseline = baseline = await self._phase("baseline")
+        statuses = groups.members(self.uuids, self._snapshot)
+        gpus = [status.gpu for status in statuses]
+        chosen = plan.plan(baseline, gpus, self.settings, timed=bool(self._command))
+        self.low_mhz = chosen.low_mhz
+        self._bench.history.note_try(self.uuids, self._clock.wall(), dry_run=options.dry_run)
+        try:
+            await self._lock(chosen.low_mhz, baseline)
+            low = await self._phase("low")
+        finally:
+            await self._unlock()
+        if pending := self._keeper.pending():
+            cause = self._keeper.causes.get(min(pending), "the driver does not answer")
+            raise StopError(Reason.RESTORE_PENDING, f"the clock is not restored yet: {cause}")
+        recovery = await self._phase("recovery")
+
+        result = plan.conclude(chosen, (baseline, low, recovery), self._clock.wall())
+        if options.dry_run:
+            reason = f"A dry run: a real test would have locked {chosen.low_mhz} MHz."
+            result = plan.inconclusive(chosen, "dry_run", reason, result.finished_at)
+        elif still_low := plan.still_low(chosen, recovery):
+            self.still_low = still_low
+            self._keeper.reopen(sorted(still_low), chosen.low_mhz, options.pinned_clocks)
+            reason = "The driver accepted the unlock, and the clock stayed low."
+            result = verdict.doubted(result, "clock_stayed_low", reason)
+        return {
+            status.gpu.uuid: verdict.against_live(
+                # The live label is of the last few seconds, and a command has just ended in them.
+                result,
+                status.verdict.regime if status.verdict and not self._command else None,
+            )
+            for status in statuses
+        }
+
+    async def _lock(self, low_mhz: int, baseline: Phase) -> None:
+        options = self.settings.perturbation
+        seconds = float(options.phase)
+        if self._command:
+            seconds = phases.settle_seconds(self.settings) + _COMMAND_HOLD_FACTOR * baseline.seconds
+        uuids = () if options.dry_run else self.uuids
+        self.phase, self.phase_ends_at, self._ticks = "low", None, []
+        await self._keeper.lock(
+            uuids, low_mhz, options.pinned_clocks, seconds + _DEADLINE_MARGIN_SECONDS
+        )
+        self.lock_was_set = True
+        give_up_at = self._clock.monotonic() + LOCK_WAIT_SECONDS
+        while (locked := self._count_locked()) < len(uuids):
+            now = self._clock.monotonic()
+            give_up_at = min(give_up_at, now + _SKEW_SECONDS) if locked else give_up_at
+            if now > give_up_at:
+                raise StopError(Reason.LOCK_FAILED, "the driver did not answer the lock in time")
+            await self._pause(_POLL_SECONDS)
+        self._locked = bool(uuids)
+        if uuids:
+            log.info("clock locked", uuids=list(uuids), mhz=low_mhz)
+
+    def _count_locked(self) -> int:
+        if self.settings.perturbation.dry_run:
+            return 0
+        reports = list(self._keeper.reports().values())
+        for report in reports:
+            if report.refusal:
+                self.lock_was_set = False
+                raise StopError(report.refusal, f"the driver refused the lock: {report.fault}")
+        reason = Reason.LOCK_LOST if self._locked else Reason.LOCK_FAILED
+        for report in reports:
+            if report.fault:
+                raise StopError(reason, report.fault)
+        self._check_running()  # our own stop, if there is one, is why the guard has ended
+        if len(reports) < len(self.uuids) or any(r.state is GuardState.RESTORED for r in reports):
+            raise StopError(reason, "the guard ended, or reached its deadline")
+        return sum(report.state is GuardState.LOCKED for report in reports)
+
+    def _release(self) -> None:
+        self._locked = False
+        self._keeper.release()
+
+    async def _unlock(self) -> None:
+        self._release()
+        self._keeper.step()
+        while self._keeper.locked() and not (self._stop and self._stop.reason is Reason.SHUTDOWN):
+            await self._clock.sleep(_POLL_SECONDS)
+            self._keeper.step()
+
+    async def _phase(self, name: str) -> Phase:
+        self.phase, self._ticks = name, []
+        settle_seconds = phases.settle_seconds(self.settings)
+        start = self._clock.monotonic()
+        if not self._command:
+            self.phase_ends_at = end = start + self.settings.perturbation.phase
+            await self._until(lambda: self._clock.monotonic() >= end)
+            return Phase(start, end - start, tuple(self._ticks)).since(settle_seconds)
+        await self._until(lambda: self._clock.monotonic() >= start + settle_seconds)
+        return await self._time_command()
+
+    async def _time_command(self) -> Phase:
+        start = self._clock.monotonic()
+        limit = start + LONGEST_PHASE_SECONDS * (_COMMAND_HOLD_FACTOR if self._baseline else 1)
+        with command.started(self._command) as process:
+            await self._until(
+                lambda: process.poll() is not None or self._clock.monotonic() > limit,
+                _COMMAND_POLL_SECONDS,
+            )
+            seconds, status = self._clock.monotonic() - start, process.returncode
+        if status != 0:
+            how = f"ran over {seconds:.0f}s" if status is None else f"ended with status {status}"
+            raise StopError(Reason.COMMAND_FAILED, f"{self._command[0]} {how}")
+        return Phase(start, seconds, tuple(tick for tick in self._ticks if tick.at >= start))
+
+    async def _until(self, done: Callable[[], bool], poll_seconds: float = _POLL_SECONDS) -> None:
+        while not done():
+            await self._pause(poll_seconds)
+
+    async def _pause(self, seconds: float) -> None:
+        await self._clock.sleep(seconds)
+        try:
+            self._check_running()
+            if self._locked:
+                self._count_locked()
+        except StopError:
+            self._release()
+            raise
+
+    def _check_running(self) -> None:
+        if self._stop:
+            raise self._stop
+        if self._bench.permit and not self._bench.permit.held():
+            raise StopError(Reason.NO_PERMIT, "the cluster no longer permits this test")
+        silence = self._clock.monotonic() - self._heard_at
+        if silence > 3 * self.settings.interval + _SILENCE_SECONDS:
+            raise StopError(Reason.SOURCE_LOST, f"there was no sample for {silence:.0f}s")
+
+    def _check_start(self) -> None:
+        self._keeper.step()
+        if self._keeper.held_elsewhere:
+            raise StopError(Reason.OTHER_TEST, "another clock test is running on this node")
+        if self._keeper.fault or self._keeper.pending() or self._snapshot.restore_pending:
+            detail = self._keeper.fault or "an earlier lock is not known to be restored"
+            raise StopError(Reason.RESTORE_PENDING, detail)
+        for status in () if self._command else groups.members(self.uuids, self._snapshot):
+            if status.verdict and status.verdict.regime is Regime.IDLE:
+                raise StopError(Reason.IDLE, f"GPU {status.gpu.index} is idle")
+
+    def _check_node(self) -> None:
+        groups.check_testable(self.uuids, self._snapshot, self.settings)
+        if self.phase != "recovery":  # by then, stopping would spare the engine nothing
+            engines = groups.engines_of(groups.members(self.uuids, self._snapshot))
+            limits.check_engines(engines, self.settings.perturbation.max_queue)
+
+    def _check_low(self, tick: Tick) -> None:
+        assert self._baseline
+        assert self.low_mhz
+        limits.check_slowdown(self._baseline, self._ticks, self.settings.perturbation.max_slowdown)
+        for uuid, point in tick.gpus.items():
+            if plan.is_at(point.clock_mhz, self.low_mhz):
+                self._slowed.add(uuid)
+            elif uuid in self._slowed and point.clock_mhz > self.low_mhz:
+                raise StopError(Reason.LOCK_LOST, "someone else has reset the clock")

@@ -1,0 +1,121 @@
+"""Past results, and when each GPU was last tried. Only the owner of the state_dir writes."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import structlog
+from msgspec import Struct
+
+from gpu_regime.perturbation.state_dir import StateDir, StateFileError
+from gpu_regime.records.clock_test import ClockTestResult
+
+log = structlog.get_logger()
+
+VERSION = 1
+HISTORY = "clock-history.json"
+# Half a year of weekly tests, for four times the GPUs of the largest node.
+RESULTS_PER_GPU = 26
+MOST_GPUS = 64
+
+
+class _Result(Struct, frozen=True):
+    finished_at: float
+    verdict: str
+    cause: str | None
+    reason: str
+    sensitivity: float | None = None
+    base_clock_mhz: float | None = None
+    low_clock_mhz: float | None = None
+    rate_source: str | None = None
+    confidence: str | None = None
+    live_regime: str | None = None
+    agrees: bool | None = None
+
+
+class _Gpu(Struct):
+    tried_at: float | None = None  # Unix time
+    dry_run: bool = False  # of that try
+    results: list[_Result] = []  # oldest first
+
+
+class _Document(Struct):
+    version: int
+    gpus: dict[str, _Gpu]  # by UUID, the longest untouched first
+
+
+class History:
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+        self._gpus: dict[str, _Gpu] = {}
+        self._seen: tuple[int, ...] | None = None
+        self._unreadable = False
+        self.latest: dict[str, ClockTestResult] = {}
+
+    def refresh(self) -> None:
+        """Picks up what `perturb` wrote. One stat when nothing has changed."""
+        seen = None
+        with suppress(OSError):
+            stat = (self._state.path / HISTORY).stat()
+            seen = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        if seen == self._seen:
+            return
+        self._seen = seen
+        try:
+            document = self._state.read(HISTORY, _Document, VERSION)
+        except StateFileError as error:
+            log.warning("clock test history is unreadable, and will be set aside", cause=str(error))
+            self._unreadable = True
+        else:
+            self._unreadable = False
+            self._adopt(document.gpus if document else {})
+
+    def tried(self, uuids: Iterable[str], window: tuple[float, float], *, dry_run: bool) -> bool:
+        """A dry run does not use up the window for a real test."""
+        return any(
+            gpu.tried_at is not None
+            and window[0] <= gpu.tried_at < window[1]
+            and (dry_run or not gpu.dry_run)
+            for uuid in uuids
+            if (gpu := self._gpus.get(uuid))
+        )
+
+    def note_try(self, uuids: Iterable[str], now: float, *, dry_run: bool) -> None:
+        """Raises OSError."""
+        self.refresh()
+        self._save({uuid: _Gpu(now, dry_run, self._of(uuid).results) for uuid in uuids})
+
+    def add(self, results: Mapping[str, ClockTestResult]) -> None:
+        """A result that cannot be stored is still shown, until the process ends."""
+        self.refresh()
+        changed = {}
+        for uuid, result in results.items():
+            old = self._of(uuid)
+            row = _Result(**{name: getattr(result, name) for name in _Result.__struct_fields__})
+            changed[uuid] = _Gpu(old.tried_at, old.dry_run, [*old.results, row][-RESULTS_PER_GPU:])
+        try:
+            self._save(changed)
+        except OSError as error:
+            log.warning("clock test result was not stored", cause=error.strerror)
+            self._adopt(self._gpus | changed)
+
+    def _of(self, uuid: str) -> _Gpu:
+        return self._gpus.get(uuid, _Gpu())
+
+    def _save(self, changed: dict[str, _Gpu]) -> None:
+        others = [each for each in self._gpus.items() if each[0] not in changed]
+        gpus = dict([*others, *changed.items()][-MOST_GPUS:])
+        if self._unreadable:
+            (self._state.path / HISTORY).replace(self._state.path / f"{HISTORY}.unreadable")
+            self._unreadable = False
+        with self._state.written(HISTORY, _Document(VERSION, gpus)):
+            self._adopt(gpus)
+
+    def _adopt(self, gpus: dict[str, _Gpu]) -> None:
+        self._gpus = gpus
+        self.latest = {
+            uuid: ClockTestResult(
+                **{name: getattr(gpu.results[-1], name) for name in _Result.__struct_fields__}
+            )
+            for uuid, gpu in gpus.items()
+            if gpu.results
+        }

@@ -1,0 +1,254 @@
+"""Every way in which a clock gets locked or restored. Audit this file and the guard.
+
+1. No journal, no lock.
+2. The journal stays until each GPU in it was restored at a time when no lock could still land.
+3. Only GPUs in a journal of this boot are ever reset.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import structlog
+
+from gpu_regime.perturbation import journal as journals
+from gpu_regime.perturbation.journal import JOURNAL, RECEIPT, Journal
+from gpu_regime.perturbation.state_dir import StateDir, StateFileError
+from gpu_regime.records.clock_test import (
+    ClockControl,
+    ClockGuard,
+    ClockRange,
+    GuardReport,
+    GuardState,
+    LockOrder,
+    Permit,
+    PermitError,
+    Reason,
+    StopError,
+)
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.faults import FaultLog
+
+log = structlog.get_logger()
+
+# Recording the lock, starting Python and initialising NVML, on a busy node with eight GPUs.
+LOCK_WAIT_SECONDS = 20.0
+# An unlock takes milliseconds. After this it is pending, and a second guard tries as well.
+UNLOCK_WAIT_SECONDS = 3.0
+# Longer than the 45 s for which a call blocks after Xid 119.
+_HUNG_SECONDS = 60.0
+# Between restoring guards. Each one retries by itself for as long as it lives.
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_SAFE = (GuardState.RESTORED, GuardState.UNTOUCHED)
+
+
+class Keeper:
+    def __init__(
+        self, state: StateDir, control: ClockControl, permit: Permit | None, clock: Clock
+    ) -> None:
+        self._state, self._control, self._permit, self._clock = state, control, permit, clock
+        self._faults = FaultLog("clock restore")
+        self._dying: list[ClockGuard] = []
+        self._locker: ClockGuard | None = None
+        self._restorer: ClockGuard | None = None
+        self._begin(None)
+        self.fault: str | None = None  # the journal is unreadable, so nobody knows what is locked
+
+    def _begin(self, journal: Journal | None) -> None:
+        """Forget the journal before. A guard that locked is never killed: it ends by itself."""
+        if self._restorer:
+            self._restorer.kill()
+        self._dying += filter(None, (self._locker, self._restorer))
+        self._locker = self._restorer = None
+        self.journal = journal
+        self.causes: dict[str, str] = {}  # by UUID: why it is not restored yet
+        self.held_elsewhere = False  # the journal is another process's, whose test is running
+        self._holding = False
+        self._unsafe = set(journal.uuids if journal else ())
+        self._excused_until = self._restore_at = self._restorer_since = 0.0
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        self._reset_is_final = self._unlock_recorded = False
+
+    def locked(self) -> frozenset[str]:
+        """GPUs that a test has locked, or may have, on purpose."""
+        excused = self._clock.monotonic() < self._excused_until
+        return frozenset(self._unsafe if self._holding or self.held_elsewhere or excused else ())
+
+    def pending(self) -> frozenset[str]:
+        """GPUs whose lock may have outlived its test."""
+        return frozenset() if self.locked() else frozenset(self._unsafe)
+
+    def reports(self) -> dict[str, GuardReport]:
+        """From the guard of our own lock; empty if it has died."""
+        running = self._locker is not None and self._locker.running()
+        reports = self._locker.reports() if self._locker else {}
+        return {
+            uuid: report
+            for uuid, report in reports.items()
+            if running or report.state in _SAFE or report.fault
+        }
+
+    async def lock(
+        self, uuids: Sequence[str], low_mhz: int, pinned: ClockRange | None, hold_seconds: float
+    ) -> None:
+        """Start locking. The caller owns the state_dir, and calls release() whatever happens."""
+        self.step()
+        if self.journal or self.fault:
+            raise StopError(Reason.RESTORE_PENDING, self.fault or "an earlier lock is still there")
+        journal = self._entry(uuids, low_mhz, pinned, hold_seconds)
+        with self._state.written(JOURNAL, journal) as descriptor:
+            self._begin(journal)
+            self._unsafe, self._holding = set(), True
+            if not uuids:  # a dry run, which proves only that the journal can be written
+                return
+            if self._permit:
+                try:
+                    await self._permit.record_lock(uuids)
+                except PermitError as error:
+                    raise StopError(Reason.NO_PERMIT, str(error)) from None
+            if not self._holding:  # released while the cluster was being asked
+                return
+            path = str(self._state.path / JOURNAL)
+            order = LockOrder(tuple(uuids), low_mhz, pinned, hold_seconds, path, descriptor)
+            try:
+                self._locker = self._control.lock(order)
+            except OSError as error:
+                raise StopError(Reason.LOCK_FAILED, f"no guard could start: {error}") from None
+            self._unsafe = set(uuids)
+
+    def release(self) -> None:
+        """End our own lock. Never blocks; step() sees it through."""
+        if self._holding:
+            self._holding = False
+            self._excused_until = self._restore_at = self._clock.monotonic() + UNLOCK_WAIT_SECONDS
+            if self._locker:
+                self._locker.release()
+
+    def reopen(self, uuids: Sequence[str], low_mhz: int, pinned: ClockRange | None) -> None:
+        """Restore once more, after an unlock that was accepted and moved no clock."""
+        with self._state.written(JOURNAL, self._entry(uuids, low_mhz, pinned, 0)):
+            pass
+        self.step()
+
+    def step(self, *, interrupt: bool = False) -> None:
+        """Do what the journal calls for now. Never blocks. `interrupt` spares no running test."""
+        self._dying = [guard for guard in self._dying if guard.running()]
+        if self._holding:
+            return
+        fault = None
+        try:
+            if self.journal and self._locker and self._unsafe:
+                # Our own lock is seen through from memory, whatever has become of the files.
+                if self._receipt() == self.journal:
+                    self._unsafe.clear()
+                self._pursue(self.journal)
+                if self._unsafe:
+                    self._faults.report_all(self.causes)
+                    return
+            if journals.read(self._state) is None:
+                self._begin(None)
+            else:
+                with self._state.ownership() as owned:
+                    self._recover(owned=owned, interrupt=interrupt)
+            self.fault = None
+        except StateFileError as error:
+            self.fault = fault = (
+                f"{error}. A GPU may be slow: see which with nvidia-smi, reset it with "
+                "nvidia-smi -i INDEX -rgc, then move the file away"
+            )
+        except OSError as error:
+            fault = str(error)
+        self._faults.report_all({"journal": fault} | self.causes)
+
+    def clear_record(self, only: frozenset[str] | None = None) -> None:
+        """Clear the cluster's record of locks that this very directory shows to be restored.
+
+        No journal is no evidence: a pod without the host's directory has none either.
+        """
+        receipt = self._receipt()
+        with suppress(StateFileError):
+            if receipt and self._permit and not self.journal and not journals.read(self._state):
+                uuids = [uuid for uuid in receipt.uuids if only is None or uuid in only]
+                if uuids:
+                    self._permit.record_unlock(uuids)
+
+    def abandon(self) -> None:
+        """Before the process ends. The guard that locked is left to go on trying."""
+        if self._restorer:
+            self._restorer.release()
+
+    def _receipt(self) -> Journal | None:
+        try:
+            return journals.read(self._state, RECEIPT)
+        except StateFileError:
+            return None
+
+    def _entry(
+        self, uuids: Sequence[str], low_mhz: int, pinned: ClockRange | None, hold_seconds: float
+    ) -> Journal:
+        deadline = self._clock.monotonic() + LOCK_WAIT_SECONDS + hold_seconds
+        restore_mhz = (pinned.min_mhz, pinned.max_mhz) if pinned else None
+        boot, now = journals.boot_id(), self._clock.wall()
+        return Journal(journals.VERSION, boot, now, deadline, tuple(uuids), low_mhz, restore_mhz)
+
+    def _recover(self, *, owned: bool, interrupt: bool) -> None:
+        # Read again, now that it cannot change.
+        if (journal := journals.read(self._state)) != self.journal:
+            self._begin(journal)
+        if journal is None:
+            return
+        if journal.boot_id != journals.boot_id():
+            self._unsafe.clear()  # a reboot cleared our lock, and any lock now is someone else's
+        self.held_elsewhere = not (
+            owned or interrupt or self._clock.monotonic() > journal.deadline_monotonic
+        )
+        if self.held_elsewhere:
+            return
+        self._pursue(journal)
+        if owned and not self._unsafe:
+            journals.retire(self._state)
+            self._begin(None)
+
+    def _pursue(self, journal: Journal) -> None:
+        self._listen()
+        if self._unsafe:
+            self._retry(journal)
+        elif self._permit and journal.uuids and not self._unlock_recorded:
+            self._unlock_recorded = True
+            self._permit.record_unlock(journal.uuids)
+
+    def _listen(self) -> None:
+        if self._locker and not self._locker.running() and self._restorer_since == 0:
+            self._restore_at = 0.0  # nobody else is going to
+        finished = self._restorer is not None and not self._restorer.running()
+        for guard, final in ((self._locker, True), (self._restorer, self._reset_is_final)):
+            for uuid, report in (guard.reports() if guard else {}).items():
+                if uuid not in self._unsafe:
+                    continue
+                if report.state in _SAFE and final:
+                    self._unsafe.remove(uuid)
+                    self.causes.pop(uuid, None)
+                    if report.state is GuardState.RESTORED:
+                        note = {"note": report.fault} if report.fault else {}
+                        log.info("clock restored", uuid=uuid, **note)
+                elif report.state in _SAFE:
+                    self.causes[uuid] = "reset, but a lock call that hangs may still land"
+                elif report.fault:
+                    self.causes[uuid] = report.fault
+        if finished:
+            self._restorer = None
+
+    def _retry(self, journal: Journal) -> None:
+        now = self._clock.monotonic()
+        if self._restorer:
+            if now - self._restorer_since > _HUNG_SECONDS:
+                self._restorer.kill()  # and the next one waits for its death, so none pile up
+            return
+        final = not journals.lock_may_land(self._state)
+        became_final = final and not self._reset_is_final and self._restorer_since > 0
+        if now < self._restore_at and not became_final:
+            return
+        self._reset_is_final, self._restorer_since = final, now
+        self._restore_at = now + self._pause_seconds
+        self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
+        self._restorer = self._control.restore(sorted(self._unsafe), journal.pinned())

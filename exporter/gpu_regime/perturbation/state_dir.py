@@ -1,0 +1,95 @@
+"""The directory that outlives the process: whole-file writes, and one tester at a time."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+# The history, at its bounds, is under half of this.
+_LARGEST_FILE_BYTES = 2 << 20
+
+_Schema = TypeVar("_Schema")
+
+
+class StateFileError(Exception):
+    """A file is there and cannot be understood."""
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class StateDir:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).absolute()
+        self._owned = False
+
+    @contextmanager
+    def ownership(self) -> Iterator[bool]:
+        """True while no other process tests or recovers here. Never waits, and may be nested.
+
+        The flock is on the directory itself, so it works on a full or read-only disk.
+        """
+        if self._owned:
+            yield True
+            return
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._owned = True
+            yield self._owned
+        finally:
+            self._owned = False
+            os.close(descriptor)
+
+    def read(self, name: str, schema: type[_Schema], version: int) -> _Schema | None:
+        """None if there is no such file."""
+        path = self.path / name
+        try:
+            with path.open("rb") as file:
+                data = file.read(_LARGEST_FILE_BYTES)
+            found = msgspec.json.decode(data, type=_Versioned).version
+            if found != version:
+                raise StateFileError(
+                    f"{path} has format version {found}, and this release reads version {version}"
+                )
+            return msgspec.json.decode(data, type=schema)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StateFileError(f"{path} cannot be read: {error.strerror}") from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise StateFileError(f"{path} is damaged: {error}") from None
+
+    @contextmanager
+    def written(self, name: str, document: object) -> Iterator[int]:
+        """Replace a file, all at once and durably. Gives its descriptor, with a flock on it.
+
+        This blocks the event loop for two fsyncs, a few times a window and never under a lock.
+        """
+        draft = self.path / f"{name}.new"
+        try:
+            draft.unlink(missing_ok=True)
+            with draft.open("xb") as file:
+                file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.replace(self.path / name)
+                self._sync()
+                yield file.fileno()
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def _sync(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,211 @@
+"""The clock test's life in a daemon: recovery always, and tests inside windows."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import structlog
+
+from gpu_regime.analysis.clock_test import groups, plan
+from gpu_regime.perturbation.experiment import Bench, Experiment
+from gpu_regime.perturbation.history import History
+from gpu_regime.perturbation.keeper import Keeper
+from gpu_regime.perturbation.state_dir import StateDir
+from gpu_regime.perturbation.windows import seconds_needed
+from gpu_regime.records.clock_test import (
+    ClockControl,
+    ClockTestResult,
+    ClockTestStatus,
+    Permit,
+    Reason,
+    StopError,
+)
+from gpu_regime.records.settings import Settings
+from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.system.clock import Clock
+
+if TYPE_CHECKING:
+    from gpu_regime.perturbation.schedule import Schedule
+
+log = structlog.get_logger()
+
+# A skipped group is tried again after this many phases, since an idle GPU may get work.
+_RETRY_PHASES = 6
+# These say nothing about the GPUs and soon pass, so the wait is one phase.
+_PASSING = (Reason.NO_PERMIT, Reason.OTHER_TEST, Reason.RESTORE_PENDING, Reason.SOURCE_LOST)
+_LONGEST_NAP_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+# Together under the second that a shutdown gives us.
+_CLOSE_UNLOCK_SECONDS = 0.6
+_CLOSE_FLUSH_SECONDS = 0.3
+
+
+class Tester:
+    def __init__(
+        self, settings: Settings, clock: Clock, control: ClockControl, permit: Permit | None
+    ) -> None:
+        state = StateDir(settings.state_dir)
+        self.keeper = Keeper(state, control, permit, clock)
+        self.experiment: Experiment | None = None
+        self._bench = Bench(state, self.keeper, History(state), permit, clock)
+        self._settings, self._clock = settings, clock
+        self._schedule: Schedule | None = None
+        self._snapshot: Snapshot | None = None
+        self._closed = False
+        self._was_locked: set[str] = set()
+        self._stuck_mhz: dict[str, int] = {}  # the unlock was accepted and the clock stayed here
+        self._retry_at: dict[tuple[str, ...], float] = {}
+        self._skips: Counter[str] = Counter()
+        self._aborts: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        while not self._closed:
+            self._look()
+            self._follow_settings()
+            if uuids := self._next_due():
+                await self._run_scheduled(uuids)
+            await self._clock.sleep(min(self._settings.interval, _LONGEST_NAP_SECONDS))
+
+    def observe(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        if self.experiment:
+            if self._schedule and not self._schedule.open_now():
+                self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
+            self.experiment.observe(snapshot)
+        for status in groups.members(list(self._stuck_mhz), snapshot):
+            clock_mhz = status.sample.sm_clock_mhz if status.sample else None
+            if clock_mhz and not plan.is_at(clock_mhz, self._stuck_mhz[status.gpu.uuid]):
+                del self._stuck_mhz[status.gpu.uuid]
+
+    def configure(self, settings: Settings) -> None:
+        """A test runs under the settings that it began with, or not at all."""
+        if self.experiment and settings.perturbation != self._settings.perturbation:
+            self.experiment.stop(Reason.DISABLED, "a reload changed the clock test's settings")
+        self._settings = settings
+
+    def under_test(self) -> frozenset[str]:
+        # Here too, so that a lock set by `perturb` is known before the sample that shows it.
+        self._look()
+        locked, self._was_locked = frozenset(self._was_locked), set(self.keeper.locked())
+        return locked
+
+    def status(self) -> ClockTestStatus:
+        phases = dict.fromkeys(self.keeper.locked(), "low")
+        if self.experiment and self.experiment.phase:
+            phases |= dict.fromkeys(self.experiment.uuids, self.experiment.phase)
+        return ClockTestStatus(
+            enabled=self._settings.perturbation.enabled,
+            phases=phases,
+            restore_pending=self.keeper.pending() | frozenset(self._stuck_mhz),
+            journal_fault=self.keeper.fault,
+            results=self._bench.history.latest,
+            skips=dict(self._skips),
+            aborts=dict(self._aborts),
+            next_window=self._schedule.open_or_next() if self._schedule else None,
+        )
+
+    async def test(
+        self, uuids: Sequence[str], command: Sequence[str] = ()
+    ) -> dict[str, ClockTestResult]:
+        """One test, now, whatever the windows. Raises StopError, which it has counted."""
+        assert self._snapshot, "nothing has been observed"
+        experiment = Experiment(self._bench, uuids, self._settings, self._snapshot, command)
+        self.experiment = experiment
+        try:
+            if self._stuck_mhz:
+                raise StopError(Reason.RESTORE_PENDING, "a clock stayed low after its unlock")
+            return await experiment.run()
+        except StopError as error:
+            self._count(uuids, error, aborted=experiment.lock_was_set)
+            raise
+        finally:
+            self.experiment = None
+            if experiment.low_mhz and experiment.still_low:
+                self._stuck_mhz = dict.fromkeys(experiment.still_low, experiment.low_mhz)
+                log.error("clock stayed low after its unlock", uuids=sorted(experiment.still_low))
+
+    async def close(self) -> None:
+        self._closed = True
+        if self.experiment:
+            self.experiment.stop(Reason.SHUTDOWN, "the process is ending")
+        if self._schedule:
+            self._schedule.close()
+            self._schedule = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_UNLOCK_SECONDS):
+                while self.experiment or (self.keeper.journal and not self.keeper.held_elsewhere):
+                    self.keeper.step()
+                    await asyncio.sleep(_POLL_SECONDS)
+        self.keeper.abandon()
+        if self._bench.permit:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._bench.permit.flush(), _CLOSE_FLUSH_SECONDS)
+
+    def _look(self) -> None:
+        self._was_locked |= self.keeper.locked()
+        self.keeper.step()
+        self._was_locked |= self.keeper.locked()
+        self._bench.history.refresh()
+        if self._snapshot and self._snapshot.restore_pending and not self.experiment:
+            self.keeper.clear_record(self._snapshot.restore_pending)
+
+    def _follow_settings(self) -> None:
+        options = self._settings.perturbation
+        windows = options.maintenance_windows if options.enabled else ()
+        if self._schedule and self._schedule.windows != windows:
+            self._schedule.close()
+            self._schedule = None
+        if windows and not self._schedule:
+            from gpu_regime.perturbation.schedule import Schedule
+
+            self._schedule = Schedule(windows, self._clock)
+
+    def _next_due(self) -> tuple[str, ...] | None:
+        window = self._schedule.open_now() if self._schedule else None
+        if window is None or self._snapshot is None:
+            self._retry_at.clear()
+            return None
+        options, now = self._settings.perturbation, self._clock.monotonic()
+        chosen = None if options.gpus is None else groups.selected(options.gpus, self._snapshot)
+        # Only the selected part, so that the test itself refuses a group that is cut in two.
+        parts = [
+            tuple(uuid for uuid in group if chosen is None or uuid in chosen)
+            for group in groups.groups(self._snapshot)
+        ]
+        self._retry_at = {uuids: self._retry_at.get(uuids, 0.0) for uuids in parts if uuids}
+        # The longest waiting first, so that groups that keep being skipped starve no other.
+        for uuids in sorted(self._retry_at, key=self._retry_at.__getitem__):
+            if self._retry_at[uuids] > now:
+                break
+            if self._bench.history.tried(uuids, window, dry_run=options.dry_run):
+                continue
+            left_seconds = window[1] - self._clock.wall()
+            if left_seconds >= seconds_needed(options):
+                return uuids
+            self._retry_at[uuids] = now + left_seconds
+            error = StopError(Reason.WINDOW, "too little of the window is left")
+            self._count(uuids, error, aborted=False)
+        return None
+
+    async def _run_scheduled(self, uuids: tuple[str, ...]) -> None:
+        phases = _RETRY_PHASES
+        try:
+            for uuid, result in (await self.test(uuids)).items():
+                log.info(
+                    "clock test finished", uuid=uuid, verdict=result.verdict, reason=result.reason
+                )
+        except StopError as error:
+            phases = 1 if error.reason in _PASSING else _RETRY_PHASES
+        finally:
+            # Spread, so that the nodes that wait for one slot do not all ask at once.
+            seconds = phases * self._settings.perturbation.phase * random.uniform(1, 1.5)
+            self._retry_at[uuids] = self._clock.monotonic() + seconds
+
+    def _count(self, uuids: Sequence[str], error: StopError, *, aborted: bool) -> None:
+        (self._aborts if aborted else self._skips)[error.reason.value] += 1
+        report = log.warning if aborted else log.info
+        event = "clock test aborted" if aborted else "clock test skipped"
+        report(event, uuids=list(uuids), reason=error.reason.value, detail=str(error))
