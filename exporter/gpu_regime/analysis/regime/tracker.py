@@ -36,8 +36,8 @@ class RegimeTracker:
         self._contradicted_seconds = 0.0
         self._worked_at = -math.inf
         self._seen_at = -math.inf
-        self._requests_at = -math.inf
-        self._had_requests = False
+        self._engine_at = -math.inf
+        self._worked_seconds = 0.0  # in the window, when it was last judged
         self._rest: Evidence | None = None  # the sample before, if the GPU rested in it
         self._whole: tuple[Evidence, float, float] | None = None  # or if it was taken as all work
 
@@ -48,21 +48,24 @@ class RegimeTracker:
         window_seconds: float,
         *,
         in_flight: bool = False,
+        has_engine: bool = False,
     ) -> Regime:
-        """Take the next interval. `in_flight` says that the engine had requests at its end."""
+        """Take the next interval.
+
+        `in_flight` says that an engine had requests all through it, so that any idle time is a
+        gap. `has_engine` says that one was watched, so that otherwise idle time is a pause.
+        """
         if seconds < _LEAST_SECONDS:
             seconds = _LEAST_SECONDS
         self._now += seconds
-        throughout = in_flight and self._had_requests
-        self._had_requests = in_flight
-        if in_flight:
-            self._requests_at = self._now
+        if in_flight or has_engine:
+            self._engine_at = self._now
 
-        working = None if evidence is None else throughout or is_working(evidence)
+        working = None if evidence is None else in_flight or is_working(evidence)
         if evidence is None or working is None:
             self._add_blind(window_seconds)
         elif working:
-            self._add_work(evidence, seconds, window_seconds, throughout)
+            self._add_work(evidence, seconds, window_seconds, in_flight)
             self._judge(seconds, window_seconds)
         else:
             self._add_rest(evidence, window_seconds)
@@ -81,23 +84,27 @@ class RegimeTracker:
         if self._whole is not None:
             self._window.retract()
             self._add_part(*self._whole, rest=evidence)
+            mean, _ = self._window.mean(self._worked_at - window_seconds * _JITTER)
+            if decide(mean, self._regime) is self._regime:
+                self._basis = mean
         self._rest, self._whole = evidence, None
         self._seen_at = self._now
         rested = self._now - self._worked_at >= REST_SHARE * window_seconds * _JITTER
-        if rested or self._regime is Regime.IDLE or self._basis is None:
+        blip = self._worked_seconds < START_SHARE * window_seconds * _JITTER
+        if rested or blip or self._regime is Regime.IDLE or self._basis is None:
             self._regime, self._basis, self._settled = Regime.IDLE, evidence, True
 
     def _add_work(
-        self, evidence: Evidence, seconds: float, window_seconds: float, throughout: bool
+        self, evidence: Evidence, seconds: float, window_seconds: float, in_flight: bool
     ) -> None:
         now = self._worked_at = self._seen_at = self._now
         self._whole = None
         # Work that began or ended within the interval: its idle part is a pause, not a gap.
-        if not throughout and (self._rest is not None or now - self._requests_at < window_seconds):
+        if not in_flight and (self._rest is not None or now - self._engine_at < window_seconds):
             self._add_part(evidence, now, seconds, self._rest)
         else:
-            self._window.add(evidence, now, seconds, seconds, throughout)
-            if not throughout:
+            self._window.add(evidence, now, seconds, seconds, in_flight)
+            if not in_flight:
                 self._whole = (evidence, now, seconds)
         self._rest = None
 
@@ -113,7 +120,7 @@ class RegimeTracker:
     def _judge(self, seconds: float, window_seconds: float) -> None:
         span = window_seconds * _JITTER
         mean, worked_seconds = self._window.mean(self._now - span)
-        held = self._regime
+        held, self._worked_seconds = self._regime, worked_seconds
         if held is Regime.IDLE and worked_seconds < START_SHARE * span:
             self._settled = False
             return

@@ -27,7 +27,8 @@ def explain(regime: Regime, evidence: Evidence | None, *, settled: bool = True) 
     below_roof = False
     if regime is Regime.LATENCY:
         cause = _cause(evidence)
-        reason = f"{_CAUSES[cause](evidence)}, with {_axes(evidence)}: {_SUSPECTS[cause]}."
+        suspects = _SUSPECTS[cause] + (", or light traffic" if _may_be_pauses(evidence) else "")
+        reason = f"{_CAUSES[cause](evidence)}, with {_axes(evidence)}: {suspects}."
     elif regime is Regime.COMPUTE and _is_inferred(evidence):
         reason = _inferred_compute(evidence)
     elif regime in (Regime.COMPUTE, Regime.MEMORY):
@@ -90,6 +91,14 @@ def _is_surely_latency(evidence: Evidence, ceiling: float) -> bool:
     return running is not None and ceiling < LOW_RATIO * running
 
 
+def _may_be_pauses(evidence: Evidence) -> bool:
+    """Whether the work would be at a limit if it filled the time, and nothing says it should."""
+    running = evidence.busy_ratio or evidence.sm_active_ratio
+    if evidence.in_flight or not running or running >= GAPLESS_BUSY_RATIO:
+        return False
+    return max(evidence.compute_ratio or 0.0, evidence.dram_ratio or 0.0) >= LOW_RATIO * running
+
+
 def _cause(evidence: Evidence) -> LatencyCause:
     busy, sm_active = evidence.busy_ratio, evidence.sm_active_ratio
     if busy is not None and busy < GAPLESS_BUSY_RATIO and (sm_active or 0.0) <= busy + HOLD_RATIO:
@@ -119,7 +128,7 @@ def _stalls(evidence: Evidence) -> str:
 _CAUSES = {LatencyCause.GAPS: _gaps, LatencyCause.FEW_SMS: _few_sms, LatencyCause.STALLS: _stalls}
 _SUSPECTS = {
     LatencyCause.GAPS: "likely host or launch overhead",
-    LatencyCause.FEW_SMS: "likely small kernels, or waits on the host or other GPUs",
+    LatencyCause.FEW_SMS: "likely small kernels or waits on the host or other GPUs",
     LatencyCause.STALLS: "likely dependencies or on-chip memory",
 }
 

@@ -1,0 +1,113 @@
+"""What `gpu-regime analyze` prints for a person."""
+
+import math
+import textwrap
+from collections import defaultdict
+
+import click
+
+from gpu_regime.analysis.advice import Advice
+from gpu_regime.analysis.summary import GpuSummary, Summary
+from gpu_regime.formats.logs.ticks import MADE_UP_UUID_PREFIX
+from gpu_regime.records.regime import Regime
+from gpu_regime.system.terminal import printable
+
+_WIDTH = 96
+_TIMELINE_CELLS = 64
+_LABEL_WIDTH = 12
+# Letters carry the meaning, so that a pipe or a pasted report loses nothing with the colours.
+_MARKS = {
+    Regime.COMPUTE: ("C", "magenta"),
+    Regime.MEMORY: ("M", "blue"),
+    Regime.BALANCED: ("B", "green"),
+    Regime.LATENCY: ("L", "yellow"),
+    Regime.IDLE: (".", None),
+    Regime.UNKNOWN: ("?", None),
+}
+_LEGEND = "C compute, M memory, B balanced, L latency, . idle, ? unknown, blank not logged"
+
+
+def render(name: str, summary: Summary, notes: list[str]) -> str:
+    cells = max(min(_TIMELINE_CELLS, round(summary.span_seconds)), 1)
+    cell_seconds = summary.span_seconds / cells
+    lines = [f"{printable(name)}: {_duration(summary.span_seconds)}"]
+    lines += (f"Note: {printable(note)}" for note in notes)
+    for gpu in summary.gpus:
+        lines += ["", *_gpu(gpu, cells, cell_seconds)]
+    lines += ["", f"Timeline, {_duration(cell_seconds)} a mark: {_LEGEND}"]
+    # The GPUs of one node mostly do the same work, so each advice is given once.
+    advised: dict[Advice, list[str]] = defaultdict(list)
+    for gpu in summary.gpus:
+        if gpu.advice is not None:
+            advised[gpu.advice].append(_number(gpu))
+    for advice, numbers in advised.items():
+        lines += ["", click.style(f"{advice.title} (GPU {', '.join(numbers)})", bold=True)]
+        lines += _points("helps", advice.helps) + _points("will not", advice.will_not_help)
+    return "\n".join(lines)
+
+
+def _gpu(summary: GpuSummary, cells: int, cell_seconds: float) -> list[str]:
+    gpu, verdict = summary.gpu, summary.verdict
+    identity = gpu.uuid.removeprefix(MADE_UP_UUID_PREFIX)
+    names = [each for each in (gpu.name, identity) if each and each != str(gpu.index)]
+    title = f"GPU {_number(summary)}" + (f" ({printable(', '.join(names))})" if names else "")
+    label = click.style(verdict.regime, fg=_MARKS[verdict.regime][1], bold=True)
+    source = f", from {verdict.source}" if verdict.source else ""
+    lines = [f"{title}: {label}, {verdict.confidence} confidence{source}"]
+    lines += _field("why", verdict.reason)
+    if total := sum(summary.seconds.values()):
+        longest_first = sorted(summary.seconds.items(), key=lambda each: -each[1])
+        shares = (f"{key} {_duration(s)} ({s / total:.0%})" for key, s in longest_first if s)
+        lines += _field("time", ", ".join(shares))
+    if summary.decode_dram_ratio is not None:
+        judged = _duration(summary.decode_seconds)
+        lines += _field("decode", f"DRAM at {summary.decode_dram_ratio:.0%} over {judged} judged")
+    throttled = [
+        f"{reason.replace('_', ' ')} {_duration(seconds)}"
+        for reason, seconds in summary.throttled_seconds.items()
+        if seconds
+    ]
+    lines += _field("throttled", ", ".join(throttled))
+    return [*lines, f"{'  timeline':<{_LABEL_WIDTH}}|{_timeline(summary, cells, cell_seconds)}|"]
+
+
+def _timeline(summary: GpuSummary, cells: int, cell_seconds: float) -> str:
+    seconds: list[dict[Regime, float]] = [defaultdict(float) for _ in range(cells)]
+    for start, end, regime in summary.timeline:
+        for cell in range(int(start / cell_seconds), min(math.ceil(end / cell_seconds), cells)):
+            overlap = min(end, (cell + 1) * cell_seconds) - max(start, cell * cell_seconds)
+            seconds[cell][regime] += overlap
+    marks = (_MARKS[max(each, key=each.__getitem__)] if each else (" ", None) for each in seconds)
+    return "".join(click.style(mark, fg=colour) if colour else mark for mark, colour in marks)
+
+
+def _number(summary: GpuSummary) -> str:
+    instance = summary.gpu_instance_id
+    return str(summary.gpu.index) + ("" if instance is None else f" MIG {instance}")
+
+
+def _field(label: str, text: str, bullet: str = "") -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"  {label}".ljust(_LABEL_WIDTH) + bullet,
+        subsequent_indent=" " * (_LABEL_WIDTH + len(bullet)),
+    )
+
+
+def _points(label: str, points: tuple[str, ...]) -> list[str]:
+    return [
+        line
+        for place, point in enumerate(points)
+        for line in _field("" if place else label, point, "- ")
+    ]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

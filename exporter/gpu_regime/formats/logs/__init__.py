@@ -1,0 +1,71 @@
+"""Reads the GPU logs that people already have, in one pass and in constant memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from gpu_regime.formats.logs.header import known_titles, read_header
+from gpu_regime.formats.logs.pacing import pace
+from gpu_regime.formats.logs.rows import Reading, Row, quoted
+from gpu_regime.formats.logs.scrape import is_scrape, read_scrapes
+from gpu_regime.formats.logs.table import read_table
+from gpu_regime.formats.logs.ticks import observations, tick_seconds
+from gpu_regime.records.snapshot import Observation
+
+# Room for title rows, a job script's chatter, or the Go runtime's series on a metrics page.
+MOST_LINES_BEFORE_HEADER = 500
+SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
+LONGEST_SAMPLE_INTERVAL_SECONDS = 3600.0
+
+_WANTED = "utilization.gpu and utilization.memory, or DCGM's counters such as dram_active"
+
+
+class Log(NamedTuple):
+    interval_seconds: float  # from one observation to the next, where the log has no gap
+    observations: Iterator[Observation]
+    notes: Callable[[], list[str]]  # what was assumed or left out; complete once all is read
+
+
+def open_log(
+    name: str, lines: Iterable[str], *, sample_interval_seconds: float | None = None
+) -> Log:
+    """Detect the format and read the first rows. This and the observations raise InputError."""
+    reading = Reading(name)
+    if sample_interval_seconds is not None and not (
+        SHORTEST_SAMPLE_INTERVAL_SECONDS
+        <= sample_interval_seconds
+        <= LONGEST_SAMPLE_INTERVAL_SECONDS
+    ):
+        raise reading.error(
+            None, f"--sample-interval is {sample_interval_seconds:g} and must be from 0.001 to 3600"
+        )
+    interval, rows = pace(_rows(enumerate(lines, 1), reading), sample_interval_seconds, reading)
+    return Log(tick_seconds(interval), observations(rows, interval, reading), reading.notes)
+
+
+def parse_log(
+    name: str, lines: Iterable[str], *, sample_interval_seconds: float | None = None
+) -> Iterator[Observation]:
+    return open_log(name, lines, sample_interval_seconds=sample_interval_seconds).observations
+
+
+def _rows(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[Row]:
+    first = nearest = None
+    for number, text in islice(lines, MOST_LINES_BEFORE_HEADER):
+        if is_scrape(text):
+            return read_scrapes(chain([(number, text)], lines), reading)
+        if read_header(text):
+            return read_table((number, text), lines, reading)
+        if text.strip():
+            first = first or (number, text)
+            if nearest is None and any(not title[:1].isdigit() for title in known_titles(text)):
+                nearest = (number, text)
+    if first is None:
+        raise reading.error(None, "the file is empty")
+    if nearest is not None:
+        raise reading.error(nearest[0], f"no column says how busy a GPU was; log {_WANTED}")
+    raise reading.error(
+        first[0],
+        f"{quoted(first[1])} is not a header of nvidia-smi --query-gpu (without noheader), "
+        f"nvidia-smi dmon, dcgmi dmon, a dcgm-exporter page, or a CSV with {_WANTED}",
+    )
