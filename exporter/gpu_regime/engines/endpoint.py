@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from gpu_regime.engines.readers import read_page
+from gpu_regime.engines.readers import EmptyPageError, read_page
 from gpu_regime.records.engines import ClientTls, EngineSample
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.exposition import PageError
@@ -20,9 +20,11 @@ _NOT_THERE = (400, 401, 403, 404, 405)
 # A server that answers with something else is asked again after 2, 4, 8 ... seconds. An engine may
 # load weights for minutes before it listens, so a discovered pod is never given up on.
 _FIRST_RETRY_SECONDS = 2.0
-_LONGEST_RETRY_SECONDS = 10.0
+_LONGEST_RETRY_SECONDS = 4.0
 _LONGEST_TENTATIVE_RETRY_SECONDS = 60.0
 _FAILURES_BEFORE_BACKING_OFF = 3
+# Having once drained that queue, we leave it alone for this long.
+_SHUN_JSON_SECONDS = 3600.0
 
 _JSON = (
     "the page is JSON, not Prometheus metrics: for trtllm-serve, "
@@ -45,6 +47,7 @@ class Endpoint:
         self._fetcher = fetcher
         self._clock = clock
         self._found: str | None = None
+        self._shunned_until: dict[str, float] = {}
         self._failures = 0
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
@@ -78,16 +81,24 @@ class Endpoint:
 
     async def _probe(self, url: str) -> EngineSample:
         parts = urlsplit(url)
-        if parts.path not in ("", "/"):
-            return await self._read(url)
-        try:
-            return await self._read(parts._replace(path=_TRTLLM_PATH).geturl())
-        except FetchError as error:
-            if error.status not in _NOT_THERE:
-                raise
-        except PageError:
-            pass  # some servers give their front page for every unknown path
-        return await self._read(parts._replace(path=_USUAL_PATH).geturl())
+        bare = parts.path in ("", "/")
+        usual = parts._replace(path=_USUAL_PATH).geturl() if bare else url
+        shunned = self._clock.monotonic() < self._shunned_until.get(usual, 0.0)
+        if bare or shunned:
+            try:
+                return await self._read(parts._replace(path=_TRTLLM_PATH).geturl())
+            except FetchError as error:
+                if error.status is None:
+                    self._shunned_until.pop(usual, None)  # that server has gone
+                if error.status not in _NOT_THERE:
+                    raise
+            except EmptyPageError:
+                raise  # trtllm-serve, before its first request
+            except PageError:
+                pass  # some servers give their front page for every unknown path
+        if shunned:
+            raise PageError(_JSON)
+        return await self._read(usual)
 
     async def _read(self, url: str) -> EngineSample:
         body = await self._fetcher.get(
@@ -96,7 +107,8 @@ class Endpoint:
             bearer_token_file=self._address.bearer_token_file,
             tls=self._address.tls,
         )
-        if body[:64].lstrip().startswith((b"[", b"{")):
+        if not self.answered and body[:64].lstrip().startswith(b"["):
+            self._shunned_until[url] = self._clock.monotonic() + _SHUN_JSON_SECONDS
             raise PageError(_JSON)
         # A busy engine makes us wait first and reads its counters last.
         sample = read_page(body, self._clock.monotonic())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gpu_regime.records.engines import RankReading
+from gpu_regime.records.engines import RankReading, Role
 from gpu_regime.system.exposition import PageError, Series
 
 # The widest expert-parallel deployments have a few hundred ranks behind one endpoint.
@@ -34,6 +34,9 @@ class Page:
                 return sum(found)
         return None
 
+    def label_sets(self, name: str) -> list[Mapping[str, str]]:
+        return [each.labels for each in self._series.get(name, ())]
+
     def label(self, name: str, label: str) -> str | None:
         for each in self._series.get(name, ()):
             if value := each.labels.get(label):
@@ -59,6 +62,7 @@ class Reading(NamedTuple):
     ranks: tuple[RankReading, ...]
     model_name: str | None = None
     no_phase: str | None = None
+    role: Role | None = None
 
 
 class Reader(NamedTuple):

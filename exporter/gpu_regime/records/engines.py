@@ -56,14 +56,22 @@ class EngineTarget(Struct, frozen=True):
     rank: int | None = None
 
 
-class Habits(Struct, frozen=True):
-    """When an engine moves its figures. The defaults are those of one that moves all each step."""
+class Moves(StrEnum):
+    """When an engine brings a figure up to date."""
 
-    prompts_late: bool = False  # a prompt is counted only when its prefill ends
-    # False where the token gaps give only a mean time between tokens, perhaps some time later.
-    gap_per_request_step: bool = True
-    gaps_at_request_end: bool = False
-    running_lag_seconds: float = 0.0  # how long `running` may outlive the last request
+    EACH_STEP = "each_step"
+    LATE = "late"  # some steps afterwards
+    AT_FIRST_TOKEN = "at_first_token"
+    AT_REQUEST_END = "at_request_end"
+
+
+class Habits(Struct, frozen=True):
+    """When an engine moves each group of the figures in its readings."""
+
+    prompts: Moves = Moves.EACH_STEP
+    # EACH_STEP: one gap for each request in each step. Otherwise there is one for each token.
+    token_gaps: Moves = Moves.EACH_STEP
+    gauges: Moves = Moves.EACH_STEP
 
 
 class RankReading(Struct, frozen=True):
@@ -84,8 +92,12 @@ class RankReading(Struct, frozen=True):
     # Where the engine times its own phases.
     prefill_seconds_total: float | None = None
     decode_seconds_total: float | None = None
-    # Where there are only gauges: how many of the latest step's requests were in prefill.
-    prefilling: float | None = None
+    # Where `prefill_tokens_total` does hold cache hits: the tokens that missed, at admission.
+    admitted_tokens_total: float | None = None
+    # Gauges of the latest step, where there are no counters to say the same.
+    prefilling: float | None = None  # requests
+    latest_step_seconds: float | None = None
+    tokens_per_request_step: float | None = None
     habits: Habits = Habits()
 
 

@@ -107,10 +107,11 @@ class Engine:
             self._steps_total += timeline.steps_total - before
         self._timelines = timelines
 
-    def _is_stalled(self, gpus: Sequence[DecodeInput], limits: Limits) -> bool:
-        quiet_seconds = max(each.quiet_seconds for each in self._timelines.values())
-        if self.good and self.good.ranks:
-            quiet_seconds -= self.good.ranks[0].habits.running_lag_seconds
+    def _is_stalled(self, gpus: Sequence[DecodeInput], limits: Limits) -> bool | None:
+        known = [each.stuck_seconds for each in self._timelines.values()]
+        if None in known:
+            return None
+        quiet_seconds = max(seconds or 0.0 for seconds in known)
         if quiet_seconds < limits.stall_after_seconds:
             return False
         if self.stalled or quiet_seconds >= _LONG_PREFILL_PATIENCE * limits.stall_after_seconds:
@@ -134,7 +135,7 @@ class Engine:
             model_name,
             stalled=self.stalled,
             sampled_at=good.at,
-            steps_total=self._steps_total if self._timelines else None,
+            steps_total=self._steps_total if self._timelines and _counts_steps(good) else None,
             running=_total([each.running for each in good.ranks]),
             waiting=_total([each.waiting for each in good.ranks]),
             batch_size=_per_step(decoding, lambda span: span.batch),
@@ -198,6 +199,12 @@ def _per_step(spans: list[Span], figure: Callable[[Span], float | None]) -> floa
 def _total(values: list[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
+
+
+def _counts_steps(sample: EngineSample) -> bool:
+    return all(
+        (each.steps_total, each.generated_tokens_total) != (None, None) for each in sample.ranks
+    )
 
 
 def _shared_role(gpus: Sequence[DecodeInput]) -> Role | None:

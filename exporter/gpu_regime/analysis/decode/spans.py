@@ -1,8 +1,11 @@
 """What one scheduler did between two scrapes."""
 
+from operator import attrgetter
+from typing import Any
+
 from msgspec import Struct
 
-from gpu_regime.records.engines import RankReading
+from gpu_regime.records.engines import Moves, RankReading
 
 # A busy server has almost no second of pure decode (1% of them at batch 32 on an H100). With this
 # much prefill allowed, nine in ten count.
@@ -15,8 +18,10 @@ _FILLED_SHARE = 0.95
 _STEADY_BATCH_FACTOR = 2.0
 # Between A100 (153) and H100 (295).
 DEFAULT_RIDGE = 200.0
+# Less than this is rounding in the page's text, and nothing to divide by.
+_SMALLEST_MOVE = 1e-6
 
-_COUNTERS = (
+_counters = attrgetter(
     "steps_total",
     "generated_tokens_total",
     "prefill_tokens_total",
@@ -25,11 +30,12 @@ _COUNTERS = (
     "finished_total",
     "prefill_seconds_total",
     "decode_seconds_total",
+    "admitted_tokens_total",
 )
 
 
 class Moved(Struct, frozen=True):
-    """How far each of `_COUNTERS` went. None for one that the engine does not have."""
+    """How far each of `_counters` went. None for one that the engine does not have."""
 
     steps: float | None
     tokens: float | None
@@ -39,10 +45,13 @@ class Moved(Struct, frozen=True):
     finished: float | None
     prefill_seconds: float | None
     decode_seconds: float | None
+    admitted_tokens: float | None
+    new_step: bool  # the gauge of the latest step's length changed
 
     @property
     def worked(self) -> bool:
-        return bool(self.steps or self.tokens or self.prompt_tokens or self.prefill_seconds)
+        prefilled = self.prompt_tokens or self.prefill_seconds
+        return bool(self.steps or self.tokens or self.new_step or prefilled)
 
 
 class Span(Struct):
@@ -80,15 +89,15 @@ class Span(Struct):
 
 def moved_between(before: RankReading, after: RankReading) -> Moved | None:
     """None when a counter fell, which means that the engine restarted."""
-    deltas: list[float | None] = []
-    for name in _COUNTERS:
-        old, new = getattr(before, name), getattr(after, name)
+    deltas: list[Any] = []
+    for old, new in zip(_counters(before), _counters(after), strict=True):
         if old is None or new is None:
             deltas.append(None)
-        elif new < old:
+        elif new <= old - _SMALLEST_MOVE:
             return None
         else:
-            deltas.append(new - old)
+            deltas.append(new - old if new - old >= _SMALLEST_MOVE else 0.0)
+    deltas.append(before.latest_step_seconds != after.latest_step_seconds)
     return Moved(*deltas)
 
 
@@ -99,8 +108,10 @@ def in_flight(reading: RankReading) -> bool:
 def steps_and_batch(before: RankReading, after: RankReading, moved: Moved) -> tuple[float, float]:
     """The steps that decoded something, and how many requests each decoded."""
     ends = [each for each in (before.running, after.running) if each]
-    running = sum(ends) / len(ends) if ends else 1.0
-    request_steps = moved.gaps if after.habits.gap_per_request_step else None
+    running = max(1.0, sum(ends) / len(ends)) if ends else 1.0
+    request_steps = moved.gaps if after.habits.token_gaps is Moves.EACH_STEP else None
+    if request_steps is None and moved.tokens and after.tokens_per_request_step:
+        request_steps = moved.tokens / after.tokens_per_request_step
     if request_steps == 0 or moved.tokens == 0:
         return 0.0, 0.0
     if moved.steps is None:
@@ -125,19 +136,40 @@ def measure(
     span.steps, span.batch = steps_and_batch(before, after, moved)
     if ridge is not None:
         # Fitted on vLLM with Llama-2-7B on an H100, at batch 1, 32 and 128.
-        span.prompt_steps = (moved.prompt_tokens or 0.0) / (ridge / 2 + 2 * span.batch)
+        tokens = _prompt_tokens(span, before, after, moved)
+        span.prompt_steps = tokens / (ridge / 2 + 2 * span.batch)
+    if sampled_seconds := _sampled_step_seconds(before, after):
+        span.steps = max(1.0, span.seconds / sampled_seconds - span.prompt_steps)
     step_seconds = _step_seconds(span, after, moved)
     span.whole = _was_whole(span, before, after, moved, step_seconds)
     span.timed = span.whole or step_seconds is not None
-    span.busy_seconds = _busy_seconds(
-        span, before, after, moved, step_seconds or usual_step_seconds
-    )
+    step_seconds = step_seconds or usual_step_seconds
+    span.busy_seconds = _busy_seconds(span, before, after, moved, step_seconds)
     span.prefill_seconds = _prefill_seconds(span, before, after, moved)
-    if span.steps and moved.tokens and moved.steps:
+    span.tokens_per_request_step = after.tokens_per_request_step
+    if span.steps and moved.tokens and moved.gaps and after.habits.token_gaps is Moves.EACH_STEP:
         # Each request's first token comes from its prefill, and about as many begin as finish.
         decoded = moved.tokens - (moved.finished or 0.0)
-        span.tokens_per_request_step = max(1.0, decoded / (span.steps * span.batch))
+        span.tokens_per_request_step = max(1.0, decoded / moved.gaps)
     span.context_tokens = _context_tokens(after)
+
+
+def _prompt_tokens(span: Span, before: RankReading, after: RankReading, moved: Moved) -> float:
+    tokens = moved.prompt_tokens or 0.0
+    if after.habits.prompts is Moves.AT_REQUEST_END:
+        # That count is right only on average. What the cache gained beyond decode is a floor.
+        gained = (after.kv_used_tokens or 0.0) - (before.kv_used_tokens or 0.0)
+        return max(tokens, gained - span.steps * span.batch)
+    return tokens
+
+
+def _sampled_step_seconds(before: RankReading, after: RankReading) -> float | None:
+    """For an engine that counts no steps, and shows how long the latest took."""
+    if after.latest_step_seconds is None:
+        return None
+    ends = [each for each in (before, after) if (each.latest_step_seconds or 0) > _SMALLEST_MOVE]
+    ends = [each for each in ends if not each.prefilling] or ends
+    return sum(each.latest_step_seconds or 0.0 for each in ends) / len(ends) if ends else None
 
 
 def _step_seconds(span: Span, after: RankReading, moved: Moved) -> float | None:
@@ -148,11 +180,8 @@ def _step_seconds(span: Span, after: RankReading, moved: Moved) -> float | None:
         return moved.decode_seconds / span.steps
     if not (moved.gaps and moved.gap_seconds):
         return None
-    gap_seconds = moved.gap_seconds / moved.gaps
-    if after.habits.gap_per_request_step or not moved.tokens:
-        return gap_seconds
-    # A mean per token, and speculation gives several tokens a step.
-    return gap_seconds * max(1.0, moved.tokens / (span.steps * span.batch))
+    # Where gaps are counted by the token, speculation puts several in a step.
+    return moved.gap_seconds / moved.gaps * (after.tokens_per_request_step or 1.0)
 
 
 def _was_whole(
@@ -181,10 +210,11 @@ def _never_empty(before: RankReading, after: RankReading, moved: Moved) -> bool:
         return True
     if moved.finished is not None:
         return moved.finished < (before.running or 0.0)
-    if after.habits.gaps_at_request_end:
+    if after.habits.token_gaps is Moves.AT_REQUEST_END:
         return moved.gaps == 0
     # An idle gap ends with a new request, and so with a prompt.
-    return moved.gaps is None and moved.prompt_tokens == 0
+    prompts_show = after.habits.prompts is not Moves.AT_REQUEST_END
+    return prompts_show and moved.gaps is None and moved.prompt_tokens == 0
 
 
 def _busy_seconds(
@@ -206,14 +236,14 @@ def _prefill_seconds(span: Span, before: RankReading, after: RankReading, moved:
         return span.busy_seconds
     if moved.prefill_seconds is not None:
         return min(span.busy_seconds, moved.prefill_seconds)
-    if moved.prompt_tokens is None:
-        # Two looks at the latest step are all that there is.
-        return span.busy_seconds * (bool(before.prefilling) + bool(after.prefilling)) / 2
-    return span.busy_seconds * span.prompt_steps / (span.prompt_steps + span.steps)
+    share = span.prompt_steps / (span.prompt_steps + span.steps)
+    if after.habits.prompts is Moves.AT_REQUEST_END:
+        share = max(share, (bool(before.prefilling) + bool(after.prefilling)) / 2)
+    return span.busy_seconds * share
 
 
 def _context_tokens(reading: RankReading) -> float | None:
     used = reading.kv_used_tokens
     if used is None and reading.kv_usage_ratio and reading.kv_capacity_tokens:
         used = reading.kv_usage_ratio * reading.kv_capacity_tokens
-    return used / reading.running if used and reading.running else None
+    return used / max(1.0, reading.running) if used and reading.running else None
