@@ -34,3 +34,11 @@ class FakeClock(Clock):
         self._sleepers = [each for each in self._sleepers if not each[1].done()]
         for _ in range(20):
             await asyncio.sleep(0)
+
+
+class RacingClock(FakeClock):
+    """For code with one sleeper: each sleep moves the time on and ends at once."""
+
+    async def sleep(self, seconds):
+        self.now += max(seconds, 0)
+        await asyncio.sleep(0)

@@ -18,6 +18,8 @@ MOST_VALUES = 50_000  # counting each use of an alias in full
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,17})", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d{1,2})?", re.ASCII)
+# A quoted escape can spell these, and no file name or label can hold them.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _MERGE_KEY = "<<"
 
 
@@ -76,6 +78,8 @@ class _Builder:
         size_before = self._size
         self._count(event, 1)
         if isinstance(event, yaml.ScalarEvent):
+            if _NOT_TEXT.search(event.value):
+                raise self._error(event, f"{key}: holds a character that is not text")
             value = event.value if event.style else _plain(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             items = enumerate(self._children())

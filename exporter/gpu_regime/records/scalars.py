@@ -1,5 +1,6 @@
 """Values that people write with a unit. The config reader calls each type's `parse`."""
 
+import contextlib
 import math
 import re
 from typing import Self
@@ -10,7 +11,10 @@ from msgspec import Struct
 _UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|s|m|h|d)", re.ASCII)
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern} ?){{1,5}}", re.ASCII)
-_LISTEN = re.compile(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
+_LISTEN = re.compile(
+    r"(?:\[[\w:.%]{2,63}\]|(?:[\w-]{1,63}(?:\.[\w-]{1,63})*)?):(\d{1,5})", re.ASCII
+)
+_CREDENTIALS = re.compile(r"(?:\w+://)?[^/]*@")
 _LAST_PORT = 65535
 
 
@@ -54,12 +58,14 @@ class HttpUrl(str):
 
     @classmethod
     def parse(cls, value: object) -> Self:
-        if isinstance(value, str) and value.isprintable() and " " not in value:
-            parts = urlsplit(value)
-            if "@" in parts.netloc:
-                raise ValueError("a URL must not hold credentials: use bearer_token_file")
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                return cls(value)
+        text = value if isinstance(value, str) else ""
+        if _CREDENTIALS.match(text):
+            raise ValueError("a URL must not hold credentials: use bearer_token_file")
+        if text.isprintable() and " " not in text:
+            with contextlib.suppress(ValueError):
+                parts = urlsplit(text)
+                if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                    return cls(text)
         raise ValueError(f"{value!r} is not a URL such as http://127.0.0.1:8000/metrics")
 
 
@@ -71,7 +77,7 @@ class ListenAddress(str):
     @classmethod
     def parse(cls, value: object) -> Self:
         match = _LISTEN.fullmatch(value) if isinstance(value, str) else None
-        if match is None or int(match[3]) > _LAST_PORT:
+        if match is None or int(match[1]) > _LAST_PORT:
             raise ValueError(
                 f'{value!r} is not an address such as ":10940", "127.0.0.1:10940" or "[::1]:10940"'
             )

@@ -97,6 +97,8 @@ def _size(stream: IO[bytes]) -> int | None:
 @contextmanager
 def _open(path: str, progress: Progress | None, errors: str) -> Iterator[io.TextIOWrapper]:
     name = display_name(path)
+    if "\0" in path:
+        raise InputError(f"{name}: a file's name cannot hold a null byte")
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))

@@ -1,0 +1,15 @@
+"""The simulated node through the real pipeline, in simulated time."""
+
+from gpu_regime.demo.node import SimulatedNode
+from gpu_regime.pipeline import Pipeline
+from gpu_regime.records.settings import Settings
+
+
+def demo_observations(seconds, node=None):
+    node = node or SimulatedNode()
+    return [node.observe(1000.0 + second, 1.8e9 + second) for second in range(seconds)]
+
+
+def snapshots(observations, settings=None):
+    pipeline = Pipeline()
+    return [pipeline.step(each, settings or Settings()) for each in observations]

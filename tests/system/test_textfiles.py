@@ -1,0 +1,95 @@
+import gzip
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_regime.records.errors import InputError
+from gpu_regime.system.terminal import printable
+from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS, read_lines, read_text
+
+TEXT = "gpu,temp °C\n0,41\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data):
+        path = tmp_path / "file"
+        path.write_bytes(data)
+        return str(path)
+
+    return save
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_text_reads_the_same_however_it_was_saved(saved, encoding, newline, pack):
+    path = saved(pack(TEXT.replace("\n", newline).encode(encoding)))
+    assert read_text(path, 100) == "".join(read_lines(path)) == TEXT
+
+
+def test_a_dash_is_standard_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(TEXT.encode()))))
+    assert "".join(read_lines("-")) == TEXT
+
+
+def test_a_gzip_stream_cut_short_gives_the_lines_that_it_has(saved):
+    stream = io.BytesIO()
+    with gzip.GzipFile(fileobj=stream, mode="wb") as packed:
+        packed.write(b"one\ntwo\n")
+        packed.flush()
+        cut = stream.getvalue()
+    assert list(read_lines(saved(cut))) == ["one\n", "two\n"]
+
+
+def test_a_windows_code_page_is_borne_in_a_log_and_refused_in_a_config(saved):
+    path = saved(TEXT.encode("cp1252"))
+    assert list(read_lines(path))[1] == "0,41\n"
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_text(path, 100)
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(InputError, match="over the limit of 100 characters"):
+        read_text("/dev/zero", 100)
+    with pytest.raises(
+        InputError, match=f"line 1 is over the limit of {LONGEST_LINE_CHARACTERS:,}"
+    ):
+        list(read_lines("/dev/zero"))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("", "Is a directory")])
+def test_a_file_that_cannot_be_opened_is_named_with_the_cause(tmp_path, name, cause):
+    with pytest.raises(InputError, match=f"{tmp_path / name}: {cause}"):
+        read_text(str(tmp_path / name), 100)
+
+
+def test_a_name_that_no_file_can_have_is_bad_input():
+    with pytest.raises(InputError, match="null byte"):
+        read_text("a\0b", 100)
+
+
+def test_progress_reaches_the_size_of_the_file(saved):
+    seen = []
+    list(read_lines(saved(b"line\n" * 50_000), lambda *position: seen.append(position)))
+    assert seen[0][0] < 250_000
+    assert seen[-1] == (250_000, 250_000)
+
+
+@given(
+    st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b"\x1f\x8b\x08\x00"]), st.binary(max_size=40)
+)
+def test_any_bytes_are_read_or_refused(saved, start, rest):
+    path = saved(start + rest)
+    try:
+        outcome = "".join(read_lines(path)) + read_text(path, 100)
+    except InputError as error:
+        outcome = str(error).removeprefix(path)
+    assert "\r" not in outcome
+
+
+@given(st.text())
+def test_no_text_can_act_on_a_terminal(text):
+    assert printable(f"\x1b[2J\u202e{text}").isprintable()
