@@ -18,10 +18,10 @@ def current_advice(gpu: GpuStatus) -> Advice | None:
     if gpu.verdict is None:
         return None
     kv_dominates = gpu.roofline.kv_dominates if gpu.roofline else None
-    return advise(gpu.verdict, throttled=_is_held_back(gpu), kv_dominates=kv_dominates)
+    return advise(gpu.verdict, throttled=is_held_back(gpu), kv_dominates=kv_dominates)
 
 
-def _is_held_back(gpu: GpuStatus) -> bool:
+def is_held_back(gpu: GpuStatus) -> bool:
     reasons = throttle_reasons(gpu)
     if reasons != ["power_cap"]:
         return bool(reasons)

@@ -8,8 +8,12 @@ from typing import TypeAlias
 import msgspec
 
 from gpu_regime import __version__
+from gpu_regime.analysis.comparison import disagreements
 from gpu_regime.analysis.guidance import current_advice, throttle_reasons
+from gpu_regime.analysis.history import TIMELINE_SECONDS
+from gpu_regime.analysis.notices import Notice, gpu_notices, is_decode_low, node_notices
 from gpu_regime.analysis.ownership import owner_of
+from gpu_regime.analysis.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
 from gpu_regime.records.clock_test import ClockTestResult
 from gpu_regime.records.decode import DecodeHealth
 from gpu_regime.records.engines import EngineStatus
@@ -39,6 +43,13 @@ def document(report: Report) -> Json:
         "config_last_reload_successful": report.reload_successful,
         "gpus_expected": snapshot.gpus_expected,
         "driver_work": snapshot.driver_work,
+        "notices": [_notice(notice) for notice in node_notices(report)],
+        "timeline_seconds": TIMELINE_SECONDS,
+        "rule": {
+            "low_ratio": LOW_RATIO,
+            "balanced_ratio": BALANCED_RATIO,
+            "roof_ratio": ROOF_RATIO,
+        },
         "sources": [
             {"source": source, "up": fault is None, "fault": fault}
             for source, fault in snapshot.source_faults.items()
@@ -70,6 +81,7 @@ def _gpu(gpu: GpuStatus, report: Report) -> Json:
         "mig_profile": gpu.instance and gpu.instance.profile,
         "up": gpu.up,
         "fault": gpu.fault,
+        "notices": [_notice(notice) for notice in gpu_notices(gpu, report)],
         "regime": verdict and verdict.regime,
         "confidence": verdict and verdict.confidence,
         "source": verdict and verdict.source,
@@ -91,6 +103,9 @@ def _gpu(gpu: GpuStatus, report: Report) -> Json:
             "helps": advice.helps,
             "will_not_help": advice.will_not_help,
         },
+        "disagreements": [
+            {"between": each.between, "text": each.text} for each in disagreements(gpu, result)
+        ],
         "nvml": gpu.sample and _nvml(gpu.sample, gpu),
         "role": gpu.role,
         "decode": gpu.decode and _decode(gpu.decode, gpu),
@@ -113,6 +128,10 @@ def _gpu(gpu: GpuStatus, report: Report) -> Json:
             "last_result": result and _result(result),
         },
     }
+
+
+def _notice(notice: Notice) -> Json:
+    return {"id": notice.id, "severity": notice.severity, "text": notice.text}
 
 
 def _nvml(sample: GpuSample, gpu: GpuStatus) -> Json:
@@ -139,6 +158,7 @@ def _decode(decode: DecodeHealth, gpu: GpuStatus) -> Json:
         "reason": decode.reason,
         "dram_active_ratio": decode.dram_ratio,
         "threshold_ratio": gpu.threshold_ratio,
+        "below_threshold": is_decode_low(gpu),
         "source": decode.source,
         "stalled": decode.stalled,
         "judged_seconds": (

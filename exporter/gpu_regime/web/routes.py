@@ -7,7 +7,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from gpu_regime.records.report import Report
-from gpu_regime.web import api, exposition
+from gpu_regime.web import api, exposition, page
 
 # Open to the kubelet, which has no client certificate.
 _PROBES = ("/healthz", "/readyz")
@@ -22,6 +22,7 @@ class Routes:
         self._report = report
         self._needs_client_certificate = needs_client_certificate
         self._routes: dict[str, Callable[[web.BaseRequest], web.Response]] = {
+            "/": self._status_page,
             "/metrics": self._metrics,
             "/healthz": self._healthz,
             "/readyz": self._readyz,
@@ -32,7 +33,7 @@ class Routes:
         guarded = self._needs_client_certificate and request.path not in _PROBES
         if guarded and not request.get_extra_info("peercert"):
             return _text(403, "a client certificate is required")
-        route = self._routes.get(request.path)
+        route = self._status_page if request.path in page.PATHS else self._routes.get(request.path)
         if route is None:
             return _text(404, f"not found; the routes are {', '.join(self._routes)}")
         if request.method not in ("GET", "HEAD"):
@@ -40,6 +41,11 @@ class Routes:
             response.headers["Allow"] = "GET, HEAD"
             return response
         return route(request)
+
+    def _status_page(self, request: web.BaseRequest) -> web.Response:
+        response = _page(request, *page.read(request.path))
+        response.headers.update(page.HEADERS)
+        return response
 
     def _metrics(self, request: web.BaseRequest) -> web.Response:
         return _page(request, *exposition.render(self._report(), request.headers.get("Accept", "")))

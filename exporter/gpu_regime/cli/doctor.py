@@ -1,0 +1,99 @@
+"""gpu-regime doctor"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from gpu_regime.cli.options import config_option
+
+if TYPE_CHECKING:
+    from gpu_regime.analysis.checkup import Finding, Watched
+    from gpu_regime.cli.screen import Line
+    from gpu_regime.daemon.configuration import Configuration
+    from gpu_regime.records.engines import EngineSample
+
+_LONGEST_INTERVAL_SECONDS = 0.5
+# GPM needs two samples for its first figure, and an engine found in the cluster needs a scrape.
+_TICKS_ONCE_HEARD = 4
+# Longer than any source takes to be given up on: NVML's start, at 10 s, is the slowest.
+_LONGEST_WATCH_SECONDS = 15.0
+_COLOURS = {"ok": "green", "note": None, "warn": "yellow", "fail": "red"}
+_FAILED_STATUS = 1
+
+
+@click.command()
+@config_option
+@click.pass_context
+def command(context: click.Context, config_path: str | None) -> None:
+    """Check this node: driver, sources, engines and clock test.
+
+    It changes nothing, and needs no running exporter. The exit status is 1 if the driver cannot
+    be read, or some GPU is missing or cannot be given a regime.
+    """
+    import asyncio
+
+    from gpu_regime.analysis.checkup import Level, checkup
+    from gpu_regime.cli import screen
+    from gpu_regime.daemon.clock_test import obstacles
+    from gpu_regime.daemon.configuration import load
+
+    configuration = load(config_path)
+    found = checkup(asyncio.run(_watch(configuration)), obstacles(configuration.settings))
+    levels = [finding.level for findings in found.values() for finding in findings]
+    failures, warnings = levels.count(Level.FAIL), levels.count(Level.WARN)
+    verdict = "cannot judge every GPU" if failures else "can judge every GPU"
+    counts = f"failures: {failures}, warnings: {warnings}"
+    width = screen.terminal_width()
+    last = screen.Text(f"gpu-regime {verdict} on this node ({counts}).", bold=True)
+    screen.echo([*_lines(found, width), *screen.wrapped(screen.Text(""), last, width)])
+    if failures:
+        context.exit(_FAILED_STATUS)
+
+
+async def _watch(configuration: "Configuration") -> "Watched":
+    from msgspec.structs import replace
+
+    from gpu_regime.analysis.checkup import Watched, has_heard_from_all
+    from gpu_regime.daemon.live import LiveNode
+    from gpu_regime.daemon.logs import command_logs
+    from gpu_regime.daemon.ticks import ticks
+    from gpu_regime.pipeline import Pipeline
+    from gpu_regime.records.scalars import Duration
+    from gpu_regime.system.clock import Clock
+
+    interval = Duration(min(configuration.settings.interval, _LONGEST_INTERVAL_SECONDS))
+    settings = replace(configuration.settings, interval=interval)
+    clock, pipeline, heard = Clock(), Pipeline(), 0
+    answers: dict[str, EngineSample] = {}
+    ends_at = clock.monotonic() + _LONGEST_WATCH_SECONDS
+    # Every fault is in the findings, so the log need not tell it as well.
+    with command_logs(replace(settings.log, level="error")):
+        node = LiveNode(replace(configuration, settings=settings), clock)
+        try:
+            async for _ in ticks(clock, lambda: interval):
+                observation = await node.observe()
+                answers |= {each.engine_id: each for each in observation.engine_samples}
+                snapshot = pipeline.step(observation, settings)
+                watched = Watched(settings, snapshot, observation.engines, answers)
+                heard += has_heard_from_all(watched)
+                if heard >= _TICKS_ONCE_HEARD or observation.at >= ends_at:
+                    break
+        finally:
+            await node.close()
+    return watched
+
+
+def _lines(found: "dict[str, list[Finding]]", width: int) -> "list[Line]":
+    from gpu_regime.cli.screen import Text, wrapped
+
+    lines: list[Line] = []
+    for heading, findings in found.items():
+        lines.append([Text(heading, bold=True)])
+        for finding, following in zip(findings, [*findings[1:], None], strict=True):
+            mark = Text(f"  {finding.level:6}", _COLOURS[finding.level])
+            lines += wrapped(mark, Text(finding.text), width)
+            # Eight GPUs that lack the same thing get their remedy once, after the last.
+            if finding.remedy and not (following and following.remedy == finding.remedy):
+                lines += wrapped(Text("        -> "), Text(finding.remedy), width)
+        lines.append([])
+    return lines

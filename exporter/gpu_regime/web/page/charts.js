@@ -1,0 +1,112 @@
+// The drawings. Each also says in words what it shows, for screen readers.
+
+import { html, svg } from "./dom.js";
+import { figure, percent, regimeName, span, time } from "./words.js";
+
+const share = (ratio) => `${(100 * Math.min(Math.max(ratio, 0), 1)).toFixed(2)}%`;
+
+function picture(name, label, attributes, ...children) {
+  return svg("svg", { class: name, role: "img", "aria-label": label, ...attributes }, children);
+}
+
+function band(regime, box, ...children) {
+  // An idle stretch is a thin line, which needs no texture to tell it from work.
+  const [y, height] = regime === "idle" ? ["40%", "20%"] : [0, "100%"];
+  return svg("g", { class: regime }, children,
+    svg("rect", { ...box, y, height, class: "fill" }),
+    svg("rect", { ...box, y, height, fill: `url(#texture-${regime})` }));
+}
+
+export function swatch(regime) {
+  return svg("svg", { class: "swatch", "aria-hidden": "true" }, band(regime, { width: "100%" }));
+}
+
+export function timeline(spans, now, seconds) {
+  const from = now - seconds;
+  const seen = spans.filter((each) => each.end > from);
+  const told = seen.slice(-3).map((each) => `${regimeName(each.regime)} for ${span(each.end - each.start)}`);
+  return picture("timeline", told.join(", then ") || "nothing seen yet", {},
+    seen.map(({ start, end, regime }) => {
+      const left = Math.max(start, from);
+      const box = { x: share((left - from) / seconds), width: share((end - left) / seconds) };
+      return band(regime, box, svg("title", {}, `${regimeName(regime)}, ${time(start)} to ${time(end)}`));
+    }));
+}
+
+export function meter(ratio, threshold = null) {
+  return svg("svg", { class: "meter", "aria-hidden": "true" },
+    svg("rect", { class: "track", y: 4, height: 6, rx: 3, width: "100%" }),
+    svg("rect", { class: "level", y: 4, height: 6, rx: 3, width: share(ratio) }),
+    threshold != null && svg("line", { x1: share(threshold), x2: share(threshold), y1: 0, y2: 14 }));
+}
+
+// Both plots share one frame. x and y take a share of their axis.
+const [LEFT, RIGHT, TOP, BOTTOM] = [48, 286, 10, 182];
+const within = (ratio) => Math.min(Math.max(ratio, 0), 1);
+const x = (ratio) => +(LEFT + within(ratio) * (RIGHT - LEFT)).toFixed(1);
+const y = (ratio) => +(BOTTOM - within(ratio) * (BOTTOM - TOP)).toFixed(1);
+const points = (pairs) => pairs.map(([across, up]) => `${x(across)},${y(up)}`).join(" ");
+const words = (text, left, top, anchor, name = null) =>
+  svg("text", { x: left, y: top, "text-anchor": anchor, class: name }, text);
+
+function plot(label, across, up, ...children) {
+  return picture("plot", label, { viewBox: "0 0 304 218" },
+    svg("rect", { class: "frame", x: LEFT, y: TOP, width: RIGHT - LEFT, height: BOTTOM - TOP }),
+    across.ticks.map(([at, text]) => words(text, x(at), BOTTOM + 14, "middle")),
+    up.ticks.map(([at, text]) => words(text, LEFT - 5, y(at) + 3.5, "end")),
+    words(across.title, x(0.5), BOTTOM + 31, "middle"),
+    svg("text", { transform: `translate(10 ${y(0.5)}) rotate(-90)`, "text-anchor": "middle" }, up.title),
+    children);
+}
+
+const dot = (across, up) => svg("circle", { class: "here", cx: x(across), cy: y(up), r: 5.5 });
+
+export function plane(gpu, rule) {
+  const { low_ratio: low, balanced_ratio: both, roof_ratio: roof } = rule;
+  const [dram, compute] = [gpu.dram_active_ratio, gpu.compute_active_ratio];
+  const regions = [
+    ["latency", [low / 2, low - 0.1], [[0, 0], [low, 0], [low, low], [0, low]]],
+    ["memory", [0.82, 0.42], [[low, 0], [1, 0], [1, both], [both, both], [low, low]]],
+    ["compute", [0.3, 0.9], [[0, low], [low, low], [both, both], [both, 1], [0, 1]]],
+    ["balanced", [(1 + both) / 2, 0.9], [[both, both], [1, both], [1, 1], [both, 1]]],
+  ];
+  const ticks = [0, low, roof, 1].map((at) => [at, percent(at)]);
+  // With one figure alone, the GPU is somewhere along a line.
+  const line = compute == null ? [[dram, 0], [dram, 1]] : [[0, compute], [1, compute]];
+  return plot(`DRAM ${percent(dram)}, compute ${percent(compute)}`,
+    { title: "DRAM activity", ticks }, { title: "busiest arithmetic pipe", ticks },
+    regions.map(([regime, [across, up], corners]) => svg("g", { class: regime },
+      svg("polygon", { class: "region", points: points(corners) }),
+      words(regime, x(across), y(up), "middle", "name"))),
+    svg("polyline", { class: "guide", points: points([[roof, 0], [roof, both]]) }),
+    svg("polyline", { class: "guide", points: points([[0, roof], [both, roof]]) }),
+    dram != null && compute != null
+      ? dot(dram, compute)
+      : svg("polyline", { class: "somewhere", points: points(line) }));
+}
+
+// Decades on each axis: 1 to 10,000 FLOPs a byte, and 0.1% of the peak to a little over all of it.
+const across = (intensity) => Math.log10(intensity) / 4;
+const up = (ratio) => (Math.log10(ratio) + 3) / 3.4;
+
+export function roofline({ intensity, ridge, mfu_ratio: achieved }) {
+  const first = Math.max(1, ridge / 1000);
+  const roof = [[across(first), up(first / ridge)], [across(ridge), up(1)], [1, up(1)]];
+  const ceiling = [across(intensity), up(Math.min(intensity / ridge, 1))];
+  return plot(`${figure(intensity)} FLOPs a byte, against a ridge of ${figure(ridge)}`,
+    { title: "FLOPs for each byte", ticks: [1, 10, 100, 1000].map((at) => [across(at), `${at}`]) },
+    { title: "share of peak FLOPs", ticks: [0.1, 1, 10, 100].map((at) => [up(at / 100), `${at}%`]) },
+    svg("polygon", { class: "region memory", points: points([[0, 0], ...roof.slice(0, 2), [across(ridge), 0]]) }),
+    svg("polygon", { class: "region compute", points: points([[across(ridge), 0], ...roof.slice(1), [1, 0]]) }),
+    svg("polyline", { class: "roof", points: points(roof) }),
+    words(`ridge ${figure(ridge)}`, x(across(ridge)), y(up(1)) - 6, "middle", "name"),
+    achieved != null && [
+      svg("polyline", { class: "guide", points: points([ceiling, [ceiling[0], up(achieved)]]) }),
+      dot(ceiling[0], up(achieved)),
+    ],
+    svg("circle", { class: "ceiling", cx: x(ceiling[0]), cy: y(ceiling[1]), r: 3.5 }));
+}
+
+export function label(regime) {
+  return html("span", { class: "label" }, swatch(regime), regimeName(regime));
+}

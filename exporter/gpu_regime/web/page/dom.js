@@ -1,0 +1,48 @@
+// Builds and updates the page. A string only ever becomes a text node or an attribute's value.
+
+function build(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return element;
+}
+
+export function html(tag, attributes, ...children) {
+  return build(document.createElement(tag), attributes, children);
+}
+
+export function svg(tag, attributes, ...children) {
+  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+// Changes only what differs, so that focus, a selection and a hover outlive each refresh.
+export function show(parent, ...children) {
+  patchChildren(parent, html("div", {}, children));
+}
+
+function patchChildren(shown, wanted) {
+  const before = [...shown.childNodes];
+  const after = [...wanted.childNodes];
+  after.forEach((node, index) => {
+    if (before[index]) patch(before[index], node);
+    else shown.append(node);
+  });
+  before.slice(after.length).forEach((node) => node.remove());
+}
+
+function patch(shown, wanted) {
+  if (shown.nodeName !== wanted.nodeName) {
+    shown.replaceWith(wanted);
+  } else if (shown.nodeType === Node.TEXT_NODE) {
+    if (shown.textContent !== wanted.textContent) shown.textContent = wanted.textContent;
+  } else {
+    for (const name of shown.getAttributeNames()) {
+      if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
+    }
+    for (const { name, value } of wanted.attributes) {
+      if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
+    }
+    patchChildren(shown, wanted);
+  }
+}
