@@ -160,13 +160,12 @@ def _setup(result: Estimate) -> list[str]:
     if model.experts:
         size += f", {scaled(model.active_parameters, _PARAMETERS)} active"
     cache = f", KV cache in {model.attention.kv_dtype}" if model.attention else ""
+    bandwidth = f"{figure(peaks.bandwidth_bytes_per_second / 1e9)} GB/s"
+    arithmetic = peaks.arithmetic(model.arithmetic)
+    rate = f"{figure(result.flops_per_second / 1e12)} TFLOPS in {arithmetic}"
     return [
         f"Model  {size}, weights in {model.dtype}{cache}",
-        (
-            f"GPU    {result.tp} x {printable(peaks.name)}: "
-            f"{figure(peaks.bandwidth_bytes_per_second / 1e9)} GB/s, "
-            f"{figure(result.flops_per_second / 1e12)} TFLOPS in {peaks.arithmetic(model.arithmetic)}"
-        ),
+        f"GPU    {result.tp} x {printable(peaks.name)}: {bandwidth}, {rate}",
         f"Ridge  {figure(result.ridge)} FLOPs per byte",
     ]
 

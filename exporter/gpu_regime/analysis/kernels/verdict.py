@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpu_regime.analysis.advice import ADVICE, Advice, advice_for
-from gpu_regime.analysis.regime.rule import LOW_RATIO, ROOF_RATIO, classify, in_corner
+from gpu_regime.analysis.regime.rule import LOW_RATIO, ROOF_RATIO, classify
 from gpu_regime.records.kernels import Figures
 from gpu_regime.records.regime import LatencyCause, Regime
 
@@ -56,7 +56,7 @@ def judge(figures: Figures, seconds: float | None, stall: str | None) -> KernelV
     if sm is None or dram is None:
         return KernelVerdict(Regime.UNKNOWN, short=short)
     regime = classify(sm, dram)
-    below_roof = not in_corner(sm, dram)
+    below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(sm, dram) <= ROOF_RATIO
     load_store = (
         regime in (Regime.COMPUTE, Regime.BALANCED)
         and (figures.load_store_ratio or 0) >= sm - SAME_FIGURE_RATIO
@@ -72,7 +72,7 @@ def judge(figures: Figures, seconds: float | None, stall: str | None) -> KernelV
         findings += reasons
     if cache_bound:
         advice: Advice | None = ADVICE["cache"]
-    elif short and max(sm, dram) <= ROOF_RATIO:
+    elif short and (below_roof or regime is Regime.LATENCY):
         advice = ADVICE["short"]
     else:
         advice = advice_for(

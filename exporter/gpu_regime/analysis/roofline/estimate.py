@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gpu_regime.analysis.advice import Advice, advice_for
-from gpu_regime.analysis.regime.rule import classify, in_corner
+from gpu_regime.analysis.regime.rule import ROOF_RATIO, classify
 from gpu_regime.analysis.roofline.peaks import GpuPeaks
 from gpu_regime.analysis.roofline.step import Step, decode_step, floor, prefill
 from gpu_regime.records.errors import InputError
@@ -126,5 +126,5 @@ def _measured(decode: Point, peaks: GpuPeaks, flops_per_second: float, seconds: 
     mbu = decode.step.bytes / seconds / peaks.bandwidth_bytes_per_second
     mfu = decode.step.flops / seconds / flops_per_second
     regime = classify(mfu, mbu) if seconds >= decode.floor_seconds else None
-    below_roof = regime is not None and not in_corner(mfu, mbu)
+    below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(mfu, mbu) <= ROOF_RATIO
     return Measured(seconds, seconds / decode.floor_seconds, mbu, mfu, regime, below_roof)

@@ -4,12 +4,12 @@ Defaults are those of transformers' configuration classes. A saved config may le
 that has its default, and nested ones often do.
 """
 
+import difflib
 from typing import Any
 
 from msgspec import Struct
 
 from gpu_regime.analysis.roofline.fields import Fields, shown
-from gpu_regime.records.errors import did_you_mean
 
 
 class Family(Struct, frozen=True):
@@ -116,6 +116,15 @@ def family_of(fields: Fields, outer: Fields) -> Family:
         raise fields.error("model_type", "is missing: is this a Hugging Face config.json?")
     family = FAMILIES.get(_SAME_AS.get(name, name))
     if family is None:
-        hint = did_you_mean(name[:60], [*FAMILIES, *_SAME_AS]) or f" (known: {', '.join(FAMILIES)})"
-        raise fields.error("model_type", f"{shown(name)} is unknown{hint}. {BY_SIZE_HINT}")
+        # Not "did you mean": a newer generation is no misspelling, and must not be renamed.
+        nearest = difflib.get_close_matches(name[:60].lower(), [*FAMILIES, *_SAME_AS])
+        known = (
+            f"the nearest known: {', '.join(nearest)}"
+            if nearest
+            else f"known: {', '.join(FAMILIES)}"
+        )
+        raise fields.error(
+            "model_type",
+            f"{shown(name)} is not one that can be counted ({known}). {BY_SIZE_HINT}",
+        )
     return family

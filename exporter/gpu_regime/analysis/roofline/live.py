@@ -29,7 +29,7 @@ def live_roofline(
         return LiveRoofline(
             intensity=step.intensity,
             kv_dominates=kv_dominates,
-            note="This GPU's peaks are unknown: add them under gpu_peaks.",
+            note="No peaks are known: this is a MIG instance, or a GPU to add under gpu_peaks.",
         )
     least = floor(step, peaks, model.arithmetic)
     flops_per_second = peaks.flops_per_second(model.arithmetic)

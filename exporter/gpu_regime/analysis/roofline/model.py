@@ -105,6 +105,9 @@ def _model(outer: Fields, dtype: str | None, kv_dtype: str | None) -> Model:
     family = family_of(fields, outer)
     inherited = {key: outer.flag(key) for key in ["tie_word_embeddings"] if outer.has(key)}
     fields = fields.with_defaults(family.defaults | inherited)
+    if outer.text("model_type") == "qwen3_vl_moe":
+        # Its text_config is saved as tied, and is overruled by the model that owns the head.
+        fields = Fields({**fields.values, **inherited}, fields.prefix)
     notes = []
     if nested or outer.has("vision_config"):
         notes.append("Only the language model is counted.")
@@ -118,7 +121,11 @@ def _model(outer: Fields, dtype: str | None, kv_dtype: str | None) -> Model:
     if served and PRECISIONS[served].bits >= 16:
         base = served
 
-    stored = outer.section("quantization_config") or fields.section("quantization_config")
+    stored = (
+        outer.section("quantization_config")
+        or fields.section("quantization_config")
+        or outer.section("compression_config")  # as early compressed-tensors named it
+    )
     cache = canonical_dtype(kv_dtype) if kv_dtype else stored and stored_kv_dtype(stored)
     shape = shapes.count(fields, family, cache or base)
     if stored and not served:

@@ -1,6 +1,7 @@
 """Reads Nsight Compute exports: the details and raw pages, as CSV or as plain text."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 from gpu_regime.formats.ncu import tables, text
@@ -12,6 +13,7 @@ from gpu_regime.system.textfiles import Progress, display_name, read_lines
 _REPORT_MAGIC = "NVR\0"
 _EXPORT_COMMAND = "ncu --import REPORT.ncu-rep --csv --page raw > kernels.csv"
 _LONGEST_QUOTE_CHARACTERS = 200
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[mK]")
 
 
 def read_export(
@@ -19,7 +21,7 @@ def read_export(
 ) -> Iterator[Launch]:
     """Each profiled launch, streamed. Whatever the program itself printed is passed over."""
     name = display_name(path)
-    lines = enumerate(read_lines(path, progress), start=1)
+    lines = enumerate(map(_plain, read_lines(path, progress)), start=1)
     complaint = None
     for number, line in lines:
         if number == 1 and line.startswith(_REPORT_MAGIC):
@@ -41,3 +43,8 @@ def read_export(
         f"{name}: not an Nsight Compute export: no kernel heading and no "
         f'"Kernel Name" column. Make one with: {_EXPORT_COMMAND}'
     )
+
+
+def _plain(line: str) -> str:
+    """Without what text picks up on its way through a terminal or a web page."""
+    return _COLOUR.sub("", line).replace("\xa0", " ")

@@ -86,7 +86,7 @@ def _value(key: str, cell: Cell, mark: str | None) -> float:
         return math.prod(int(each) for each in grid.groups() if each)
     if text.lower().lstrip("+-") in ("nan", "inf"):
         return math.nan
-    match = _VALUE.fullmatch(_GROUPING.sub("", text).replace("\u2212", "-").replace("\xa0", " "))
+    match = _VALUE.fullmatch(_GROUPING.sub("", text).replace("\u2212", "-"))
     if match is None:
         raise _unreadable(cell)
     unit = (match[3] or cell.unit).strip().lower()

@@ -12,7 +12,7 @@ from gpu_regime.records.errors import InputError
 MOST_OPEN_LAUNCHES = 4096
 
 _NAME_COLUMNS = ("kernel name", "function name")  # the second is the GUI's
-_NAME_HEADING = re.compile(r"(?:kernel|function)[ _]name\"? *([,;\t|]|$)", re.IGNORECASE)
+_NAME_HEADING = re.compile(r"(?:kernel|function)[ _]name[\" ]{0,20}([,;\t|]|$)")
 _DELIMITERS = ",;\t|"
 _UNIT_IN_HEADING = re.compile(r"(.{1,200}?) ?[\[(]([^\[\]()]{0,30})[\])]")
 _LAUNCH_COLUMNS = ("id", "process id", "block size", "grid size", "device")
@@ -55,6 +55,8 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
             continue
         if header is None or not (row := _row(line, number, header, warn)):
             continue
+        if header.get(row, "id") and not _cell(row, header.name):
+            raise InputError(f"line {number} has an ID and no kernel name")
         if header.is_details:
             yield from details.add(header, row, number)
         elif _cell(row, header.name):
@@ -104,7 +106,7 @@ def _launch(header: _Header, row: list[str], number: int) -> RawLaunch:
 
 
 def _header(line: str) -> _Header | None:
-    if not _NAME_HEADING.search(line):
+    if not _NAME_HEADING.search(line.lower()):
         return None
     delimiter = max(_DELIMITERS, key=line.count)
     try:

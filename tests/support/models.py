@@ -1,0 +1,47 @@
+"""Model configs, written out from the dimensions that their makers publish."""
+
+import json
+
+from gpu_regime.analysis.roofline.model import model_from_config
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+# Small enough to count by hand. A layer has 2*64*16*(4+2) = 12,288 parameters in attention and
+# 3*64*128 = 24,576 in its MLP, and each embedding table has 6,400.
+TINY = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 100,
+}
+TINY_ATTENTION = 4 * 12_288
+TINY_MLP = 4 * 24_576
+TINY_TABLE = 6_400
+TINY_MOE = TINY | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+TINY_MLA = TINY | {
+    "model_type": "deepseek_v3",
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+
+
+def model_of(config, dtype=None, kv_dtype=None, **changes):
+    return model_from_config(json.dumps(config | changes), dtype, kv_dtype)
