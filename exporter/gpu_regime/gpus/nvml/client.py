@@ -95,6 +95,7 @@ class NvmlSampler:
             self._roster.learn(worker)
             if len(samples) != self._roster.expected or self._rival:
                 faults = self._roster.faults(worker, self._now - self._patience)
+            self._roster.log_nameless(faults)
             # A GPU that failed for one tick is no reason for a second process.
             lacking = bool(faults) and self._answering(worker) < (self._roster.expected or 1)
             self._consider_rival(worker, lacking)

@@ -28,7 +28,7 @@ def cards_given(root: str, environment: Mapping[str, str]) -> list[str]:
     # In a container that asked for all GPUs after one was lost, this is the only trace of it.
     if environment.get("NVIDIA_VISIBLE_DEVICES") == "all":
         bound = Path(root, "sys/bus/pci/drivers/nvidia")
-        given |= {each for each in _bus_ids(bound) if not (bound / each / "physfn").exists()}
+        given |= {each for each in _bus_ids(bound) if not _exists(bound / each / "physfn")}
     return sorted(given - excluded)
 
 
@@ -47,14 +47,18 @@ def module_version(root: str) -> str | None:
 def access_revoked(root: str) -> bool:
     """The driver's control device is there, and the device cgroup refuses it."""
     control = Path(root, "dev/nvidiactl")
-    return control.exists() and not os.access(control, os.R_OK | os.W_OK)
+    return _exists(control) and not os.access(control, os.R_OK | os.W_OK)
 
 
 def in_container(root: str, environment: Mapping[str, str]) -> bool:
     marks = (".dockerenv", "run/.containerenv")
     return "KUBERNETES_SERVICE_HOST" in environment or any(
-        Path(root, mark).exists() for mark in marks
+        _exists(Path(root, mark)) for mark in marks
     )
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises where a sandbox refuses
 
 
 def _bus_ids(directory: Path) -> list[str]:

@@ -13,7 +13,7 @@ _CHECKS = 8
 class Lanes:
     """One thread does every job in turn, which costs least. More join in only when it is held up.
 
-    A key has at most one job under way, so the threads never outnumber the keys.
+    A key has at most one job under way, which bounds the number of threads.
     """
 
     def __init__(self) -> None:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gpu_regime.gpus.nvml import kernel
 from gpu_regime.gpus.nvml.child import Child, Described
 from gpu_regime.records.gpus import Gpu
+from gpu_regime.system.faults import FaultLog
 
 _HUNG = "a call to the driver has not returned"
 _UNLISTED = "the driver no longer lists this GPU"
@@ -18,6 +19,7 @@ class Roster:
         self._known: dict[str, Described] = {}
         self._indexes: dict[str, int] = {}  # by UUID, as the current worker numbers them
         self._learnt_from: object = None
+        self._nameless = FaultLog("gpu")
 
     def learn(self, child: Child) -> None:
         heard = len(child.answered_at)
@@ -64,6 +66,10 @@ class Roster:
             for bus_id in set(self._cards(child)) - seen:
                 faults[f"PCI {bus_id}"] = "the kernel lists this GPU and NVML does not"
         return faults
+
+    def log_nameless(self, faults: dict[str, str]) -> None:
+        """A GPU with no UUID has no series, so the log is the only place that can point at it."""
+        self._nameless.report_all({key: faults[key] for key in faults.keys() - self._known.keys()})
 
     def _all_heard(self, child: Child) -> bool:
         heard = child.described.keys() | child.faults.keys() | child.skipped
