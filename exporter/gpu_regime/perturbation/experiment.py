@@ -24,7 +24,7 @@ from gpu_regime.records.clock_test import (
 )
 from gpu_regime.records.regime import Regime
 from gpu_regime.records.settings import Settings
-from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.records.snapshot import GpuStatus, Snapshot
 from gpu_regime.system.clock import Clock
 
 log = structlog.get_logger()
@@ -157,14 +157,12 @@ class Experiment:
             self._keeper.reopen(sorted(still_low), chosen.low_mhz, options.pinned_clocks)
             reason = "The driver accepted the unlock, and the clock stayed low."
             result = verdict.doubted(result, "clock_stayed_low", reason)
-        return {
-            status.gpu.uuid: verdict.against_live(
-                # The live label is of the last few seconds, and a command has just ended in them.
-                result,
-                status.verdict.regime if status.verdict and not self._command else None,
-            )
-            for status in statuses
-        }
+        return {each.gpu.uuid: verdict.against_live(result, self._live(each)) for each in statuses}
+
+    def _live(self, status: GpuStatus) -> Regime | None:
+        """The label is of a whole window of steady work, which a command's run is not."""
+        young = sum(status.state_seconds.values()) < self.settings.window
+        return None if self._command or young or not status.verdict else status.verdict.regime
 
     async def _lock(self, low_mhz: int, baseline: Phase) -> None:
         options = self.settings.perturbation

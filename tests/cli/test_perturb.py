@@ -1,0 +1,173 @@
+"""`perturb` and `restore-clocks`, as installed, on the stand-in driver."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from gpu_regime.cli import main, restore_clocks
+from gpu_regime.perturbation import journal
+from gpu_regime.perturbation.journal import JOURNAL
+from tests.standins import nvml
+from tests.support.components import GPU_REGIME
+from tests.support.daemon import Daemon
+from tests.support.locked_driver import LOW, busy_driver, guards, kill, wait_locked, wait_unlocked
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    with busy_driver(tmp_path) as driver:
+        yield driver.activate(monkeypatch)
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    path = tmp_path / "config.yaml"
+    path.write_text(f"state_dir: {tmp_path}/state\ninterval: 200ms\nperturbation: {{phase: 2s}}\n")
+    monkeypatch.setenv("GPU_REGIME_CONFIG", str(path))
+    return path
+
+
+@pytest.fixture
+def run(config, driver):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen([GPU_REGIME, *arguments], **pipes))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def ended(process):
+    out, err = process.communicate()
+    return process.returncode, out, err
+
+
+def leave_locked(tmp_path, gpu):
+    gpu.lock = LOW
+    entry = {"version": 1, "boot_id": journal.boot_id(), "uuids": [gpu.uuid], "restore_mhz": None}
+    entry |= {"written_at": 0, "deadline_monotonic": 0, "low_mhz": LOW[0]}
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state" / JOURNAL).write_text(json.dumps(entry))
+
+
+def test_perturb_beside_a_daemon_which_shows_the_lock_and_the_result(tmp_path, driver, run):
+    with Daemon(tmp_path, config={"interval": "200ms"}) as daemon:
+        process = run("perturb", "--gpu", "0", driver.gpus[1].uuid)
+        during = daemon.wait_for(lambda each: each.total("perturbation_active") == 2, "the lock")
+        assert during.total("perturbation_restore_pending") == 0
+        status, out, err = ended(process)
+        assert status == 0, err
+        assert err.splitlines() == ["1/3 baseline", "2/3 low clock, 1485 MHz", "3/3 baseline again"]
+        assert "GPU 0: compute" in out
+        assert "GPU 1: compute" in out
+        assert "1980 to 1485 MHz" in out
+        after = daemon.wait_for(lambda each: each.series("perturbation_result_info"), "the result")
+        assert after.value("perturbation_result_info", gpu=0, verdict="compute") == 1
+        assert after.value("perturbation_sensitivity", gpu=0) == pytest.approx(1, abs=0.05)
+    assert (driver.calls(nvml.LOCK), driver.calls(nvml.UNLOCK)) == (2, 2)
+
+
+def test_perturb_times_a_command_and_keeps_its_output_apart(driver, run):
+    status, out, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", "echo hi; sleep 1.5"))
+    assert status == 0, err
+    assert err.splitlines().count("hi") == 3
+    assert out.startswith("GPU 0: ")
+    assert (driver.calls(nvml.LOCK), driver.gpus[0].lock) == (1, None)
+
+
+def test_a_command_that_fails_under_the_lock_unlocks(tmp_path, driver, run):
+    script = f"test -e {tmp_path}/state/{JOURNAL} && exit 3; sleep 1.5"
+    status, _, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", script))
+    assert (status, driver.gpus[0].lock) == (1, None)
+    assert "aborted (command_failed): sh ended with status 3" in err
+
+
+def test_ctrl_c_unlocks(tmp_path, driver, run):
+    process = run("perturb", "--gpu", "0")
+    wait_locked(driver.gpus[0])
+    process.send_signal(signal.SIGINT)
+    status, _, err = ended(process)
+    assert (status, driver.gpus[0].lock) == (1, None)
+    assert "aborted (shutdown)" in err
+    assert not (tmp_path / "state" / JOURNAL).exists()
+
+
+def test_a_running_daemon_restores_what_a_killed_perturb_left(tmp_path, driver, run):
+    with Daemon(tmp_path, config={"interval": "200ms"}):
+        process = run("perturb", "--gpu", "0")
+        wait_locked(driver.gpus[0])
+        process.send_signal(signal.SIGSTOP)
+        kill(*guards(tmp_path / "state"), process.pid)
+        wait_unlocked(driver.gpus[0])
+
+
+def test_restore_clocks_ends_a_running_tests_lock_and_a_second_test_is_refused(
+    tmp_path, driver, run
+):
+    process = run("perturb", "--gpu", "0")
+    wait_locked(driver.gpus[0])
+    kill(process.pid, *guards(tmp_path / "state"), number=signal.SIGSTOP)
+    status, _, err = ended(run("perturb", "--gpu", "1"))
+    assert status == 1
+    assert "other_test" in err
+    assert ended(run("restore-clocks"))[:2] == (0, f"restored {driver.gpus[0].uuid}\n")
+    assert driver.gpus[0].lock is None
+    assert (tmp_path / "state" / JOURNAL).exists(), "it is the running test's to retire"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu", "0", "train.sh"], "a command goes after --"),
+        (["--gpu", "0", "--", "no-such-program"], "no such program"),
+        (["--gpu", "7"], "there is no GPU 7: this node has 0, 1, 2"),
+    ],
+)
+def test_bad_usage_is_status_2(driver, run, arguments, message):
+    status, _, err = ended(run("perturb", *arguments))
+    assert (status, driver.clock_setting_calls()) == (2, 0)
+    assert message in err
+
+
+def test_restore_clocks_with_no_journal_touches_nothing(tmp_path, driver, run):
+    status, out, _ = ended(run("restore-clocks"))
+    assert (status, driver.calls()) == (0, 0)
+    assert "nothing to restore" in out
+    assert not (tmp_path / "state").exists()
+
+
+def test_restore_clocks_restores_before_it_complains_of_the_config(tmp_path, config, driver, run):
+    leave_locked(tmp_path, driver.gpus[0])
+    config.write_text(config.read_text() + "engines: [oops\n")
+    status, _, err = ended(run("restore-clocks"))
+    assert (status, driver.gpus[0].lock) == (2, None)
+    assert "config.yaml" in err
+
+
+def test_restore_clocks_fails_on_a_damaged_journal_and_keeps_it(tmp_path, driver, run):
+    leave_locked(tmp_path, driver.gpus[0])
+    os.truncate(tmp_path / "state" / JOURNAL, 30)
+    status, _, err = ended(run("restore-clocks"))
+    assert (status, driver.clock_setting_calls()) == (1, 0)
+    assert "is damaged" in err
+    assert "nvidia-smi -i INDEX -rgc" in err
+    assert (tmp_path / "state" / JOURNAL).exists()
+
+
+def test_restore_clocks_fails_if_the_driver_refuses(tmp_path, config, driver, monkeypatch):
+    leave_locked(tmp_path, driver.gpus[0])
+    driver.fail(nvml.NO_PERMISSION, nvml.UNLOCK)
+    monkeypatch.setattr(restore_clocks, "_RESTORE_SECONDS", 0.3)
+    monkeypatch.setattr(restore_clocks, "command_logs", lambda _: contextlib.nullcontext())
+    result = CliRunner().invoke(main, ["restore-clocks"])
+    assert result.exit_code == 1
+    assert f"{driver.gpus[0].uuid} is not restored" in result.stderr
+    assert (tmp_path / "state" / JOURNAL).exists()

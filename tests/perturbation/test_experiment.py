@@ -1,0 +1,170 @@
+"""Every reason not to lock, and every reason to unlock early."""
+
+import errno
+import os
+
+import pytest
+from msgspec.structs import replace
+
+from gpu_regime.perturbation.journal import JOURNAL
+from gpu_regime.perturbation.state_dir import StateDir
+from gpu_regime.records.clock_test import ClockRange, Reason
+from gpu_regime.records.cluster import Workload
+from gpu_regime.records.engines import EngineSettings
+from gpu_regime.records.regime import Regime, Source
+from tests.support.clock_rig import Card, Engine, Rig
+
+OPTED_OUT = (Workload("ml", "critical", (0,), allows_clock_test=False),)
+
+
+async def assert_skipped(rig, reason):
+    async with rig:
+        assert await rig.stopped() == ({reason: 1}, {})
+    assert not {"lock", "restore"} & {call[0] for call in rig.control.calls}
+    assert not rig.status.restore_pending
+
+
+@pytest.mark.parametrize(
+    ("card", "reason"),
+    [
+        ({"regime": Regime.IDLE}, "idle"),
+        ({"busy": 0.0}, "idle"),
+        ({"mig": True}, "mig"),
+        ({"natural_mhz": None}, "unsupported"),
+        ({"throttle_mask": 0x20}, "thermal"),
+        ({"throttle_mask": 0x8}, "thermal"),
+        ({"natural_mhz": 1700}, "pinned"),
+        ({"pipes": None, "source": Source.NVML}, "no_rate"),
+        ({"busy": 0.6}, "no_rate"),
+        ({"pipes": 0.001}, "no_rate"),
+        ({"source": Source.DCGM}, "no_rate"),
+        ({"pipes": None, "engines": (Engine("a"), Engine("b"))}, "no_rate"),
+        ({"up": False}, "source_lost"),
+        ({"engines": (Engine(up=False),)}, "source_lost"),
+        ({"engines": (Engine(waiting=11),)}, "queue"),
+        ({"workloads": OPTED_OUT}, "opted_out"),
+        ({"workloads": (Workload("ml", "wide", (0, "GPU-gone")),)}, "partial_group"),
+    ],
+)
+async def test_a_gpu_that_is_unfit_is_skipped(tmp_path, card, reason):
+    await assert_skipped(Rig(tmp_path, Card(0, **card)), reason)
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ({"driver_work": "a driver upgrade"}, "driver_work"),
+        ({"restore_pending": frozenset({"GPU-9"})}, "restore_pending"),
+        ({"source_faults": {"kubelet": "down"}}, "source_lost"),
+    ],
+)
+async def test_a_node_that_is_unfit_is_skipped(tmp_path, node, reason):
+    rig = Rig(tmp_path)
+    rig.node = node
+    await assert_skipped(rig, reason)
+
+
+async def test_part_of_a_group_is_never_tested(tmp_path):
+    shared = (Engine(),)
+    cards = [Card(0, engines=shared), Card(1, engines=shared)]
+    await assert_skipped(Rig(tmp_path, *cards, gpus=(0,)), "partial_group")
+    rig = Rig(tmp_path)
+    rig.settings = replace(rig.settings, engines=(EngineSettings("http://127.0.0.1", (0, 1)),))
+    await assert_skipped(rig, "partial_group")
+
+
+async def test_a_range_that_would_leave_the_gpu_slower_is_not_believed(tmp_path):
+    await assert_skipped(Rig(tmp_path, pinned_clocks=ClockRange(1200, 1410)), "pinned")
+
+
+@pytest.mark.parametrize("change", [{"steps_per_second": 65}, {"running": 24}, {"running": 0}])
+async def test_an_unsteady_baseline_is_skipped(tmp_path, change):
+    async with Rig(tmp_path) as rig:
+        await rig.tick(13)
+        vars(rig.engine).update(change)
+        assert await rig.stopped() == ({"unsteady": 1}, {})
+    assert not rig.locks
+
+
+@pytest.mark.parametrize("reason", [Reason.NO_PERMISSION, Reason.UNSUPPORTED])
+async def test_a_refused_lock_needs_no_restore(tmp_path, reason):
+    rig = Rig(tmp_path)
+    rig.control.refusal = reason
+    await assert_skipped(rig, reason)
+    assert not (rig.state / JOURNAL).exists()
+
+
+@pytest.mark.parametrize("call", ["acquire", "record_lock"])
+async def test_no_leave_from_the_cluster_no_lock(tmp_path, call):
+    rig = Rig(tmp_path, permit=True)
+    rig.permit.refuses = {call}
+    await assert_skipped(rig, "no_permit")
+    assert not rig.permit.holds
+
+
+async def test_two_processes_never_test_at_once(tmp_path):
+    rig = Rig(tmp_path)
+    rig.state.mkdir()
+    with StateDir(rig.state).ownership():
+        await assert_skipped(rig, "other_test")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EIO])
+@pytest.mark.parametrize("failing_call", range(4))
+async def test_no_journal_write_no_lock(tmp_path, monkeypatch, code, failing_call):
+    calls = iter(range(100))
+
+    def fsync(_):
+        if next(calls) >= failing_call:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    async with Rig(tmp_path) as rig:
+        assert await rig.stopped() == ({"state_dir": 1}, {})
+    assert not rig.locks
+    assert not list(rig.state.glob("*.new"))
+
+
+def _jump(seconds):
+    return lambda rig: setattr(rig.clock, "wall_offset", rig.clock.wall_offset + seconds)
+
+
+@pytest.mark.parametrize(
+    ("event", "reason", "ticks"),
+    [
+        (lambda rig: setattr(rig.engine, "waiting", 11), "queue", 1),
+        (lambda rig: setattr(rig.engine, "steps_per_second", 30), "latency", 1),
+        (lambda rig: setattr(rig.engine, "stalled", True), "latency", 1),
+        (lambda rig: setattr(rig.engine, "up", False), "source_lost", 1),
+        (lambda rig: setattr(rig.card, "up", False), "source_lost", 1),
+        (lambda rig: setattr(rig, "silent", True), "source_lost", 6),
+        (lambda rig: setattr(rig.card, "throttle_mask", 0x40), "thermal", 1),
+        (lambda rig: setattr(rig.card, "workloads", OPTED_OUT), "opted_out", 1),
+        (lambda rig: setattr(rig.card, "lock_mhz", None), "lock_lost", 1),
+        (lambda rig: setattr(rig.permit, "holds", False), "no_permit", 1),
+        (lambda rig: rig.node.update(driver_work="a MIG change"), "driver_work", 1),
+        (lambda rig: rig.reload(enabled=False), "disabled", 0),
+        (lambda rig: rig.reload(dry_run=True), "disabled", 0),
+        (_jump(3600), "window", 1),
+        (_jump(-3600), "window", 1),
+    ],
+)
+async def test_it_unlocks_at_once(tmp_path, event, reason, ticks):
+    async with Rig(tmp_path, permit=True) as rig:
+        await rig.until_locked()
+        await rig.tick(3)
+        event(rig)
+        await rig.tick(ticks)
+        assert ("restore", ("GPU-0",), None) in rig.control.calls
+        assert await rig.stopped() == ({}, {reason: 1})
+        assert not rig.status.results
+        assert not (rig.state / JOURNAL).exists()
+        assert rig.control.calls[-2:] == [("record_unlock", ("GPU-0",)), ("release",)]
+
+
+async def test_a_wall_clock_step_inside_the_window_changes_no_duration(tmp_path):
+    async with Rig(tmp_path) as rig:
+        await rig.until_locked()
+        _jump(600)(rig)
+        assert (await rig.result()).verdict == "memory"
+    assert 20 <= sum(bool(locked) for _, locked in rig.stamped) <= 22
