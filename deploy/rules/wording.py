@@ -1,0 +1,49 @@
+"""Pieces of alert text, in Prometheus's template language."""
+
+from deploy.rules.spec import MEMORY, NODE
+
+PERCENT = "{{ $value | humanizePercentage }}"
+WORKLOAD_NAME = (
+    "{{ with $labels.workload_namespace }}{{ . }}/{{ end }}{{ $labels.workload }}"
+    "{{ with $labels.revision }} revision {{ . }}{{ end }}"
+)
+WORKLOAD_IN_FULL = (
+    WORKLOAD_NAME + " ({{ with $labels.model }}{{ . }} on {{ end }}{{ $labels.gpu_model }})"
+)
+NODE_NAME = "{{ $labels.node }}"
+
+# Enough to start on, and short enough for a pager.
+_MOST_LISTED = 5
+
+
+def lookup(query: str, labels: str) -> str:
+    """Runs `query` with the alert's own labels in place of its `%s`. %q keeps them text."""
+    names = labels.split(", ")
+    matchers = ",".join(f"{name}=%q" for name in names)
+    values = " ".join(f"$labels.{name}" for name in names)
+    return f"printf `{query % f'{{{matchers}}}'}` {values} | query"
+
+
+def figure(metric: str, labels: str, style: str) -> str:
+    found = lookup(f"last_over_time({metric}%s[{MEMORY}])", labels)
+    return f"{{{{ with {found} }}}}{{{{ . | first | value | {style} }}}}{{{{ end }}}}"
+
+
+def listing(query: str, labels: str, sort_by: str, item: str) -> str:
+    found = lookup(f"topk({_MOST_LISTED}, {query})", labels)
+    return (
+        f'{{{{ range $i, $_ := {found} | sortByLabel "{sort_by}" }}}}'
+        f"{{{{ if $i }}}}, {{{{ end }}}}{item}{{{{ else }}}}none known{{{{ end }}}}"
+    )
+
+
+def workloads_on_node(owner: str) -> str:
+    """From the recent past, since the exporter may be gone."""
+    names = "workload_namespace, workload"
+    gpus = f"group by ({names}, uuid) (last_over_time({owner}%s[1h]))"
+    item = (
+        "{{ with .Labels.workload_namespace }}{{ . }}/{{ end }}{{ .Labels.workload }}"
+        " on {{ .Value }} GPU(s)"
+    )
+    found = listing(f"count by ({names}) ({gpus})", NODE, "workload", item)
+    return f"Recent workloads there: {found}."

@@ -1,0 +1,23 @@
+"""Writes the rules and dashboards, and the chart's copies: python -m grafana.generate"""
+
+from pathlib import Path
+
+from deploy.rules import document
+
+ROOT = Path(__file__).parents[1]
+_CHART_FILES = ROOT / "deploy/helm/gpu-regime/files"
+
+
+def generated_files() -> dict[Path, str]:
+    rules = document.render()
+    files = {
+        ROOT / "deploy/rules/gpu-regime.rules.yaml": rules,
+        _CHART_FILES / "alerts.yaml": rules,
+    }
+    return files
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)

@@ -1,0 +1,134 @@
+from tests.support.rule_cases import GONE, H100, IDLE, REGRESSED, SERVING, Case, node
+
+PAGE = "GpuDecodeDramRegressed"
+BASELINE = "baseline:gpu_regime_decode_dram_active:ratio"
+LEARNT = 35  # the minute by which a baseline can page
+
+
+def after_learning(**changes):
+    """For each name, a workload that is sound until LEARNT and then follows its own timeline."""
+    return {
+        name: {
+            minute: node(gpu.but(workload=name)) for minute, gpu in ({0: SERVING} | rest).items()
+        }
+        for name, rest in changes.items()
+    }
+
+
+def test_a_rollout_to_other_gpus_pages_names_the_revision_and_clears_on_rollback(tmp_path):
+    odd = {"workload": 'chat"} or \\ {{ . }}'}
+    case = Case(
+        {
+            "a": {0: node(SERVING.but(**odd)), LEARNT: GONE},
+            "b": {LEARNT + 3: node(REGRESSED.but(**odd)), 55: node(SERVING.but(**odd))},
+        }
+    )
+    case.silent(PAGE, until=48)
+    labels = {"job": "gpu-regime", "workload_namespace": "prod", "revision": "v2", **odd}
+    labels |= {"model": "llama", "gpu_model": H100, "threshold": "0.7", "severity": "critical"}
+    case.reads(
+        PAGE,
+        52,
+        labels,
+        f"Decode of prod/{odd['workload']} revision v2 has regressed",
+        f"Decode dram% of prod/{odd['workload']} revision v2 (llama on {H100}) is 18%, which is "
+        "23.08% of its baseline at the same batch size, and its steps take 4.0 times as long. "
+        "If this revision is new, roll it back; if not, look at its regime.",
+    )
+    case.silent(PAGE, since=61, until=63)
+    case.run(tmp_path)
+
+
+def test_a_regression_of_24_hours_is_not_learnt_as_normal(tmp_path):
+    end = 160 + 24 * 60 + 40
+    case = Case({"a": {0: node(SERVING), 160: node(REGRESSED)}}, every_minutes=4)
+    case.firing(PAGE, 180, end, revision="v2")
+    case.expect(f"round(1000 * max({BASELINE}))", end, 780)
+    case.run(tmp_path)
+
+
+def test_a_canary_of_4_in_64_pages_alone_and_stays_out_of_the_baseline(tmp_path):
+    nodes = {f"n{n}": {0: node(*[SERVING] * 8)} for n in range(7)}
+    canary = {0: node(*[SERVING] * 8), LEARNT: node(*[SERVING, REGRESSED] * 4)}
+    case = Case(nodes | {"canary": canary})
+    case.firing(PAGE, 48, 49, revision="v2")
+    case.silent(PAGE, until=49, revision="v1")
+    case.expect(f"round(1000 * max({BASELINE}))", 49, 780)
+    case.run(tmp_path)
+
+
+def test_changes_that_are_not_regressions_do_not_page(tmp_path):
+    case = Case(
+        after_learning(
+            same={},
+            quantised={LEARNT: SERVING.but(revision="v2", dram=0.5, step_seconds=0.007)},
+            long_contexts={LEARNT: SERVING.but(step_seconds=0.02)},
+            slight={LEARNT: SERVING.but(dram=0.7, step_seconds=0.011)},
+            other_batch={LEARNT: REGRESSED.but(batch="48-191")},
+            other_gpu={LEARNT: REGRESSED.but(name="NVIDIA L4")},
+            other_model={LEARNT: REGRESSED.but(model="tiny")},
+            night={LEARNT: IDLE},
+            burst={LEARNT: REGRESSED, LEARNT + 4: IDLE.but(revision="v2")},
+            too_new={0: IDLE, 25: SERVING, LEARNT: REGRESSED},
+            in_place={LEARNT: REGRESSED.but(revision="v1")},
+        )
+    )
+    case.firing(PAGE, 52, 56)
+    case.firing(PAGE, 52, 56, workload="in_place")
+    case.run(tmp_path)
+
+
+def test_a_workload_that_was_always_under_the_threshold_is_held_to_its_own_normal(tmp_path):
+    moe = SERVING.but(dram=0.39, mig=(0, 1, "3g.40gb"))
+    slower = moe.but(dram=0.26, step_seconds=0.015, revision="v2")
+    shared = {"workload": "(shared)", "revision": "(shared)"}
+    large = SERVING.but(workload="large", batch="192+")
+    bound = large.but(dram=0.4, compute=0.8, step_seconds=0.03)
+    case = Case(
+        {
+            "a": {0: node(moe), LEARNT: node(slower)},
+            "b": {
+                0: node(SERVING.but(**shared), large),
+                LEARNT: node(REGRESSED.but(**shared), bound),
+            },
+        }
+    )
+    case.firing(PAGE, 50, 56)
+    case.firing(PAGE, 50, 56, gpu_model=f"{H100} 3g.40gb")
+    case.run(tmp_path)
+
+
+def test_the_page_holds_until_there_is_evidence_or_a_new_threshold(tmp_path):
+    nodes = after_learning(
+        lull={LEARNT: REGRESSED, 52: IDLE.but(revision="v2")},
+        backlog={LEARNT: REGRESSED, 52: REGRESSED.but(batch="48-191")},
+        better={LEARNT: REGRESSED, 52: REGRESSED.but(dram=0.62, step_seconds=0.0125)},
+        cured={LEARNT: REGRESSED, 52: SERVING.but(revision="v2")},
+        accepted={LEARNT: REGRESSED, 52: REGRESSED.but(threshold=0.15)},
+    )
+    bad = node(REGRESSED)
+    nodes["restarts"] = {
+        0: node(SERVING),
+        LEARNT: bad,
+        52: bad.but(process=2),
+        60: bad.but(answers=False),
+        63: bad.but(process=3),
+        70: GONE,
+        72: bad.but(pod=2, process=4),
+    }
+    case = Case(nodes)
+    for name in ("lull", "backlog", "better", "chat"):
+        case.firing(PAGE, 50, 100, workload=name)
+    for name in ("cured", "accepted"):
+        case.firing(PAGE, 50, 52, workload=name)
+        case.silent(PAGE, since=60, until=100, workload=name)
+    case.expect(f'round(100 * max({BASELINE}{{threshold="0.15"}}))', 100, 18)
+    case.expect(f'count({BASELINE}{{workload="backlog"}})', 100, 1)
+    case.run(tmp_path)
+
+
+def test_a_baseline_outlives_a_day_with_no_pods(tmp_path):
+    timeline = {0: node(SERVING), 160: GONE, 1600: node(REGRESSED, pod=2)}
+    case = Case({"a": timeline}, every_minutes=4)
+    case.firing(PAGE, 1620, 1624, revision="v2")
+    case.run(tmp_path)

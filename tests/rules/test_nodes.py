@@ -1,0 +1,228 @@
+import pytest
+
+from tests.support.rule_cases import GONE, SERVING, Case, node
+
+LOST, CLOCKS, THROTTLED = "GpuLost", "GpuClocksNotRestored", "GpuThrottled"
+DOWN, STALE = "GpuRegimeExporterDown", "GpuRegimeExporterStale"
+SOURCE, RELOAD = "GpuRegimeSourceDown", "GpuRegimeConfigReloadFailed"
+
+SOUND = node(SERVING, SERVING)
+ONE_LOST = node(SERVING, SERVING.but(up=False))
+IN_TEST = node(SERVING.but(in_test=True), SERVING)
+UNRESTORED = node(SERVING.but(unrestored=True), SERVING)
+RELEASED = node(*[SERVING.but(up=False)] * 2, released=True, sampling=False)
+MIG = node(SERVING.but(mig=(0, 1, "3g.40gb")), SERVING.but(mig=(0, 2, "3g.40gb")))
+THERE = "Recent workloads there: prod/chat on 2 GPU(s)."
+
+# For each alert: what sets it off, its duration, its own labels and its text.
+FAULTS = {
+    LOST: (
+        ONE_LOST,
+        5,
+        {"severity": "critical"},
+        "a has lost a GPU",
+        f"1 GPU(s) on a do not answer. {THERE} "
+        "Cordon the node, and look for Xid errors in its kernel log.",
+    ),
+    CLOCKS: (
+        UNRESTORED,
+        5,
+        {"severity": "critical"},
+        "A clock test may have left GPUs on a slow",
+        "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the journal "
+        f"is damaged, or the exporter vanished in mid-test. {THERE} "
+        "Run gpu-regime restore-clocks on the node.",
+    ),
+    THROTTLED: (
+        node(SERVING, SERVING.but(throttled=("thermal", 0.5))),
+        15,
+        {"reason": "thermal"},
+        "A GPU on a is throttled",
+        f"A GPU on a is held below its clocks (thermal) for 50% of the time. {THERE} "
+        "Check cooling and power before tuning anything.",
+    ),
+    DOWN: (
+        SOUND.but(answers=False),
+        10,
+        {},
+        "The exporter on a is down",
+        f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. {THERE} "
+        "Read the target's error in Prometheus, then the exporter's log.",
+    ),
+    STALE: (
+        SOUND.but(sampling=False),
+        10,
+        {},
+        "The exporter on a reads no GPU",
+        f"gpu-regime on a answers scrapes, with 0 new GPU samples. {THERE} "
+        "Run gpu-regime doctor there.",
+    ),
+    SOURCE: (
+        SOUND.but(source_down="kubelet"),
+        15,
+        {"source": "kubelet"},
+        "The exporter on a cannot read kubelet",
+        "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker evidence "
+        f"or may miss new pods. {THERE} Its log has the cause.",
+    ),
+    RELOAD: (
+        SOUND.but(reloaded=False),
+        10,
+        {},
+        "The exporter on a refuses its config",
+        "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and would "
+        f"not survive a restart. {THERE} Run gpu-regime check-config on the file.",
+    ),
+}
+
+
+@pytest.mark.parametrize("alert", FAULTS)
+def test_it_fires_with_its_text_and_clears(alert, tmp_path):
+    fault, minutes, labels, summary, description = FAULTS[alert]
+    case = Case({"a": {0: SOUND, 2: fault, minutes + 7: SOUND}})
+    case.silent(alert, until=minutes + 1)
+    labels = {"job": "gpu-regime", "node": "a", "severity": "warning"} | labels
+    case.reads(alert, minutes + 6, labels, summary, description)
+    case.silent(alert, since=minutes + 13, until=minutes + 14)
+    case.run(tmp_path)
+
+
+def test_restarts_gaps_mig_tests_and_a_power_cap_set_off_nothing(tmp_path):
+    def troubled(usual):
+        return {
+            0: usual,
+            3: usual.but(process=2),
+            6: usual.but(answers=False),
+            9: node(process=3, expected=2, pod=usual.pod),
+            10: usual.but(process=3),
+            14: GONE,
+            16: usual.but(pod=usual.pod and 2, process=4),
+        }
+
+    capped = node(SERVING.but(workload="(shared)", throttled=("power_cap", 1.0)))
+    case = Case(
+        {
+            "whole": troubled(SOUND),
+            "mig": troubled(MIG),
+            "capped": troubled(capped),
+            "static": troubled(SOUND.but(pod=None)),
+            "tested": {0: SOUND, 2: IN_TEST, 17: SOUND, 18: GONE},
+            "scaled-down": {0: SOUND, 5: node(*[SERVING.but(up=False)] * 2), 6: GONE},
+        }
+    )
+    for alert in FAULTS:
+        case.silent(alert, until=35)
+    case.run(tmp_path)
+
+
+@pytest.mark.parametrize("alert", [LOST, CLOCKS, THROTTLED, SOURCE, RELOAD])
+def test_one_alert_runs_on_through_missed_scrapes_and_a_new_pod(alert, tmp_path):
+    fault, minutes, *_ = FAULTS[alert]
+    at = minutes + 4
+    timeline = {0: fault, at: fault.but(answers=False), at + 2: fault, at + 6: GONE}
+    timeline[at + 8] = fault.but(pod=2, process=2)
+    case = Case({"a": timeline, "b": {0: fault.but(pod=None)}})
+    case.firing(alert, at - 1, at + 14, node="a")
+    case.firing(alert, at - 1, at + 14, node="b:10940")
+    case.run(tmp_path)
+
+
+@pytest.mark.parametrize(("alert", "fault"), [(LOST, ONE_LOST), (CLOCKS, UNRESTORED)])
+def test_a_page_outlives_its_exporter_by_a_day_and_clears_only_on_evidence(alert, fault, tmp_path):
+    starting = node(pod=2, expected=None)
+    case = Case(
+        {"a": {0: fault, 20: GONE, 1460: starting, 1480: SOUND.but(pod=2)}}, every_minutes=4
+    )
+    case.firing(alert, 12, 1476)
+    case.silent(alert, since=1480, until=1500)
+    case.run(tmp_path)
+
+
+def test_a_gpu_that_a_restarted_exporter_no_longer_lists_is_lost(tmp_path):
+    parent_down = node(*(gpu.but(up=False) for gpu in MIG.gpus))
+    case = Case(
+        {
+            "a": {0: ONE_LOST, 8: node(SERVING, pod=2, expected=2)},
+            "no-driver": {0: node(expected=8)},
+            "mig": {0: parent_down},
+        }
+    )
+    case.firing(LOST, 6, 15, count=3)
+    case.expect('max(node:gpu_regime_gpus_missing:count{node="mig"})', 15, 1)
+    case.silent(STALE, until=15)
+    case.run(tmp_path)
+
+
+def test_an_exporter_that_vanishes_in_mid_test_pages_until_a_successor_can_vouch(tmp_path):
+    cut_off = SOUND.but(pod=2, source_down="apiserver")
+    case = Case(
+        {
+            "evicted": {0: SOUND, 2: IN_TEST, 3: GONE, 20: cut_off, 30: SOUND.but(pod=2)},
+            "crashed": {0: IN_TEST.but(pod=None), 3: SOUND.but(pod=None, answers=False)},
+            "damaged": {0: SOUND.but(journal_damaged=True)},
+            "recovered": {0: IN_TEST, 3: GONE, 5: SOUND.but(pod=2)},
+            "aborted": {0: IN_TEST, 3: SOUND.but(source_down="apiserver")},
+        }
+    )
+    case.firing(CLOCKS, 9, 29, count=3)
+    case.firing(CLOCKS, 9, 29, node="evicted")
+    case.silent(CLOCKS, since=30, until=35, node="evicted")
+    case.firing(CLOCKS, 9, 35, node="crashed:10940")
+    case.firing(CLOCKS, 9, 35, node="damaged")
+    case.run(tmp_path)
+
+
+@pytest.mark.parametrize(("alert", "fault"), [(LOST, ONE_LOST), (CLOCKS, IN_TEST)])
+def test_a_page_ends_for_good_when_its_node_is_deleted_or_retired(alert, fault, tmp_path):
+    names = ("deleted", "retired", "listed", "unlisted")
+    nodes = {name: {0: fault, 10: GONE} for name in names}
+    nodes["unwatched"] = {0: fault.but(labels=(("cluster", "b"),)), 10: GONE}
+    others = {
+        'kube_node_info{node="deleted"}': (0, 18),
+        'kube_node_info{node="listed"}': (0, 99),
+        'kube_node_info{cluster="b",node="unwatched"}': (0, 18),  # kube-state-metrics goes down
+        'gpu_regime_node_retired{node="retired"}': (18, 22),
+    }
+    case = Case(nodes, others)
+    case.firing(alert, 16, 17, count=5)
+    case.firing(alert, 18, 30, count=3)
+    case.silent(alert, since=18, until=30, node="deleted")
+    case.silent(alert, since=18, until=30, node="retired")
+    case.run(tmp_path)
+
+
+def test_planned_driver_work_silences_lost_and_down_but_not_for_ever(tmp_path):
+    rebooting = RELEASED.but(answers=False)
+    case = Case(
+        {
+            "upgraded": {0: SOUND, 2: RELEASED, 20: rebooting, 40: SOUND},
+            "stuck": {0: SOUND, 2: RELEASED, 6: rebooting},
+            "broken": {0: SOUND, 2: RELEASED, 20: ONE_LOST},
+        },
+        every_minutes=2,
+    )
+    for alert in (LOST, DOWN, STALE):
+        case.silent(alert, until=140, node="upgraded")
+        case.silent(alert, until=124, node="stuck")
+    case.firing(DOWN, 138, 140, node="stuck")
+    case.silent(LOST, until=24, node="broken")
+    case.firing(LOST, 26, 40, node="broken")
+    case.run(tmp_path)
+
+
+def test_down_knows_our_targets_from_other_exporters(tmp_path):
+    static = SOUND.but(pod=None)
+    other = static.but(answers=False, labels=(("job", "node-exporter"),))
+    case = Case(
+        {
+            "static": {0: static, 2: static.but(answers=False)},
+            "never-up": {0: SOUND.but(answers=False), 6: SOUND.but(answers=False, pod=2)},
+            "other": {0: other},
+            "no-gpus": {0: node(expected=None)},
+        }
+    )
+    case.firing(DOWN, 13, 20, count=2)
+    case.firing(DOWN, 13, 20, node="static:10940")
+    case.firing(DOWN, 13, 20, node="never-up")
+    case.firing(STALE, 13, 20, node="no-gpus")
+    case.run(tmp_path)

@@ -1,0 +1,166 @@
+"""A real Prometheus and Alertmanager on loopback, and the shipped rules at a faster pace."""
+
+import json
+import queue
+import re
+import subprocess
+import threading
+import urllib.error
+import urllib.parse
+import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import yaml
+
+from tests.support.components import ROOT, program
+from tests.support.waiting import LIMIT_SECONDS, free_port, wait_until
+
+RULES_PATH = ROOT / "deploy/rules/gpu-regime.rules.yaml"
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def shipped_rules():
+    return yaml.load(RULES_PATH.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def hurried_rules(factor, hold=None):
+    """The shipped rules with every duration divided by `factor`, and nothing else changed."""
+
+    def shorter(text):
+        return f"{round(int(text[:-1]) * _SECONDS[text[-1]] * 1000 / factor)}ms"
+
+    rules = shipped_rules()
+    for group in rules["groups"]:
+        group["interval"] = shorter(group["interval"])
+        for rule in group["rules"]:
+            rule["expr"] = re.sub(
+                r"(\[|offset )(\d+[smh])", lambda found: found[1] + shorter(found[2]), rule["expr"]
+            )
+            if "for" in rule:
+                rule["for"] = hold or shorter(rule["for"])
+    return rules
+
+
+class _Server:
+    def __init__(self, folder, command):
+        self.address = f"127.0.0.1:{free_port()}"
+        self._log = Path(folder) / "log"
+        self._command = [*command, f"--web.listen-address={self.address}"]
+
+    def __enter__(self):
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        try:
+            wait_until(self._ready, f"{self._command[0]} to be ready")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.process.terminate()
+        self.process.wait(LIMIT_SECONDS)
+        self.__enter__()
+
+    def _ready(self):
+        assert self.process.poll() is None, self._log.read_text()
+        try:
+            _OPENER.open(f"http://{self.address}/-/ready", timeout=LIMIT_SECONDS).close()
+        except OSError:
+            return False
+        return True
+
+
+class Prometheus(_Server):
+    """`jobs` is {job name: [(URL, target labels), ...]}. Its data is in `folder`/data."""
+
+    def __init__(self, folder, jobs, rules, *, alertmanager=None, scrape_interval="1s"):
+        folder.mkdir(exist_ok=True)
+        (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
+        config = {
+            "global": {"scrape_interval": scrape_interval},
+            "rule_files": ["rules.yaml"],
+            "scrape_configs": [
+                {"job_name": job, "static_configs": [_target(*each) for each in targets]}
+                for job, targets in jobs.items()
+            ],
+        }
+        if alertmanager:
+            found = [{"static_configs": [{"targets": [alertmanager.address]}]}]
+            config["alerting"] = {"alertmanagers": found}
+        (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        super().__init__(
+            folder,
+            [
+                program("prometheus"),
+                f"--config.file={folder / 'prometheus.yaml'}",
+                f"--storage.tsdb.path={folder / 'data'}",
+                "--rules.alert.resend-delay=1s",
+            ],
+        )
+
+    def api(self, path, **parameters):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        try:
+            with _OPENER.open(url, timeout=LIMIT_SECONDS) as reply:
+                return json.load(reply)["data"]
+        except urllib.error.HTTPError as reply:
+            with reply:
+                raise AssertionError(f"{reply.read().decode()}\n{parameters}") from None
+
+    def query(self, expr):
+        return self.api("query", query=expr)["result"]
+
+    def by(self, label, expr):
+        """{the label's value: the sample's}"""
+        return {each["metric"].get(label): float(each["value"][1]) for each in self.query(expr)}
+
+    def failed_rules(self):
+        rules = [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
+        return {rule["name"]: rule["lastError"] for rule in rules if rule["health"] == "err"}
+
+
+def _target(url, labels):
+    parts = urllib.parse.urlsplit(url)
+    path = {"__metrics_path__": parts.path} if parts.path else {}
+    return {"targets": [parts.netloc], "labels": path | labels}
+
+
+class Alertmanager(_Server):
+    """Sends each alert at once to a webhook, which puts it in `received`."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        binary = program("prometheus-alertmanager", "alertmanager")
+        self.received = queue.Queue()
+        self._webhook = HTTPServer(("127.0.0.1", 0), _Webhook)
+        self._webhook.received = self.received
+        threading.Thread(target=self._webhook.serve_forever, args=(0.05,), daemon=True).start()
+        hook = {"url": f"http://127.0.0.1:{self._webhook.server_port}/"}
+        route = {"receiver": "test", "group_by": ["..."], "group_wait": "0s"}
+        config = {"route": route, "receivers": [{"name": "test", "webhook_configs": [hook]}]}
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        options = [f"--config.file={folder / 'config.yaml'}", f"--storage.path={folder}"]
+        super().__init__(folder, [binary, *options, "--cluster.listen-address="])
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._webhook.shutdown()
+        self._webhook.server_close()
+
+
+class _Webhook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        for alert in json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"]:
+            self.server.received.put(alert)
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
