@@ -11,7 +11,6 @@ services:
     environment:
       NVIDIA_VISIBLE_DEVICES: void  # the demo needs no GPU, even where NVIDIA's runtime is the default
     read_only: true
-    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     ports: ["127.0.0.1:10940:10940"]

@@ -30,11 +30,11 @@ data:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: gpu-regime
   labels:
+    app.kubernetes.io/instance: gpu-regime
     app.kubernetes.io/name: gpu-regime
-    app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-regime
 # RBAC cannot narrow these to one node. Each pod asks only for its own node's objects.
 rules:
   - apiGroups: [""]
@@ -47,11 +47,11 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: gpu-regime
   labels:
+    app.kubernetes.io/instance: gpu-regime
     app.kubernetes.io/name: gpu-regime
-    app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-regime
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

@@ -27,6 +27,37 @@ data:
       pod_resources_socket: null
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-regime
+    app.kubernetes.io/name: gpu-regime
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-regime-restore
+# RBAC cannot narrow these to one node. Each pod asks only for its own node's objects.
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-regime
+    app.kubernetes.io/name: gpu-regime
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-regime-restore
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-regime-restore
+subjects:
+  - kind: ServiceAccount
+    name: gpu-regime-restore
+    namespace: "gpu-regime"
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: "gpu-regime-restore"

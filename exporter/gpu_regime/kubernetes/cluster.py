@@ -36,7 +36,7 @@ class Cluster:
         self._node = Mirror(
             api, clock, Node, ["/api/v1/nodes"], f"metadata.name={node}", self._changed
         )
-        self._locks = LockRecord(api, clock, namespace, node, identity, self._changed)
+        self._locks = LockRecord(api, clock, namespace, node, self._node, identity, self._changed)
         slots = Slots(api, namespace, settings.max_concurrent_tests, identity)
         self.permit = LeasePermit(api, clock, namespace, slots, self._locks, self._objection)
         self._gpus: tuple[Gpu, ...] = ()

@@ -16,7 +16,7 @@ import msgspec
 
 from gpu_regime.kubernetes.api import Api, ApiError
 from gpu_regime.kubernetes.mirror import Mirror
-from gpu_regime.kubernetes.objects import Lease, Object
+from gpu_regime.kubernetes.objects import Lease, Node
 from gpu_regime.kubernetes.slots import leases_path
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.faults import FaultLog
@@ -28,6 +28,7 @@ _LABEL = "gpu-regime/lock-record"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _LONGEST_NAME = 253
 _EVENTS_KEPT = 32
+_FORBIDDEN = 403
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -64,6 +65,7 @@ class LockRecord:
         clock: Clock,
         namespace: str,
         node: str,
+        nodes: Mirror[Node],
         writer: str,
         changed: Callable[[], None],
     ) -> None:
@@ -71,6 +73,7 @@ class LockRecord:
         self._clock = clock
         self._namespace = namespace
         self._node = node
+        self._nodes = nodes
         self._name = lease_name(node)
         self._path = f"{leases_path(namespace)}/{self._name}"
         self._writer = writer
@@ -79,7 +82,9 @@ class LockRecord:
         self._locked: set[str] = set()  # by this process, which reports on them itself
         self._restored: set[str] = set()  # and perhaps still on record
         self._events: deque[object] = deque(maxlen=_EVENTS_KEPT)
+        self._unsettled = False
         self._turn = asyncio.Lock()
+        self._posting = asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
         self._faults = FaultLog("lock record")
         selector = f"metadata.name={self._name}"
@@ -113,16 +118,25 @@ class LockRecord:
         async with self._turn:
             if self._restored or self._strays():
                 await self._rewrite()
-            while self._events:
-                await self._api.write(
-                    "POST", f"/api/v1/namespaces/{self._namespace}/events", self._events[0]
-                )
-                self._events.popleft()
+        await self._post_events()
 
     async def close(self) -> None:
         if self._retrying:
             self._retrying.cancel()
             await asyncio.wait([self._retrying])
+
+    async def _post_events(self) -> None:
+        """Outside our turn, so that a slow Event never holds up a change to the record."""
+        path = f"/api/v1/namespaces/{self._namespace}/events"
+        async with self._posting:
+            while self._events:
+                event = self._events.popleft()
+                try:
+                    await self._api.write("POST", path, event)
+                except ApiError as error:
+                    if error.status != _FORBIDDEN:  # as by a quota, which asking again cannot mend
+                        self._events.appendleft(event)
+                    raise
 
     def _seen(self) -> None:
         if self._strays():
@@ -135,20 +149,20 @@ class LockRecord:
         return {uuid for uuid, by in locks.items() if by == self._writer} - self._locked
 
     def _settle_soon(self) -> None:
+        self._unsettled = True
         if self._retrying is None or self._retrying.done():
             self._retrying = asyncio.create_task(self._settle_for_as_long_as_it_takes())
 
     async def _settle_for_as_long_as_it_takes(self) -> None:
-        while True:
+        while self._unsettled:
+            self._unsettled = False
             try:
                 await self.settle()
+                self._faults.report(self._name, None)
             except ApiError as error:
+                self._unsettled = True
                 self._faults.report(self._name, str(error))
                 await self._clock.sleep(RETRY_SECONDS)
-                continue
-            self._faults.report(self._name, None)
-            if not self._restored:
-                return
 
     async def _rewrite(self, added: Sequence[str] = ()) -> None:
         restored = set(self._restored)
@@ -182,10 +196,12 @@ class LockRecord:
             metadata["resourceVersion"] = lease.metadata.resource_version
             await self._api.write("PATCH", self._path, {"metadata": metadata, "spec": spec})
             return
-        node = (await self._api.get(f"/api/v1/nodes/{self._node}", Object)).metadata
-        # So that it goes when the node does, and an autoscaled fleet leaves no litter.
-        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
-        metadata |= {"name": self._name, "labels": {_LABEL: "true"}, "ownerReferences": [owner]}
+        # Owned by the Node, so that an autoscaled fleet leaves no litter.
+        owners = [
+            {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": each.metadata.uid}
+            for each in self._nodes.objects.values()
+        ]
+        metadata |= {"name": self._name, "labels": {_LABEL: "true"}, "ownerReferences": owners}
         document = {"metadata": metadata, "spec": spec}
         await self._api.write("POST", leases_path(self._namespace), document)
 

@@ -93,6 +93,8 @@ class Mirror(Generic[T]):
             except ApiError as error:
                 if error.status != 404 or path == self._paths[-1]:
                     raise
+        if not listing.metadata.resource_version:
+            raise ApiError("the answer is not the JSON of a Kubernetes list")
         self._path = path
         self.objects = {_key(each): each for each in listing.items or ()}
         self._version = listing.metadata.resource_version

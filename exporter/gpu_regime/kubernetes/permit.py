@@ -22,6 +22,10 @@ RENEW_SECONDS = 2.0
 # A test ends this long after the last renewal, well before the slot can pass to another node.
 TRUSTED_SECONDS = 15.0
 CALL_SECONDS = 5.0
+# If we freeze, the slot must stay ours until the guard unlocks by itself. It holds a lock for at
+# most twice the baseline that came before, and is given 20 s to set it.
+_LOCK_PER_BASELINE = 2
+_LOCK_MARGIN_SECONDS = 25
 
 
 class LeasePermit:
@@ -40,6 +44,7 @@ class LeasePermit:
         self._slots = slots
         self._record = record
         self._objection = objection
+        self._acquired_at = 0.0
         self._renewed_at: float | None = None  # None once lost: a permit never comes back
         self._renewing: asyncio.Task[None] | None = None
 
@@ -53,7 +58,7 @@ class LeasePermit:
                 raise PermitError(f"the fleet is stopped: the ConfigMap {STOP_NAME} exists")
             if not await self._slots.take():
                 raise PermitError("other nodes hold every test slot")
-        self._renewed_at = asked_at
+        self._acquired_at = self._renewed_at = asked_at
         self._renewing = asyncio.create_task(self._keep_renewing())
 
     def held(self) -> bool:
@@ -73,7 +78,11 @@ class LeasePermit:
     async def record_lock(self, uuids: Sequence[str]) -> None:
         if not self.held():
             raise PermitError("this node holds no test slot")
+        baseline_seconds = self._clock.monotonic() - self._acquired_at
+        lock_seconds = round(_LOCK_PER_BASELINE * baseline_seconds) + _LOCK_MARGIN_SECONDS
         async with _call():
+            if not await self._slots.renew(lock_seconds):
+                raise PermitError("the test slot was taken away")
             await self._record.add(uuids)
 
     def record_unlock(self, uuids: Sequence[str]) -> None:

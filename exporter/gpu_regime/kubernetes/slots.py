@@ -3,12 +3,13 @@
 Times on these Leases are the API server's, so a node with a wrong clock cannot take a live slot.
 """
 
+import asyncio
 from datetime import UTC, datetime
 
 from gpu_regime.kubernetes.api import Api, ApiError
 from gpu_regime.kubernetes.objects import Lease, Listing
 
-# Longer than a frozen daemon's worker keeps a lock with the default phase of 20 s.
+# How long a slot outlives its last renewal, unless the holder asks for longer.
 SLOT_SECONDS = 60
 _LABEL = "gpu-regime/test-slot"
 _CONFLICT = 409
@@ -25,6 +26,7 @@ class Slots:
         self._names = [f"gpu-regime-test-slot-{number}" for number in range(count)]
         self._holder = holder
         self._name: str | None = None  # set before the write, which may land though it fails
+        self._turn = asyncio.Lock()
 
     async def take(self) -> bool:
         listing = await self._api.get(self._path, Listing[Lease], {"labelSelector": _LABEL})
@@ -42,12 +44,15 @@ class Slots:
         self._name = None
         return False
 
-    async def renew(self) -> bool:
+    async def renew(self, at_least_seconds: int = 0) -> bool:
         """False when the slot is no longer ours."""
-        lease = await self._ours()
-        if lease is not None:
-            await self._update(lease, {"renewTime": self._now()})
-        return lease is not None
+        async with self._turn:
+            lease = await self._ours()
+            if lease is None:
+                return False
+            seconds = max(at_least_seconds, lease.spec.lease_duration_seconds or SLOT_SECONDS)
+            await self._update(lease, {"renewTime": self._now(), "leaseDurationSeconds": seconds})
+            return True
 
     async def give_back(self) -> None:
         if lease := await self._ours():

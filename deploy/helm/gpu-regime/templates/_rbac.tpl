@@ -2,6 +2,7 @@
 {{- define "gpu-regime.rbac" -}}
 {{- $name := include "gpu-regime.componentName" . -}}
 {{- $metadata := include "gpu-regime.metadata" (dict "root" .root "name" $name) -}}
+{{- $clusterMetadata := omit (fromYaml $metadata) "namespace" | toYaml -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -34,15 +35,32 @@ rules:
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
+kind: ClusterRole
 metadata:
-  {{- $metadata | nindent 2 }}
+  {{- $clusterMetadata | nindent 2 }}
+# RBAC cannot narrow these to one node. Each pod asks only for its own node's objects.
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  {{- if include "gpu-regime.readsKubelet" . }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
+  {{- end }}
+{{- range $kind := list "Role" "ClusterRole" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- ternary $metadata $clusterMetadata (eq $kind "Role") | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: Role
+  kind: {{ $kind }}
   name: {{ $name }}
 subjects:
   - kind: ServiceAccount
     name: {{ $name }}
-    namespace: {{ .root.Release.Namespace | quote }}
+    namespace: {{ $.root.Release.Namespace | quote }}
+{{- end }}
 {{- end -}}
