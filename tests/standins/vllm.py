@@ -55,7 +55,7 @@ def stalled(batch=8):
     return Traffic(batch, frozen=True)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
     prompt: int
     cached: int
@@ -63,6 +63,20 @@ class _Request:
     computed: int = 0
     generated: int = 0
     last_token_at: float = 0.0
+    began_at: float | None = None
+    first_token_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did, for stand-ins of other engines that keep their own counters."""
+
+    seconds: float
+    prompt_tokens: int
+    prefilling: int
+    gaps: list  # the time since its token before, for each request that decoded
+    first_tokens: list  # requests
+    finished: list
 
 
 class Scheduler:
@@ -71,6 +85,7 @@ class Scheduler:
         self.totals = Counter()
         self.seconds = Counter()  # the truth: time in decode, prefill and idle
         self.phase = "idle"
+        self.on_step = lambda step: None
         self._requests = []
         self._arrivals = deque()
         self._step = None  # its end, and the prompt tokens that it computes for each request
@@ -88,9 +103,18 @@ class Scheduler:
         self._step = None
         self._gauges = (traffic.batch if traffic.frozen else len(self._requests), self._gauges[1])
 
+    @property
+    def running(self):
+        return len(self._requests)
+
+    @property
+    def held_tokens(self):
+        return sum(each.computed + each.generated for each in self._requests)
+
     def submit(self, prompt_tokens, output_tokens=1):
         """One request beside the regular traffic."""
         self._requests.append(_Request(prompt_tokens, 0, output_tokens))
+        self.totals["queries"] += prompt_tokens
 
     def advance(self, until):
         while self.now < until:
@@ -154,6 +178,8 @@ class Scheduler:
         budget = traffic.chunk_tokens
         chunks = []
         for request in self._requests:
+            if request.began_at is None:
+                request.began_at = self.now
             chunks.append(min(budget, request.prompt - request.computed))
             budget -= chunks[-1]
         if chunks:
@@ -162,25 +188,31 @@ class Scheduler:
 
     def _end_step(self, chunks):
         self._step = None
-        generated_before = self.totals["generated"]
+        traffic, totals = self.traffic, self.totals
+        gaps, first_tokens = [], []
         for request, chunk in zip(self._requests, chunks, strict=False):
             request.computed += chunk
             if request.computed < request.prompt:
                 continue
-            tokens = self.traffic.tokens_per_step if request.generated else 1
             if request.generated:
-                self.totals["gaps"] += 1
-                self.totals["gap_seconds"] += self.now - request.last_token_at
+                gaps.append(self.now - request.last_token_at)
             else:  # only now does vLLM count the prompt
-                self.totals.update(prompt=request.prompt, computed=request.prompt - request.cached)
-            request.generated += tokens
+                totals.update(prompt=request.prompt, computed=request.prompt - request.cached)
+                request.first_token_at = self.now
+                first_tokens.append(request)
+            request.generated += traffic.tokens_per_step if request.generated else 1
             request.last_token_at = self.now
-            self.totals["generated"] += tokens
+        totals["gaps"] += len(gaps)
+        totals["gap_seconds"] += sum(gaps)
+        totals["generated"] += len(gaps) * traffic.tokens_per_step + len(first_tokens)
         # A step that gave no token moves the gauges, and no counter.
-        self.totals["steps"] += self.totals["generated"] > generated_before
-        self._finish([each for each in self._requests if each.generated >= each.wanted])
-        held = sum(each.computed + each.generated for each in self._requests)
-        self._gauges = (len(self._requests), held / (_BLOCKS * _BLOCK_TOKENS))
+        totals["steps"] += bool(gaps or first_tokens)
+        finished = [each for each in self._requests if each.generated >= each.wanted]
+        self._finish(finished)
+        self._gauges = (self.running, self.held_tokens / (_BLOCKS * _BLOCK_TOKENS))
+        seconds = traffic.step_seconds + sum(chunks) / traffic.prompt_tokens_per_second
+        prefilling = len(chunks) - chunks.count(0)
+        self.on_step(Step(seconds, sum(chunks), prefilling, gaps, first_tokens, finished))
 
     def _finish(self, requests):
         for request in requests:

@@ -1,7 +1,7 @@
 """Engines report a prompt after the time that it took. This puts it back where it belongs."""
 
 import math
-from collections.abc import Reversible
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -19,30 +19,28 @@ class Prompts:
     """What is known of one scheduler's prompts that have begun and are not reported yet."""
 
     def __init__(self) -> None:
-        self._under_way: bool | None = None  # None when there may be one
+        self.suspected = False  # the latest span may be part of one, and so may those before it
+        self._under_way: bool | None = None  # None when the counts of requests cannot tell
         self._missed_tokens = math.inf  # at most this many of their tokens missed the cache
 
-    def without_cache_hits(self, moved: Moved, after: RankReading) -> Moved:
+    def without_cache_hits(self, moved: Moved) -> Moved:
         if moved.admitted_tokens is None or moved.prompt_tokens is None:
             return moved
         self._missed_tokens += moved.admitted_tokens
         computed = min(moved.prompt_tokens, self._missed_tokens)
         self._missed_tokens -= computed
-        all_decode = (moved.gaps or 0) >= ((after.running or 0) - 0.5) * (moved.steps or 1)
-        if not after.waiting and all_decode and not moved.admitted_tokens:
-            self._missed_tokens = 0.0  # what is left was aborted, or looked up more than once
         return replace(moved, prompt_tokens=computed)
 
-    def note_quiet(self, before: RankReading, after: RankReading) -> None:
-        if not in_flight(after):
-            self._under_way, self._missed_tokens = False, 0.0
+    def note_quiet(self, before: RankReading, after: RankReading, moved: Moved) -> None:
+        if not (in_flight(after) or moved.admitted_tokens):
+            self.suspected, self._under_way, self._missed_tokens = False, False, 0.0
         elif (after.running or 0) > (before.running or 0):
             self._under_way = True
 
     def note_work(
         self,
         span: Span,
-        earlier: Reversible[Span],
+        earlier: Sequence[Span],
         before: RankReading,
         after: RankReading,
         moved: Moved,
@@ -50,37 +48,44 @@ class Prompts:
     ) -> None:
         if moved.prompt_tokens or moved.prefill_seconds:
             _charge(span, earlier, moved, usual_step_seconds)
-            self._under_way = False
-        elif after.habits.prompts is Moves.AT_FIRST_TOKEN:
-            self._suspect(span, before, after, moved, usual_step_seconds)
-
-    def _suspect(
-        self, span: Span, before: RankReading, after: RankReading, moved: Moved, usual: float | None
-    ) -> None:
-        """A long prompt's chunks look like slow decode until it ends."""
-        slow = usual is not None and span.seconds > _SLOW_STEP_FACTOR * usual * span.steps
-        was_running, running = before.running or 0, after.running or 0
-        if after.habits.token_gaps is Moves.EACH_STEP and moved.gaps is not None:
-            silent_request = span.batch <= running - 0.5 and running >= was_running
-            span.may_hide_prompt = span.judged and silent_request and (slow or usual is None)
+            if after.habits.gauges is Moves.AT_REQUEST_END and earlier and not span.mostly_decode:
+                # It may have begun just after the page last moved, and no step count can tell.
+                earlier[-1].whole = False
+        if after.habits.prompts is not Moves.AT_FIRST_TOKEN:
             return
-        if running > was_running:
+        # Until it ends, a long prompt's chunks look like slow decode.
+        usual = usual_step_seconds
+        slow = usual is not None and span.seconds > _SLOW_STEP_FACTOR * usual * span.steps
+        if after.habits.token_gaps is Moves.EACH_STEP and moved.gaps is not None:
+            silent_request = span.batch <= max(before.running or 0, after.running or 0) - 0.5
+            self.suspected = silent_request and (slow or usual is None)
+            if not (silent_request or slow or after.waiting):
+                # Anything older was aborted, or looked up more than once.
+                self._missed_tokens = min(self._missed_tokens, moved.admitted_tokens or 0.0)
+        else:
+            self._count_requests(before.running or 0, after.running or 0, moved)
+            self.suspected = slow or self._under_way is not False
+            if self._under_way:
+                span.prefill_seconds = span.busy_seconds
+        span.may_hide_prompt = self.suspected or slow
+
+    def _count_requests(self, was_running: float, running: float, moved: Moved) -> None:
+        if moved.prompt_tokens or moved.prefill_seconds:
+            self._under_way = False
+        elif running > was_running:
             self._under_way = True
         elif running < was_running and self._under_way:
             self._under_way = None  # its client may have given up
         elif running == was_running and moved.gaps and not self._under_way:
             self._under_way = None  # one request ended, and another took its place
-        if self._under_way:
-            span.prefill_seconds = span.busy_seconds
-        span.may_hide_prompt = span.judged and (slow or self._under_way is None)
 
 
-def _charge(latest: Span, earlier: Reversible[Span], moved: Moved, usual: float | None) -> None:
+def _charge(latest: Span, earlier: Sequence[Span], moved: Moved, usual: float | None) -> None:
     """Going back, the prompt takes the time that steps at their usual pace do not explain."""
     if moved.prefill_seconds is not None:
         owed = moved.prefill_seconds - (_spare_seconds(latest, usual) if usual else 0.0)
     elif latest.mostly_decode:
-        owed = 0.0
+        return
     elif usual is None:
         owed = math.inf
     else:
@@ -91,8 +96,6 @@ def _charge(latest: Span, earlier: Reversible[Span], moved: Moved, usual: float 
             break
         span.prefill_seconds = max(span.prefill_seconds, min(spare, owed))
         owed -= spare
-    for span in reversed(earlier):
-        span.may_hide_prompt = False
 
 
 def _spare_seconds(span: Span, usual_step_seconds: float | None) -> float:

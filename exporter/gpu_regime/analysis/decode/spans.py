@@ -223,7 +223,8 @@ def _busy_seconds(
     ends = in_flight(before) + in_flight(after)
     if span.whole or (ends == 2 and _never_empty(before, after, moved)):
         return span.seconds
-    if step_seconds is None:
+    if step_seconds is None or after.habits.gauges is Moves.AT_REQUEST_END:
+        ends = max(ends, 1)  # with nothing to time the work by, half of the span is least wrong
         return min(span.seconds, max(span.seconds * ends / 2, moved.prefill_seconds or 0.0))
     prefill = moved.prefill_seconds
     if prefill is None:

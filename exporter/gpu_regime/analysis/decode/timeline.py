@@ -1,5 +1,6 @@
 """One scheduler's recent past, as spans that are settled once no late report can change them."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ _LONGEST_HOLD_SECONDS = 60.0
 # A step that takes longer than this is not decode, however patient `decode.stall_after` is.
 _LONGEST_STEP_SECONDS = 30.0
 LONGEST_WAIT_SECONDS = _LONGEST_STEP_SECONDS + _LONGEST_HOLD_SECONDS + _SETTLE_SECONDS
+# One odd span must not become the pace by which the next are found slow.
+_USUAL_STEP_GROWTH = 1.25
 # SGLang 0.5 shows its last batch as running for 30 s after it has gone idle.
 _STALE_GAUGE_SECONDS = 35.0
 
@@ -69,7 +72,7 @@ class Timeline:
         self.in_flight = False
         moved = moved_between(last.reading, reading) if last else None
         if last is None or moved is None:
-            self._prompts = Prompts()
+            self._lose_track()
             self._quiet_seconds, self._usual_step_seconds, self._finished = 0.0, None, None
             return
         self.steps_total += moved.steps or steps_and_batch(last.reading, reading, moved)[0]
@@ -86,29 +89,31 @@ class Timeline:
         elif self._finished is not None:
             self._finished += moved.finished or 0.0
         if anchor is None or not watched:
-            self._prompts = Prompts()
+            self._lose_track()
         elif moved.worked:
             self._add_work(Span(anchor.at, at), anchor.reading, reading, moved, ridge)
         else:
-            self._prompts.without_cache_hits(moved, reading)
+            self._prompts.note_quiet(last.reading, reading, self._prompts.without_cache_hits(moved))
             self._add_quiet(anchor, last.at, self._last, filling, limits)
 
     def settle(self, now: float, limits: Limits) -> float:
         """Settle what can be, and return the time before which nothing will change any more."""
         if self._last and now - self._last.at > limits.longest_gap_seconds:
             self._anchor, self.in_flight = None, False
-        late = self._last is not None and self._last.reading.habits.prompts is not Moves.EACH_STEP
-        while self._pending:
-            span = self._pending[0]
-            wait = _LONGEST_HOLD_SECONDS if span.may_hide_prompt else _SETTLE_SECONDS
-            if late and now - span.end < wait:
-                break
-            if span.judged:
-                self._usual_step_seconds = span.decode_seconds / span.steps
-            self._settled.append(self._pending.popleft())
         horizon = now - LONGEST_WAIT_SECONDS - limits.longest_gap_seconds
         while self._settled and self._settled[0].end < horizon:
             self._settled.popleft()
+        late = self._last is not None and self._last.reading.habits.prompts is not Moves.EACH_STEP
+        while self._pending:
+            span = self._pending[0]
+            held = span.may_hide_prompt and span.judged and self._prompts.suspected
+            wait = _LONGEST_HOLD_SECONDS if held else _SETTLE_SECONDS
+            if late and now - span.end < wait:
+                break
+            if span.judged:
+                slowest = _USUAL_STEP_GROWTH * (self._usual_step_seconds or math.inf)
+                self._usual_step_seconds = min(span.decode_seconds / span.steps, slowest)
+            self._settled.append(self._pending.popleft())
         if self._pending:
             return self._pending[0].start
         return self._anchor.at if self._anchor else now
@@ -122,11 +127,17 @@ class Timeline:
             spans.append(span)
         return spans
 
+    def _lose_track(self) -> None:
+        """The report that would have cleared or convicted the suspect spans will never come."""
+        for span in self._pending:
+            span.whole &= not (span.may_hide_prompt and self._prompts.suspected)
+        self._prompts = Prompts()
+
     def _add_work(
         self, span: Span, before: RankReading, after: RankReading, moved: Moved, ridge: float | None
     ) -> None:
         usual = self._usual_step_seconds
-        moved = self._prompts.without_cache_hits(moved, after)
+        moved = self._prompts.without_cache_hits(moved)
         measure(span, before, after, moved, ridge=ridge, usual_step_seconds=usual)
         throughout = span.busy_seconds == span.seconds
         self.in_flight = throughout and in_flight(before) and in_flight(after)
@@ -140,6 +151,8 @@ class Timeline:
         span = Span(anchor.at, scrape.at)
         if self._gauges_are_stale(scrape.reading):
             self._anchor = _Scrape(scrape.at, replace(scrape.reading, running=0.0, waiting=0.0))
+            if scrape.reading.habits.gauges is Moves.AT_REQUEST_END:
+                return  # a lone request would not show, so this is not known to be idle either
         elif in_flight(anchor.reading) and in_flight(scrape.reading):
             self.in_flight = True
             patience = min(limits.stall_after_seconds, _LONGEST_STEP_SECONDS)
@@ -153,7 +166,6 @@ class Timeline:
             self._anchor = _Scrape(scrape.at, replace(scrape.reading, running=0.0, waiting=waiting))
         elif in_flight(anchor.reading) or in_flight(scrape.reading):
             span.busy_seconds = last_at - anchor.at + (scrape.at - last_at) / 2
-        self._prompts.note_quiet(anchor.reading, scrape.reading)
         self._pending.append(span)
 
     def _gauges_are_stale(self, reading: RankReading) -> bool:
