@@ -38,7 +38,7 @@ def best_evidence(
         return _evidence(Source.GPM, gpm, gpm.dram, sample)
     estimate = estimated_dram_ratio(sample)
     # DCGM's values are means over a refresh period, 30 s by default, and may be as old again.
-    if dcgm is not None and _disagree(dcgm.graphics, sample.gpu_busy_ratio):
+    if dcgm is not None and _is_of_another_time(dcgm, sample.gpu_busy_ratio):
         dcgm = None
     if dcgm is not None and dcgm.dram is not None:
         # An estimate of 0 contradicts nothing: GB10 reports it whatever runs.
@@ -65,6 +65,17 @@ def is_working(evidence: Evidence) -> bool | None:
     if evidence.dram_ratio is None and evidence.compute_ratio is None:
         return None
     return max(evidence.dram_ratio or 0.0, evidence.compute_ratio or 0.0) >= WORKING_BUSY_RATIO
+
+
+def _is_of_another_time(dcgm: Counters, busy_now: float | None) -> bool:
+    """A mean over requests and the pauses between them would make both look latency-bound."""
+    if busy_now is None:
+        return False
+    if busy_now < WORKING_BUSY_RATIO:
+        return max(dcgm.graphics or 0.0, dcgm.sm_active or 0.0) >= WORKING_BUSY_RATIO
+    if dcgm.graphics is None:
+        return False
+    return dcgm.graphics < WORKING_BUSY_RATIO or _disagree(dcgm.graphics, busy_now)
 
 
 def _disagree(mean: float | None, now: float | None) -> bool:

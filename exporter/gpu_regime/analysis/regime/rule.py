@@ -24,10 +24,12 @@ POWER_PER_DRAM_RATIO = 0.8
 POWER_TELLS_UNDER_DRAM_RATIO = 0.50
 # A T4 draws 32 W of its 70 W with nothing running, so a share of the limit is not enough.
 LEAST_ARITHMETIC_WATTS = 45.0
-# With no limit known: launch-bound work on a 700 W H100 stays near 210 W.
-SURELY_ARITHMETIC_WATTS = 250.0
-# Last of all, a GPU that is always busy and streams operands is likelier in GEMMs (6-37% DRAM)
-# than in tiny kernels (mostly 0-2%). A modest draw raises the bar to above all tiny kernels (14%).
+# With no limit known, only a draw that would be high for a large GPU says anything. This one asks
+# for 270 W or more, where launch-bound work on an H100 stays near 210 W.
+LARGE_LIMIT_WATTS = 600.0
+# Last of all, with no pipe measured, a GPU that is always busy and streams operands is likelier in
+# GEMMs (6-37% DRAM) than in tiny kernels (mostly 0-2%). A modest draw raises the bar to above all
+# tiny kernels (14%).
 ALWAYS_BUSY_RATIO = 0.90
 OPERAND_DRAM_RATIO = 0.04
 OPERAND_DRAM_RATIO_AT_MODEST_POWER = 0.15
@@ -90,14 +92,12 @@ def _looks_like_arithmetic(evidence: Evidence, dram: float, slack: float) -> boo
     busy, watts = evidence.busy_ratio, evidence.power_watts
     if busy is None or busy < ARITHMETIC_BUSY_RATIO - slack:
         return False
+    needed = ARITHMETIC_POWER_RATIO + POWER_PER_DRAM_RATIO * dram - slack
     if evidence.power_ratio is not None:
-        needed = ARITHMETIC_POWER_RATIO + POWER_PER_DRAM_RATIO * dram
-        return evidence.power_ratio >= needed - slack and (
-            watts is None or watts >= LEAST_ARITHMETIC_WATTS
-        )
-    if dram >= LOW_RATIO + slack:
-        return False
-    if watts is not None and watts >= SURELY_ARITHMETIC_WATTS * (1 - slack):
+        return evidence.power_ratio >= needed and (watts is None or watts >= LEAST_ARITHMETIC_WATTS)
+    if watts is not None and watts >= needed * LARGE_LIMIT_WATTS:
         return True
+    if evidence.compute_ratio is not None or dram >= LOW_RATIO + slack:
+        return False
     operands = OPERAND_DRAM_RATIO if watts is None else OPERAND_DRAM_RATIO_AT_MODEST_POWER
     return busy >= ALWAYS_BUSY_RATIO - slack and dram >= operands - slack / 2

@@ -1,5 +1,6 @@
 """Reads the GPU logs that people already have, in one pass and in constant memory."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -17,6 +18,8 @@ MOST_LINES_BEFORE_HEADER = 500
 SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
 LONGEST_SAMPLE_INTERVAL_SECONDS = 3600.0
 
+_MOST_TITLE_LINES = 5
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _WANTED = "utilization.gpu and utilization.memory, or DCGM's counters such as dram_active"
 
 
@@ -39,7 +42,9 @@ def open_log(
         raise reading.error(
             None, f"--sample-interval is {sample_interval_seconds:g} and must be from 0.001 to 3600"
         )
-    interval, rows = pace(_rows(enumerate(lines, 1), reading), sample_interval_seconds, reading)
+    interval, rows = pace(
+        _rows(enumerate(map(_plain, lines), 1), reading), sample_interval_seconds, reading
+    )
     return Log(tick_seconds(interval), observations(rows, interval, reading), reading.notes)
 
 
@@ -49,12 +54,19 @@ def parse_log(
     return open_log(name, lines, sample_interval_seconds=sample_interval_seconds).observations
 
 
+def _plain(line: str) -> str:
+    """Without the colours that a captured terminal or a CI job's log adds."""
+    return _ESCAPE.sub("", line) if "\x1b" in line else line
+
+
 def _rows(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[Row]:
     first = nearest = None
     for number, text in islice(lines, MOST_LINES_BEFORE_HEADER):
         if is_scrape(text):
             return read_scrapes(chain([(number, text)], lines), reading)
         if read_header(text):
+            if number > _MOST_TITLE_LINES + 1:
+                reading.note("title", f"the {number - 1} lines above the header were left out")
             return read_table((number, text), lines, reading)
         if text.strip():
             first = first or (number, text)

@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
@@ -21,10 +23,13 @@ _ABSENT = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "null", "none", "err!", "error"}
     | {"not supported", "not available", "unknown error", "gpu is lost", "gpu requires reset"}
     | {"insufficient permissions", "no data", "not found", "deprecated", "unknown", "undefined"}
+    | {"#div/0!", "#value!", "#num!", "#ref!", "#null!"}
 )
 _FLAGS = {"active": 1.0, "true": 1.0, "yes": 1.0, "not active": 0.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"([-+]?[0-9.,][0-9.,' ]*(?:e[-+]?[0-9]+)?) ?(\D{0,12})")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,.][0-9]{3})+")
+# The fast way, for what nvidia-smi writes in every cell.
+_SMI_UNITS = {"%": "%", "W": "w"}
 _PERCENT_UNITS = frozenset({"%", "pct", "percent", "perc", "gpm:%", "0-100"})
 _RATIO_UNITS = frozenset({"ratio", "frac", "fraction", "0-1"})
 _CLOCK_UNITS = {"": 1.0, "mhz": 1.0, "ghz": 1e3, "hz": 1e-6}
@@ -62,7 +67,16 @@ def is_absent(cell: str) -> bool:
 
 def number(cell: str, *, grouped: bool = False) -> tuple[float, str] | None:
     """A cell's number and unit, or None if it is absent. With `grouped`, 1,410 is not 1.41."""
-    text = " ".join(cell.split()).strip("'\"").casefold().replace("\u2212", "-")
+    digits, _, unit = cell.strip().rpartition(" ")
+    if (
+        unit in _SMI_UNITS
+        and not grouped
+        and len(digits) < 20
+        and digits.replace(".", "", 1).isdecimal()
+    ):
+        return float(digits), _SMI_UNITS[unit]
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    text = text.strip("'\"").casefold().replace("\u2212", "-")
     if is_absent(text):
         return None
     match = _NUMBER.fullmatch(text) if len(text) < 100 else None
@@ -127,16 +141,20 @@ class FigureParser:
         if self._field not in SHARES:
             return []
         values = []
-        for cell in set(cells):
+        for cell, count in Counter(cells).items():
             try:
                 found = number(cell)
             except CellError:
                 continue  # reported with its line when the row's turn comes
             if found and not found[1]:
-                values.append(found[0])
+                values += [found[0]] * min(count, 2)
         if self._stated_full == 100 and 0 < max(values, default=0) < 1:
             title = quoted(self._column.title)
             self._reading.note(title, f"{title} read as percent, though its first rows are under 1")
+        # One stray value must not turn a column of ratios into percent: it is refused instead.
+        large = [value for value in values if _MOST_RATIO < value <= 100]
+        if len(large) == 1 and sum(0 < value < 1 for value in values) > 1:
+            values.remove(large[0])
         return [] if self._stated_full else values
 
     def _number(self, cell: str, *, grouped: bool = False) -> tuple[float, str] | None:

@@ -8,7 +8,15 @@ from gpu_regime.formats.logs.cells import CellError, FigureParser, Memo, Scale, 
 from gpu_regime.formats.logs.columns import Column, Role, is_from_dmon
 from gpu_regime.formats.logs.entities import INSTANCES_PER_GPU, entity_of
 from gpu_regime.formats.logs.header import Header
-from gpu_regime.formats.logs.rows import COUNTERS, Entity, Field, Reading, Row, quoted
+from gpu_regime.formats.logs.rows import (
+    COUNTERS,
+    MOST_GPUS_A_NODE,
+    Entity,
+    Field,
+    Reading,
+    Row,
+    quoted,
+)
 from gpu_regime.formats.logs.timestamps import TimeParser
 
 _IDENTITY = (Role.ENTITY, Role.INDEX, Role.UUID, Role.BUS, Role.HOST, Role.NAME, Role.INSTANCE)
@@ -22,6 +30,8 @@ _LEAST_RESTING_ROWS = 3
 class Layout:
     def __init__(self, header: Header, first_rows: list[list[str]], reading: Reading) -> None:
         columns = header.columns
+        if {"pid", "sm"} <= {column.title.casefold() for column in columns}:
+            raise CellError("nvidia-smi pmon logs processes, not GPUs; use nvidia-smi dmon")
         self.width = len(columns)
         self._from_gpm = is_from_dmon(columns)
         self._parent: Entity | None = None
@@ -159,7 +169,7 @@ def _is_weak(column: Column) -> bool:
 
 def _counts_rows(cells: list[str]) -> bool:
     """No node has this many GPUs, each logged once."""
-    return len(cells) > 16 * INSTANCES_PER_GPU and len(set(cells)) == len(cells)
+    return len(cells) > MOST_GPUS_A_NODE and len(set(cells)) == len(cells)
 
 
 def _time_places(header: Header) -> list[int]:

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, pairwise
 from statistics import median_low
 
-from gpu_regime.formats.logs.rows import LOOKAHEAD_ROWS, Entity, Reading, Row
+from gpu_regime.formats.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, Entity, Reading, Row
 
 # What `nvidia-smi dmon` and `dcgmi dmon` do unless told otherwise.
 DEFAULT_INTERVAL_SECONDS = 1.0
 # One run of nvidia-smi stamps its GPUs a few milliseconds apart, and runs are far further apart.
 _BURST_SHARE = 0.25
-_MOST_UNNAMED_GPUS = 16
 
 
 def pace(
@@ -68,7 +67,7 @@ def _burst_size(rows: list[Row]) -> int:
     if not steps:
         return 1
     # Even among 16 GPUs, one step in 16 is from one round to the next.
-    long_step = sorted(steps)[-1 - len(steps) // (2 * _MOST_UNNAMED_GPUS)]
+    long_step = sorted(steps)[-1 - len(steps) // (2 * MOST_GPUS_A_NODE)]
     runs = groupby(steps, key=lambda step: abs(step) < long_step * _BURST_SHARE)
     sizes = [len(list(run)) + 1 for close, run in runs if close][:-1]
     regular = (
@@ -76,7 +75,7 @@ def _burst_size(rows: list[Row]) -> int:
         and len(sizes) > 1
         and (len(sizes) + 1) * sizes[0] >= len(steps) - sizes[0]
     )
-    return sizes[0] if regular and sizes[0] <= _MOST_UNNAMED_GPUS else 1
+    return sizes[0] if regular and sizes[0] <= MOST_GPUS_A_NODE else 1
 
 
 def _numbered(rows: Iterable[Row], size: int, start: int) -> Iterator[Row]:

@@ -7,6 +7,8 @@ from gpu_regime.records.errors import InputError
 
 # A log of a whole cluster should be split by node first.
 MOST_GPUS = 1024
+# As in a DGX-2. Used only to make sense of logs that do not plainly name their GPUs.
+MOST_GPUS_A_NODE = 16
 # Units, the sampling interval and the order of rows are settled on this many rows.
 LOOKAHEAD_ROWS = 2000
 

@@ -10,7 +10,7 @@ from gpu_regime.formats.logs.entities import entity_of
 from gpu_regime.formats.logs.rows import MOST_GPUS, SHARES, Entity, Field, Reading, Row
 
 _SERIES = re.compile(
-    r'\s*(DCGM_FI_\w+)\{((?:[^"}]++|"(?:[^"\\]|\\.)*+")*+)\}\s+(\S+)\s*(\d{1,16})?\s*',
+    r'\s*(DCGM_FI_\w+)\{((?:[^"}]++|"(?:[^"\\]|\\.)*+")*+)\}\s++(\S++)\s*+(\d{1,16}+)?\s*+',
     re.IGNORECASE,
 )
 _LABEL = re.compile(r'\b(\w++)\s*+=\s*+"((?:[^"\\]|\\.)*+)"')

@@ -9,10 +9,13 @@ from gpu_regime.formats.logs.header import Header, is_unit_row, read_header, wit
 from gpu_regime.formats.logs.layout import Layout
 from gpu_regime.formats.logs.rows import LOOKAHEAD_ROWS, Reading, Row, quoted
 
-# What the tools themselves, or the shell, write between rows.
+# Joined logs may have different columns, and each change costs a fresh look ahead.
+MOST_HEADERS = 100
+
+# What the tools themselves, the shell or a spreadsheet write between rows.
 _MESSAGE = re.compile(
     r"\s*(?:unable to |failed to |no devices |nvidia-smi has failed|error\b|warning\b|"
-    r"dmon was stopped|nohup:|terminated|killed|\^C)",
+    r"dmon was stopped|nohup:|terminated|killed|\^C|script done|(?:total|average|mean)\b)",
     re.IGNORECASE,
 )
 _FILLER = ' \t\r\n,;|"-=+:\x00\x1a\ufeff\xa0'
@@ -24,14 +27,18 @@ _Line = tuple[int, str]
 
 def read_table(first: _Line, lines: Iterator[_Line], reading: Reading) -> Iterator[Row]:
     """The rows under the header `first`, and under each different header after it."""
-    head: _Line | None = first
+    head = first
     ahead: Iterator[_Line] = iter(())
-    while head is not None:
+    for _ in range(MOST_HEADERS):
         # What the section before read ahead comes first, without nesting iterators ever deeper.
         buffered = list(ahead)
         buffered += _take(lines, LOOKAHEAD_ROWS - len(buffered))
         ahead = iter(buffered)
-        head = yield from _Section(head, buffered, reading).rows(chain(ahead, lines))
+        following = yield from _Section(head, buffered, reading).rows(chain(ahead, lines))
+        if following is None:
+            return
+        head = following
+    raise reading.error(head[0], f"the columns change over {MOST_HEADERS} times")
 
 
 def _take(lines: Iterator[_Line], count: int) -> Iterator[_Line]:
@@ -55,17 +62,22 @@ class _Section:
             header = with_units(header, below)
             self._not_rows.add(below)
         self._header = header
-        first_rows = []
-        for _, text in ahead:
-            if text in self._not_rows or text.lstrip().startswith("#"):
-                continue
-            cells = header.split(text)
-            if len(cells) == len(header.columns) and text.strip(_FILLER):
-                first_rows.append(cells)
         try:
-            self._layout = Layout(self._header, first_rows, reading)
+            self._layout = Layout(header, list(self._first_rows(ahead)), reading)
         except CellError as error:
             raise reading.error(head[0], str(error)) from None
+
+    def _first_rows(self, ahead: list[_Line]) -> Iterator[list[str]]:
+        for _, text in ahead:
+            if text in self._not_rows or _MESSAGE.match(text):
+                continue
+            cells = self._header.split(text)
+            if "#" in text or not any(cell.lstrip()[:1].isdigit() for cell in cells):
+                other = read_header(text)
+                if other and _titles(other) != self._titles:
+                    return
+            elif len(cells) == len(self._header.columns):
+                yield cells
 
     def rows(self, lines: Iterator[_Line]) -> Generator[Row, None, _Line | None]:
         """Ends with the line of a different header, if there is one."""

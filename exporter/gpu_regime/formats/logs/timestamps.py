@@ -40,16 +40,25 @@ class TimeParser:
         self._serial = self._factor is None and _are_serial_days(first_cells)
         self._text: str | None = None
         self._seconds = 0.0
+        self._whole = ("", 0.0)
         self._date_text = ""
         self._readings: dict[str, int] = {}  # of the latest date, by the order of its parts
         self._day = 0
         self._wrapped = 0.0
 
     def parse(self, text: str) -> float:
-        if text != self._text:
-            self._seconds = self._parse(text)
-            self._text = text
-        return self._seconds
+        if text == self._text:
+            return self._seconds
+        # The rows of one round mostly differ in the fraction of a second alone.
+        whole, _, digits = text.rpartition(".")
+        if whole[-3:-2] == whole[-6:-5] == ":" and len(digits) < 10 and digits.isdecimal():
+            if whole != self._whole[0]:
+                self._whole = (whole, self._parse(whole))
+            seconds = self._whole[1] + float(f".{digits}")
+        else:
+            seconds = self._parse(text)
+        self._text, self._seconds = text, seconds
+        return seconds
 
     def _parse(self, cell: str) -> float:
         text = cell.strip().casefold()
@@ -74,7 +83,8 @@ class TimeParser:
 
     def _from_number(self, cell: str) -> float:
         try:
-            value, unit = number(cell) or (None, "")
+            plain = cell.replace(".", "", 1).isdecimal()
+            value, unit = (float(cell), "") if plain else number(cell) or (None, "")
         except CellError:
             raise _not_a_time(cell) from None
         if value is None or (unit and unit not in _UNIT_SECONDS):
@@ -124,6 +134,8 @@ def _time_of_day(match: re.Match[str], cell: str) -> tuple[float, float]:
 def _readings(text: str) -> dict[str, int]:
     """Each day since 1970 that the text could mean."""
     parts = re.findall(r"[0-9]+", text)
+    if len(parts) == 1 and _SERIAL_DAYS[0] < int(parts[0]) < _SERIAL_DAYS[1]:
+        return {"serial": int(parts[0]) - _SERIAL_UNIX_DAY}
     if len(parts) == 1 and len(parts[0]) == 8:
         parts = [parts[0][:4], parts[0][4:6], parts[0][6:]]
     named = [index + 1 for index, month in enumerate(_MONTHS) if month in text]
