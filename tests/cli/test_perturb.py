@@ -12,10 +12,11 @@ from click.testing import CliRunner
 from gpu_regime.cli import main, restore_clocks
 from gpu_regime.perturbation import journal
 from gpu_regime.perturbation.journal import JOURNAL
+from gpu_regime.perturbation.state_dir import StateDir
 from tests.standins import nvml
 from tests.support.components import GPU_REGIME
 from tests.support.daemon import Daemon
-from tests.support.locked_driver import LOW, busy_driver, guards, kill, wait_locked, wait_unlocked
+from tests.support.locked_driver import LOW, busy_driver, wait_locked
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def ended(process):
     return process.returncode, out, err
 
 
-def leave_locked(tmp_path, gpu):
+def leave_locked(tmp_path, gpu, deadline=0):
     gpu.lock = LOW
     entry = {"version": 1, "boot_id": journal.boot_id(), "uuids": [gpu.uuid], "restore_mhz": None}
-    entry |= {"written_at": 0, "deadline_monotonic": 0, "low_mhz": LOW[0]}
+    entry |= {"written_at": 0, "deadline_monotonic": deadline, "low_mhz": LOW[0]}
     (tmp_path / "state").mkdir()
     (tmp_path / "state" / JOURNAL).write_text(json.dumps(entry))
 
@@ -76,49 +77,37 @@ def test_perturb_beside_a_daemon_which_shows_the_lock_and_the_result(tmp_path, d
 
 
 def test_perturb_times_a_command_and_keeps_its_output_apart(driver, run):
-    status, out, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", "echo hi; sleep 1.5"))
+    status, out, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", "echo hi; sleep 1.2"))
     assert status == 0, err
     assert err.splitlines().count("hi") == 3
     assert out.startswith("GPU 0: ")
     assert (driver.calls(nvml.LOCK), driver.gpus[0].lock) == (1, None)
 
 
-def test_a_command_that_fails_under_the_lock_unlocks(tmp_path, driver, run):
-    script = f"test -e {tmp_path}/state/{JOURNAL} && exit 3; sleep 1.5"
-    status, _, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", script))
-    assert (status, driver.gpus[0].lock) == (1, None)
-    assert "aborted (command_failed): sh ended with status 3" in err
-
-
-def test_ctrl_c_unlocks(tmp_path, driver, run):
-    process = run("perturb", "--gpu", "0")
+def test_ctrl_c_unlocks_and_ends_the_command(tmp_path, driver, run):
+    script = f"test -e {tmp_path}/state/{JOURNAL} && exec sleep 600; sleep 1.2"
+    process = run("perturb", "--gpu", "0", "--", "sh", "-c", script)
     wait_locked(driver.gpus[0])
     process.send_signal(signal.SIGINT)
-    status, _, err = ended(process)
+    status, _, err = ended(process)  # which waits for all that hold its standard error
     assert (status, driver.gpus[0].lock) == (1, None)
     assert "aborted (shutdown)" in err
     assert not (tmp_path / "state" / JOURNAL).exists()
 
 
-def test_a_running_daemon_restores_what_a_killed_perturb_left(tmp_path, driver, run):
-    with Daemon(tmp_path, config={"interval": "200ms"}):
-        process = run("perturb", "--gpu", "0")
-        wait_locked(driver.gpus[0])
-        process.send_signal(signal.SIGSTOP)
-        kill(*guards(tmp_path / "state"), process.pid)
-        wait_unlocked(driver.gpus[0])
+def test_a_command_that_fails_ends_the_test(driver, run):
+    status, _, err = ended(run("perturb", "--gpu", "0", "--", "sh", "-c", "exit 3"))
+    assert (status, driver.clock_setting_calls()) == (1, 0)
+    assert "skipped (command_failed): sh ended with status 3" in err
 
 
-def test_restore_clocks_ends_a_running_tests_lock_and_a_second_test_is_refused(
-    tmp_path, driver, run
-):
-    process = run("perturb", "--gpu", "0")
-    wait_locked(driver.gpus[0])
-    kill(process.pid, *guards(tmp_path / "state"), number=signal.SIGSTOP)
-    status, _, err = ended(run("perturb", "--gpu", "1"))
-    assert status == 1
-    assert "other_test" in err
-    assert ended(run("restore-clocks"))[:2] == (0, f"restored {driver.gpus[0].uuid}\n")
+def test_beside_a_running_test_perturb_is_refused_and_restore_clocks_works(tmp_path, driver, run):
+    leave_locked(tmp_path, driver.gpus[0], deadline=1e12)
+    with StateDir(tmp_path / "state").ownership():
+        status, _, err = ended(run("perturb", "--gpu", "1"))
+        assert (status, driver.clock_setting_calls()) == (1, 0)
+        assert "other_test" in err
+        assert ended(run("restore-clocks"))[:2] == (0, f"restored {driver.gpus[0].uuid}\n")
     assert driver.gpus[0].lock is None
     assert (tmp_path / "state" / JOURNAL).exists(), "it is the running test's to retire"
 

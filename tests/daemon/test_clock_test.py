@@ -52,7 +52,7 @@ async def test_the_demo_reaches_its_busy_gpus_and_leaves_gpu_1_alone():
     verdicts, skips, locked = await demo(Settings(), 260)
     assert locked == verdicts.keys() == {0, 2, 3, 5, 6}
     assert verdicts[2] == "compute"
-    assert skips.keys() == {"idle", "no_rate"}
+    assert {reason for reason, count in skips.items() if count} == {"idle", "no_rate"}
 
 
 def test_obstacles_are_named_and_nothing_is_changed(tmp_path, monkeypatch):

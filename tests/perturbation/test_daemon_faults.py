@@ -9,6 +9,7 @@ import pytest
 from gpu_regime.perturbation.journal import JOURNAL, RECEIPT
 from tests.standins import nvml
 from tests.standins.nvml import LOCK, UNLOCK
+from tests.standins.vllm import FakeVllm, steady
 from tests.support.clock_rig import SUNDAY_0300
 from tests.support.daemon import Daemon
 from tests.support.locked_driver import LOW, busy_driver, guards, kill, wait_locked, wait_unlocked
@@ -116,8 +117,6 @@ def test_a_frozen_daemon(serve, gpu, state):
 
 
 def test_a_gpu_that_hangs_under_the_lock_holds_up_no_other(serve, driver, state):
-    from tests.standins.vllm import FakeVllm, steady
-
     hung, other = driver.gpus[:2]
     with FakeVllm(steady(step_seconds=0.05)) as vllm:
         # One engine makes the two a group.
@@ -184,6 +183,7 @@ def test_a_state_dir_that_fails_under_the_lock(serve, gpu, state):
         wait_locked(gpu)
         (state / RECEIPT).mkdir()
         resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (0, 0))
+        daemon.write_config(OFF)
         wait_unlocked(gpu)
         daemon.wait_for(lambda each: each.value("perturbation_active", gpu=0) == 0, "the end")
         wait_pending(daemon, 0)

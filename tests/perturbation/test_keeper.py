@@ -1,5 +1,6 @@
 """Recovery, and the journal that it works from."""
 
+import asyncio
 import errno
 import fcntl
 import json
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.perturbation import journal
+from gpu_regime.perturbation import journal, tester
 from gpu_regime.perturbation.journal import JOURNAL, RECEIPT
 from gpu_regime.perturbation.state_dir import StateDir, StateFileError
 from gpu_regime.records.clock_test import ClockRange
@@ -125,6 +126,16 @@ async def test_a_state_dir_that_has_gone_read_only_is_restored_from_once(tmp_pat
         assert not (rig.state / JOURNAL).exists()
 
 
+async def test_a_journal_that_cannot_be_acted_on_is_reported(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    async with left_locked(tmp_path) as rig:
+        await rig.tick()
+        assert "No locks available" in rig.status.journal_fault
+
+
 async def test_the_entry_stays_while_an_old_guards_lock_may_still_land(tmp_path):
     rig = left_locked(tmp_path)
     with (rig.state / JOURNAL).open() as old_guard:
@@ -151,6 +162,27 @@ async def test_another_processes_test_is_shown_and_left_alone_until_its_deadline
             await rig.tick(30)
             assert rig.control.calls == [RESTORE]
             assert (rig.state / JOURNAL).exists(), "it is its owner's to retire"
+
+
+async def test_a_journal_that_appears_while_it_runs_is_restored(tmp_path):
+    rig = left_locked(tmp_path, "draft")
+    async with rig:
+        await rig.tick(5)
+        (rig.state / "draft").replace(rig.state / JOURNAL)
+        await rig.tick(2)
+        assert rig.control.calls == [RESTORE]
+
+
+async def test_a_containers_first_process_does_not_end_before_the_unlock(tmp_path, monkeypatch):
+    monkeypatch.setattr(tester, "_CLOSE_UNLOCK_SECONDS", 0)
+    rig = Rig(tmp_path)
+    rig.in_container = True
+    async with rig:
+        await rig.until_locked()
+        rig.control.unlock_fault = "NVML: Timeout"
+        asyncio.get_running_loop().call_later(0.1, setattr, rig.control, "unlock_fault", None)
+    assert rig.card.lock_mhz is None
+    assert not (rig.state / JOURNAL).exists()
 
 
 async def test_the_clusters_record_is_cleared_only_on_this_directorys_evidence(tmp_path):

@@ -175,6 +175,12 @@ async def test_the_cluster_knows_of_a_lock_for_all_of_its_life(tmp_path):
     assert [call[0] for call in rig.control.calls] == order
 
 
+async def test_counters_start_at_zero_so_that_the_first_abort_is_an_increase(tmp_path):
+    async with Rig(tmp_path) as rig:
+        status = rig.tester.status()
+    assert (status.skips["idle"], status.aborts["latency"]) == (0, 0)
+
+
 async def test_switched_off_it_does_nothing_until_a_reload_switches_it_on(tmp_path):
     async with Rig(tmp_path, enabled=False) as rig:
         await rig.tick(100)

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_regime.formats.config import parse_config
 from gpu_regime.perturbation import windows
 from gpu_regime.perturbation.schedule import Schedule
 from gpu_regime.records.clock_test import MaintenanceWindow, PerturbationSettings
-from gpu_regime.records.errors import SettingError
+from gpu_regime.records.errors import InputError, SettingError
 from gpu_regime.records.scalars import Duration
 from gpu_regime.system.clock import Clock
 from tests.support.waiting import eventually
@@ -111,6 +112,22 @@ def test_windows_that_are_open_together_count_as_one():
 def test_a_window_that_cannot_work_is_refused_with_its_key(bad, message):
     with pytest.raises(SettingError, match=r"maintenance_windows\[1\]\." + message):
         check(window("@weekly"), bad)
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ("phase: 20m", "from 1s to 5m"),
+        ("gpus: []", "gpus is empty"),
+        ('gpus: ["0"]', "neither an index"),
+        ("max_slowdown: 0.5", "a factor above 1"),
+        ("max_queue: -1", "must not be negative"),
+        ("pinned_clocks: {min_mhz: 1410, max_mhz: 1200}", "not a range"),
+    ],
+)
+def test_a_setting_that_is_unsafe_or_would_never_match_is_refused(section, message):
+    with pytest.raises(InputError, match=message):
+        parse_config("config.yaml", f"perturbation: {{{section}}}")
 
 
 def test_enabling_the_test_with_no_window_is_refused():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -197,10 +198,16 @@ class Rig:
         )
         self.node = {}  # fields of the snapshot
         self.stamped = []  # under_test() and the GPUs that were truly locked, for each tick
-        self.silent = False
+        self.silent = self.in_container = False
 
     async def __aenter__(self):
-        self.tester = tester.Tester(self.settings, self.clock, self.control, self.permit)
+        self.tester = tester.Tester(
+            self.settings,
+            self.clock,
+            self.control,
+            self.permit,
+            guard_dies_with_us=self.in_container,
+        )
         self._task = asyncio.create_task(self.tester.run())
         return self
 
@@ -215,7 +222,9 @@ class Rig:
 
     @property
     def status(self):
-        return self.tester.status()
+        """Without the counters that are at 0."""
+        status = self.tester.status()
+        return replace(status, skips=+Counter(status.skips), aborts=+Counter(status.aborts))
 
     @property
     def locks(self):

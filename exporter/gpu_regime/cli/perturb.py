@@ -97,7 +97,7 @@ class _Session:
             results = await tester.test(uuids, timed)
             _print(results, self._snapshot)
         except StopError as error:
-            what = "aborted" if tester.status().aborts else "skipped"
+            what = "aborted" if any(tester.status().aborts.values()) else "skipped"
             failures.append(f"the test was {what} ({error.reason}): {error}")
         finally:
             await cancel(*tasks)
@@ -142,13 +142,14 @@ class _Session:
 
     def _ready(self, selectors: Sequence[GpuSelector], tester: Tester) -> bool:
         snapshot, cluster = self._snapshot, self._settings.kubernetes
+        if not snapshot.gpus:
+            return bool(snapshot.source_faults.get("nvml"))  # waiting would not help
         awaited = {"apiserver", "kubelet"} if cluster.pod_resources_socket else {"apiserver"}
         if cluster.enabled and not awaited <= snapshot.source_faults.keys():
             return False
         statuses = groups.members(list(groups.selected(selectors, snapshot)), snapshot)
         return (
-            bool(snapshot.gpus)
-            and not tester.keeper.pending()
+            not tester.keeper.pending()
             and all(status.up for status in statuses)
             and all(engine.up for engine in groups.engines_of(statuses))
         )

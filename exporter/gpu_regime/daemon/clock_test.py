@@ -40,7 +40,9 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 def live_tester(settings: Settings, clock: Clock, permit: Permit | None) -> Tester:
-    return Tester(settings, clock, NvmlClockControl(), permit)
+    # When a container's first process ends, or the child of its init does, all the rest are killed.
+    first = 1 in (os.getpid(), os.getppid())
+    return Tester(settings, clock, NvmlClockControl(), permit, guard_dies_with_us=first)
 
 
 def demo_tester(settings: Settings, clock: Clock, node: "SimulatedNode") -> Tester:

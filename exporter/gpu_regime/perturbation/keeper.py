@@ -158,6 +158,8 @@ class Keeper:
             )
         except OSError as error:
             fault = str(error)
+            if self.journal is None:  # there is one, and we could not even begin on it
+                self.fault = f"the journal in {self._state.path} cannot be acted on: {error}"
         self._faults.report_all({"journal": fault} | self.causes)
 
     def clear_record(self, only: frozenset[str] | None = None) -> None:

@@ -76,6 +76,8 @@ class StateDir:
         try:
             draft.unlink(missing_ok=True)
             with draft.open("xb") as file:
+                # Whatever root's umask, an unprivileged daemon must be able to read it.
+                os.fchmod(file.fileno(), 0o644)
                 file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
                 file.flush()
                 os.fsync(file.fileno())

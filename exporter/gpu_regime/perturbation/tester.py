@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -36,17 +36,27 @@ log = structlog.get_logger()
 _RETRY_PHASES = 6
 # These say nothing about the GPUs and soon pass, so the wait is one phase.
 _PASSING = (Reason.NO_PERMIT, Reason.OTHER_TEST, Reason.RESTORE_PENDING, Reason.SOURCE_LOST)
+_ONLY_SKIPS = ("idle", "unsteady", "no_permission", "no_rate", "pinned", "other_test")
 _LONGEST_NAP_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 # Together under the second that a shutdown gives us.
 _CLOSE_UNLOCK_SECONDS = 0.6
 _CLOSE_FLUSH_SECONDS = 0.3
+# For a process whose end would kill its guard. Kubernetes allows 30 s by default.
+_LINGER_SECONDS = 20.0
 
 
 class Tester:
     def __init__(
-        self, settings: Settings, clock: Clock, control: ClockControl, permit: Permit | None
+        self,
+        settings: Settings,
+        clock: Clock,
+        control: ClockControl,
+        permit: Permit | None,
+        *,
+        guard_dies_with_us: bool = False,
     ) -> None:
+        self._guard_dies_with_us = guard_dies_with_us
         state = StateDir(settings.state_dir)
         self.keeper = Keeper(state, control, permit, clock)
         self.experiment: Experiment | None = None
@@ -96,14 +106,17 @@ class Tester:
         phases = dict.fromkeys(self.keeper.locked(), "low")
         if self.experiment and self.experiment.phase:
             phases |= dict.fromkeys(self.experiment.uuids, self.experiment.phase)
+        enabled = self._settings.perturbation.enabled
+        # From 0, since increase() does not see the first count of a series that starts at 1.
+        zeros = {reason.value: 0 for reason in Reason} if enabled else {}
         return ClockTestStatus(
-            enabled=self._settings.perturbation.enabled,
+            enabled=enabled,
             phases=phases,
             restore_pending=self.keeper.pending() | frozenset(self._stuck_mhz),
             journal_fault=self.keeper.fault,
             results=self._bench.history.latest,
-            skips=dict(self._skips),
-            aborts=dict(self._aborts),
+            skips=zeros | self._skips,
+            aborts={key: 0 for key in zeros if key not in _ONLY_SKIPS} | self._aborts,
             next_window=self._schedule.open_or_next() if self._schedule else None,
         )
 
@@ -134,15 +147,25 @@ class Tester:
         if self._schedule:
             self._schedule.close()
             self._schedule = None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSE_UNLOCK_SECONDS):
-                while self.experiment or (self.keeper.journal and not self.keeper.held_elsewhere):
-                    self.keeper.step()
-                    await asyncio.sleep(_POLL_SECONDS)
+        keeper = self.keeper
+
+        def slow() -> bool:
+            return not keeper.held_elsewhere and bool(keeper.locked() or keeper.pending())
+
+        await self._step_while(lambda: bool(self.experiment) or slow(), _CLOSE_UNLOCK_SECONDS)
+        if self._guard_dies_with_us:
+            await self._step_while(slow, _LINGER_SECONDS)
         self.keeper.abandon()
         if self._bench.permit:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._bench.permit.flush(), _CLOSE_FLUSH_SECONDS)
+
+    async def _step_while(self, busy: Callable[[], bool], limit_seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_seconds):
+                while busy():
+                    await asyncio.sleep(_POLL_SECONDS)
+                    self.keeper.step()
 
     def _look(self) -> None:
         self._was_locked |= self.keeper.locked()

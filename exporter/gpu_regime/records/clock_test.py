@@ -49,6 +49,12 @@ class PerturbationSettings(Section, frozen=True):
             raise ValueError(f"phase is {self.phase:g}s and must be from 1s to 5m")
         if self.gpus == ():
             raise ValueError("gpus is empty: name some GPUs, or leave it out to test them all")
+        for each in self.gpus or ():
+            if not (each >= 0 if isinstance(each, int) else each.startswith("GPU-")):
+                raise ValueError(
+                    f"gpus has {each!r}, which is neither an index (a number, unquoted) "
+                    "nor a whole GPU's UUID (GPU-...)"
+                )
         if not 1 < self.max_slowdown <= 10:
             raise ValueError(
                 f"max_slowdown is {self.max_slowdown:g} and must be a factor above 1, at most 10"

@@ -1,7 +1,6 @@
 """What the ticks of one phase add up to."""
 
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 
 from msgspec import Struct
 
@@ -165,4 +164,4 @@ def counters(phase: Phase) -> tuple[float | None, float | None]:
 
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    return sum(known) / len(known) if known else None

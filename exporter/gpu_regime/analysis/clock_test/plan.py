@@ -1,7 +1,6 @@
 """From a baseline to the decision to lock, and from three phases to a result."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from msgspec import Struct
 
@@ -114,7 +113,8 @@ def _check_unpinned(gpu: Gpu, working: Sequence[GpuPoint], pinned: ClockRange | 
 def _live_source(baseline: Phase, settings: Settings) -> tuple[RateSource, float]:
     if phases.has_engine_rate(baseline):
         return RateSource.ENGINE, 0.0
-    busy = fmean(point.busy_ratio for point in baseline.points())
+    points = baseline.points()
+    busy = sum(point.busy_ratio for point in points) / len(points)
     skip_seconds = phases.pipes_settle_seconds(baseline, settings)
     if busy >= _PIPES_BUSY_RATIO and skip_seconds is not None:
         return RateSource.PIPES, skip_seconds
