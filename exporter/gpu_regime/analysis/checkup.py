@@ -32,6 +32,7 @@ class Watched(Struct, frozen=True):
     snapshot: Snapshot
     targets: tuple[EngineTarget, ...]
     answers: dict[str, EngineSample]  # the latest of each engine, by id
+    gpu_faults: dict[str, str] = {}  # also of GPUs that never gave a UUID, and so are not listed
 
 
 _ENGINE_FLAGS = (
@@ -65,9 +66,10 @@ def has_heard_from_all(watched: Watched) -> bool:
         return False
     if any(not each.tentative and each.id not in watched.answers for each in watched.targets):
         return False
-    return bool(snapshot.source_faults.get("nvml")) or (
-        bool(snapshot.gpus) and all(gpu.up for gpu in snapshot.gpus)
-    )
+    if snapshot.source_faults.get("nvml"):
+        return True
+    heard = {gpu.key.uuid for gpu in snapshot.gpus if gpu.up} | watched.gpu_faults.keys()
+    return len(heard) >= (snapshot.gpus_expected or 1)
 
 
 def _unheard_sources(watched: Watched) -> list[str]:
@@ -103,6 +105,9 @@ def _name(gpu: GpuStatus) -> str:
 
 
 def _gpus(watched: Watched) -> Iterator[Finding]:
+    listed = {gpu.key.uuid for gpu in watched.snapshot.gpus}
+    for name in sorted(watched.gpu_faults.keys() - listed):
+        yield Finding(Level.FAIL, f"GPU at {name}: {watched.gpu_faults[name]}")
     for gpu in watched.snapshot.gpus:
         if not gpu.up:
             if gpu.instance is None:

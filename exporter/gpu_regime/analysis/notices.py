@@ -30,6 +30,8 @@ _MODES = {
     Mode.DEMO: "Demo: every figure is simulated, and no GPU is being read.",
     Mode.REPLAY: "Replay: these figures come from a file, and no GPU is being read.",
 }
+# GPM needs two samples for its first figure, and dcgm-exporter a scrape.
+_FIRST_FIGURE_SECONDS = 3.0
 _RESTORE = "Run `gpu-regime restore-clocks` on this node."
 _SOURCE_COSTS = {
     "dcgm": "dcgm-exporter cannot be read, so GPUs without GPM fall back to NVML's estimates",
@@ -118,6 +120,10 @@ def _of_gpu(gpu: GpuStatus, report: Report) -> Iterator[Notice]:
         if is_held_back(gpu) and not (gpu.verdict and gpu.verdict.regime is Regime.IDLE):
             reasons = ", ".join(throttle_reasons(gpu)).replace("_", " ")
             yield Notice("throttled", Severity.WARNING, f"Its clock is held down ({reasons}).")
+    unjudged_seconds = gpu.state_seconds.get(Regime.UNKNOWN, 0.0)
+    if gpu.verdict and gpu.verdict.source is None and unjudged_seconds > _FIRST_FIGURE_SECONDS:
+        text = "No source gives any figure for it. Run `gpu-regime doctor` to see what would."
+        yield Notice("no_source", Severity.WARNING, text)
     yield from _of_decode(gpu)
 
 
@@ -134,7 +140,7 @@ def _of_decode(gpu: GpuStatus) -> Iterator[Notice]:
     if decode.stalled:
         text = "Its engine has stalled: requests are in flight, and it takes no steps."
         yield Notice("engine_stalled", Severity.CRITICAL, text)
-    if decode.blindness in (Blindness.ENGINE_DOWN, Blindness.NO_PHASE):
+    if decode.blindness not in (None, Blindness.NO_ENGINE, Blindness.PREFILL_ROLE):
         text = f"Decode cannot be judged. {decode.reason}"
         yield Notice("decode_unobservable", Severity.WARNING, text)
     if is_decode_low(gpu):

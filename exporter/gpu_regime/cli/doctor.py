@@ -74,7 +74,8 @@ async def _watch(configuration: "Configuration") -> "Watched":
                 observation = await node.observe()
                 answers |= {each.engine_id: each for each in observation.engine_samples}
                 snapshot = pipeline.step(observation, settings)
-                watched = Watched(settings, snapshot, observation.engines, answers)
+                faults = observation.nvml.gpu_faults
+                watched = Watched(settings, snapshot, observation.engines, answers, faults)
                 heard += has_heard_from_all(watched)
                 if heard >= _TICKS_ONCE_HEARD or observation.at >= ends_at:
                     break

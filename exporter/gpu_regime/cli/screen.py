@@ -43,8 +43,10 @@ def render(line: Line, *, colour: bool) -> str:
     parts = []
     for each in line:
         text = printable(each.text).encode(encoding, "backslashreplace").decode(encoding)
-        styled = colour and (each.colour or each.bold)
-        parts.append(click.style(text, fg=each.colour, bold=each.bold or None) if styled else text)
+        # Padding stays outside the escapes, so that it can be cut from the end of a line.
+        if colour and (each.colour or each.bold) and (ink := text.rstrip()):
+            text = click.style(ink, fg=each.colour, bold=each.bold or None) + text[len(ink) :]
+        parts.append(text)
     return "".join(parts).rstrip()
 
 

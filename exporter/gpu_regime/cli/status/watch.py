@@ -11,8 +11,8 @@ import click
 from gpu_regime.cli.screen import Line, Text, render, wants_colour
 
 _PAUSE_SECONDS = 1.0
-# The alternate screen and a hidden cursor, then both undone.
-_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"
+# The alternate screen, a hidden cursor and no wrapping, then all undone.
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 

@@ -100,11 +100,11 @@ export function roofline({ intensity, ridge, mfu_ratio: achieved }) {
     svg("polygon", { class: "region compute", points: points([[across(ridge), 0], ...roof.slice(1), [1, 0]]) }),
     svg("polyline", { class: "roof", points: points(roof) }),
     words(`ridge ${figure(ridge)}`, x(across(ridge)), y(up(1)) - 6, "middle", "name"),
+    svg("circle", { class: "ceiling", cx: x(ceiling[0]), cy: y(ceiling[1]), r: 5 }),
     achieved != null && [
       svg("polyline", { class: "guide", points: points([ceiling, [ceiling[0], up(achieved)]]) }),
       dot(ceiling[0], up(achieved)),
-    ],
-    svg("circle", { class: "ceiling", cx: x(ceiling[0]), cy: y(ceiling[1]), r: 3.5 }));
+    ]);
 }
 
 export function label(regime) {

@@ -8,6 +8,8 @@ import { ABSENT, anchor, gpuName, isInstance, joined, percent, span, workloadNam
 const MARKS = { critical: "Fault", warning: "Warning", info: "Note" };
 // One model across eight GPUs must not push the table off the screen.
 const MOST_GPU_NOTICES = 3;
+// Notices that the regime's advice answers. After a fault, it would only mislead.
+const ADVISED = ["decode_low", "throttled"];
 // A young daemon has little history, so its timeline starts short and grows in these steps.
 const TIMELINE_STEPS_SECONDS = [120, 300];
 
@@ -42,7 +44,7 @@ export function notices(node) {
     const { severity } = gpu.notices[0];
     return notice(severity, MARKS[severity], link(gpu, joined(gpuName(gpu), workloadName(gpu))),
       ` ${gpu.notices.map((each) => each.text).join(" ")}`,
-      gpu.advice && html("span", { class: "next" }, `${gpu.advice.title}.`));
+      gpu.advice && gpu.notices.some((each) => ADVISED.includes(each.id)) && html("span", { class: "next" }, `${gpu.advice.title}.`));
   });
   const calm = isCalm(node) && node.gpus.some((gpu) => gpu.up);
   return [ofNode, ofGpus, ofRest, calm && notice("calm", "OK", "No GPU needs attention.")];
