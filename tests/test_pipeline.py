@@ -3,7 +3,7 @@ from msgspec import structs
 
 from gpu_regime.pipeline import Pipeline
 from gpu_regime.records.cluster import ClusterView
-from gpu_regime.records.engines import Role
+from gpu_regime.records.engines import EngineSample, EngineTarget, RankReading, Role
 from gpu_regime.records.gpus import (
     Counters,
     DcgmSample,
@@ -120,6 +120,32 @@ def test_each_mig_instance_is_judged_and_a_new_layout_starts_afresh():
     node.run(1, GpuSample("GPU-a"))
     _, only = node.snapshot.gpus
     assert (only.verdict.regime, only.state_seconds[Regime.MEMORY]) == (Regime.UNKNOWN, 0)
+
+
+def test_instances_that_nvml_hides_are_taken_from_dcgm():
+    node = Node()
+    node.gpus = (structs.replace(GPU, mig_enabled=True),)
+    hidden = GpuSample("GPU-a", power_watts=300)
+    assert node.run(5, hidden).verdict.regime is Regime.UNKNOWN
+    node.run(5, hidden, dcgm=(DcgmSample(GpuKey("GPU-a", 2), GEMM, 30),))
+    parent, instance = node.snapshot.gpus
+    assert (parent.verdict, instance.key, instance.verdict.regime) == (
+        None,
+        ("GPU-a", 2),
+        "compute",
+    )
+
+
+@pytest.mark.parametrize(("running", "regime"), [(0, "memory"), (1, "latency")])
+def test_half_filled_samples_are_pauses_or_gaps_as_the_engine_says(running, regime):
+    half = Counters(graphics=0.4, sm_active=0.36, dram=0.3, tensor=0.04, **PIPES)
+    node, engines = Node(), (EngineTarget("e", (), (0,)),)
+    for second in range(20):
+        steps = 40 * second
+        rank = RankReading(None, running, 0, steps, steps, 0, steps * (running or 0.4) / 40, steps)
+        scrape = EngineSample("e", node.at + 1, "vllm", ranks=(rank,))
+        gpu = node.run(1, sample(half), engines=engines, engine_samples=(scrape,))
+    assert gpu.verdict.regime == regime
 
 
 @pytest.mark.parametrize(("configured", "expected"), [(None, 8), (6, 6)])

@@ -14,7 +14,7 @@ from gpu_regime.analysis.regime.evidence import best_evidence, estimated_dram_ra
 from gpu_regime.analysis.regime.tracker import RegimeTracker
 from gpu_regime.analysis.roofline.live import live_roofline
 from gpu_regime.analysis.roofline.peaks import GpuPeaks, peaks_for
-from gpu_regime.analysis.selectors import keys_of
+from gpu_regime.analysis.selectors import keys_of, with_instances_from_dcgm
 from gpu_regime.records.decode import DecodeHealth, DecodeInput
 from gpu_regime.records.engines import EngineStatus
 from gpu_regime.records.gpus import DcgmSample, Gpu, GpuKey, MigInstance
@@ -90,7 +90,9 @@ class Pipeline:
 
     def _arrange(self, observation: Observation, settings: Settings) -> None:
         """Follow a change of GPUs, pods or settings, and forget what has gone."""
-        gpus = observation.nvml.gpus
+        gpus = tuple(
+            with_instances_from_dcgm(gpu, observation.dcgm) for gpu in observation.nvml.gpus
+        )
         given = (gpus, observation.engines, observation.cluster.workloads, settings)
         if given == self._laid_out_from:
             return
@@ -194,7 +196,12 @@ def _judge(slot: _Slot, health: DecodeHealth, observation: Observation, settings
     # Under a clock lock the label stays as it was, and its time goes to no regime.
     if slot.key.uuid not in observation.under_test:
         regime = slot.regime.add(
-            slot.evidence, seconds, settings.window, in_flight=health.in_flight
+            slot.evidence,
+            seconds,
+            settings.window,
+            in_flight=health.in_flight,
+            # An engine that could show a stall can also tell a pause from a gap.
+            has_engine=health.stalled is not None,
         )
         slot.history.add(regime, seconds, observation.at)
 

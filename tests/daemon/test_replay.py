@@ -43,8 +43,7 @@ async def test_a_log_plays_at_its_own_pace_and_then_starts_over(tmp_path):
 
 async def test_a_slow_log_loses_none_of_its_time(tmp_path):
     played, _ = await replay(smi_log(tmp_path / "log", range(0, 300, 15)), 20)
-    seconds = [each.gpus[0].state_seconds["memory"] for each in played]
-    assert seconds[-1] - seconds[4] == pytest.approx(15 * 15)
+    assert played[-1].gpus[0].state_seconds["memory"] == pytest.approx(20 * 15)
 
 
 async def test_a_night_missing_from_a_log_is_neither_waited_for_nor_counted(tmp_path):

@@ -261,3 +261,31 @@ SYSTEM(nvmlGpmMetricsGet, (nvmlGpmMetricsGet_t *request),
         metric->nvmlReturn = known ? gpm->errors[metric->metricId] : NVML_ERROR_NOT_SUPPORTED;
         metric->value = too_close ? NAN : known ? gpm->values[metric->metricId] : 0;
     })
+
+/* Only other exporters call these, in the benchmarks. A busy GPU has one process: the caller's parent. */
+
+DEVICE(nvmlDeviceGetCurrPcieLinkGeneration, (nvmlDevice_t device, unsigned *out), *out = 5)
+DEVICE(nvmlDeviceGetMaxPcieLinkGeneration, (nvmlDevice_t device, unsigned *out), *out = 5)
+DEVICE(nvmlDeviceGetCurrPcieLinkWidth, (nvmlDevice_t device, unsigned *out), *out = 16)
+DEVICE(nvmlDeviceGetMaxPcieLinkWidth, (nvmlDevice_t device, unsigned *out), *out = 16)
+DEVICE(nvmlDeviceGetPcieThroughput, (nvmlDevice_t device, nvmlPcieUtilCounter_t way, unsigned *out), *out = 9000)
+DEVICE(nvmlDeviceGetFanSpeed, (nvmlDevice_t device, unsigned *out), NEEDS(0))
+DEVICE(nvmlDeviceGetEncoderUtilization, (nvmlDevice_t device, unsigned *out, unsigned *period), *out = *period = 0)
+DEVICE(nvmlDeviceGetDecoderUtilization, (nvmlDevice_t device, unsigned *out, unsigned *period), *out = *period = 0)
+DEVICE(nvmlDeviceGetEccMode, (nvmlDevice_t device, nvmlEnableState_t *now, nvmlEnableState_t *pending),
+    *now = *pending = NVML_FEATURE_ENABLED)
+DEVICE(nvmlDeviceGetTotalEccErrors,
+    (nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, unsigned long long *out), *out = 0)
+DEVICE(nvmlDeviceGetGraphicsRunningProcesses_v3, (nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *out),
+    *count = 0)
+DEVICE(nvmlDeviceGetComputeRunningProcesses_v3, (nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *out),
+    unsigned room = *count;
+    *count = gpu->gpu_busy > 0;
+    if (room < *count) return NVML_ERROR_INSUFFICIENT_SIZE;
+    if (*count) *out = (nvmlProcessInfo_t){getppid(), gpu->memory_used_bytes, -1, -1})
+DEVICE(nvmlDeviceGetProcessUtilization,
+    (nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, unsigned *count, unsigned long long since),
+    *count = 1;
+    if (!out) return NVML_ERROR_INSUFFICIENT_SIZE;
+    *out = (nvmlProcessUtilizationSample_t){getppid(), since + 1, gpu->gpu_busy, gpu->memory_busy})
+SYSTEM(nvmlSystemGetProcessName, (unsigned pid, char *out, unsigned length), return text(out, length, "python"))

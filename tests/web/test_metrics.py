@@ -21,7 +21,7 @@ GOLDEN = Path(__file__).with_name("golden.prom")
 DECODING, UNCOUNTED = "GPU-simulated-0000-0", "GPU-simulated-0000-7"
 SPLIT = Gpu("GPU-split", 8, mig_instances=(MigInstance(1, "3g.40gb"), MigInstance(2, "3g.40gb")))
 LOST = Gpu("GPU-lost", 9, "NVIDIA L4", "570.1")
-AWKWARD = 'a"b\\c\nd} <é>'
+AWKWARD = 'a"b\\c\nd} 0.0 <é> %s'
 
 
 def with_every_kind_of_gpu(observation):

@@ -2,7 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpu_regime.records.gpus import Gpu, GpuKey, GpuSelector
+from msgspec import structs
+
+from gpu_regime.records.gpus import DcgmSample, Gpu, GpuKey, GpuSelector, MigInstance
+
+
+def with_instances_from_dcgm(gpu: Gpu, dcgm: Sequence[DcgmSample]) -> Gpu:
+    """NVML may hide MIG instances from an unprivileged container, while DCGM still names them."""
+    if gpu.mig_instances or not gpu.mig_enabled:
+        return gpu
+    ids = [each.key.gpu_instance_id for each in dcgm if each.key.uuid == gpu.uuid]
+    known = sorted(each for each in ids if each is not None)
+    return structs.replace(gpu, mig_instances=tuple(map(MigInstance, known)))
 
 
 def keys_of(gpu: Gpu) -> list[GpuKey]:

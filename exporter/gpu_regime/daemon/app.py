@@ -96,7 +96,7 @@ class App:
                 log.warning("every figure is simulated: no GPU is being read")
             # What start-up made lives for good, so the collector need not keep walking it.
             gc.freeze()
-            ticking = asyncio.create_task(self._tick_for_ever())
+            ticking = asyncio.create_task(self._tick_for_ever(), name="tick")
             ticking.add_done_callback(lambda _: self.stop())
             await self._stop.wait()
             if ticking.done():

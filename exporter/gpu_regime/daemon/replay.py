@@ -1,7 +1,6 @@
 """Plays a GPU log or a recording at its own pace, over and over."""
 
 import itertools
-import math
 from collections.abc import AsyncIterator, Iterator
 
 import structlog
@@ -9,7 +8,7 @@ from msgspec import structs
 
 from gpu_regime.daemon.feeds import Feed
 from gpu_regime.daemon.reload import Reloader
-from gpu_regime.formats.logs import parse_log
+from gpu_regime.formats.logs import Log, open_log
 from gpu_regime.formats.recording import is_recording, read_recording
 from gpu_regime.records.errors import InputError
 from gpu_regime.records.report import Mode
@@ -58,27 +57,20 @@ class ReplayFeed(Feed):
         if is_recording(first):
             played = read_recording(self._path, lines)
         else:
-            played = self._with_settings(parse_log(self._path, lines))
+            played = self._with_settings(open_log(self._path, lines))
         head = next(played, None)
         if head is None:
             raise InputError(f"{self._path}: holds no samples")
         yield head
         yield from played
 
-    def _with_settings(self, log: Iterator[Observation]) -> Iterator[tuple[Observation, Settings]]:
-        """A log slower than our interval sets the interval, or each row would look like a gap."""
-        before, steps = None, [math.inf, math.inf]
-        for observation in log:
+    def _with_settings(self, played: Log) -> Iterator[tuple[Observation, Settings]]:
+        """The log sets the interval, or each row of a slow one would look like a gap."""
+        interval = Duration(min(played.interval_seconds, LONGEST_INTERVAL_SECONDS))
+        for observation in played.observations:
             settings = self._reloader.configuration.settings
-            if before is not None:
-                # The shorter of the last two, so that a real gap stays a gap.
-                steps = [steps[1], observation.at - before]
-                step = round(min(*steps, LONGEST_INTERVAL_SECONDS))
-                if step > settings.interval:
-                    window = Duration(max(settings.window, step))
-                    settings = structs.replace(settings, interval=Duration(step), window=window)
-            before = observation.at
-            yield observation, settings
+            window = Duration(max(settings.window, interval))
+            yield observation, structs.replace(settings, interval=interval, window=window)
 
 
 def _moved(observation: Observation, at: float, wall_time: float) -> Observation:

@@ -90,6 +90,6 @@ class NvmlReport(Struct, frozen=True):
 
     gpus: tuple[Gpu, ...] = ()  # with those that were seen before and do not answer now
     samples: tuple[GpuSample, ...] = ()
-    gpu_faults: dict[str, str] = {}  # by UUID: why there is no sample
+    gpu_faults: dict[str, str] = {}  # why there is no sample: by UUID, or by place if it gave none
     fault: str | None = None  # why the driver as a whole cannot be read
     gpus_expected: int | None = None

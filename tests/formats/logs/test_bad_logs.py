@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.analysis.summary import summarize_log
-from gpu_regime.formats.logs import open_log, parse_log
+from gpu_regime.formats.logs import open_log
 from gpu_regime.records.errors import InputError
 
 HEADER = "time,gpu,gpu_util,dram_active\n"
 
 
 def read(text, **options):
-    return list(parse_log("a.csv", text.splitlines(keepends=True), **options))
+    return list(open_log("a.csv", text.splitlines(keepends=True), **options).observations)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_sample_interval_must_be_a_time(interval):
 
 def test_a_log_is_read_as_it_is_needed():
     lines = iter([HEADER, *(f"{at},0,99,0.5\n" for at in range(10_000))])
-    next(parse_log("a.csv", lines))
+    next(open_log("a.csv", lines).observations)
     assert len(list(lines)) > 5000
 
 

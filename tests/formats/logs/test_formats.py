@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpu_regime.formats.logs import open_log, parse_log
+from gpu_regime.formats.logs import open_log
 from gpu_regime.records.gpus import Counters, GpuKey, GpuSample
 
 
 def read(text, **options):
-    return list(parse_log("log", text.splitlines(keepends=True), **options))
+    return list(open_log("log", text.splitlines(keepends=True), **options).observations)
 
 
 def test_nvidia_smi_csv():

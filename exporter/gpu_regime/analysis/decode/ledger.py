@@ -31,10 +31,6 @@ _MOST_DCGM_PREFILL_SHARE = 0.1
 # With a declared role and no engine to ask. An idle GPU reads 0; launch-bound work reads over 20%.
 _ACTIVE_RATIO = 0.05
 
-_NO_ENGINE = (
-    "No engine is known on this GPU: list its metrics URL under engines, "
-    "or declare role: decode if it only decodes."
-)
 _PREFILL_ROLE = "This GPU only does prefill, which is not bound by memory bandwidth."
 _NO_DRAM = (
     "No source gives DRAM activity here: it needs GPM, dcgm-exporter "
@@ -79,7 +75,7 @@ class Ledger:
         engines: Mapping[str, Engine],
         limits: Limits,
     ) -> DecodeHealth:
-        """`start` is None when the time since the tick before was not watched."""
+        """For a GPU with an engine or a role. `start` is None after time that was not watched."""
         own = [engines[name] for name in gpu.engine_ids if name in engines]
         timed = [engine for engine in own if not engine.no_phase]
         by_role = not timed and Role.DECODE in (gpu.role, *(engine.role for engine in own))
@@ -112,8 +108,6 @@ class Ledger:
     ) -> tuple[Blindness | None, str | None]:
         if gpu.role is Role.PREFILL or (own and all(each.role is Role.PREFILL for each in own)):
             return Blindness.PREFILL_ROLE, _PREFILL_ROLE
-        if not (own or by_role):
-            return Blindness.NO_ENGINE, _NO_ENGINE
         for engine in own:
             if not engine.up:
                 cause = (engine.latest and engine.latest.fault) or "no answer so far"
@@ -132,7 +126,7 @@ class Ledger:
             self._busy_seconds, self._phase_seconds = 0.0, {}
         elif not self._phase_seconds and any(engine.up for engine in timed):
             self._phase_seconds = dict.fromkeys(PHASES, 0.0)
-        if blindness in (Blindness.NO_ENGINE, Blindness.PREFILL_ROLE, Blindness.NO_PHASE):
+        if blindness in (Blindness.PREFILL_ROLE, Blindness.NO_PHASE):
             self._by_batch = {}
             self._recent.clear()
         elif blindness is None and by_role:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpu_regime.analysis.decode.engine import Engine
 from gpu_regime.analysis.decode.ledger import Ledger
 from gpu_regime.analysis.decode.timeline import Limits
-from gpu_regime.records.decode import DecodeHealth, DecodeInput
+from gpu_regime.records.decode import Blindness, DecodeHealth, DecodeInput
 from gpu_regime.records.engines import EngineSample, EngineStatus, EngineTarget
 from gpu_regime.records.gpus import GpuKey
 from gpu_regime.records.settings import Settings
@@ -15,6 +15,12 @@ from gpu_regime.records.settings import Settings
 # is left out of every counter.
 _LONGEST_GAP_INTERVALS = 3.5
 _LONGEST_GAP_SECONDS = 5.0
+
+_NO_ENGINE = DecodeHealth(
+    Blindness.NO_ENGINE,
+    "No engine is known on this GPU: list its metrics URL under engines, "
+    "or declare role: decode if it only decodes.",
+)
 
 
 class DecodeTracker:
@@ -41,11 +47,14 @@ class DecodeTracker:
         start, self._last_tick = self._last_tick, now
         if start is not None and not 0 < now - start <= limits.longest_gap_seconds:
             start = None
-        self._ledgers = {gpu.key: self._ledgers.get(gpu.key) or Ledger() for gpu in gpus}
-        healths = {
-            gpu.key: self._ledgers[gpu.key].step(start, now, gpu, self._engines, limits)
-            for gpu in gpus
-        }
+        known, self._ledgers = self._ledgers, {}
+        healths = {}
+        for gpu in gpus:
+            if gpu.role is None and self._engines.keys().isdisjoint(gpu.engine_ids):
+                healths[gpu.key] = _NO_ENGINE
+            else:
+                ledger = self._ledgers[gpu.key] = known.get(gpu.key) or Ledger()
+                healths[gpu.key] = ledger.step(start, now, gpu, self._engines, limits)
         return healths, statuses
 
     def _step_engines(

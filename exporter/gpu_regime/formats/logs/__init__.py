@@ -48,12 +48,6 @@ def open_log(
     return Log(tick_seconds(interval), observations(rows, interval, reading), reading.notes)
 
 
-def parse_log(
-    name: str, lines: Iterable[str], *, sample_interval_seconds: float | None = None
-) -> Iterator[Observation]:
-    return open_log(name, lines, sample_interval_seconds=sample_interval_seconds).observations
-
-
 def _plain(line: str) -> str:
     """Without the colours that a captured terminal or a CI job's log adds."""
     return _ESCAPE.sub("", line) if "\x1b" in line else line

@@ -10,8 +10,8 @@ from gpu_regime.web.metrics.spec import (
     PREFIX,
     Metric,
     Reading,
+    Subject,
     by_label,
-    gpu_labels,
     of_gpu,
     of_node,
 )
@@ -25,12 +25,12 @@ def _active(gpu: GpuStatus, report: Report) -> bool | None:
     return None if gpu.instance else gpu.key.uuid in report.clock_test.phases
 
 
-def _restore_pending(report: Report) -> Iterable[tuple[dict[str, str], Reading]]:
+def _restore_pending(report: Report) -> Iterable[tuple[Subject, Reading]]:
     """Also for a GPU that the driver does not list, which is when it matters most."""
     pending = report.restore_pending
     indexes = {gpu.key.uuid: gpu.gpu.index for gpu in report.snapshot.gpus}
     for uuid in [*indexes, *sorted(pending - indexes.keys())]:
-        yield gpu_labels(GpuKey(uuid), indexes.get(uuid)), uuid in pending
+        yield (GpuKey(uuid), indexes.get(uuid)), uuid in pending
 
 
 def _clocks(result: ClockTestResult) -> Reading:

@@ -12,8 +12,9 @@ from gpu_regime.records.snapshot import GpuStatus
 PREFIX = "gpu_regime_"
 
 # None is absent. A metric with labels of its own gives a value for each set of them.
-Reading: TypeAlias = float | Mapping[tuple[str | None, ...], float | None] | None
-Series: TypeAlias = tuple[dict[str, str], float]
+Reading: TypeAlias = float | dict[tuple[str | None, ...], float | None] | None
+# What a series is about: a GPU's key and index, or None for the node.
+Subject: TypeAlias = tuple[GpuKey, int | None] | None
 _Part = TypeVar("_Part")
 _Label = TypeVar("_Label", bound=str)
 
@@ -25,26 +26,13 @@ class Metric(Struct, frozen=True):
     help: str
     labels: tuple[str, ...]
     per_gpu: bool
-    # Each thing that has the metric: its GPU labels, if any, and its reading.
-    read: Callable[[Report], Iterable[tuple[dict[str, str], Reading]]]
-
-    def series(self, report: Report) -> list[Series]:
-        found: list[Series] = []
-        for base, reading in self.read(report):
-            if isinstance(reading, float | int):
-                found.append((base, reading))
-            elif reading:
-                for values, value in reading.items():
-                    if value is not None:
-                        own = zip(self.labels, values, strict=True)
-                        found.append(({**base, **{k: str(v or "") for k, v in own}}, value))
-        return found
+    read: Callable[[Report], Iterable[tuple[Subject, Reading]]]
 
 
 def of_node(
     name: str, text: str, read: Callable[[Report], Reading], labels: tuple[str, ...] = ()
 ) -> Metric:
-    return Metric(PREFIX + name, text, labels, False, lambda report: [({}, read(report))])
+    return Metric(PREFIX + name, text, labels, False, lambda report: [(None, read(report))])
 
 
 def of_gpu(
@@ -56,20 +44,14 @@ def of_gpu(
 ) -> Metric:
     """For each GPU and MIG instance that has that `part`."""
 
-    def readings(report: Report) -> Iterable[tuple[dict[str, str], Reading]]:
-        for gpu in report.snapshot.gpus:
-            found = part(gpu, report)
-            if found is not None:
-                yield gpu_labels(gpu.key, gpu.gpu.index), read(found)
+    def readings(report: Report) -> Iterable[tuple[Subject, Reading]]:
+        return [
+            ((gpu.key, gpu.gpu.index), read(found))
+            for gpu in report.snapshot.gpus
+            if (found := part(gpu, report)) is not None
+        ]
 
     return Metric(PREFIX + name, text, labels, True, readings)
-
-
-def gpu_labels(key: GpuKey, index: int | None) -> dict[str, str]:
-    labels = {"uuid": key.uuid, "gpu": "" if index is None else str(index)}
-    if key.gpu_instance_id is not None:
-        labels["gpu_instance_id"] = str(key.gpu_instance_id)
-    return labels
 
 
 def by_label(values: Mapping[_Label, float]) -> Reading:

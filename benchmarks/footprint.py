@@ -1,0 +1,161 @@
+"""CPU, memory and scrape time beside two other exporters, on the stand-in driver.
+
+    python -m benchmarks.footprint [--seconds N] [SCENE ...]
+
+Every exporter samples each second and is scraped every 15 s. Ours is summed over its processes.
+"""
+
+import argparse
+import os
+import socket
+import ssl
+import statistics
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+import trustme
+
+from benchmarks import processes, rig
+from tests.standins.vllm import FakeVllm, steady
+from tests.support.components import ROOT
+from tests.support.daemon import Metrics
+from tests.support.waiting import wait_until
+
+GPUS = 8
+SCRAPE_SECONDS = 15
+WARM_UP_SECONDS = 15
+PAGE_BYTES = 100_000
+SCRAPES_TIMED = 100
+
+
+def cpu_percent(exporters, seconds):
+    """Of one core, for each, over the same stretch of time."""
+    time.sleep(WARM_UP_SECONDS)
+    for each in exporters:
+        each.scrape_seconds()
+    before = [processes.cpu_seconds(each.process.pid) for each in exporters]
+    began = time.monotonic()
+    for _ in range(max(seconds // SCRAPE_SECONDS, 1)):
+        time.sleep(SCRAPE_SECONDS)
+        for each in exporters:
+            each.scrape_seconds()
+    elapsed = time.monotonic() - began
+    after = [processes.cpu_seconds(each.process.pid) for each in exporters]
+    return [100 * (end - start) / elapsed for start, end in zip(before, after, strict=True)]
+
+
+def median_ms(scrape):
+    times = []
+    for _ in range(SCRAPES_TIMED):
+        time.sleep(0.05)
+        times.append(scrape())
+    return 1000 * statistics.median(times)
+
+
+def memory(exporter, kind="Pss"):
+    return processes.mebibytes(processes.family(exporter.process.pid), kind)
+
+
+def engines(stack):
+    traffic = steady(batch=4, step_seconds=0.02)
+    return [stack.enter_context(FakeVllm(traffic, page_bytes=PAGE_BYTES)) for _ in range(GPUS)]
+
+
+def peers(stack, program, seconds):
+    driver = rig.busy_driver(stack, GPUS)
+    running = {"gpu-regime": rig.ours(stack, program, driver)}
+    for name, version in rig.PEERS.items():
+        start = [rig.install(name, f"{name}=={version}") / "python", ROOT / "benchmarks/peer.py"]
+        running[name] = rig.Exporter(stack, lambda port: [*start, name, str(port)], driver)  # noqa: B023
+    print(f"{'':16} {'CPU %':>6} {'PSS MiB':>8} {'RSS MiB':>8} {'scrape ms':>10} {'series':>7}")
+    figures = {}
+    for (name, each), cpu in zip(
+        running.items(), cpu_percent(running.values(), seconds), strict=True
+    ):
+        pss, rss, scrape = memory(each), memory(each, "Rss"), median_ms(each.scrape_seconds)
+        figures[name] = (cpu, pss, scrape)
+        print(f"{name:16} {cpu:6.3f} {pss:8.1f} {rss:8.1f} {scrape:10.2f} {len(each.series()):7}")
+    for name in rig.PEERS:
+        cpu, pss, scrape = (
+            a / b for a, b in zip(figures["gpu-regime"], figures[name], strict=True)
+        )
+        print(f"ours over {name}: CPU {cpu:.2f}, PSS {pss:.2f}, scrape {scrape:.2f}")
+    driver.hang()
+    wait_until(driver.hung_calls, "a call to hang")
+    print(f"our scrape as NVML hangs: {median_ms(running['gpu-regime'].scrape_seconds):.2f} ms")
+    driver.release()
+
+
+def size(stack, program, seconds):
+    static = [{"url": each.url, "gpus": [at]} for at, each in enumerate(engines(stack))]
+    plain = rig.ours(stack, program, rig.busy_driver(stack, GPUS))
+    serving = rig.ours(stack, program, rig.busy_driver(stack, GPUS), {"engines": static})
+    driver = rig.busy_driver(stack, 10 * GPUS)
+    large = rig.ours(stack, program, driver)
+    time.sleep(WARM_UP_SECONDS)
+    began, before = time.monotonic(), driver.gpus[-1].calls("nvmlDeviceGetUtilizationRates")
+    base, with_engines, tenfold = cpu_percent([plain, serving, large], seconds)
+    samples = driver.gpus[-1].calls("nvmlDeviceGetUtilizationRates") - before
+    elapsed = time.monotonic() - began
+    assert Metrics(serving.page().decode()).total("engine_up") == GPUS
+    assert Metrics(large.page().decode()).total("gpu_up") == 10 * GPUS
+    print(f"each engine with a 100 KB page: {(with_engines - base) / GPUS:.3f}% of a core")
+    print(f"80 GPUs: {tenfold:.2f}% of a core, {tenfold / base:.1f} times that of 8")
+    print(f"80 GPUs: {samples} samples of the last one in {elapsed:.1f} s")
+
+
+def cluster(stack, program, seconds):
+    driver, node = rig.busy_driver(stack, GPUS), rig.ClusterNode(stack)
+    for at, engine in enumerate(engines(stack)):
+        node.add_engine(f"llm-{at}", engine.port, driver.gpus[at])
+    exporter = rig.ours(stack, program, driver, node.config(cron="* * * * *"))
+    readings = []
+    began = time.monotonic()
+    while time.monotonic() - began < max(seconds, 120):
+        time.sleep(3)
+        locked = any(gpu.lock for gpu in driver.gpus)
+        readings.append((locked, memory(exporter), memory(exporter, "Rss")))
+        exporter.scrape_seconds()
+    metrics = Metrics(exporter.page().decode())
+    assert metrics.total("engine_up") == GPUS
+    assert metrics.series("perturbation_result_info"), exporter.log.read_text()
+    for locked, moment in ((False, "outside a lock"), (True, "during a lock")):
+        pss, rss = max(each[1:] for each in readings if each[0] is locked)
+        print(f"Kubernetes, 8 engines, clock test, peak {moment}: PSS {pss:.1f}, RSS {rss:.1f} MiB")
+    per_gpu = Counter(each.labels["uuid"] for each in metrics.samples if "uuid" in each.labels)
+    print(f"most series on one GPU, with no model given: {max(per_gpu.values())}")
+
+
+def connections(stack, program, _seconds):
+    folder, authority = rig.scratch(stack), trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
+    tls = {"cert_file": str(folder / "pem"), "key_file": str(folder / "pem")}
+    for name, secure in (("plain", None), ("TLS", context)):
+        config = {"web": {"tls": tls}} if secure else {}
+        exporter = rig.ours(stack, program, rig.busy_driver(stack, GPUS), config, secure)
+        time.sleep(3)
+        alone, small = median_ms(exporter.scrape_seconds), memory(exporter)
+        for number in range(200):
+            link = socket.create_connection(("127.0.0.1", exporter.port))
+            if secure and number % 4:
+                link = secure.wrap_socket(link, server_hostname="127.0.0.1")
+            stack.enter_context(link).sendall(b"GET /metr" if number % 2 else b"")
+        crowded, grown = median_ms(exporter.scrape_seconds), memory(exporter) - small
+        print(f"{name}: {alone:.2f} ms alone, {crowded:.2f} ms beside 200 idle (+{grown:.1f} MiB)")
+
+
+SCENES = {each.__name__: each for each in (peers, size, cluster, connections)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=120, help="of each CPU measurement")
+    parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}")
+    arguments = parser.parse_args()
+    installed = [rig.install_ours() / "gpu-regime"]
+    for scene in arguments.scenes or SCENES:
+        print(f"\n== {scene} (load average {os.getloadavg()[0]:.1f})", flush=True)
+        with ExitStack() as scene_stack:
+            SCENES[scene](scene_stack, installed, arguments.seconds)

@@ -1,0 +1,37 @@
+"""What a process and its children cost, read from /proc."""
+
+import contextlib
+import re
+import time
+from pathlib import Path
+
+
+def family(pid: int) -> list[int]:
+    """The process and everything under it."""
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+    found = [pid]
+    for each in found:
+        found += (child for child, parent in parents.items() if parent == each)
+    return found
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of the family's living processes, to the nanosecond."""
+    # What clock_getcpuclockid(3) gives, which Python lacks. /proc counts only in 10 ms steps.
+    return sum(time.clock_gettime(~each << 3 | 2) for each in family(pid))
+
+
+def mebibytes(pids: list[int], kind: str = "Pss") -> float:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(rf"^{kind}: +(\d+)", rollup, re.MULTILINE)))
+    return total / 1024
+
+
+def descriptors(pid: int) -> int:
+    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
