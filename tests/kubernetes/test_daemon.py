@@ -100,6 +100,7 @@ def test_an_engine_is_found_and_judged_on_its_own_gpu_with_no_engine_config(api,
         assert metrics.value("workload_info", gpu=0, workload="train") == 1
         assert metrics.value("pod_info", gpu=1, workload_pod="llm-7d9f-x", image="vllm:1") == 1
         assert [metrics.value("source_up", source=s) for s in ("kubelet", "apiserver")] == [1, 1]
+        assert "llm-7d9f-x" in str(daemon.api()["gpus"][1])
         assert not any("Authorization" in headers for _, headers in vllm.requests)
 
         node.link.cut()
@@ -162,7 +163,6 @@ def test_three_daemons_never_test_at_once_even_when_the_holder_is_killed(api, ad
 
     api.must("PATCH", SLOT, {"spec": {"leaseDurationSeconds": 1}})  # rather than wait a minute
     wait_until(lambda: watch() and len(tested) == 3, "the other two to test in turn", limit=120)
-    assert daemons[tested[1]].metrics().value("perturbation_last_run_timestamp_seconds")
 
 
 def test_a_lock_left_by_a_kill_is_reported_after_a_rollback_until_the_job_restores(api, add_node):

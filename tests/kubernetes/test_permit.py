@@ -27,11 +27,15 @@ async def granted(node):
 
 
 def on_record(api, node):
-    return api.must("GET", f"{LEASES}/{lease_name(node.name)}")["spec"].get("holderIdentity")
+    (lease,) = api.must("GET", f"{LEASES}?labelSelector=gpu-regime/lock-record")["items"]
+    assert [each["name"] for each in lease["metadata"]["ownerReferences"]] == [node.name]
+    return lease["spec"].get("holderIdentity")
 
 
 def events(api):
-    found = api.must("GET", "/api/v1/namespaces/gpu-regime/events")["items"]
+    found = api.must("GET", "/api/v1/namespaces/gpu-regime/events?fieldSelector=source=gpu-regime")[
+        "items"
+    ]
     found.sort(key=lambda each: int(each["metadata"]["resourceVersion"]))
     return [(each["reason"], each["message"]) for each in found]
 

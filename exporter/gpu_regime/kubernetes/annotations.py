@@ -10,7 +10,6 @@ from msgspec import Struct
 from gpu_regime.analysis.roofline.model import model_from_text
 from gpu_regime.kubernetes.objects import Pod
 from gpu_regime.records.engines import Role
-from gpu_regime.records.errors import InputError
 from gpu_regime.records.models import Model
 from gpu_regime.records.scalars import Ratio
 
@@ -47,7 +46,8 @@ def read_wishes(pod: Pod) -> Wishes:
             if name != "model" and len(value) > _LONGEST_VALUE_CHARACTERS:
                 raise ValueError(f"over the limit of {_LONGEST_VALUE_CHARACTERS} characters")
             return parse(value.strip())
-        except (ValueError, InputError) as error:
+        # Whatever one tenant's text does to a parser, the node's other pods must still be followed.
+        except Exception as error:  # noqa: BLE001
             faults[f"gpu-regime/{name}"] = str(error)[:_LONGEST_CAUSE_CHARACTERS]
             return None
 
@@ -55,7 +55,7 @@ def read_wishes(pod: Pod) -> Wishes:
     return Wishes(
         role=read("role", given.role, _role),
         model=read("model", given.model, model_from_text),
-        threshold_ratio=read("threshold", given.threshold, Ratio.parse),
+        threshold_ratio=read("threshold", given.threshold, lambda v: float(Ratio.parse(v))),
         scrape=read("scrape", given.scrape, _switch) is not False,
         port=read("port", given.port, lambda value: _port(value, pod)),
         path=read("path", given.path, lambda value: _path(value, pod)) or "",

@@ -92,7 +92,8 @@ class Tenants:
                 self._changed()
             await self._clock.sleep(SHORTEST_POLL_SECONDS)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._poll_now.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._poll_now.wait()
 
     def _accept(self, holdings: dict[PodKey, Holding]) -> None:
         if not self.pods.current:

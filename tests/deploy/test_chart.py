@@ -1,0 +1,154 @@
+import subprocess
+
+import pytest
+import yaml
+
+from gpu_regime import __version__
+from tests.support.chart import CHART, helm, render
+from tests.support.components import ROOT, program
+
+
+def pods(objects):
+    return {
+        name: each["spec"]["template"]["spec"]
+        for (kind, name), each in objects.items()
+        if kind == "DaemonSet"
+    }
+
+
+def config(objects, name):
+    return yaml.safe_load(objects["ConfigMap", name]["data"]["config.yaml"])
+
+
+def runs_on(pod, labels):
+    def matches(rule):
+        present = labels.get(rule["key"]) in rule.get("values", ())
+        return {"In": present, "NotIn": not present, "Exists": rule["key"] in labels}[
+            rule["operator"]
+        ]
+
+    required = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return any(
+        all(map(matches, term["matchExpressions"])) for term in required["nodeSelectorTerms"]
+    )
+
+
+def test_by_default_the_pod_sees_every_gpu_and_has_no_privilege():
+    (pod,) = pods(render()).values()
+    (container,) = pod["containers"]
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
+    assert "nvidia.com/gpu" not in container["resources"]["limits"]
+    assert container["securityContext"] == {
+        "readOnlyRootFilesystem": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert not pod.keys() & {"hostPID", "hostNetwork", "hostIPC"}
+    assert all(mount["readOnly"] for mount in container["volumeMounts"])
+    assert container["image"] == f"localhost/gpu-regime:{__version__}"
+
+
+@pytest.mark.parametrize(
+    ("mode", "capable", "tests"),
+    [("off", False, False), ('"off"', False, False), ("recover", True, False), ("on", True, True)],
+)
+def test_only_the_clock_test_pod_can_set_clocks_and_only_on_tests(mode, capable, tests):
+    objects = render("clock-test", values=f"clockTest: {{mode: {mode}}}")
+    found = pods(objects)
+    assert "SYS_ADMIN" not in str(found["gpu-regime"])
+    assert "enabled" not in config(objects, "gpu-regime")["perturbation"]
+    assert ("gpu-regime-clock-test" in found) == capable
+    if capable:
+        pod = found["gpu-regime-clock-test"]
+        assert pod["containers"][0]["securityContext"]["capabilities"]["add"] == ["SYS_ADMIN"]
+        assert "/var/lib/gpu-regime" in [v.get("hostPath", {}).get("path") for v in pod["volumes"]]
+        assert (
+            config(objects, "gpu-regime-clock-test")["perturbation"].get("enabled", False) == tests
+        )
+
+
+def test_each_gpu_node_gets_exactly_one_pod_whatever_its_opt_in_label():
+    found = pods(render("clock-test", "eks"))
+    for gpu in (
+        {"nvidia.com/gpu.present": "true"},
+        {"karpenter.k8s.aws/instance-gpu-manufacturer": "nvidia"},
+    ):
+        for value, expected in (
+            ("true", "gpu-regime-clock-test"),
+            ("no", "gpu-regime"),
+            (None, "gpu-regime"),
+        ):
+            labels = gpu | ({"gpu-regime/clock-test": value} if value else {})
+            assert [name for name, pod in found.items() if runs_on(pod, labels)] == [expected]
+    assert not any(runs_on(pod, {"gpu-regime/clock-test": "true"}) for pod in found.values())
+
+
+def test_two_pods_never_share_a_node_and_the_restore_job_may():
+    objects = render("clock-test", values={"restore": {"node": "gpu-7"}})
+    sets = [each["spec"] for (kind, _), each in objects.items() if kind == "DaemonSet"]
+    (job,) = (each["spec"]["template"] for (kind, _), each in objects.items() if kind == "Job")
+    for each in sets:
+        assert each["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
+        apart = each["template"]["spec"]["affinity"]["podAntiAffinity"]
+        (rule,) = apart["requiredDuringSchedulingIgnoredDuringExecution"]
+        shunned = rule["labelSelector"]["matchLabels"].items()
+        assert rule["topologyKey"] == "kubernetes.io/hostname"
+        assert all(shunned <= other["template"]["metadata"]["labels"].items() for other in sets)
+        assert not shunned <= job["metadata"]["labels"].items()
+    assert sets[0]["selector"] != sets[1]["selector"]
+
+
+def test_with_tls_the_probes_and_the_monitor_use_https():
+    objects = render("tls", "kube-prometheus-stack")
+    (container,) = pods(objects)["gpu-regime"]["containers"]
+    assert {container[f"{p}Probe"]["httpGet"]["scheme"] for p in ("liveness", "readiness")} == {
+        "HTTPS"
+    }
+    folders = {
+        path.rpartition("/")[0] for path in config(objects, "gpu-regime")["web"]["tls"].values()
+    }
+    assert folders <= {mount["mountPath"] for mount in container["volumeMounts"]}
+    monitor = objects["PodMonitor", "gpu-regime"]
+    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    assert (endpoint["scheme"], endpoint["relabelings"][0]["targetLabel"]) == ("https", "node")
+    assert monitor["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+
+
+def test_each_dashboard_reaches_grafana_byte_for_byte():
+    objects = render("kube-prometheus-stack").values()
+    maps = [each for each in objects if "grafana_dashboard" in each["metadata"]["labels"]]
+    shipped = sorted(text for each in maps for text in each["data"].values())
+    assert shipped
+    assert shipped == sorted(each.read_text() for each in CHART.glob("files/dashboards/*.json"))
+
+
+def test_rendering_is_deterministic():
+    examples = ("kube-prometheus-stack", "clock-test", "tls", "gke")
+    assert render(*examples) == render(*examples)
+    assert not any("lookup " in each.read_text() for each in (CHART / "templates").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("clockTest: {mode: yes-please}", "mode"),
+        ("clocktest: {mode: on}", "clocktest"),
+        ("clockTest: {mode: on}", "maintenance_windows needs a window"),
+        ("config: {perturbation: {enabled: true}}", "use clockTest.mode"),
+        ("config: {web: {listen: ':1'}}", "use port and tls"),
+        ("tls: {clientAuth: true}", "needs tls.secretName"),
+        ("{tls: {secretName: a}, monitor: {enabled: true}}", "monitor.tlsConfig"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, message):
+    done = helm("template", CHART, values=values)
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+def test_the_plain_manifests_are_what_the_chart_renders(tmp_path):
+    program("helm")
+    subprocess.run([ROOT / "deploy" / "render-manifests.sh", tmp_path], check=True)
+    for name in ("gpu-regime.yaml", "restore-job.yaml"):
+        committed = (ROOT / "deploy" / "manifests" / name).read_text()
+        assert (tmp_path / name).read_text() == committed, "run deploy/render-manifests.sh"
