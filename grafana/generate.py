@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from deploy.rules import document
+from grafana import decode, fleet, gpu
 
 ROOT = Path(__file__).parents[1]
 _CHART_FILES = ROOT / "deploy/helm/gpu-regime/files"
@@ -14,6 +15,9 @@ def generated_files() -> dict[Path, str]:
         ROOT / "deploy/rules/gpu-regime.rules.yaml": rules,
         _CHART_FILES / "alerts.yaml": rules,
     }
+    for name, board in {"fleet": fleet, "gpu": gpu, "decode": decode}.items():
+        for folder in (ROOT / "grafana", _CHART_FILES):
+            files[folder / f"dashboards/gpu-regime-{name}.json"] = board.render()
     return files
 
 

@@ -59,10 +59,13 @@ DELETED = Record(
 )
 
 
+_GONE = f"on (cluster, node) ({DELETED} or {RETIRED_BY_OPERATOR})"
+
+
 def _latch(name: str, why: str, evidence: str, suspected: str = "", unfounded: str = "") -> Record:
     """A fault stands until there is new evidence. It ends on a 0, or memory would revive it."""
     fault = " or ".join(filter(None, (suspected, f"{remembered(name)} > 0")))
-    ended = f"0 * ({fault}) and on (cluster, node) ({DELETED} or {RETIRED_BY_OPERATOR})"
+    ended = f"0 * ({fault}) and {_GONE}"
     return Record(
         name,
         f"{why} With no word from the node, a fault stands until the node is deleted or retired.",
@@ -72,10 +75,20 @@ def _latch(name: str, why: str, evidence: str, suspected: str = "", unfounded: s
 
 _MISSING = "node:gpu_regime_gpus_missing:count"
 _EXPECTED = _by_node("gpu_regime_gpus_expected")
+_ANSWERING = f"({_gpus('gpu_regime_gpu_up')} or 0 * {_EXPECTED})"
+_HAD = "node:gpu_regime_gpus_had:count"
+# A card that is gone from the bus after a reboot is no longer expected, which is no cure. Counting
+# those that answered, and not those expected, lets a mistaken gpus_expected be put right.
+HAD = Record(
+    _HAD,
+    "The most GPUs that have answered, up to the number expected. It stands while one is lost.",
+    f"""({remembered(_HAD)} and {remembered(_MISSING)} > 0 unless {_GONE})
+        or ({remembered(_HAD)} > {_ANSWERING} or {_ANSWERING}) < {_EXPECTED} or {_EXPECTED}""",
+)
 MISSING = _latch(
     _MISSING,
     "GPUs expected, less GPUs answering.",
-    f"clamp_min({_EXPECTED} - {_gpus('gpu_regime_gpu_up')} or {_EXPECTED}, 0)",
+    f"clamp_min(({HAD} > {_EXPECTED} or {_EXPECTED}) - {_ANSWERING}, 0)",
     # A node that is shutting down can lose its GPUs just before its exporter.
     unfounded=f"(min_over_time({_MISSING}[{RATE}]) == 0 and {_MISSING} > 0)",
 )
@@ -181,6 +194,6 @@ RELOAD_FAILED = Alert(
 
 RULES = (
     *(TARGET_UP, RELEASED, DELETED),
-    *(MISSING, LOST, UNRESTORED, NOT_RESTORED, THROTTLED_SHARE, THROTTLED),
+    *(HAD, MISSING, LOST, UNRESTORED, NOT_RESTORED, THROTTLED_SHARE, THROTTLED),
     *(DOWN, STALE, SOURCE_DOWN, RELOAD_FAILED),
 )

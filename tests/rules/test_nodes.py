@@ -21,57 +21,71 @@ FAULTS = {
         5,
         {"severity": "critical"},
         "a has lost a GPU",
-        f"1 GPU(s) on a do not answer. {THERE} "
-        "Cordon the node, and look for Xid errors in its kernel log.",
+        (
+            f"1 GPU(s) on a do not answer. {THERE} "
+            "Cordon the node, and look for Xid errors in its kernel log."
+        ),
     ),
     CLOCKS: (
         UNRESTORED,
         5,
         {"severity": "critical"},
         "A clock test may have left GPUs on a slow",
-        "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the journal "
-        f"is damaged, or the exporter vanished in mid-test. {THERE} "
-        "Run gpu-regime restore-clocks on the node.",
+        (
+            "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the journal "
+            f"is damaged, or the exporter vanished in mid-test. {THERE} "
+            "Run gpu-regime restore-clocks on the node."
+        ),
     ),
     THROTTLED: (
         node(SERVING, SERVING.but(throttled=("thermal", 0.5))),
         15,
         {"reason": "thermal"},
         "A GPU on a is throttled",
-        f"A GPU on a is held below its clocks (thermal) for 50% of the time. {THERE} "
-        "Check cooling and power before tuning anything.",
+        (
+            f"A GPU on a is held below its clocks (thermal) for 50% of the time. {THERE} "
+            "Check cooling and power before tuning anything."
+        ),
     ),
     DOWN: (
         SOUND.but(answers=False),
         10,
         {},
         "The exporter on a is down",
-        f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. {THERE} "
-        "Read the target's error in Prometheus, then the exporter's log.",
+        (
+            f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. {THERE} "
+            "Read the target's error in Prometheus, then the exporter's log."
+        ),
     ),
     STALE: (
         SOUND.but(sampling=False),
         10,
         {},
         "The exporter on a reads no GPU",
-        f"gpu-regime on a answers scrapes, with 0 new GPU samples. {THERE} "
-        "Run gpu-regime doctor there.",
+        (
+            f"gpu-regime on a answers scrapes, with 0 new GPU samples. {THERE} "
+            "Run gpu-regime doctor there."
+        ),
     ),
     SOURCE: (
         SOUND.but(source_down="kubelet"),
         15,
         {"source": "kubelet"},
         "The exporter on a cannot read kubelet",
-        "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker evidence "
-        f"or may miss new pods. {THERE} Its log has the cause.",
+        (
+            "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker evidence "
+            f"or may miss new pods. {THERE} Its log has the cause."
+        ),
     ),
     RELOAD: (
         SOUND.but(reloaded=False),
         10,
         {},
         "The exporter on a refuses its config",
-        "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and would "
-        f"not survive a restart. {THERE} Run gpu-regime check-config on the file.",
+        (
+            "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and would "
+            f"not survive a restart. {THERE} Run gpu-regime check-config on the file."
+        ),
     ),
 }
 
@@ -150,6 +164,24 @@ def test_a_gpu_that_a_restarted_exporter_no_longer_lists_is_lost(tmp_path):
     case.firing(LOST, 6, 15, count=3)
     case.expect('max(node:gpu_regime_gpus_missing:count{node="mig"})', 15, 1)
     case.silent(STALE, until=15)
+    case.run(tmp_path)
+
+
+def test_a_reboot_that_hides_the_lost_card_is_no_cure_but_a_corrected_setting_is(tmp_path):
+    hidden = {0: SOUND, 2: ONE_LOST, 10: GONE, 15: node(SERVING, pod=2)}
+    case = Case(
+        {
+            "hidden": hidden,
+            "accepted": hidden,
+            "replaced": hidden | {20: SOUND.but(pod=3)},
+            "typo": {0: SOUND, 2: SOUND.but(expected=20), 20: SOUND},
+            "shrunk": {0: SOUND, 10: GONE, 15: node(pod=2, expected=1), 16: node(SERVING, pod=2)},
+        },
+        {'gpu_regime_node_retired{node="accepted"}': (20, 22)},
+    )
+    case.firing(LOST, 8, 19, count=4)
+    case.firing(LOST, 20, 30)
+    case.firing(LOST, 20, 30, node="hidden")
     case.run(tmp_path)
 
 

@@ -18,8 +18,10 @@ FAULTS = {
         [SERVING, IDLE, TRAINING],
         {"severity": "critical"},
         "An engine of prod/chat revision v1 has stalled",
-        f"{CHAT} has requests in flight and makes no step on 2 GPU(s). Nodes: a, b. "
-        "Take a stack dump with py-spy, then restart the engine.",
+        (
+            f"{CHAT} has requests in flight and makes no step on 2 GPU(s). Nodes: a, b. "
+            "Take a stack dump with py-spy, then restart the engine."
+        ),
     ),
     LATENCY: (
         REGRESSED.but(revision="v1"),
@@ -27,8 +29,10 @@ FAULTS = {
         [SERVING, IDLE, TRAINING.but(regime="latency")],
         {},
         "prod/chat revision v1 is latency-bound",
-        f"{CHAT} is latency-bound for 100% of its working time: its GPUs mostly wait. "
-        "gpu-regime status names the likely cause.",
+        (
+            f"{CHAT} is latency-bound for 100% of its working time: its GPUs mostly wait. "
+            "gpu-regime status names the likely cause."
+        ),
     ),
     BLIND: (
         SERVING.but(blind="engine_down"),
@@ -36,8 +40,10 @@ FAULTS = {
         [SERVING, IDLE, TRAINING, SERVING.but(blind="prefill_role")],
         {"reason": "engine_down"},
         "Decode of prod/chat revision v1 cannot be judged",
-        f"Decode of {CHAT} cannot be judged on 2 GPU(s) (engine_down), so the decode alerts are "
-        "blind there. gpu-regime doctor on such a node gives the fix.",
+        (
+            f"Decode of {CHAT} cannot be judged on 2 GPU(s) (engine_down), so the decode alerts are "
+            "blind there. gpu-regime doctor on such a node gives the fix."
+        ),
     ),
     RARE: (
         SERVING.but(judged=0.04),
@@ -51,9 +57,11 @@ FAULTS = {
         ],
         {},
         "Decode of prod/chat revision v1 is rarely judged",
-        f"Only 4% of the busy time of {CHAT} can be judged as decode, so the decode alerts may "
-        "miss a fault. Look at its phase shares: long prompts and very short requests are the "
-        "usual causes.",
+        (
+            f"Only 4% of the busy time of {CHAT} can be judged as decode, so the decode alerts may "
+            "miss a fault. Look at its phase shares: long prompts and very short requests are the "
+            "usual causes."
+        ),
     ),
 }
 

@@ -700,32 +700,111 @@ groups:
           unless on (cluster, node) kube_node_info
           and on (cluster) kube_node_info
 
+      # The most GPUs that have answered, up to the number expected. It stands while one is lost.
+      - record: node:gpu_regime_gpus_had:count
+        expr: |-
+          (
+            last_over_time(node:gpu_regime_gpus_had:count[6h])
+            and last_over_time(node:gpu_regime_gpus_missing:count[6h]) > 0
+            unless on (cluster, node) (
+              node:gpu_regime_node_deleted:info or gpu_regime_node_retired
+            )
+          )
+          or (
+            last_over_time(node:gpu_regime_gpus_had:count[6h])
+            > (
+              sum by (cluster, job, node) (
+                max by (cluster, job, node, uuid) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpu_up, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+              )
+              or 0
+              * max by (cluster, job, node) (
+                label_replace(
+                  label_join(
+                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                  ), "node", "$1", "node", "[|]?([^|]+).*"
+                )
+              )
+            )
+            or (
+              sum by (cluster, job, node) (
+                max by (cluster, job, node, uuid) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpu_up, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+              )
+              or 0
+              * max by (cluster, job, node) (
+                label_replace(
+                  label_join(
+                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                  ), "node", "$1", "node", "[|]?([^|]+).*"
+                )
+              )
+            )
+          )
+          < max by (cluster, job, node) (
+            label_replace(
+              label_join(
+                gpu_regime_gpus_expected, "node", "|", "node", "instance"
+              ), "node", "$1", "node", "[|]?([^|]+).*"
+            )
+          )
+          or max by (cluster, job, node) (
+            label_replace(
+              label_join(
+                gpu_regime_gpus_expected, "node", "|", "node", "instance"
+              ), "node", "$1", "node", "[|]?([^|]+).*"
+            )
+          )
+
       # GPUs expected, less GPUs answering. With no word from the node, a fault stands until the
       # node is deleted or retired.
       - record: node:gpu_regime_gpus_missing:count
         expr: |-
           clamp_min(
-            max by (cluster, job, node) (
-              label_replace(
-                label_join(
-                  gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                ), "node", "$1", "node", "[|]?([^|]+).*"
-              )
-            )
-            - sum by (cluster, job, node) (
-              max by (cluster, job, node, uuid) (
+            (
+              node:gpu_regime_gpus_had:count
+              > max by (cluster, job, node) (
                 label_replace(
                   label_join(
-                    gpu_regime_gpu_up, "node", "|", "node", "instance"
+                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                  ), "node", "$1", "node", "[|]?([^|]+).*"
+                )
+              )
+              or max by (cluster, job, node) (
+                label_replace(
+                  label_join(
+                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
                   ), "node", "$1", "node", "[|]?([^|]+).*"
                 )
               )
             )
-            or max by (cluster, job, node) (
-              label_replace(
-                label_join(
-                  gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                ), "node", "$1", "node", "[|]?([^|]+).*"
+            - (
+              sum by (cluster, job, node) (
+                max by (cluster, job, node, uuid) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpu_up, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+              )
+              or 0
+              * max by (cluster, job, node) (
+                label_replace(
+                  label_join(
+                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                  ), "node", "$1", "node", "[|]?([^|]+).*"
+                )
               )
             ), 0
           )
