@@ -95,15 +95,28 @@ def test_sigkill_of_the_guard_and_the_sampling_worker(serve, gpu, state):
         daemon.wait_for(lambda each: each.total("perturbation_aborts_total") == 1, "the abort")
 
 
-def test_sigkill_of_all_and_a_restart_with_the_test_off(serve, gpu, state):
+def kill_all_under_the_lock(serve, gpu):
     with serve() as daemon:
         wait_locked(gpu)
         kill(daemon.process.pid, number=signal.SIGSTOP)
         kill(*daemon.children(), daemon.process.pid)
     assert gpu.lock == LOW
+
+
+def test_sigkill_of_all_and_a_restart_with_the_test_off(serve, gpu, state):
+    kill_all_under_the_lock(serve, gpu)
     with serve(OFF):
         wait_unlocked(gpu)
         wait_retired(state)
+
+
+def test_sigkill_of_all_and_a_restart_that_fails_on_its_config(serve, gpu, state):
+    kill_all_under_the_lock(serve, gpu)
+    daemon = serve({"intervall": "1s"})
+    with pytest.raises(AssertionError, match="intervall: unknown key"):
+        daemon.start()
+    assert (daemon.process.returncode, gpu.lock) == (2, None)
+    assert not (state / JOURNAL).exists()
 
 
 def test_a_frozen_daemon(serve, gpu, state):

@@ -53,6 +53,18 @@ def command(config_path: str | None) -> None:
         raise click.ClickException("\n".join(map(printable, problems)))
 
 
+def recover_after_failed_start(config_path: str | None) -> None:
+    """A daemon that cannot start must not leave a GPU slow. It spares another's running test."""
+    state = StateDir(_settings(config_path)[0].state_dir)
+    with command_logs(LogSettings()):
+        clock = Clock()
+        keeper = Keeper(state, NvmlClockControl(), None, clock)
+        try:
+            asyncio.run(wait_for_restore(keeper, clock, interrupt=False))
+        finally:
+            keeper.abandon()
+
+
 async def wait_for_restore(keeper: Keeper, clock: Clock, *, interrupt: bool) -> None:
     give_up_at = clock.monotonic() + _RESTORE_SECONDS
     while clock.monotonic() < give_up_at:

@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from gpu_regime.cli.options import config_option
+from gpu_regime.records.errors import InputError
 from gpu_regime.records.scalars import ListenAddress
 
 
@@ -53,7 +54,14 @@ def command(
         demo = demo_source is ParameterSource.COMMANDLINE
     # A reload asked for during start-up must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    asyncio.run(_serve(config_path, listen, demo, replay))
+    try:
+        asyncio.run(_serve(config_path, listen, demo, replay))
+    except InputError:
+        if not (demo or replay):
+            from gpu_regime.cli.restore_clocks import recover_after_failed_start
+
+            recover_after_failed_start(config_path)
+        raise
 
 
 async def _serve(
