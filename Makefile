@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 LISTEN ?= 127.0.0.1:10940
 # Most slow tests wait on other processes, so more workers than cores still pay.
 WORKERS ?= 4
+BENCH ?= footprint analyze_speed fleet endurance
 
-.PHONY: demo test lint lock
+.PHONY: demo test lint generate bench image-check lock
 
 demo: $(RUN_VENV)/.installed
 	$(RUN_VENV)/bin/gpu-regime serve --demo --listen $(LISTEN)
@@ -19,6 +20,19 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites every generated file. Needs helm.
+generate: $(VENV)/.installed
+	$(BIN)/python -m grafana.generate
+	deploy/render-manifests.sh
+	UPDATE_GOLDEN=1 $(BIN)/pytest --quiet tests/web/test_metrics.py tests/test_docs.py \
+		tests/formats/test_recording.py
+
+bench: $(VENV)/.installed
+	set -e; for each in $(BENCH); do $(BIN)/python -m benchmarks.$$each; done
+
+image-check:
+	deploy/check-image.sh
 
 lock: $(VENV)/.installed
 	$(BIN)/pip install --quiet uv

@@ -243,6 +243,12 @@ def test_only_true_leaves_a_pod_in_the_clock_test(value, allowed):
     assert read_wishes(read(annotations=ours(clock_test=value))).allows_clock_test == allowed
 
 
+def test_a_pod_whose_group_spans_nodes_is_clock_tested_only_if_it_asks():
+    labels = {"leaderworkerset.sigs.k8s.io/name": "llm"}
+    assert not read_wishes(read(labels=labels)).allows_clock_test
+    assert read_wishes(read(labels=labels, annotations=ours(clock_test="true"))).allows_clock_test
+
+
 def test_a_pod_that_only_wears_dcgm_exporters_labels_is_not_believed():
     labels = {"app.kubernetes.io/name": "dcgm-exporter"}
     details = {"labels": labels, "owner": ("DaemonSet", "dcgm")}

@@ -1,8 +1,7 @@
 """Our own recordings: a header line, then one line of JSON for each tick.
 
-Version 1 spells samples with the field names of the records as they are first released. A test
-holds those names against the schema in its fixtures, so a record can be renamed only by keeping
-its name on disk with `msgspec.field(name=...)`.
+Samples are spelt with the records' own field names. Tests hold those to a committed schema and a
+version 1 file, so a field that is renamed must keep its name on disk with `msgspec.field(name=)`.
 """
 
 import re
@@ -183,4 +182,4 @@ def _observation(tick: Tick, node: Node) -> Observation:
 
 def _line(record: Struct) -> bytes:
     # The only values that msgspec does not know are the settings' subclasses of float.
-    return msgspec.json.encode(record, enc_hook=float, order="deterministic") + b"\n"
+    return msgspec.json.encode(record, enc_hook=float) + b"\n"

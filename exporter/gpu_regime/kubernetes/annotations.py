@@ -61,9 +61,13 @@ def read_wishes(pod: Pod) -> Wishes:
         path=read("path", given.path, lambda value: _path(value, pod)) or "",
         hinted_port=hinted_port,
         hinted_path=hinted_path,
-        # People write this one only to opt out, so a misspelt value opts out too.
-        allows_clock_test=given.clock_test is None
-        or bool(read("clock-test", given.clock_test, _switch)),
+        allows_clock_test=(
+            # Its group goes on beyond this node, and a test must never slow part of a group.
+            not pod.metadata.labels.leader_worker_set
+            if given.clock_test is None
+            # People mostly write this one to opt out, so a misspelt value opts out too.
+            else bool(read("clock-test", given.clock_test, _switch))
+        ),
         faults=faults,
     )
 

@@ -18,8 +18,8 @@ _LONGEST_GAP_SECONDS = 5.0
 
 _NO_ENGINE = DecodeHealth(
     Blindness.NO_ENGINE,
-    "No engine is known on this GPU: list its metrics URL under engines, "
-    "or declare role: decode if it only decodes.",
+    "No engine is known on this GPU: list its metrics URL under engines (in Kubernetes, "
+    "annotate its pod with gpu-regime/port), or declare role: decode if it only decodes.",
 )
 
 

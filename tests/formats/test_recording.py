@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from gpu_regime.formats.recording import Header, Tick, TickEncoder, header_line, read_recording
+from gpu_regime.pipeline import Pipeline
+from gpu_regime.records.engines import ClientTls, EngineTarget
+from gpu_regime.records.errors import InputError
+from gpu_regime.records.settings import Settings
+from tests.support.demo import demo_observations
+from tests.support.golden import assert_golden
+
+V1 = Path(__file__).with_name("recording-v1")
+# Written by the first release. Never rewrite it: users have files like it.
+TEXT = (V1 / "simulated.jsonl").read_text()
+
+
+def read(text):
+    return list(read_recording("incident", text.splitlines(keepends=True)))
+
+
+def holds_all_of(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds_all_of(new[key], old[key]) for key in old)
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds_all_of, new, old))
+    return new == old
+
+
+def test_a_version_1_file_opens_whole():
+    played, encoder = read(TEXT), TickEncoder()
+    again = [header_line(played[0][1]), *(encoder.line(each) for each, _ in played)]
+    old = [json.loads(line) for line in TEXT.splitlines()]
+    del old[0]["exporter_version"]
+    assert holds_all_of([json.loads(line) for line in again], old)
+
+
+def test_a_version_1_file_gives_its_verdicts():
+    pipeline = Pipeline()
+    decoding, _, first, second, lost = [pipeline.step(*each) for each in read(TEXT)][-1].gpus
+    assert [each.verdict.regime for each in (decoding, first, second)] == [
+        *("memory", "memory", "compute")
+    ]
+    assert (decoding.decode.dram_ratio, decoding.threshold_ratio) == pytest.approx(
+        (0.8, 0.65), 0.02
+    )
+    assert (lost.up, lost.role, lost.threshold_ratio) == (False, "decode", 0.5)
+
+
+def test_the_schema_changes_only_on_purpose():
+    (header, tick), definitions = msgspec.json.schema_components([Header, Tick])
+    for each in definitions.values():
+        each.pop("description", None)
+    schema = {"anyOf": [header, tick], "$defs": definitions}
+    assert_golden(V1 / "schema.json", json.dumps(schema, sort_keys=True, indent=1) + "\n")
+
+
+def test_addresses_and_the_paths_of_secrets_are_left_out():
+    tls = ClientTls(key_file="/secret/key")
+    engine = EngineTarget("e", ("http://secret/",), (0,), bearer_token_file="/secret", tls=tls)
+    observation = structs.replace(demo_observations(1)[0], engines=(engine,))
+    cluster = structs.replace(observation.cluster, engines=(engine,), dcgm_url="http://secret/")
+    assert b"secret" not in TickEncoder().line(structs.replace(observation, cluster=cluster))
+
+
+@given(st.integers(TEXT.index("\n") + 1, len(TEXT)))
+def test_a_file_cut_anywhere_gives_each_whole_line(length):
+    whole_lines = TEXT[: length + 1].count("\n") - 1
+    assert read(TEXT[:length]) == read(TEXT)[:whole_lines]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text.replace('"version":1', '"version":2'), ":1: .*needs a newer gpu-regime"),
+        (lambda text: text.replace('"at":1002.0', '"at":"x"', 1), ":4: .*Expected `float`"),
+        (lambda text: text.replace('"at":1002.0', '"at":5', 1), ":4: .*before that of the line"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused_with_its_line(spoil, message):
+    with pytest.raises(InputError, match=f"^incident{message}"):
+        read(spoil(TEXT))
+
+
+def test_a_recording_with_no_ticks_has_none():
+    assert read(header_line(Settings()).decode()) == []
