@@ -46,6 +46,12 @@ def test_an_engine_that_hides_its_phase_is_given_its_flag():
     assert (finding.level, finding.remedy) == (Level.WARN, answer.no_phase)
 
 
+def test_an_engines_gpus_are_named_by_index_however_they_were_given():
+    by_uuid = replace(CHAT, gpus=(reports.demo().snapshot.gpus[0].key.uuid,))
+    finding = checkup(watched(targets=(by_uuid,)), [])["Engines"][0]
+    assert finding.text == "chat-v1: vllm serving llama-3.1-8b on GPU 0"
+
+
 def test_a_pod_that_may_be_no_engine_is_only_noted():
     pod = replace(CHAT, id="trainer", tentative=True)
     finding = checkup(watched(targets=(pod,)), [])["Engines"][0]

@@ -40,6 +40,8 @@ _ENGINE_FLAGS = (
     "needs --enable-metrics, llama.cpp --metrics, and trtllm-serve return_perf_metrics and "
     "enable_iter_perf_stats."
 )
+_NAME_IN_CONFIG = "If one runs there, list its metrics URL under engines."
+_NAME_IN_CLUSTER = "If one runs there, have its pod declare the port that serves its metrics."
 _MORE_PIPES = (
     "Add DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_PIPE_FP16_ACTIVE, _FP32_ACTIVE and _FP64_ACTIVE "
     "to dcgm-exporter's counters, so that work outside the tensor cores is seen."
@@ -182,7 +184,7 @@ def _engines(watched: Watched) -> Iterator[Finding]:
         yield Finding(
             Level.NOTE,
             f"no engine is known{where}, so there is no decode dram%",
-            "If one runs there, list its metrics URL under engines.",
+            _NAME_IN_CLUSTER if watched.settings.kubernetes.enabled else _NAME_IN_CONFIG,
         )
 
 
@@ -193,7 +195,9 @@ def _engine(target: EngineTarget, engine: EngineStatus, watched: Watched) -> Ite
         yield Finding(Level.WARN, f"{target.id}: {', '.join(target.urls)}: {fault}", _ENGINE_FLAGS)
     else:
         serving = f" serving {engine.model_name}" if engine.model_name else ""
-        text = f"{target.id}: {engine.kind}{serving} on GPU {', '.join(map(str, target.gpus))}"
+        own = (gpu.gpu.index for gpu in watched.snapshot.gpus if engine in gpu.engines)
+        places = ", ".join(map(str, dict.fromkeys(own)))
+        text = f"{target.id}: {engine.kind}{serving} on {f'GPU {places}' if places else 'no GPU'}"
         if answer and answer.no_phase:
             yield Finding(Level.WARN, f"{text}; decode cannot be judged", answer.no_phase)
         else:
