@@ -189,3 +189,22 @@ async def test_switched_off_it_does_nothing_until_a_reload_switches_it_on(tmp_pa
         assert rig.status.next_window is None
         rig.reload(enabled=True)
         await rig.result()
+
+
+async def test_a_node_that_waits_for_a_slot_asks_less_and_less_and_not_for_each_gpu(tmp_path):
+    rig = Rig(tmp_path, *map(Card, range(8)), permit=True, phase=Duration(5))
+    rig.permit.refuses = {"acquire"}
+    async with rig:
+        await rig.tick(400)
+        # Ten waits that grow from 1 phase, then 8 phases each; all up to half as long again.
+        assert 12 <= rig.status.skips["no_permit"] <= 16
+        rig.permit.refuses = set()
+        await rig.until(lambda: rig.permit.holds, limit=62)
+
+
+async def test_gpus_that_cannot_be_tested_leave_the_slot_to_other_nodes(tmp_path):
+    cards = [Card(index, pipes=None) for index in range(8)]
+    async with Rig(tmp_path, *cards, permit=True, phase=Duration(5)) as rig:
+        await rig.tick(400)
+    # Waits of 6, 12, 24 and 48 phases: a fifth round would start after 450 s.
+    assert rig.status.skips == {"no_rate": 4 * len(cards)}

@@ -1,7 +1,6 @@
 """The clock test's life in a daemon: recovery always, and tests inside windows."""
 
 import asyncio
-import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from gpu_regime.perturbation.experiment import Bench, Experiment
 from gpu_regime.perturbation.history import History
 from gpu_regime.perturbation.keeper import Keeper
 from gpu_regime.perturbation.state_dir import StateDir
+from gpu_regime.perturbation.turns import Turns
 from gpu_regime.perturbation.windows import seconds_needed
 from gpu_regime.records.clock_test import (
     ClockControl,
@@ -32,10 +32,6 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-# A skipped group is tried again after this many phases, since an idle GPU may get work.
-_RETRY_PHASES = 6
-# These say nothing about the GPUs and soon pass, so the wait is one phase.
-_PASSING = (Reason.NO_PERMIT, Reason.OTHER_TEST, Reason.RESTORE_PENDING, Reason.SOURCE_LOST)
 _ONLY_SKIPS = ("idle", "unsteady", "no_permission", "no_rate", "pinned", "other_test")
 _LONGEST_NAP_SECONDS = 1.0
 _POLL_SECONDS = 0.02
@@ -67,7 +63,7 @@ class Tester:
         self._closed = False
         self._was_locked: set[str] = set()
         self._stuck_mhz: dict[str, int] = {}  # the unlock was accepted and the clock stayed here
-        self._retry_at: dict[tuple[str, ...], float] = {}
+        self._turns = Turns(shares_slots=permit is not None)
         self._skips: Counter[str] = Counter()
         self._aborts: Counter[str] = Counter()
 
@@ -189,7 +185,7 @@ class Tester:
     def _next_due(self) -> tuple[str, ...] | None:
         window = self._schedule.open_now() if self._schedule else None
         if window is None or self._snapshot is None:
-            self._retry_at.clear()
+            self._turns.forget()
             return None
         options, now = self._settings.perturbation, self._clock.monotonic()
         chosen = None if options.gpus is None else groups.selected(options.gpus, self._snapshot)
@@ -198,34 +194,29 @@ class Tester:
             tuple(uuid for uuid in group if chosen is None or uuid in chosen)
             for group in groups.groups(self._snapshot)
         ]
-        self._retry_at = {uuids: self._retry_at.get(uuids, 0.0) for uuids in parts if uuids}
-        # The longest waiting first, so that groups that keep being skipped starve no other.
-        for uuids in sorted(self._retry_at, key=self._retry_at.__getitem__):
-            if self._retry_at[uuids] > now:
-                break
+        for uuids in self._turns.due(filter(None, parts), now):
             if self._bench.history.tried(uuids, window, dry_run=options.dry_run):
                 continue
             left_seconds = window[1] - self._clock.wall()
             if left_seconds >= seconds_needed(options):
                 return uuids
-            self._retry_at[uuids] = now + left_seconds
+            self._turns.postpone(uuids, now + left_seconds)
             error = StopError(Reason.WINDOW, "too little of the window is left")
             self._count(uuids, error, aborted=False)
         return None
 
     async def _run_scheduled(self, uuids: tuple[str, ...]) -> None:
-        phases = _RETRY_PHASES
+        reason = None
         try:
             for uuid, result in (await self.test(uuids)).items():
                 log.info(
                     "clock test finished", uuid=uuid, verdict=result.verdict, reason=result.reason
                 )
         except StopError as error:
-            phases = 1 if error.reason in _PASSING else _RETRY_PHASES
+            reason = error.reason
         finally:
-            # Spread, so that the nodes that wait for one slot do not all ask at once.
-            seconds = phases * self._settings.perturbation.phase * random.uniform(1, 1.5)
-            self._retry_at[uuids] = self._clock.monotonic() + seconds
+            phase_seconds = self._settings.perturbation.phase
+            self._turns.ended(uuids, reason, self._clock.monotonic(), phase_seconds)
 
     def _count(self, uuids: Sequence[str], error: StopError, *, aborted: bool) -> None:
         (self._aborts if aborted else self._skips)[error.reason.value] += 1
