@@ -208,3 +208,15 @@ async def test_gpus_that_cannot_be_tested_leave_the_slot_to_other_nodes(tmp_path
         await rig.tick(400)
     # Waits of 6, 12, 24 and 48 phases: a fifth round would start after 450 s.
     assert rig.status.skips == {"no_rate": 4 * len(cards)}
+
+
+@pytest.mark.parametrize("fault", ["unlock_fault", "ignores_unlock"])
+async def test_a_node_with_a_slow_gpu_keeps_its_slot_so_that_no_other_follows(tmp_path, fault):
+    async with Rig(tmp_path, permit=True) as rig:
+        setattr(rig.control, fault, "NVML: Unknown Error")
+        await rig.tick(200)
+        assert (rig.status.restore_pending, rig.permit.holds) == ({"GPU-0"}, True)
+        setattr(rig.control, fault, None)
+        rig.card.lock_mhz = None
+        await rig.tick(3)
+        assert (rig.status.restore_pending, rig.permit.holds) == (set(), False)

@@ -69,6 +69,7 @@ class Experiment:
         self.lock_was_set = False  # or would have been, in a dry run
         self.low_mhz: int | None = None
         self.still_low: set[str] = set()
+        self.kept_slot = False  # so the caller gives it back, once the clocks are restored
         self._bench, self._keeper, self._clock = bench, bench.keeper, bench.clock
         self._command = timed_command
         self._snapshot = snapshot
@@ -122,7 +123,9 @@ class Experiment:
         finally:
             self._release()
             self.phase = None
-            if permit:
+            # What made this unlock fail, such as a new driver, may well be on the next node too.
+            self.kept_slot = bool(self._keeper.pending() or self.still_low)
+            if permit and not self.kept_slot:
                 hurried = self._stop is not None and self._stop.reason is Reason.SHUTDOWN
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_HURRIED_RELEASE_SECONDS if hurried else None):

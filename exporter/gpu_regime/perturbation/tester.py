@@ -60,7 +60,7 @@ class Tester:
         self._settings, self._clock = settings, clock
         self._schedule: Schedule | None = None
         self._snapshot: Snapshot | None = None
-        self._closed = False
+        self._closed = self._keeps_slot = False
         self._was_locked: set[str] = set()
         self._stuck_mhz: dict[str, int] = {}  # the unlock was accepted and the clock stayed here
         self._turns = Turns(shares_slots=permit is not None)
@@ -70,6 +70,7 @@ class Tester:
     async def run(self) -> None:
         while not self._closed:
             self._look()
+            await self._give_back_slot()
             self._follow_settings()
             if uuids := self._next_due():
                 await self._run_scheduled(uuids)
@@ -108,7 +109,7 @@ class Tester:
         return ClockTestStatus(
             enabled=enabled,
             phases=phases,
-            restore_pending=self.keeper.pending() | frozenset(self._stuck_mhz),
+            restore_pending=self._left_slow(),
             journal_fault=self.keeper.fault,
             results=self._bench.history.latest,
             skips=zeros | self._skips,
@@ -132,6 +133,7 @@ class Tester:
             raise
         finally:
             self.experiment = None
+            self._keeps_slot |= experiment.kept_slot
             if experiment.low_mhz and experiment.still_low:
                 self._stuck_mhz = dict.fromkeys(experiment.still_low, experiment.low_mhz)
                 log.error("clock stayed low after its unlock", uuids=sorted(experiment.still_low))
@@ -162,6 +164,14 @@ class Tester:
                 while busy():
                     await asyncio.sleep(_POLL_SECONDS)
                     self.keeper.step()
+
+    def _left_slow(self) -> frozenset[str]:
+        return self.keeper.pending() | frozenset(self._stuck_mhz)
+
+    async def _give_back_slot(self) -> None:
+        if self._keeps_slot and self._bench.permit and not self._left_slow():
+            self._keeps_slot = False
+            await self._bench.permit.release()
 
     def _look(self) -> None:
         self._was_locked |= self.keeper.locked()
