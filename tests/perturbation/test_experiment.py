@@ -38,6 +38,7 @@ async def assert_skipped(rig, reason):
         ({"busy": 0.6}, "no_rate"),
         ({"pipes": 0.001}, "no_rate"),
         ({"source": Source.DCGM}, "no_rate"),
+        ({"source": Source.NVML}, "no_rate"),  # DCGM's pipes, beside NVML's estimate of dram
         ({"pipes": None, "engines": (Engine("a"), Engine("b"))}, "no_rate"),
         ({"up": False}, "source_lost"),
         ({"engines": (Engine(up=False),)}, "source_lost"),

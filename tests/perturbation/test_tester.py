@@ -41,6 +41,17 @@ async def test_dcgm_gives_a_rate_when_it_refreshes_fast_enough(tmp_path):
         assert (await rig.result()).verdict == "memory"
 
 
+@pytest.mark.parametrize(
+    ("sensitivity", "expected"),
+    [(0, ("inconclusive", "no_dram", "low")), (1, ("compute", None, "low"))],
+)
+async def test_counters_that_nvml_contradicts_name_no_limit(tmp_path, sensitivity, expected):
+    stale = {"source": Source.DCGM, "doubtful": True, "pipes": 0.02, "dram": 0.03}
+    async with Rig(tmp_path, Card(0, sensitivity=sensitivity, engines=(Engine(),), **stale)) as rig:
+        result = await rig.result()
+    assert (result.verdict, result.cause, result.confidence) == expected
+
+
 async def test_low_is_a_share_of_the_achieved_clock_under_a_power_cap(tmp_path):
     async with Rig(tmp_path, Card(0, natural_mhz=1600, throttle_mask=0x4)) as rig:
         assert (await rig.result()).low_clock_mhz == 1200

@@ -44,6 +44,7 @@ class Card:
     pipes: float | None = 0.15
     dram: float = 0.75
     source: Source = Source.GPM
+    doubtful: bool = False
     regime: Regime = Regime.MEMORY
     throttle_mask: int = 0
     up: bool = True
@@ -66,6 +67,7 @@ class Card:
         clock = self.clock_mhz
         pipes = self.pipes and clock and self.pipes * self.pace * self.natural_mhz / clock
         evidence = Evidence(self.source, self.busy, None, None, pipes, True, self.dram)
+        evidence = replace(evidence, doubtful=self.doubtful)
         sample = GpuSample(self.uuid, self.busy, None, clock, throttle_mask=self.throttle_mask)
         return GpuStatus(
             GpuKey(self.uuid),

@@ -121,7 +121,8 @@ def pipes_settle_seconds(phase: Phase, settings: Settings) -> float | None:
     pipes = _mean(each.compute_ratio for each in evidence if each)
     if pipes is None or pipes < _FAINTEST_PIPE_RATIO:
         return None
-    if not any(each and each.source is Source.DCGM for each in evidence):
+    # Evidence that takes its dram from NVML may still take its pipes from DCGM.
+    if all(e.source is Source.GPM for e in evidence if e and e.compute_ratio is not None):
         return 0.0
     seconds = _DCGM_SETTLE_REFRESHES * settings.dcgm.refresh
     usable = seconds <= phase.seconds / 2 and len(phase.since(seconds).ticks) >= FEWEST_TICKS
@@ -155,7 +156,8 @@ def measure(phase: Phase, source: RateSource) -> Measured | None:
 
 def counters(phase: Phase) -> tuple[float | None, float | None]:
     """Pipes and dram. A low reading of only some pipes proves nothing, so it is not given."""
-    evidence = [point.evidence for point in phase.points() if point.evidence]
+    # DCGM's values can be a minute old, and so of whatever ran before the baseline.
+    evidence = [p.evidence for p in phase.points() if p.evidence and not p.evidence.doubtful]
     pipes = _mean(each.compute_ratio for each in evidence)
     if pipes is not None and pipes < BUSY_RATIO and not all(e.all_pipes_measured for e in evidence):
         pipes = None
