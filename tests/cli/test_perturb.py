@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main, restore_clocks
+from gpu_regime.daemon import recovery
 from gpu_regime.perturbation import journal
 from gpu_regime.perturbation.journal import JOURNAL
 from gpu_regime.perturbation.state_dir import StateDir
@@ -154,7 +155,7 @@ def test_restore_clocks_fails_on_a_damaged_journal_and_keeps_it(tmp_path, driver
 def test_restore_clocks_fails_if_the_driver_refuses(tmp_path, config, driver, monkeypatch):
     leave_locked(tmp_path, driver.gpus[0])
     driver.fail(nvml.NO_PERMISSION, nvml.UNLOCK)
-    monkeypatch.setattr(restore_clocks, "_RESTORE_SECONDS", 0.3)
+    monkeypatch.setattr(recovery, "_RESTORE_SECONDS", 0.3)
     monkeypatch.setattr(restore_clocks, "command_logs", lambda _: contextlib.nullcontext())
     result = CliRunner().invoke(main, ["restore-clocks"])
     assert result.exit_code == 1

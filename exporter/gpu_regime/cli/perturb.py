@@ -10,11 +10,11 @@ import click
 
 from gpu_regime.analysis.clock_test import groups
 from gpu_regime.cli.options import config_option
-from gpu_regime.cli.restore_clocks import describe_pending, wait_for_restore
 from gpu_regime.daemon.clock_test import Tester, live_tester
 from gpu_regime.daemon.configuration import Configuration, load
 from gpu_regime.daemon.live import LiveNode
 from gpu_regime.daemon.logs import command_logs
+from gpu_regime.daemon.recovery import describe_pending, wait_for_restore
 from gpu_regime.daemon.supervision import cancel
 from gpu_regime.daemon.ticks import ticks
 from gpu_regime.pipeline import Pipeline

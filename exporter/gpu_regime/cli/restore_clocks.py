@@ -6,27 +6,22 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
-import yaml
 
 from gpu_regime.cli.options import config_option
 from gpu_regime.daemon.logs import command_logs
+from gpu_regime.daemon.recovery import describe_pending, lenient_settings, wait_for_restore
 from gpu_regime.daemon.supervision import cancel
-from gpu_regime.formats.config import LARGEST_CONFIG_CHARACTERS, read_config
 from gpu_regime.gpus.nvml.clock_control import NvmlClockControl
 from gpu_regime.perturbation.keeper import Keeper
 from gpu_regime.perturbation.state_dir import StateDir
 from gpu_regime.records.cluster import ClusterView, KubernetesSettings
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.settings import LogSettings, Settings
+from gpu_regime.records.settings import LogSettings
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.terminal import printable
-from gpu_regime.system.textfiles import read_text
 
 if TYPE_CHECKING:
     from gpu_regime.kubernetes.cluster import Cluster
 
-# Time for a guard to start on a busy node and try a few times. A Job or a daemon tries again.
-_RESTORE_SECONDS = 15.0
 _CLUSTER_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 
@@ -39,7 +34,7 @@ def command(config_path: str | None) -> None:
     It touches no other GPU, and is safe beside a running daemon, whose test it interrupts.
     Status 1 means that a GPU may still be slow, or that the cluster's record is not cleared.
     """
-    settings, config_error = _settings(config_path)
+    settings, config_error = lenient_settings(config_path)
     state = StateDir(settings.state_dir)
     with command_logs(LogSettings(level="error")):
         problems = asyncio.run(_restore(state))
@@ -51,49 +46,6 @@ def command(config_path: str | None) -> None:
             raise config_error
     if problems:
         raise click.ClickException("\n".join(map(printable, problems)))
-
-
-def recover_after_failed_start(config_path: str | None) -> None:
-    """A daemon that cannot start must not leave a GPU slow. It spares another's running test."""
-    state = StateDir(_settings(config_path)[0].state_dir)
-    with command_logs(LogSettings()):
-        clock = Clock()
-        keeper = Keeper(state, NvmlClockControl(), None, clock)
-        try:
-            asyncio.run(wait_for_restore(keeper, clock, interrupt=False))
-        finally:
-            keeper.abandon()
-
-
-async def wait_for_restore(keeper: Keeper, clock: Clock, *, interrupt: bool) -> None:
-    give_up_at = clock.monotonic() + _RESTORE_SECONDS
-    while clock.monotonic() < give_up_at:
-        keeper.step(interrupt=interrupt)
-        if keeper.held_elsewhere or not (keeper.locked() or keeper.pending()):
-            return
-        await clock.sleep(_POLL_SECONDS)
-
-
-def describe_pending(keeper: Keeper) -> list[str]:
-    return [
-        f"{uuid} is not restored: {keeper.causes.get(uuid, 'the driver does not answer')}"
-        for uuid in sorted(keeper.pending())
-    ]
-
-
-def _settings(config_path: str | None) -> tuple[Settings, InputError | None]:
-    """A mistake elsewhere in the config is reported after the restore, not instead of it."""
-    try:
-        return (read_config(config_path).settings if config_path else Settings()), None
-    except InputError as error:
-        with suppress(InputError, yaml.YAMLError, RecursionError):
-            text = read_text(config_path or "", LARGEST_CONFIG_CHARACTERS)
-            for line in text.splitlines():
-                if line.startswith("state_dir:"):
-                    value = yaml.load(line, yaml.BaseLoader)
-                    if isinstance(value, dict) and isinstance(value.get("state_dir"), str):
-                        return Settings(state_dir=value["state_dir"]), error
-        return Settings(), error
 
 
 async def _restore(state: StateDir) -> list[str]:

@@ -58,7 +58,7 @@ def command(
         asyncio.run(_serve(config_path, listen, demo, replay))
     except InputError:
         if not (demo or replay):
-            from gpu_regime.cli.restore_clocks import recover_after_failed_start
+            from gpu_regime.daemon.recovery import recover_after_failed_start
 
             recover_after_failed_start(config_path)
         raise
