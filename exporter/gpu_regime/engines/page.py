@@ -34,6 +34,10 @@ class Page:
                 return sum(found)
         return None
 
+    def sum_of(self, *names: str) -> float | None:
+        """The sum over all of these names, each of which may have no series until it moves."""
+        return sum(self.total(name) or 0.0 for name in names) if self.has(*names) else None
+
     def label_sets(self, name: str) -> list[Mapping[str, str]]:
         return [each.labels for each in self._series.get(name, ())]
 

@@ -21,17 +21,17 @@ _NO_TIMINGS = (
 
 def _read(page: Page) -> Reading:
     # No series exists until it first moves.
-    succeeded = page.total(_SUCCEEDED) or 0.0
     rank = RankReading(
         running=page.total(_RUNNING) or 0.0,
         waiting=page.total(_WAITING) or 0.0,
         steps_total=page.total(*_CALLS, method="decode") or 0.0,
-        finished_total=succeeded + (page.total(_FAILED) or 0.0),
+        finished_total=page.sum_of(_SUCCEEDED, _FAILED),
         prefill_seconds_total=page.total(*_SECONDS, method="prefill") or 0.0,
         decode_seconds_total=page.total(*_SECONDS, method="decode") or 0.0,
         habits=_HABITS,
     )
-    return Reading((rank,), no_phase=_NO_TIMINGS if succeeded and not page.has(*_SECONDS) else None)
+    untimed = (page.total(_SUCCEEDED) or rank.steps_total) and not page.has(*_SECONDS)
+    return Reading((rank,), no_phase=_NO_TIMINGS if untimed else None)
 
 
 READER = Reader(

@@ -20,7 +20,10 @@ _SLEEP_STATE = "vllm:engine_sleep_state"
 
 _MOST_DIGITS = 12
 _HABITS = Habits(prompts=Moves.AT_FIRST_TOKEN)
-_NO_COUNTERS = "This vLLM page has no token counters: start vLLM without --disable-log-stats."
+_NO_COUNTERS = (
+    "This vLLM page does not count both prompt and generated tokens: "
+    "start vLLM without --disable-log-stats, and do not filter its metrics."
+)
 
 
 def _read(page: Page) -> Reading:
@@ -30,7 +33,7 @@ def _read(page: Page) -> Reading:
     return Reading(
         tuple(_rank(rank, part, capacity) for rank, part in ranks.items()),
         page.label(_RUNNING, "model_name"),
-        None if page.has(_GENERATED) else _NO_COUNTERS,
+        None if page.has(_GENERATED) and page.has(_PROMPTS, _PROMPTS_BY_SOURCE) else _NO_COUNTERS,
     )
 
 

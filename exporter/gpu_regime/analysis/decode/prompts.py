@@ -64,9 +64,12 @@ class Prompts:
                 self._missed_tokens = min(self._missed_tokens, moved.admitted_tokens or 0.0)
         else:
             self._count_requests(before.running or 0, after.running or 0, moved)
-            self.suspected = slow or self._under_way is not False
-            if self._under_way:
-                span.prefill_seconds = span.busy_seconds
+            if moved.tokens is not None:  # these steps gave tokens, so they were not all prompt
+                self.suspected = bool(self._under_way) and (slow or usual is None)
+            else:
+                self.suspected = slow or self._under_way is not False
+                if self._under_way:
+                    span.prefill_seconds = span.busy_seconds
         span.may_hide_prompt = self.suspected or slow
 
     def _count_requests(self, was_running: float, running: float, moved: Moved) -> None:

@@ -47,6 +47,7 @@ class Moved(Struct, frozen=True):
     decode_seconds: float | None
     admitted_tokens: float | None
     new_step: bool  # the gauge of the latest step's length changed
+    crowded: bool = False  # several requests were running at each of many scrapes in a row
 
     @property
     def worked(self) -> bool:
@@ -210,11 +211,12 @@ def _never_empty(before: RankReading, after: RankReading, moved: Moved) -> bool:
         return True
     if moved.finished is not None:
         return moved.finished < (before.running or 0.0)
-    if after.habits.token_gaps is Moves.AT_REQUEST_END:
+    if after.habits.token_gaps is Moves.AT_REQUEST_END and moved.gaps is not None:
         return moved.gaps == 0
     # An idle gap ends with a new request, and so with a prompt.
+    prompt = moved.prefill_seconds if moved.prompt_tokens is None else moved.prompt_tokens
     prompts_show = after.habits.prompts is not Moves.AT_REQUEST_END
-    return prompts_show and moved.gaps is None and moved.prompt_tokens == 0
+    return moved.crowded or (prompts_show and not moved.gaps and prompt == 0)
 
 
 def _busy_seconds(

@@ -28,6 +28,11 @@ LONGEST_WAIT_SECONDS = _LONGEST_STEP_SECONDS + _LONGEST_HOLD_SECONDS + _SETTLE_S
 _USUAL_STEP_GROWTH = 1.25
 # SGLang 0.5 shows its last batch as running for 30 s after it has gone idle.
 _STALE_GAUGE_SECONDS = 35.0
+# For a page that counts no finished requests. An engine that is idle a third of the time shows
+# requests at this many scrapes in a row under 2% of the time. A lone request could be a probe that
+# keeps step with us.
+_CROWDED_SCRAPES = 10
+_CROWD_REQUESTS = 2
 
 
 class Limits(NamedTuple):
@@ -54,6 +59,7 @@ class Timeline:
         self._usual_step_seconds: float | None = None
         self._quiet_seconds = 0.0  # watched, with requests on show and no sign of progress
         self._finished: float | None = None  # since the latest span with work in it began
+        self._crowded_scrapes = 0
 
     @property
     def stuck_seconds(self) -> float | None:
@@ -70,6 +76,8 @@ class Timeline:
             return
         self._last = self._anchor = _Scrape(at, reading)
         self.in_flight = False
+        crowded = (reading.running or 0.0) >= _CROWD_REQUESTS
+        self._crowded_scrapes = self._crowded_scrapes + 1 if crowded else 0
         moved = moved_between(last.reading, reading) if last else None
         if last is None or moved is None:
             self._lose_track()
@@ -138,6 +146,8 @@ class Timeline:
     ) -> None:
         usual = self._usual_step_seconds
         moved = self._prompts.without_cache_hits(moved)
+        if moved.finished is None and self._crowded_scrapes >= _CROWDED_SCRAPES:
+            moved = replace(moved, crowded=True)
         measure(span, before, after, moved, ridge=ridge, usual_step_seconds=usual)
         throughout = span.busy_seconds == span.seconds
         self.in_flight = throughout and in_flight(before) and in_flight(after)
