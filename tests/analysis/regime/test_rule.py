@@ -136,8 +136,10 @@ def test_plain_nvml_is_judged_with_power_and_never_sure(sample, regime):
         (nvml(1, 0.03, 90, 400), Counters(graphics=1, tensor=0, dram=0.02), "latency"),
         (None, Counters(graphics=1, tensor=0.1, dram=0.2), "latency"),
         (None, Counters(sm_active=0.9, tensor=0.2, dram=0.55), "memory"),
+        (None, Counters(graphics=1, tensor=0, dram=0.2), "compute"),
+        (None, Counters(graphics=1, tensor=0, dram=0.1), "latency"),
     ],
-    ids=["fp64 by sms", "fp64 by power", "spin", "nothing else known", "decode"],
+    ids=["fp64 by sms", "fp64 by power", "spin", "nothing else known", "decode", "fp32", "tiny"],
 )
 def test_with_only_the_tensor_pipe_low_readings_prove_little(sample, counters, regime):
     verdict = judged(sample, dcgm=counters)
@@ -160,6 +162,13 @@ def test_counters_without_dram_borrow_the_estimate_and_its_source():
 def test_a_dcgm_mean_of_another_time_gives_way_to_nvml(busy_now, mean_busy):
     mean = Counters(graphics=mean_busy, tensor=0.02, dram=mean_busy * 0.7)
     assert best_evidence(nvml(busy_now, busy_now * 0.9), None, mean).source == "nvml"
+
+
+@pytest.mark.parametrize(("share", "source"), [(0, "nvml"), (0.3, "dcgm")])
+def test_a_gemm_that_began_late_in_a_dcgm_period_is_not_surely_latency(share, source):
+    means = Counters(sm_active=0.99 * share, tensor=0.95 * share, dram=0.2 * share)
+    verdict = judged(nvml(1, 0.26, 390, 400), dcgm=means)
+    assert (verdict.source, verdict.confidence) == (source, "low")
 
 
 def test_dcgm_is_not_sure_while_nvml_shows_other_work():

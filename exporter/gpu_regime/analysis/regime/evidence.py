@@ -1,5 +1,6 @@
 """Chooses what to judge an interval by, and tells work from rest."""
 
+from gpu_regime.analysis.regime.rule import LOW_RATIO
 from gpu_regime.records.gpus import THROTTLE_REASONS, Counters, GpuSample
 from gpu_regime.records.regime import Evidence, Source
 
@@ -42,7 +43,7 @@ def best_evidence(
         dcgm = None
     if dcgm is not None and dcgm.dram is not None:
         # An estimate of 0 contradicts nothing: GB10 reports it whatever runs.
-        doubtful = _disagree(dcgm.dram, estimate or None)
+        doubtful = _disagree(dcgm.dram, estimate or None) or _may_hold_rest(dcgm, sample)
         return _evidence(Source.DCGM, dcgm, dcgm.dram, sample, doubtful)
     if estimate is not None:
         return _evidence(Source.NVML, gpm or dcgm or _NO_COUNTERS, estimate, sample)
@@ -74,8 +75,15 @@ def _is_of_another_time(dcgm: Counters, busy_now: float | None) -> bool:
     if busy_now < WORKING_BUSY_RATIO:
         return max(dcgm.graphics or 0.0, dcgm.sm_active or 0.0) >= WORKING_BUSY_RATIO
     if dcgm.graphics is None:
-        return False
+        return dcgm.sm_active == 0
     return dcgm.graphics < WORKING_BUSY_RATIO or _disagree(dcgm.graphics, busy_now)
+
+
+def _may_hold_rest(dcgm: Counters, sample: GpuSample) -> bool:
+    """With no busy time of their own, low means may be of a period that was mostly idle."""
+    if dcgm.graphics is not None or dcgm.sm_active is None:
+        return False
+    return dcgm.sm_active < LOW_RATIO and (sample.gpu_busy_ratio or 0.0) >= WORKING_BUSY_RATIO
 
 
 def _disagree(mean: float | None, now: float | None) -> bool:

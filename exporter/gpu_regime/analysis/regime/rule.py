@@ -29,7 +29,8 @@ LEAST_ARITHMETIC_WATTS = 45.0
 LARGE_LIMIT_WATTS = 600.0
 # Last of all, with no pipe measured, a GPU that is always busy and streams operands is likelier in
 # GEMMs (6-37% DRAM) than in tiny kernels (mostly 0-2%). A modest draw raises the bar to above all
-# tiny kernels (14%).
+# tiny kernels (14%), and so does a measured pipe that the work does not use.
+UNUSED_PIPE_RATIO = 0.01
 ALWAYS_BUSY_RATIO = 0.90
 OPERAND_DRAM_RATIO = 0.04
 OPERAND_DRAM_RATIO_AT_MODEST_POWER = 0.15
@@ -97,7 +98,8 @@ def _looks_like_arithmetic(evidence: Evidence, dram: float, slack: float) -> boo
         return evidence.power_ratio >= needed and (watts is None or watts >= LEAST_ARITHMETIC_WATTS)
     if watts is not None and watts >= needed * LARGE_LIMIT_WATTS:
         return True
-    if evidence.compute_ratio is not None or dram >= LOW_RATIO + slack:
+    if (evidence.compute_ratio or 0.0) >= UNUSED_PIPE_RATIO or dram >= LOW_RATIO + slack:
         return False
-    operands = OPERAND_DRAM_RATIO if watts is None else OPERAND_DRAM_RATIO_AT_MODEST_POWER
+    blind = watts is None and evidence.compute_ratio is None
+    operands = OPERAND_DRAM_RATIO if blind else OPERAND_DRAM_RATIO_AT_MODEST_POWER
     return busy >= ALWAYS_BUSY_RATIO - slack and dram >= operands - slack / 2
