@@ -225,3 +225,21 @@ def test_any_damaged_config_is_refused_or_gives_sound_figures(config, changes):
         assert 0 < model.active_parameters <= model.parameters
         assert decode_step(model, 4, 100).intensity > 0
         assert prefill(model, 100).intensity > 0
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dimensions", "billions"),
+    [
+        ("baichuan", (4096, 11008, 32, 32, 32, 125_696), 7.51),  # Baichuan2-7B
+        ("glm", (4096, 13696, 40, 32, 2, 151_552), 9.40),  # glm-4-9b
+        ("gptj", (4096, 16384, 28, 16, 16, 50_400), 6.05),
+        ("internlm2", (4096, 14336, 32, 32, 8, 92_544), 7.74),
+        ("internlm3", (4096, 10240, 48, 32, 2, 128_512), 8.80),
+        ("nemotron", (3072, 9216, 32, 24, 8, 256_000), 4.19),  # Minitron-4B
+        ("stablelm", (5120, 13824, 40, 32, 8, 100_352), 12.14),  # StableLM 2 12B
+    ],
+)
+def test_plain_decoders_have_their_published_size(model_type, dimensions, billions):
+    keys = [key for key in TINY if key != "model_type"]
+    model = model_of(dict(zip(keys, dimensions, strict=True)), model_type=model_type)
+    assert model.parameters == pytest.approx(billions * 1e9, rel=0.005)

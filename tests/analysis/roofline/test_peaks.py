@@ -51,6 +51,7 @@ def test_a_peak_in_the_wrong_unit_is_refused():
     [
         *((name, name) for name in PEAKS),
         ("h100-sxm", H100),
+        ("H100 SXM 80GB", H100),
         ("H20", "NVIDIA H20"),
         ("h200", "NVIDIA H200"),
         ("a10", "NVIDIA A10"),

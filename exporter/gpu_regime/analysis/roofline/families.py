@@ -26,6 +26,7 @@ _QWEN = {"use_sliding_window": False}
 _LATENT = Family(experts=True, latent_attention=True)
 
 FAMILIES = {
+    "baichuan": Family(),
     "cohere": Family(_TIED),
     "cohere2": Family({**_TIED, "sliding_window": 4096, "sliding_window_pattern": 4}),
     "deepseek_v2": _LATENT,
@@ -42,6 +43,7 @@ FAMILIES = {
             "sliding_window_pattern": 6,
         }
     ),
+    "glm": Family({"head_dim": 128}),
     "glm4": Family({"head_dim": 128}),
     "glm4_moe": Family(experts=True),
     "glm4_moe_lite": Family({"first_k_dense_replace": 1}, experts=True, latent_attention=True),
@@ -50,8 +52,11 @@ FAMILIES = {
     "gpt_oss": Family(
         {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2}, experts=True
     ),
+    "gptj": Family(mlp_matrices=2),
     "granite": Family(),
     "granitemoe": Family(experts=True),
+    "internlm2": Family(),
+    "internlm3": Family(),
     "kimi_k2": _LATENT,
     "llama": Family(),
     "llama4_text": Family(
@@ -63,6 +68,7 @@ FAMILIES = {
     "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
     "mistral4": _LATENT,
     "mixtral": Family({"num_key_value_heads": 8}, experts=True),
+    "nemotron": Family(mlp_matrices=2),
     "olmo2": Family(),
     "olmo3": Family({"sliding_window": 4096, "sliding_window_pattern": 4}),
     "olmoe": Family(experts=True),
@@ -76,6 +82,7 @@ FAMILIES = {
     "qwen3_moe": Family(_QWEN, experts=True),
     "seed_oss": Family({"head_dim": 128}),
     "smollm3": Family({**_QWEN, **_TIED}),
+    "stablelm": Family(),
     "starcoder2": Family(_TIED, mlp_matrices=2),
 }
 # Multimodal models whose language part is one of the above.

@@ -39,6 +39,7 @@ PEAKS = {name: GpuPeakSettings(name, *row) for names, row in _ROWS.items() for n
 # What people call the parts whose NVML names they would not guess.
 _NICKNAMES = {
     "H100 SXM": "NVIDIA H100 80GB HBM3",
+    "H100 SXM 80GB": "NVIDIA H100 80GB HBM3",
     "H100 SXM5": "NVIDIA H100 80GB HBM3",
     "H100 SXM5 80GB": "NVIDIA H100 80GB HBM3",
     "H200 SXM": "NVIDIA H200",
