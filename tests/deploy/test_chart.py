@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -132,6 +133,8 @@ def test_rendering_is_deterministic():
     ("values", "message"),
     [
         ("clockTest: {mode: yes-please}", "mode"),
+        ("clockTest: {mode: }", "mode"),
+        ("tls: {secretName: }", "secretName"),
         ("clocktest: {mode: on}", "clocktest"),
         ("clockTest: {mode: on}", "maintenance_windows needs a window"),
         ("config: {perturbation: {enabled: true}}", "use clockTest.mode"),
@@ -144,6 +147,27 @@ def test_values_that_cannot_work_are_refused(values, message):
     done = helm("template", CHART, values=values)
     assert done.returncode != 0
     assert message in done.stderr
+
+
+def test_no_value_can_be_left_blank_but_those_for_which_that_means_none():
+    def optional(values, schema, prefix=""):
+        for key, value in values.items():
+            if key not in schema.get("required", ()):
+                yield prefix + key
+            elif "properties" in (inner := schema["properties"][key]):
+                yield from optional(value, inner, f"{prefix}{key}.")
+
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    found = set(optional(defaults, json.loads((CHART / "values.schema.json").read_text())))
+    plain = {"runtimeClassName", "priorityClassName", "nodeSelector", "tolerations"}
+    assert found == plain | {"resources"}
+    (pod,) = pods(render(values=dict.fromkeys(found) | {"restore": {"node": "gpu-7"}})).values()
+    assert not pod.keys() & plain
+
+
+def test_a_tag_that_is_a_number_stays_whole():
+    (pod,) = pods(render(values="image: {tag: 20270103}")).values()
+    assert pod["containers"][0]["image"] == "localhost/gpu-regime:20270103"
 
 
 def test_the_plain_manifests_are_what_the_chart_renders(tmp_path):

@@ -51,7 +51,9 @@ volumes:
 
 {{- define "gpu-regime.container" -}}
 {{- $values := .root.Values -}}
-{{- $tag := printf ":%s" (toString ($values.image.tag | default .root.Chart.AppVersion)) -}}
+{{- $tag := $values.image.tag | default .root.Chart.AppVersion -}}
+{{- /* Helm reads a bare number as a float, and would print 20270103 as 2.0270103e+07. */ -}}
+{{- $tag = print ":" (ternary $tag (int64 $tag) (kindIs "string" $tag)) -}}
 name: gpu-regime
 image: {{ print $values.image.repository (ternary (print "@" $values.image.digest) $tag (ne $values.image.digest "")) | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
@@ -92,7 +94,7 @@ resources:
   {{- if eq .component "restore" }}
   # Asks for nothing, so that a full node cannot turn it away.
   requests: {cpu: "0", memory: "0"}
-  {{- with $values.resources.limits }}
+  {{- with ($values.resources).limits }}
   limits:
     {{- toYaml . | nindent 4 }}
   {{- end }}
