@@ -68,6 +68,13 @@ def test_only_the_clock_test_pod_can_set_clocks_and_only_on_tests(mode, capable,
         )
 
 
+@pytest.mark.parametrize("privileged", [False, True])
+def test_only_a_privileged_pod_asks_the_runtime_for_mig_instances(privileged):
+    asks = {"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"}
+    found = pods(render("clock-test", values={"privileged": privileged})).values()
+    assert [asks in pod["containers"][0]["env"] for pod in found] == [privileged] * 2
+
+
 def test_each_gpu_node_gets_exactly_one_pod_whatever_its_opt_in_label():
     found = pods(render("clock-test", "eks"))
     for gpu in (

@@ -98,7 +98,7 @@ resources:
 
 maxUnavailable: 10%
 
-# Only for platforms that give a pod no other way to open /dev/nvidia*, such as GKE.
+# Only where a pod has no other way to open /dev/nvidia*, as on GKE, or to list MIG instances.
 privileged: false
 
 podLabels: {}

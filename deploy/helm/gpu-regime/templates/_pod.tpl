@@ -68,6 +68,8 @@ env:
       fieldRef:
         fieldPath: metadata.namespace
   {{- $env := dict "GPU_REGIME_CONFIG" "/etc/gpu-regime/config.yaml" "NVIDIA_VISIBLE_DEVICES" "all" "NVIDIA_DRIVER_CAPABILITIES" "utility" }}
+  {{- /* Lets NVML list MIG instances. NVIDIA's runtime refuses to start an unprivileged container that has it. */}}
+  {{- if and $values.privileged (ne .component "restore") }}{{ $_ := set $env "NVIDIA_MIG_MONITOR_DEVICES" "all" }}{{ end }}
   {{- range $values.extraEnv }}{{ $_ := unset $env .name }}{{ end }}
   {{- range $name, $value := $env }}
   - name: {{ $name }}
