@@ -156,6 +156,14 @@ def test_values_that_cannot_work_are_refused(values, message):
     assert message in done.stderr
 
 
+def test_the_clock_test_is_refused_where_it_would_not_know_whose_gpus_it_slows():
+    blind = {"podAttribution": {"enabled": False}}
+    done = helm("template", CHART, examples=["clock-test"], values=blind)
+    assert done.returncode != 0
+    assert "needs podAttribution.enabled" in done.stderr
+    assert len(pods(render(values=blind | {"clockTest": {"mode": "recover"}}))) == 2
+
+
 def test_no_value_can_be_left_blank_but_those_for_which_that_means_none():
     def optional(values, schema, prefix=""):
         for key, value in values.items():

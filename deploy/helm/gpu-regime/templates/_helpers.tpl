@@ -78,6 +78,9 @@ The templates below take root and component:
   {{- if not (dig "perturbation" "maintenance_windows" list $config) -}}
     {{- fail "clockTest.mode is on, so config.perturbation.maintenance_windows needs a window, such as {cron: \"0 3 * * 0\", duration: 1h}" -}}
   {{- end -}}
+  {{- if not $values.podAttribution.enabled -}}
+    {{- fail "clockTest.mode is on, which needs podAttribution.enabled: without it a test could slow part of an engine, and would not see its latency" -}}
+  {{- end -}}
   {{- $_ := set $config.perturbation "enabled" true -}}
 {{- end -}}
 
