@@ -15,6 +15,7 @@ def test_systemd_accepts_the_unit(tmp_path, clock_test):
     text = (DEPLOY / "systemd" / unit.name).read_text()
     unit.write_text(text.replace("/opt/gpu-regime/bin/gpu-regime", GPU_REGIME))
     assert f"\nExecStopPost={GPU_REGIME} restore-clocks " in unit.read_text()
+    assert "\nWants=network-online.target\nAfter=network-online.target " in text
     if clock_test:
         (tmp_path / f"{unit.name}.d").mkdir()
         shutil.copy(DEPLOY / "systemd" / "clock-test.conf", tmp_path / f"{unit.name}.d")
