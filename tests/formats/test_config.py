@@ -44,6 +44,15 @@ BAD = {
     "tag": ("window: !!python/name:os.getcwd x", ":1: tags such as"),
     "alias to itself": ("a: &a [*a]", "*a names no anchor that ends above it"),
     "alias bomb": (BOMB, "over the limit of 50,000 values"),
+    "deep nesting by alias": (
+        f"a: &a {'[' * 15}{']' * 15}\nb: {'[' * 15}*a{']' * 15}",
+        ":2: nested deeper than the limit of 20",
+    ),
+    "long text by alias": (
+        f"interval: [&a {'x' * 2000}{', *a' * 600}]",
+        "aliases repeat over the limit of 1,048,576 characters",
+    ),
+    "long key": (f"? {'k' * 101}\n: 1", ":1: a key is over the limit of 100 characters"),
     "deep nesting": ("a: " + "[" * 5000, "nested deeper than the limit of 20"),
 }
 

@@ -12,8 +12,13 @@ from msgspec import Struct
 
 from gpu_regime.records.errors import InputError
 
+# These two count each use of an alias in full.
 DEEPEST_NESTING = 20
-MOST_VALUES = 50_000  # counting each use of an alias in full
+MOST_VALUES = 50_000
+# A message may quote a value, and so spell out every alias in it.
+MOST_ALIASED_CHARACTERS = 1 << 20
+# Every value under a key has that key in its path.
+LONGEST_KEY_CHARACTERS = 100
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,17})", re.ASCII)
@@ -49,8 +54,9 @@ class _Builder:
         self._name = name
         self._events = events
         self._lines: dict[str, int] = {}
-        self._anchors: dict[str | None, tuple[object, int]] = {}  # the value and its size
-        self._size = 0
+        self._anchors: dict[str | None, object] = {}
+        self._values = 0
+        self._characters = 0
 
     def document(self) -> Document:
         values: list[object] = []
@@ -63,20 +69,17 @@ class _Builder:
         return Document(values[0] if values else {}, self._lines)
 
     def _value(self, event: yaml.Event, key: str, depth: int) -> object:
-        if depth > DEEPEST_NESTING:
-            raise self._error(event, f"nested deeper than the limit of {DEEPEST_NESTING}")
         self._lines.setdefault(key, _line(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(event, f"*{event.anchor} names no anchor that ends above it")
-            value, size = self._anchors[event.anchor]
-            self._count(event, size)
+            value = self._anchors[event.anchor]
+            self._count(event, value, depth)
             return value
         assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag:
             raise self._error(event, f"tags such as {event.tag} are not supported")
-        size_before = self._size
-        self._count(event, 1)
+        self._count(event, None, depth)
         if isinstance(event, yaml.ScalarEvent):
             if _NOT_TEXT.search(event.value):
                 raise self._error(event, f"{key}: holds a character that is not text")
@@ -87,7 +90,7 @@ class _Builder:
         else:
             value = self._mapping(key, depth)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._size - size_before)
+            self._anchors[event.anchor] = value
         return value
 
     def _mapping(self, key: str, depth: int) -> dict[str, object]:
@@ -97,6 +100,10 @@ class _Builder:
         for event in self._children():
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be a plain word")
+            if len(event.value) > LONGEST_KEY_CHARACTERS:
+                raise self._error(
+                    event, f"a key is over the limit of {LONGEST_KEY_CHARACTERS} characters"
+                )
             child = join_key(key, event.value)
             if child in seen:
                 raise self._error(event, f"{child}: already set on line {seen[child]}")
@@ -112,10 +119,21 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _count(self, event: yaml.Event, size: int) -> None:
-        self._size += size
-        if self._size > MOST_VALUES:
+    def _count(self, event: yaml.Event, aliased: object, depth: int) -> None:
+        """One more value, with all that is in it if an alias stands for it."""
+        self._values += 1
+        self._characters += len(aliased) if isinstance(aliased, str) else 0
+        if depth > DEEPEST_NESTING:
+            raise self._error(event, f"nested deeper than the limit of {DEEPEST_NESTING}")
+        if self._values > MOST_VALUES:
             raise self._error(event, f"over the limit of {MOST_VALUES:,} values, counting aliases")
+        if self._characters > MOST_ALIASED_CHARACTERS:
+            raise self._error(
+                event, f"aliases repeat over the limit of {MOST_ALIASED_CHARACTERS:,} characters"
+            )
+        if isinstance(aliased, dict | list):
+            for each in aliased.values() if isinstance(aliased, dict) else aliased:
+                self._count(event, each, depth + 1)
 
     def _error(self, event: yaml.Event, cause: str) -> InputError:
         return InputError(f"{self._name}:{_line(event)}: {cause}")
