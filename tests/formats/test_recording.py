@@ -1,4 +1,6 @@
 import json
+import math
+import re
 from pathlib import Path
 
 import msgspec
@@ -7,11 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from gpu_regime.formats.recording import Header, Tick, TickEncoder, header_line, read_recording
+from gpu_regime.formats.recording import (
+    Header,
+    Tick,
+    TickEncoder,
+    header_line,
+    is_recording,
+    read_recording,
+)
 from gpu_regime.pipeline import Pipeline
 from gpu_regime.records.engines import ClientTls, EngineTarget
 from gpu_regime.records.errors import InputError
+from gpu_regime.records.report import Mode, Report
 from gpu_regime.records.settings import Settings
+from gpu_regime.web import exposition
+from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations
 from tests.support.golden import assert_golden
 
@@ -80,11 +92,65 @@ def test_a_file_cut_anywhere_gives_each_whole_line(length):
         (lambda text: text.replace('"version":1', '"version":2'), ":1: .*needs a newer gpu-regime"),
         (lambda text: text.replace('"at":1002.0', '"at":"x"', 1), ":4: .*Expected `float`"),
         (lambda text: text.replace('"at":1002.0', '"at":5', 1), ":4: .*before that of the line"),
+        (lambda text: text + text, ":10: .*another recording starts here"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused_with_its_line(spoil, message):
     with pytest.raises(InputError, match=f"^incident{message}"):
         read(spoil(TEXT))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("threshold_ratio", "70", ":1: .*threshold_ratio cannot be 70"),
+        ("gpu_busy_ratio", "91", ":2: .*gpu_busy_ratio cannot be 91"),
+        ("dram", "-0.5", ":2: .*dram cannot be -0.5"),
+        ("power_watts", "1e308", ":2: .*power_watts cannot be 1e.308"),
+        ("max_memory_clock_mhz", "1e-320", ":2: .*max_memory_clock_mhz cannot be 1e-320"),
+        ("memory_used_bytes", "9" * 400, ":2: .*memory_used_bytes cannot be 9{40}$"),
+        ("bytes", "0", ":2: .*a model has no weights"),
+        ("kv_dtype", '"fp3"', ":2: .*kv_dtype cannot be 'fp3'"),
+        ("window_layers", "33", ":2: .*33 of 32 layers have a window"),
+        ("experts", '{"weights":{"parameters":1,"bytes":1},"count":0,"per_token":2}', "2 of 0"),
+    ],
+    ids=lambda each: each[:20],
+)
+def test_a_figure_that_no_source_gives_is_refused(key, value, message):
+    with pytest.raises(InputError, match=message):
+        read(re.sub(f'"{key}":[^,}}]+', f'"{key}":{value}', TEXT))
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(sorted(set(re.findall(r'"(\w+)":\d', TEXT)))),
+        st.sampled_from(["0", "1", "-1", "1e-320", "1e-3", "1e18", "1e308", "9" * 400]),
+        max_size=2,
+    )
+)
+def test_any_figures_are_refused_or_give_a_sound_metrics_page(changes):
+    text = re.sub(
+        r'"(\w+)":(\d[\d.e-]*)', lambda each: f'"{each[1]}":{changes.get(each[1], each[2])}', TEXT
+    )
+    try:
+        played = read(text)
+    except InputError:
+        return
+    pipeline = Pipeline()
+    snapshot = [pipeline.step(*each) for each in played][-1]
+    for sample in Metrics(exposition.render(Report(Mode.REPLAY, snapshot))[0].decode()).samples:
+        assert math.isfinite(sample.value), sample
+        assert 0 <= sample.value <= 1 or not sample.name.endswith("active_ratio"), sample
+
+
+def test_keys_may_be_reordered_and_unknown_ones_are_ignored():
+    def extended(pairs):
+        return dict(pairs) | ({"later": 1} if {"name", "at", "format"} & dict(pairs).keys() else {})
+
+    lines = [json.loads(line, object_pairs_hook=extended) for line in TEXT.splitlines()]
+    text = "".join(json.dumps(line, sort_keys=True) + "\n" for line in lines)
+    assert is_recording(text.splitlines()[0])
+    assert read(text) == read(TEXT)
 
 
 def test_a_recording_with_no_ticks_has_none():

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpu_regime import __version__
+from gpu_regime.formats.recording_values import check_values
 from gpu_regime.records.cluster import ClusterView
 from gpu_regime.records.engines import EngineSample, EngineTarget, Role
 from gpu_regime.records.errors import InputError
@@ -23,7 +24,9 @@ from gpu_regime.records.snapshot import Observation
 FORMAT = "gpu-regime-recording"
 VERSION = 1
 
-_HEADER_START = re.compile(rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"')
+# Anywhere in the object, since tools such as `jq -S` reorder keys.
+_HEADER = re.compile(rf'\s*+{{.*"format"\s*+:\s*+"{FORMAT}"')
+_JOINED = "another recording starts here; give each a file of its own"
 
 
 class _Versioned(Struct):
@@ -37,6 +40,10 @@ class GpuRule(Struct):
     threshold_ratio: float | None
 
 
+class GpuPeak(GpuPeakSettings, frozen=True, forbid_unknown_fields=False):
+    """Unlike a config, a recording may have keys that a later release added."""
+
+
 class Header(_Versioned):
     """With the settings that verdicts depend on, and no others."""
 
@@ -47,7 +54,7 @@ class Header(_Versioned):
     stall_after_seconds: float
     gpus_expected: int | None = None
     gpu_rules: tuple[GpuRule, ...] = ()
-    gpu_peaks: tuple[GpuPeakSettings, ...] = ()
+    gpu_peaks: tuple[GpuPeak, ...] = ()
 
 
 class Node(Struct):
@@ -82,7 +89,7 @@ def header_line(settings: Settings) -> bytes:
             settings.decode.stall_after,
             settings.gpus_expected,
             rules,
-            settings.gpu_peaks,
+            tuple(GpuPeak(*structs.astuple(each)) for each in settings.gpu_peaks),
         )
     )
 
@@ -116,7 +123,7 @@ class TickEncoder:
 
 
 def is_recording(first_line: str) -> bool:
-    return _HEADER_START.match(first_line) is not None
+    return _HEADER.match(first_line) is not None
 
 
 def read_recording(name: str, lines: Iterable[str]) -> Iterator[tuple[Observation, Settings]]:
@@ -133,12 +140,14 @@ def read_recording(name: str, lines: Iterable[str]) -> Iterator[tuple[Observatio
                 settings = _settings(line)
                 continue
             tick = decode_tick(line)
+            check_values(tick)
             if tick.at < before:
                 raise ValueError("its time is before that of the line above")
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             if settings and not line.endswith("\n"):
                 return
-            raise InputError(f"{name}:{number}: cannot read this recording: {error}") from None
+            cause = _JOINED if settings and is_recording(line) else error
+            raise InputError(f"{name}:{number}: cannot read this recording: {cause}") from None
         before, node = tick.at, tick.node or node
         yield _observation(tick, node), settings
 
@@ -148,6 +157,7 @@ def _settings(line: str) -> Settings:
     if version != VERSION:
         raise ValueError(f"it has format version {version}, which needs a newer gpu-regime")
     header = msgspec.json.decode(line, type=Header)
+    check_values(header)
     return Settings(
         interval=Duration(header.interval_seconds),
         window=Duration(header.window_seconds),
@@ -161,7 +171,7 @@ def _settings(line: str) -> Settings:
             )
             for rule in header.gpu_rules
         ),
-        gpu_peaks=header.gpu_peaks,
+        gpu_peaks=tuple(GpuPeakSettings(*structs.astuple(each)) for each in header.gpu_peaks),
     )
 
 
