@@ -20,6 +20,8 @@ def read(text, **options):
     ("text", "message"),
     [
         ("\n \n", "a.csv: the file is empty"),
+        (("x" * 100_000 + "\n") * 3 + HEADER + "0,0,9,0.5\n", '..." is not a header'),
+        ('notes\n{"format":"gpu-regime-recording"}\n', "line 2: a recording starts here"),
         (HEADER, "a header, but no samples"),
         ("0, 97 %, 90 %\n", 'line 1: "0, 97 %, 90 %" is not a header'),
         ("timestamp, memory.used [MiB]\n0, 5\n", "line 1: no column says how busy"),

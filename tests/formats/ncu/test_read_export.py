@@ -146,6 +146,7 @@ def test_a_duration_follows_its_unit_and_the_files_decimal_mark(
         (one_launch("12", "us", "20,5").replace('"', ""), "lost its quotes"),
         ("==ERROR== ERR_NVGPUCTRPERM\n", "ncu said: ==ERROR== ERR_NVGPUCTRPERM"),
         ("NVR\0\x01", "binary report.*ncu --import"),
+        pytest.param(f"Kernel Name{',Duration' * 501}\n", "limit of 500 columns", id="wide"),
         ("", "not an Nsight Compute export"),
     ],
 )

@@ -11,10 +11,13 @@ from gpu_regime.formats.logs.rows import Reading, Row, quoted
 from gpu_regime.formats.logs.scrape import is_scrape, read_scrapes
 from gpu_regime.formats.logs.table import read_table
 from gpu_regime.formats.logs.ticks import observations, tick_seconds
+from gpu_regime.formats.recording import is_recording
 from gpu_regime.records.snapshot import Observation
 
 # Room for title rows, a job script's chatter, or the Go runtime's series on a metrics page.
 MOST_LINES_BEFORE_HEADER = 500
+# Each title of each line is looked at, so a wide table of something else would take seconds.
+MOST_CHARACTERS_BEFORE_HEADER = 256 << 10
 SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
 LONGEST_SAMPLE_INTERVAL_SECONDS = 3600.0
 
@@ -55,7 +58,10 @@ def _plain(line: str) -> str:
 
 def _rows(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[Row]:
     first = nearest = None
+    room = MOST_CHARACTERS_BEFORE_HEADER
     for number, text in islice(lines, MOST_LINES_BEFORE_HEADER):
+        if is_recording(text):
+            raise reading.error(number, "a recording starts here; delete the lines above it")
         if is_scrape(text):
             return read_scrapes(chain([(number, text)], lines), reading)
         if read_header(text):
@@ -66,6 +72,8 @@ def _rows(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[Row]:
             first = first or (number, text)
             if nearest is None and any(not title[:1].isdigit() for title in known_titles(text)):
                 nearest = (number, text)
+        if (room := room - len(text)) < 0:
+            break
     if first is None:
         raise reading.error(None, "the file is empty")
     if nearest is not None:

@@ -10,6 +10,8 @@ from gpu_regime.records.errors import InputError
 
 # The rows of a launch come together, unless a spreadsheet has sorted them.
 MOST_OPEN_LAUNCHES = 4096
+# Of the metrics that we use, the full set has under 100. Each costs time in every row.
+MOST_METRIC_COLUMNS = 500
 
 _NAME_COLUMNS = ("kernel name", "function name")  # the second is the GUI's
 _NAME_HEADING = re.compile(r"(?:kernel|function)[ _]name[\" ]{0,20}([,;\t|]|$)")
@@ -50,6 +52,11 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
     header = None
     for number, line in lines:
         if found := _header(line):
+            if len(found.metrics) > MOST_METRIC_COLUMNS:
+                raise InputError(
+                    f"line {number} is over the limit of {MOST_METRIC_COLUMNS} columns "
+                    "of the metrics that are read"
+                )
             if header is None or found.cells != header.cells:
                 header = found
             continue
