@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 
 import pytest
 from hypothesis import given
@@ -30,9 +32,35 @@ def test_text_reads_the_same_however_it_was_saved(saved, encoding, newline, pack
     assert read_text(path, 100) == "".join(read_lines(path)) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_joined_files_lose_each_of_their_byte_order_marks(saved, encoding):
+    assert "".join(read_lines(saved(TEXT.encode(encoding) * 2))) == TEXT * 2
+
+
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(TEXT.encode()))))
     assert "".join(read_lines("-")) == TEXT
+
+
+def test_a_closed_standard_input_is_bad_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InputError, match="standard input is closed"):
+        read_text("-", 100)
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (lzma.compress(TEXT.encode()), "xz"),
+        (bz2.compress(TEXT.encode()), "bzip2"),
+        (b"PK\x03\x04" + TEXT.encode(), "workbook"),
+        (TEXT.encode("utf-32"), "UTF-32"),
+    ],
+    ids=["xz", "bzip2", "zip", "utf-32"],
+)
+def test_a_file_of_another_kind_is_refused_by_name(saved, data, kind):
+    with pytest.raises(InputError, match=f"file: this is .*{kind}"):
+        list(read_lines(saved(data)))
 
 
 def test_a_gzip_stream_cut_short_gives_the_lines_that_it_has(saved):

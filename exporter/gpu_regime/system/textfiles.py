@@ -20,6 +20,16 @@ Progress: TypeAlias = Callable[[int, int | None], None]
 LONGEST_LINE_CHARACTERS = 1 << 20
 _CHUNK = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
+# By their first bytes: what people hand over in place of text, and might be half read as text.
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook; save the sheet as CSV",
+    b"\xfd7zX": "compressed with xz; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"BZh9": "compressed with bzip2; unpack it first",
+    codecs.BOM_UTF32_LE: "text in UTF-32; save it as UTF-8",
+    codecs.BOM_UTF32_BE: "text in UTF-32; save it as UTF-8",
+}
 
 
 def display_name(path: str) -> str:
@@ -60,7 +70,8 @@ def read_lines(path: str, progress: Progress | None = None) -> Iterator[str]:
                         f"{display_name(path)}: line {number} is over the limit of "
                         f"{LONGEST_LINE_CHARACTERS:,} characters"
                     )
-                yield line
+                # Files that were joined end to end each bring their own byte-order mark.
+                yield line.removeprefix("\ufeff")
         except EOFError:
             return
 
@@ -99,13 +110,18 @@ def _open(path: str, progress: Progress | None, errors: str) -> Iterator[io.Text
     name = display_name(path)
     if "\0" in path:
         raise InputError(f"{name}: a file's name cannot hold a null byte")
+    if path == "-" and sys.stdin is None:
+        raise InputError(f"{name} is closed")
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
             stream = io.BufferedReader(_Counted(raw, progress), _CHUNK)
             if stream.peek(2).startswith(_GZIP_MAGIC):
                 stream = cast("io.BufferedReader[_Counted]", gzip.GzipFile(fileobj=stream))
-            yield io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), errors)
+            head = stream.peek(4)[:4]
+            if head in _OTHER_FORMATS:
+                raise InputError(f"{name}: this is {_OTHER_FORMATS[head]}")
+            yield io.TextIOWrapper(stream, _encoding(head), errors)
     except UnicodeError:
         raise InputError(f"{name}: not text in UTF-8 or UTF-16; save it as UTF-8") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
