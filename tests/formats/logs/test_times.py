@@ -99,3 +99,11 @@ def test_gpus_that_no_column_names_are_not_averaged_together():
     log = open_log("log", ["timestamp,utilization.gpu\n", *rows])
     busy = {tuple(s.gpu_busy_ratio for s in each.nvml.samples) for each in log.observations}
     assert busy == {(0, 0.99)}
+
+
+@pytest.mark.parametrize(("rows_a_minute", "noted"), [(30, True), (1, False)])
+def test_times_that_lost_their_seconds_are_noted(rows_a_minute, noted):
+    rows = [f"1/31/2026 14:0{minute},0,99\n" for minute in range(3) for _ in range(rows_a_minute)]
+    log = open_log("a.csv", ["time,gpu,gpu_util\n", *rows])
+    assert [each.at for each in log.observations] == [0, 60, 120]
+    assert any("no seconds" in note for note in log.notes()) == noted

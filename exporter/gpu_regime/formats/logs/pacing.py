@@ -11,6 +11,8 @@ from gpu_regime.formats.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, Entit
 DEFAULT_INTERVAL_SECONDS = 1.0
 # One run of nvidia-smi stamps its GPUs a few milliseconds apart, and runs are far further apart.
 _BURST_SHARE = 0.25
+# A spreadsheet shows, and so saves, a date and time without its seconds.
+_MINUTE_SECONDS = 60.0
 
 
 def pace(
@@ -42,6 +44,8 @@ def pace(
         interval = median_low([step for step in steps if step > 0])
         if given_interval is not None and abs(given_interval - interval) > interval / 10:
             reading.note("interval", "--sample-interval was not used: the log has its own times")
+        if interval == _MINUTE_SECONDS and len({row[1:3] for row in first}) < len(first):
+            reading.note("minutes", "the times have no seconds: each minute's rows were averaged")
         return interval, chain(first, rows)
     interval = given_interval or DEFAULT_INTERVAL_SECONDS
     if given_interval is None and len({row[2] for row in first}) < len(first):
