@@ -95,6 +95,11 @@ def test_a_spreadsheets_copy_reads_the_same(read, rows, delimiter):
     assert as_written(read(text)) == LAUNCHES
 
 
+def test_a_text_heading_in_capitals_gives_its_grid(read):
+    (launch,) = read("  K (5, 2, 1)X(128, 1, 1), CONTEXT 1, STREAM 7\n")
+    assert (launch.name, launch.figures.blocks) == ("K", 10)
+
+
 def test_details_sorted_by_metric_still_make_whole_launches(read):
     header, *body = details_rows()
     assert as_written(read(as_csv([header, *sorted(body, key=lambda row: row[4])]))) == LAUNCHES

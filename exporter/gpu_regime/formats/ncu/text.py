@@ -8,7 +8,9 @@ from gpu_regime.formats.ncu.metrics import field_of, stall_in
 
 _HEADING_END = re.compile(r", Context \d+, Stream \d+", re.IGNORECASE)
 # Between the name and the context come the grid and block sizes or, before 2022, the date.
-_AFTER_NAME = re.compile(r" (\([\d, ]{5,40}\))x\([\d, ]{5,40}\)$|, \d{4}-\w{3}-\d\d [\d:]{8}$")
+_AFTER_NAME = re.compile(
+    r" (\([\d, ]{5,40}\))x\([\d, ]{5,40}\)$|, \d{4}-\w{3}-\d\d [\d:]{8}$", re.IGNORECASE
+)
 _ROW = re.compile(r"(\S.*?) ((?:\(!\) )?(?:-?\d[\d.,'\u2019 ]*|-?nan|-?inf|n/a))", re.IGNORECASE)
 _LONGEST_ROW_CHARACTERS = 160
 _STALL_SENTENCE_LINES = 3
