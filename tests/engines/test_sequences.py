@@ -46,6 +46,19 @@ def test_light_traffic_reads_as_healthy_and_its_idle_share_shows(engine):
     assert bench.health.phase_seconds["idle"] == pytest.approx(scheduler.seconds["idle"], abs=6)
 
 
+@all_but(TrtllmServe)
+@pytest.mark.parametrize("traffic", [light(2, 1), light(1.5, 0.45)])
+def test_pauses_between_two_second_requests_do_not_pull_the_figure_down(engine, traffic):
+    bench, _, _ = start(engine, traffic, 150)
+    assert bench.mean_dram == pytest.approx(0.73, abs=0.01)
+
+
+@all_but(engine_pages.Sglang, TrtllmServe, Triton)  # whose pages cannot show it
+def test_short_requests_with_no_pause_between_are_judged(engine):
+    bench, _, _ = start(engine, steady(1, 0.045, prompt_tokens=16, output_tokens=12), 30)
+    assert bench.judged_seconds > 20
+
+
 @every_engine
 def test_prompt_heavy_traffic_is_prefill(engine):
     bench, _, _ = start(engine, prefill_heavy(), 30)

@@ -200,8 +200,10 @@ def _was_whole(
     batches = (before.running, after.running, span.batch)
     if moved.decode_seconds is None and max(batches) > _STEADY_BATCH_FACTOR * min(batches) + 1:
         return False
+    # A step that only gave a first token took at least as long as one that decoded.
+    steps = max(span.steps, moved.steps or 0.0) if moved.prefill_seconds is None else span.steps
     # A step that is still under way is given the benefit of the doubt, unless requests have left.
-    steps = span.steps + (0 if moved.finished else 1)
+    steps += 0 if moved.finished else 1
     return steps * step_seconds + (moved.prefill_seconds or 0.0) >= _FILLED_SHARE * span.seconds
 
 

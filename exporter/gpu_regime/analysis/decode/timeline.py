@@ -93,7 +93,10 @@ class Timeline:
         elif watched:
             self._quiet_seconds += at - last.at
         if moved.worked:
-            self._finished = moved.finished
+            earlier, self._finished = self._finished or 0.0, moved.finished
+            if reading.habits.gauges is Moves.LATE and 0 < (last.reading.running or 0) <= earlier:
+                # The requests that the scrape before showed may have left already.
+                moved = replace(moved, finished=(moved.finished or 0.0) + earlier)
         elif self._finished is not None:
             self._finished += moved.finished or 0.0
         if anchor is None or not watched:
