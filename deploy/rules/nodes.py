@@ -19,6 +19,9 @@ _LONGEST_DRIVER_WORK = "2h"
 # Shares of time. A passing touch of the thermal limit costs little and is common in dense racks.
 _THROTTLED_RATIO = 0.1
 _STILL_THROTTLED_RATIO = 0.02
+# The least `for` whose state Prometheus restores when it restarts (--rules.alert.for-grace-period).
+# With less, a restart would report the page as resolved.
+_OUTLIVES_RESTART = "10m"
 # Operators record this themselves, for a node that has gone for good.
 RETIRED_BY_OPERATOR = "gpu_regime_node_retired"
 
@@ -95,7 +98,7 @@ MISSING = _latch(
 LOST = Alert(
     "GpuLost",
     "critical",
-    "5m",
+    _OUTLIVES_RESTART,
     f"{MISSING} > 0 {_UNLESS_PLANNED}",
     f"{_NAME} has lost a GPU",
     f"{{{{ $value }}}} GPU(s) on {_NAME} do not answer. {_WORKLOADS} "
@@ -117,7 +120,7 @@ UNRESTORED = _latch(
 NOT_RESTORED = Alert(
     "GpuClocksNotRestored",
     "critical",
-    "5m",
+    _OUTLIVES_RESTART,
     f"{UNRESTORED} > 0",
     f"A clock test may have left GPUs on {_NAME} slow",
     f"At least {{{{ $value }}}} GPU(s) on {_NAME} may still be locked to a low clock: a restore "

@@ -20,6 +20,8 @@ STATIC_JOB = 'static "a|b" \\ (1)'
 JOBS = ("gpu-regime", STATIC_JOB)
 PACE = 15
 BASELINE = "baseline:gpu_regime_decode:minutes"
+# GPU 0, unless a busy machine spoils its test. GPU 7 has no compute figure to draw.
+TESTED = 'gpu_regime_perturbation_agrees{gpu!="7"}'
 # The demo's first clock test takes 45 s, and its regression begins after 30 s.
 _DEMO_LIMIT_SECONDS = 180
 
@@ -48,7 +50,7 @@ def prometheus(tmp_path_factory):
         def played():
             time.sleep(1)
             wanted = (
-                'gpu_regime_perturbation_result_info{gpu="0"}',
+                TESTED,
                 'ALERTS{alertname="GpuDecodeDramLow", alertstate="firing"}',
                 "revision:gpu_regime_decode_dram_active:ratio5m{revision='v2'} < 0.2",
             )
@@ -61,6 +63,15 @@ def prometheus(tmp_path_factory):
 def view(prometheus, name, **chosen):
     end = time.time()
     return Viewer(prometheus, name, end - 240, end, 2, **chosen)
+
+
+def fullest_view(prometheus, name, job):
+    """Only the assistant spans GPUs, and only some GPUs have had a clock test."""
+    chosen = {
+        "decode": {"workload": "assistant"},
+        "gpu": {"gpu": min(prometheus.by("gpu", TESTED))},
+    }
+    return view(prometheus, name, job=job, **chosen.get(name, {}))
 
 
 def labels(results, name):
@@ -78,9 +89,7 @@ def test_every_rule_runs_and_only_the_demos_regression_is_low(prometheus):
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_panel_variable_and_annotation_has_data(prometheus, name, job):
-    # Only the assistant spans GPUs, and only the support bot has an alert.
-    chosen = {"workload": "assistant"} if name == "decode" else {}
-    viewer = view(prometheus, name, job=job, **chosen)
+    viewer = fullest_view(prometheus, name, job)
     assert all(viewer.options.values())
     empty = [
         (panel["title"], target["refId"])
@@ -90,15 +99,14 @@ def test_every_panel_variable_and_annotation_has_data(prometheus, name, job):
     ]
     # That column needs 30 evaluations, and has its own test below.
     assert set(empty) <= {("Worst decode dram%", "C")}
-    if name == "decode":
+    if name == "decode":  # only this workload has an alert to mark
         viewer = view(prometheus, name, job=job, workload="support-bot")
     assert all(map(viewer.run, viewer.dashboard["annotations"].get("list", ())))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_column_of_a_table_is_in_its_results(prometheus, name):
-    chosen = {"workload": "assistant"} if name == "decode" else {}
-    viewer = view(prometheus, name, job="gpu-regime", **chosen)
+    viewer = fullest_view(prometheus, name, "gpu-regime")
     # Grafana shows no column for a label that no row has.
     optional = {"gpu_instance_id", "cause", "node"}
     for panel in viewer.dashboard["panels"]:

@@ -18,7 +18,7 @@ THERE = "Recent workloads there: prod/chat on 2 GPU(s)."
 FAULTS = {
     LOST: (
         ONE_LOST,
-        5,
+        10,
         {"severity": "critical"},
         "a has lost a GPU",
         (
@@ -28,12 +28,12 @@ FAULTS = {
     ),
     CLOCKS: (
         UNRESTORED,
-        5,
+        10,
         {"severity": "critical"},
         "A clock test may have left GPUs on a slow",
         (
-            "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the journal "
-            f"is damaged, or the exporter vanished in mid-test. {THERE} "
+            "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the "
+            f"journal is damaged, or the exporter vanished in mid-test. {THERE} "
             "Run gpu-regime restore-clocks on the node."
         ),
     ),
@@ -53,8 +53,8 @@ FAULTS = {
         {},
         "The exporter on a is down",
         (
-            f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. {THERE} "
-            "Read the target's error in Prometheus, then the exporter's log."
+            f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. "
+            f"{THERE} Read the target's error in Prometheus, then the exporter's log."
         ),
     ),
     STALE: (
@@ -73,8 +73,8 @@ FAULTS = {
         {"source": "kubelet"},
         "The exporter on a cannot read kubelet",
         (
-            "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker evidence "
-            f"or may miss new pods. {THERE} Its log has the cause."
+            "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker "
+            f"evidence or may miss new pods. {THERE} Its log has the cause."
         ),
     ),
     RELOAD: (
@@ -83,8 +83,8 @@ FAULTS = {
         {},
         "The exporter on a refuses its config",
         (
-            "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and would "
-            f"not survive a restart. {THERE} Run gpu-regime check-config on the file."
+            "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and "
+            f"would not survive a restart. {THERE} Run gpu-regime check-config on the file."
         ),
     ),
 }
@@ -147,7 +147,7 @@ def test_a_page_outlives_its_exporter_by_a_day_and_clears_only_on_evidence(alert
     case = Case(
         {"a": {0: fault, 20: GONE, 1460: starting, 1480: SOUND.but(pod=2)}}, every_minutes=4
     )
-    case.firing(alert, 12, 1476)
+    case.firing(alert, 16, 1476)
     case.silent(alert, since=1480, until=1500)
     case.run(tmp_path)
 
@@ -156,12 +156,12 @@ def test_a_gpu_that_a_restarted_exporter_no_longer_lists_is_lost(tmp_path):
     parent_down = node(*(gpu.but(up=False) for gpu in MIG.gpus))
     case = Case(
         {
-            "a": {0: ONE_LOST, 8: node(SERVING, pod=2, expected=2)},
+            "a": {0: ONE_LOST, 13: node(SERVING, pod=2, expected=2)},
             "no-driver": {0: node(expected=8)},
             "mig": {0: parent_down},
         }
     )
-    case.firing(LOST, 6, 15, count=3)
+    case.firing(LOST, 11, 15, count=3)
     case.expect('max(node:gpu_regime_gpus_missing:count{node="mig"})', 15, 1)
     case.silent(STALE, until=15)
     case.run(tmp_path)
@@ -179,7 +179,7 @@ def test_a_reboot_that_hides_the_lost_card_is_no_cure_but_a_corrected_setting_is
         },
         {'gpu_regime_node_retired{node="accepted"}': (20, 22)},
     )
-    case.firing(LOST, 8, 19, count=4)
+    case.firing(LOST, 13, 19, count=4)
     case.firing(LOST, 20, 30)
     case.firing(LOST, 20, 30, node="hidden")
     case.run(tmp_path)
@@ -196,19 +196,19 @@ def test_an_exporter_that_vanishes_in_mid_test_pages_until_a_successor_can_vouch
             "aborted": {0: IN_TEST, 3: SOUND.but(source_down="apiserver")},
         }
     )
-    case.firing(CLOCKS, 9, 29, count=3)
-    case.firing(CLOCKS, 9, 29, node="evicted")
+    case.firing(CLOCKS, 14, 29, count=3)
+    case.firing(CLOCKS, 14, 29, node="evicted")
     case.silent(CLOCKS, since=30, until=35, node="evicted")
-    case.firing(CLOCKS, 9, 35, node="crashed:10940")
-    case.firing(CLOCKS, 9, 35, node="damaged")
+    case.firing(CLOCKS, 14, 35, node="crashed:10940")
+    case.firing(CLOCKS, 14, 35, node="damaged")
     case.run(tmp_path)
 
 
 @pytest.mark.parametrize(("alert", "fault"), [(LOST, ONE_LOST), (CLOCKS, IN_TEST)])
 def test_a_page_ends_for_good_when_its_node_is_deleted_or_retired(alert, fault, tmp_path):
     names = ("deleted", "retired", "listed", "unlisted")
-    nodes = {name: {0: fault, 10: GONE} for name in names}
-    nodes["unwatched"] = {0: fault.but(labels=(("cluster", "b"),)), 10: GONE}
+    nodes = {name: {0: fault, 5: GONE} for name in names}
+    nodes["unwatched"] = {0: fault.but(labels=(("cluster", "b"),)), 5: GONE}
     others = {
         'kube_node_info{node="deleted"}': (0, 18),
         'kube_node_info{node="listed"}': (0, 99),
@@ -237,8 +237,16 @@ def test_planned_driver_work_silences_lost_and_down_but_not_for_ever(tmp_path):
         case.silent(alert, until=140, node="upgraded")
         case.silent(alert, until=124, node="stuck")
     case.firing(DOWN, 138, 140, node="stuck")
-    case.silent(LOST, until=24, node="broken")
-    case.firing(LOST, 26, 40, node="broken")
+    case.silent(LOST, until=28, node="broken")
+    case.firing(LOST, 30, 40, node="broken")
+    case.run(tmp_path)
+
+
+def test_throttling_that_eases_holds_the_alert_and_would_not_have_set_it_off(tmp_path):
+    mild = node(SERVING.but(throttled=("thermal", 0.05)))
+    case = Case({"was-hot": {0: FAULTS[THROTTLED][0], 20: mild}, "warm": {0: mild}})
+    case.firing(THROTTLED, 20, 30, node="was-hot")
+    case.silent(THROTTLED, until=30, node="warm")
     case.run(tmp_path)
 
 

@@ -41,8 +41,8 @@ FAULTS = {
         {"reason": "engine_down"},
         "Decode of prod/chat revision v1 cannot be judged",
         (
-            f"Decode of {CHAT} cannot be judged on 2 GPU(s) (engine_down), so the decode alerts are "
-            "blind there. gpu-regime doctor on such a node gives the fix."
+            f"Decode of {CHAT} cannot be judged on 2 GPU(s) (engine_down), so the decode alerts "
+            "are blind there. gpu-regime doctor on such a node gives the fix."
         ),
     ),
     RARE: (
@@ -118,4 +118,19 @@ def test_a_model_that_is_still_loading_and_a_short_stall_are_let_pass(tmp_path):
     case = Case({"a": loading, "b": hiccup})
     case.silent(BLIND, until=35)
     case.silent(STALLED, until=35)
+    case.run(tmp_path)
+
+
+@pytest.mark.parametrize("alert", [LATENCY, RARE])
+def test_a_share_just_inside_the_line_holds_the_alert_and_would_not_set_it_off(alert, tmp_path):
+    fault, minutes, *_ = FAULTS[alert]
+    eased = {LATENCY: [fault] * 3 + [SERVING], RARE: [SERVING.but(judged=0.12)]}[alert]
+    case = Case(
+        {
+            "a": {0: node(*[fault] * len(eased)), minutes + 3: node(*eased)},
+            "b": {0: node(*(gpu.but(workload="mild") for gpu in eased))},
+        }
+    )
+    case.firing(alert, minutes + 3, minutes + 15, workload="chat")
+    case.silent(alert, until=minutes + 15, workload="mild")
     case.run(tmp_path)

@@ -80,7 +80,7 @@ class _Server:
 class Prometheus(_Server):
     """`jobs` is {job name: [(URL, target labels), ...]}. Its data is in `folder`/data."""
 
-    def __init__(self, folder, jobs, rules, *, alertmanager=None, scrape_interval="1s"):
+    def __init__(self, folder, jobs, rules, *, alertmanager=None, scrape_interval="1s", flags=()):
         folder.mkdir(exist_ok=True)
         (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
         config = {
@@ -102,6 +102,7 @@ class Prometheus(_Server):
                 f"--config.file={folder / 'prometheus.yaml'}",
                 f"--storage.tsdb.path={folder / 'data'}",
                 "--rules.alert.resend-delay=1s",
+                *flags,
             ],
         )
 

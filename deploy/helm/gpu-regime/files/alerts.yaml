@@ -823,7 +823,7 @@ groups:
           node:gpu_regime_gpus_missing:count > 0
           unless on (cluster, job, node) last_over_time(node:gpu_regime_nvml_released:max[2h])
           == 1
-        for: 5m
+        for: 10m
         labels:
           severity: critical
         annotations:
@@ -937,7 +937,7 @@ groups:
       - alert: GpuClocksNotRestored
         expr: |-
           node:gpu_regime_clocks_unrestored:count > 0
-        for: 5m
+        for: 10m
         labels:
           severity: critical
         annotations:
