@@ -19,6 +19,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases grafana/*.py deploy/rules/*.py
 	$(BIN)/lint-imports
 
 # Rewrites every generated file. Needs helm.
