@@ -148,6 +148,15 @@ def test_half_filled_samples_are_pauses_or_gaps_as_the_engine_says(running, regi
     assert gpu.verdict.regime == regime
 
 
+def test_an_idle_engine_does_not_turn_the_gaps_of_other_work_into_pauses():
+    launch_bound = Counters(graphics=0.35, sm_active=0.22, dram=0.18, tensor=0.03, **PIPES)
+    node, engines = Node(), (EngineTarget("e", (), (0,)),)
+    for _ in range(20):
+        scrape = EngineSample("e", node.at + 1, "vllm", ranks=(RankReading(None, 0, 0, 40, 40),))
+        gpu = node.run(1, sample(launch_bound), engines=engines, engine_samples=(scrape,))
+    assert (gpu.verdict.regime, gpu.verdict.dram_ratio) == ("latency", pytest.approx(0.18))
+
+
 @pytest.mark.parametrize(("configured", "expected"), [(None, 8), (6, 6)])
 def test_the_highest_claim_of_gpus_is_expected_unless_the_operator_says(configured, expected):
     node = Node(Settings(gpus_expected=configured))

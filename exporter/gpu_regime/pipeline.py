@@ -200,8 +200,7 @@ def _judge(slot: _Slot, health: DecodeHealth, observation: Observation, settings
             seconds,
             settings.window,
             in_flight=health.in_flight,
-            # An engine that could show a stall can also tell a pause from a gap.
-            has_engine=health.stalled is not None,
+            has_engine=health.engine_active,
         )
         slot.history.add(regime, seconds, observation.at)
 

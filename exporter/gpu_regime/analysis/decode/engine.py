@@ -40,6 +40,7 @@ class Engine:
         self.up = False
         self.stalled: bool | None = None
         self.in_flight = False
+        self.active = False
         self.settled_until = 0.0
         self._timelines: dict[str | None, Timeline] = {}
         self._steps_total = 0.0
@@ -71,6 +72,8 @@ class Engine:
         watched = self.up and bool(timelines)
         self.in_flight = watched and all(each.in_flight for each in timelines)
         self.stalled = self._is_stalled(gpus, limits) if watched else None
+        # A page that could show a stall can also tell a pause from a gap.
+        self.active = self.stalled is not None and any(each.active for each in timelines)
         return self._status(target.id, fault, limits)
 
     def activity(self, start: float, end: float, slack_seconds: float) -> Activity:

@@ -101,6 +101,7 @@ class Ledger:
             self._phase_seconds,
             any(stalls) if stalls else None,
             any(engine.in_flight for engine in own),
+            any(engine.active for engine in own),
         )
 
     def _blindness(

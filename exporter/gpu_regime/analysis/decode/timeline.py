@@ -50,6 +50,7 @@ class Timeline:
     def __init__(self) -> None:
         self.steps_total = 0.0
         self.in_flight = False  # throughout the time between the last two scrapes
+        self.active = False  # at any time between them
         self._settled: deque[Span] = deque()
         self._pending: deque[Span] = deque()
         self._last: _Scrape | None = None
@@ -79,6 +80,7 @@ class Timeline:
         crowded = (reading.running or 0.0) >= _CROWD_REQUESTS
         self._crowded_scrapes = self._crowded_scrapes + 1 if crowded else 0
         moved = moved_between(last.reading, reading) if last else None
+        self.active = in_flight(reading) or bool(moved and moved.worked)
         if last is None or moved is None:
             self._lose_track()
             self._quiet_seconds, self._usual_step_seconds, self._finished = 0.0, None, None

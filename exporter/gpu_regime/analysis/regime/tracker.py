@@ -53,7 +53,7 @@ class RegimeTracker:
         """Take the next interval.
 
         `in_flight` says that an engine had requests all through it, so that any idle time is a
-        gap. `has_engine` says that one was watched, so that otherwise idle time is a pause.
+        gap. `has_engine` says that one worked in it, so that otherwise idle time is a pause.
         """
         if seconds < _LEAST_SECONDS:
             seconds = _LEAST_SECONDS
