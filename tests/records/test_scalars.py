@@ -69,6 +69,17 @@ def test_a_malformed_url_is_refused(value):
         HttpUrl.parse(value)
 
 
+@pytest.mark.parametrize("host", ["a..b", "a\\metrics", "${POD_IP}", "<host>", "a" * 64])
+def test_a_url_whose_host_cannot_exist_is_refused(host):
+    with pytest.raises(ValueError, match="not a URL"):
+        HttpUrl.parse(f"http://{host}:8000/")
+
+
+@pytest.mark.parametrize("host", ["my_vllm", "a.svc.", "[::ffff:10.0.0.1]", "[fe80::1%eth0]"])
+def test_any_kind_of_host_is_taken(host):
+    assert HttpUrl.parse(f"http://{host}:8000/") == f"http://{host}:8000/"
+
+
 def test_a_password_in_a_url_is_refused_without_being_repeated():
     with pytest.raises(ValueError, match="credentials") as refusal:
         HttpUrl.parse("http://me:hunter2@127.0.0.1/")

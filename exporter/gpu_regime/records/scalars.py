@@ -14,6 +14,7 @@ _DURATION = re.compile(f"(?:{_DURATION_PART.pattern} ?){{1,5}}", re.ASCII)
 _LISTEN = re.compile(
     r"(?:\[[\w:.%]{2,63}\]|(?:[\w-]{1,63}(?:\.[\w-]{1,63})*)?):(\d{1,5})", re.ASCII
 )
+_HOST = re.compile(r"[\w:%-]{1,63}(?:\.[\w%-]{1,63})*\.?")
 _CREDENTIALS = re.compile(r"(?:\w+://)?[^/]*@")
 _LAST_PORT = 65535
 
@@ -64,7 +65,8 @@ class HttpUrl(str):
         if text.isprintable() and " " not in text:
             with contextlib.suppress(ValueError):
                 parts = urlsplit(text)
-                if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                has_host = _HOST.fullmatch(parts.hostname or "")
+                if parts.scheme in ("http", "https") and has_host and parts.port != 0:
                     return cls(text)
         raise ValueError(f"{value!r} is not a URL such as http://127.0.0.1:8000/metrics")
 
