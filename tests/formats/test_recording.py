@@ -143,6 +143,11 @@ def test_any_figures_are_refused_or_give_a_sound_metrics_page(changes):
         assert 0 <= sample.value <= 1 or not sample.name.endswith("active_ratio"), sample
 
 
+def test_a_counter_that_a_reader_worked_out_may_be_negative():
+    text = re.sub(r'"admitted_tokens_total":[^,}]+', '"admitted_tokens_total":-51', TEXT)
+    assert read(text)[-1][0].engine_samples[0].ranks[0].admitted_tokens_total == -51
+
+
 def test_keys_may_be_reordered_and_unknown_ones_are_ignored():
     def extended(pairs):
         return dict(pairs) | ({"later": 1} if {"name", "at", "format"} & dict(pairs).keys() else {})

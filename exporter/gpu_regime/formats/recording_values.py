@@ -45,7 +45,8 @@ def _check(record: Struct, name: str, value: object) -> None:
 def _is_possible(record: Struct, name: str, value: float) -> bool:
     if name in _SHARES:
         return 0 <= value <= 1
-    if name in _SIGNED:
+    # An engine's counter may be the difference of two, which it does not read at one instant.
+    if name in _SIGNED or name.endswith("_total"):
         return abs(value) <= _LARGEST
     least = _LEAST_MEASURE if isinstance(record, _MEASURED) else 0
     return value == 0 or least <= value <= _LARGEST
