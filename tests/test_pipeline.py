@@ -16,6 +16,8 @@ from gpu_regime.records.gpus import (
 from gpu_regime.records.regime import Regime, Source
 from gpu_regime.records.settings import GpuSettings, Settings
 from gpu_regime.records.snapshot import Observation
+from tests.standins import vllm
+from tests.support.decode import sample_of
 
 PIPES = {"fp64": 0, "fp32": 0, "fp16": 0, "integer": 0}
 DECODE = Counters(graphics=1, sm_active=0.9, dram=0.78, tensor=0.1, **PIPES)
@@ -146,6 +148,27 @@ def test_half_filled_samples_are_pauses_or_gaps_as_the_engine_says(running, regi
         scrape = EngineSample("e", node.at + 1, "vllm", ranks=(rank,))
         gpu = node.run(1, sample(half), engines=engines, engine_samples=(scrape,))
     assert gpu.verdict.regime == regime
+
+
+@pytest.mark.parametrize(("request_seconds", "pause_seconds"), [(0.3, 0.2), (0.6, 0.5), (2, 1)])
+@pytest.mark.parametrize(
+    ("busy", "dram", "regime"), [(0.97, 0.75, "memory"), (0.3, 0.2, "latency")]
+)
+def test_light_traffic_is_labelled_by_what_the_gpu_does_during_its_requests(
+    request_seconds, pause_seconds, busy, dram, regime
+):
+    node, engines = Node(), (EngineTarget("engine", (), (0,)),)
+    scheduler, labels = vllm.Scheduler(vllm.light(request_seconds, pause_seconds)), []
+    for _ in range(60):
+        before = scheduler.seconds["decode"]
+        scheduler.advance(node.at + 1)
+        share = scheduler.seconds["decode"] - before
+        counters = Counters(busy * share, 0.9 * busy * share, None, dram * share, 0.02, **PIPES)
+        scrape = sample_of(scheduler.page(), node.at + 1)
+        gpu = node.run(1, sample(counters), engines=engines, engine_samples=(scrape,))
+        labels.append(gpu.verdict.regime)
+    assert set(labels[15:]) == {regime}
+    assert gpu.verdict.dram_ratio == pytest.approx(dram, abs=0.05)
 
 
 def test_an_idle_engine_does_not_turn_the_gaps_of_other_work_into_pauses():

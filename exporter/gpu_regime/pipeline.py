@@ -200,7 +200,7 @@ def _judge(slot: _Slot, health: DecodeHealth, observation: Observation, settings
             seconds,
             settings.window,
             in_flight=health.in_flight,
-            has_engine=health.engine_active,
+            requests_ratio=health.requests_ratio,
         )
         slot.history.add(regime, seconds, observation.at)
 

@@ -59,4 +59,4 @@ class DecodeHealth(Struct, frozen=True):
     stalled: bool | None = None
     # An engine had requests in flight through the whole of the interval that just ended.
     in_flight: bool = False
-    engine_active: bool = False  # one had requests in at least a part of it
+    requests_ratio: float | None = None  # if one worked in it: the least share that had requests

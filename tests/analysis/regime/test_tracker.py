@@ -116,9 +116,9 @@ def test_sparse_requests_are_not_judged_by_a_dcgm_mean_over_their_pauses():
 
 def test_the_engine_tells_pauses_from_gaps():
     half_full = [decoding(0.5)] * 20
-    assert changes(half_full, has_engine=True) == ["memory"]
+    assert changes(half_full, requests_ratio=0.5) == ["memory"]
     tracker = RegimeTracker()
-    labels(half_full, tracker, has_engine=True, in_flight=True)
+    labels(half_full, tracker, requests_ratio=1, in_flight=True)
     verdict = tracker.verdict()
     assert (verdict.regime, verdict.cause, verdict.confidence) == ("latency", "gaps", "high")
 

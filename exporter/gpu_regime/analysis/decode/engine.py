@@ -40,7 +40,7 @@ class Engine:
         self.up = False
         self.stalled: bool | None = None
         self.in_flight = False
-        self.active = False
+        self.requests_ratio: float | None = None
         self.settled_until = 0.0
         self._timelines: dict[str | None, Timeline] = {}
         self._steps_total = 0.0
@@ -73,7 +73,10 @@ class Engine:
         self.in_flight = watched and all(each.in_flight for each in timelines)
         self.stalled = self._is_stalled(gpus, limits) if watched else None
         # A page that could show a stall can also tell a pause from a gap.
-        self.active = self.stalled is not None and any(each.active for each in timelines)
+        ratios = [] if self.stalled is None else [each.requests_ratio for each in timelines]
+        # Any GPU may be the least busy rank's.
+        least = min([ratio or 0.0 for ratio in ratios], default=None)
+        self.requests_ratio = None if ratios.count(None) == len(ratios) else least
         return self._status(target.id, fault, limits)
 
     def activity(self, start: float, end: float, slack_seconds: float) -> Activity:

@@ -89,6 +89,7 @@ class Ledger:
         self._settle(now, engines, limits)
         self._open_counters(blindness, timed, by_role)
         stalls = [engine.stalled for engine in own if engine.stalled is not None]
+        requests = [engine.requests_ratio for engine in own if engine.requests_ratio is not None]
         seconds = 0.0 if blindness else sum([each.seconds for each in self._recent])
         dram_seconds = sum([each.dram_seconds for each in self._recent])
         return DecodeHealth(
@@ -101,7 +102,7 @@ class Ledger:
             self._phase_seconds,
             any(stalls) if stalls else None,
             any(engine.in_flight for engine in own),
-            any(engine.active for engine in own),
+            max(requests, default=None),
         )
 
     def _blindness(

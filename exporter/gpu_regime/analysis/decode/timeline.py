@@ -50,7 +50,8 @@ class Timeline:
     def __init__(self) -> None:
         self.steps_total = 0.0
         self.in_flight = False  # throughout the time between the last two scrapes
-        self.active = False  # at any time between them
+        # The least share of that time that had requests in flight. None if it had none at all.
+        self.requests_ratio: float | None = None
         self._settled: deque[Span] = deque()
         self._pending: deque[Span] = deque()
         self._last: _Scrape | None = None
@@ -80,7 +81,7 @@ class Timeline:
         crowded = (reading.running or 0.0) >= _CROWD_REQUESTS
         self._crowded_scrapes = self._crowded_scrapes + 1 if crowded else 0
         moved = moved_between(last.reading, reading) if last else None
-        self.active = in_flight(reading) or bool(moved and moved.worked)
+        self.requests_ratio = 0.0 if in_flight(reading) or (moved and moved.worked) else None
         if last is None or moved is None:
             self._lose_track()
             self._quiet_seconds, self._usual_step_seconds, self._finished = 0.0, None, None
@@ -154,6 +155,8 @@ class Timeline:
         if moved.finished is None and self._crowded_scrapes >= _CROWDED_SCRAPES:
             moved = replace(moved, crowded=True)
         measure(span, before, after, moved, ridge=ridge, usual_step_seconds=usual)
+        if span.timed:
+            self.requests_ratio = span.busy_seconds / span.seconds
         throughout = span.busy_seconds == span.seconds
         self.in_flight = throughout and in_flight(before) and in_flight(after)
         if ridge is not None and after.habits.prompts in (Moves.LATE, Moves.AT_FIRST_TOKEN):

@@ -48,24 +48,25 @@ class RegimeTracker:
         window_seconds: float,
         *,
         in_flight: bool = False,
-        has_engine: bool = False,
+        requests_ratio: float | None = None,
     ) -> Regime:
         """Take the next interval.
 
         `in_flight` says that an engine had requests all through it, so that any idle time is a
-        gap. `has_engine` says that one worked in it, so that otherwise idle time is a pause.
+        gap. Otherwise `requests_ratio` is the share of it that a working engine is known to have
+        had requests for: idle time within that share is a gap, and the rest is a pause.
         """
         if seconds < _LEAST_SECONDS:
             seconds = _LEAST_SECONDS
         self._now += seconds
-        if in_flight or has_engine:
+        if in_flight or requests_ratio is not None:
             self._engine_at = self._now
 
         working = None if evidence is None else in_flight or is_working(evidence)
         if evidence is None or working is None:
             self._add_blind(window_seconds)
         elif working:
-            self._add_work(evidence, seconds, window_seconds, in_flight)
+            self._add_work(evidence, seconds, window_seconds, in_flight, requests_ratio or 0.0)
             self._judge(seconds, window_seconds)
         else:
             self._add_rest(evidence, window_seconds)
@@ -95,13 +96,18 @@ class RegimeTracker:
             self._regime, self._basis, self._settled = Regime.IDLE, evidence, True
 
     def _add_work(
-        self, evidence: Evidence, seconds: float, window_seconds: float, in_flight: bool
+        self,
+        evidence: Evidence,
+        seconds: float,
+        window_seconds: float,
+        in_flight: bool,
+        least_fill: float,
     ) -> None:
         now = self._worked_at = self._seen_at = self._now
         self._whole = None
         # Work that began or ended within the interval: its idle part is a pause, not a gap.
         if not in_flight and (self._rest is not None or now - self._engine_at < window_seconds):
-            self._add_part(evidence, now, seconds, self._rest)
+            self._add_part(evidence, now, seconds, self._rest, least_fill)
         else:
             self._window.add(evidence, now, seconds, seconds, in_flight)
             if not in_flight:
@@ -109,9 +115,14 @@ class RegimeTracker:
         self._rest = None
 
     def _add_part(
-        self, evidence: Evidence, end: float, seconds: float, rest: Evidence | None
+        self,
+        evidence: Evidence,
+        end: float,
+        seconds: float,
+        rest: Evidence | None,
+        least_fill: float = 0.0,
     ) -> None:
-        fill = _fill_ratio(evidence)
+        fill = max(_fill_ratio(evidence), least_fill)
         if fill < FULL_RATIO:
             self._window.add(_filled(evidence, fill, rest), end, seconds, seconds * fill, False)
         else:
