@@ -30,8 +30,9 @@ def shown(one, now, count):
     return [" ".join(edge.strftime("%d %H:%M%z") for edge in span) for span in spans]
 
 
-def check(*given_windows):
-    windows.check(PerturbationSettings(enabled=True, maintenance_windows=given_windows))
+def check(*given_windows, interval_seconds=1):
+    settings = PerturbationSettings(enabled=True, maintenance_windows=given_windows)
+    windows.check(settings, interval_seconds)
 
 
 @pytest.mark.parametrize("cron", ["0 3 * * 0", "0 3 * * 7", "0 3 * * sun"])
@@ -128,6 +129,12 @@ def test_a_window_that_cannot_work_is_refused_with_its_key(bad, message):
 def test_a_setting_that_is_unsafe_or_would_never_match_is_refused(section, message):
     with pytest.raises(InputError, match=message):
         parse_config("config.yaml", f"perturbation: {{{section}}}")
+
+
+def test_a_phase_with_too_few_samples_is_refused():
+    check(window("@weekly"), interval_seconds=4)
+    with pytest.raises(SettingError, match="phase: is 20s, and needs 5 intervals of 5s"):
+        check(window("@weekly"), interval_seconds=5)
 
 
 def test_enabling_the_test_with_no_window_is_refused():

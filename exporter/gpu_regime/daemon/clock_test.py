@@ -14,6 +14,7 @@ from gpu_regime.gpus.nvml.clock_control import NvmlClockControl, missing_privile
 from gpu_regime.perturbation import journal as journals
 from gpu_regime.perturbation.state_dir import StateDir, StateFileError
 from gpu_regime.perturbation.tester import Tester
+from gpu_regime.perturbation.windows import short_phase
 from gpu_regime.pipeline import Pipeline
 from gpu_regime.records.clock_test import MaintenanceWindow, Permit, PerturbationSettings
 from gpu_regime.records.scalars import Duration
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Tester", "demo_tester", "live_tester", "obstacles"]
 
-# A phase's first quarter may be left out, and what remains needs three samples.
-_FEWEST_INTERVALS_PER_PHASE = 5
 _DEMO = PerturbationSettings(
     enabled=True,
     phase=Duration(15),
@@ -59,11 +58,8 @@ def obstacles(settings: Settings) -> list[str]:
     found += [_state_dir_obstacle(state.path), _journal_obstacle(state)]
     if not settings.perturbation.maintenance_windows:
         found.append("perturbation.maintenance_windows is empty, so only `perturb` can test")
-    if settings.perturbation.phase < _FEWEST_INTERVALS_PER_PHASE * settings.interval:
-        found.append(
-            f"perturbation.phase is {settings.perturbation.phase:g}s, "
-            f"and needs {_FEWEST_INTERVALS_PER_PHASE} intervals of {settings.interval:g}s"
-        )
+    if fault := short_phase(settings.perturbation, settings.interval):
+        found.append(f"perturbation.phase {fault}")
     return [each for each in found if each]
 
 

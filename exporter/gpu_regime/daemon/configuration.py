@@ -37,7 +37,7 @@ def _resolve(settings: Settings) -> Configuration:
     if settings.perturbation.enabled or settings.perturbation.maintenance_windows:
         from gpu_regime.perturbation import windows
 
-        windows.check(settings.perturbation)
+        windows.check(settings.perturbation, settings.interval)
     targets: dict[str, EngineTarget] = {}
     for index, engine in enumerate(settings.engines):
         key = f"engines[{index}]"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _OVERHEAD_SECONDS = 10.0
 # Bounds the search for windows that are still open.
 _LONGEST_WINDOW_SECONDS = 7 * 86400.0
+# A phase's first quarter may be left out, and what remains needs three samples.
+_FEWEST_INTERVALS_PER_PHASE = 5
 _CRON_FIELDS = 5
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -33,7 +35,19 @@ def seconds_needed(settings: PerturbationSettings) -> float:
     return 3 * settings.phase + _OVERHEAD_SECONDS
 
 
-def check(settings: PerturbationSettings) -> None:
+def short_phase(settings: PerturbationSettings, interval_seconds: float) -> str | None:
+    """What is wrong with a phase that holds too few samples for any test to run."""
+    if settings.phase >= _FEWEST_INTERVALS_PER_PHASE * interval_seconds:
+        return None
+    return (
+        f"is {settings.phase:g}s, "
+        f"and needs {_FEWEST_INTERVALS_PER_PHASE} intervals of {interval_seconds:g}s"
+    )
+
+
+def check(settings: PerturbationSettings, interval_seconds: float) -> None:
+    if settings.enabled and (fault := short_phase(settings, interval_seconds)):
+        raise SettingError("perturbation.phase", fault)
     if settings.enabled and not settings.maintenance_windows:
         raise SettingError(
             "perturbation.maintenance_windows",
