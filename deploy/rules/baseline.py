@@ -22,6 +22,7 @@ from deploy.rules.decode import (
 )
 from deploy.rules.spec import WORKLOAD, Alert, Record, remembered, while_firing
 from gpu_regime.analysis.ownership import SHARED
+from gpu_regime.records.decode import UNKNOWN_BATCH
 
 # The baseline counts its evaluations as minutes.
 INTERVAL = timedelta(minutes=1)
@@ -29,6 +30,8 @@ INTERVAL = timedelta(minutes=1)
 # bucket explains, and slower steps rule out an optimisation that simply reads less.
 REGRESSED_DRAM_RATIO = 0.75
 REGRESSED_STEP_RATIO = 1.15
+# With no step time to rule that out, the fall must be too deep for quantisation to explain.
+REGRESSED_WITHOUT_STEPS_DRAM_RATIO = 0.5
 # Past these a firing alert holds, and a revision is kept out of the baseline.
 SUSPECT_DRAM_RATIO = 0.85
 SUSPECT_STEP_RATIO = 1.05
@@ -68,22 +71,29 @@ def _change(name: str, why: str, actual: Record, weight: Record, baseline: str) 
 
 DRAM_CHANGE = _change(_DRAM_CHANGE, "Decode dram% over its baseline.", DRAM_SECONDS, SECONDS, _DRAM)
 STEP_CHANGE = _change(_STEP_CHANGE, "Step time over its baseline.", SECONDS, STEPS, _STEP)
-_SUSPECT = f"{DRAM_CHANGE} < {SUSPECT_DRAM_RATIO} and {STEP_CHANGE} > {SUSPECT_STEP_RATIO}"
+
+
+def _worse(dram_ratio: float, step_ratio: float, dram_ratio_without_steps: float) -> str:
+    return f"""({DRAM_CHANGE} < {dram_ratio} and {STEP_CHANGE} > {step_ratio}
+        or {DRAM_CHANGE} < {dram_ratio_without_steps} unless {total(mean(STEPS))})"""
+
+
+_SUSPECT = _worse(SUSPECT_DRAM_RATIO, SUSPECT_STEP_RATIO, SUSPECT_DRAM_RATIO)
 
 
 def _sound(record: Record) -> str:
-    return f"sum by ({_BUCKET}) ({mean(record)} unless on ({JUDGED}) ({_SUSPECT}))"
+    return f"sum by ({_BUCKET}) ({mean(record)} unless on ({JUDGED}) {_SUSPECT})"
 
 
-# A shared GPU's figures change with its tenants, and a declared role has no steps.
-_OWN_STEPS = f'{STEPS}{{workload!="{SHARED}", model!="{SHARED}"}}'
+# A shared GPU's figures change with its tenants, and a declared role's with its traffic.
+_OWN_DECODE = f'{SECONDS}{{workload!="{SHARED}", model!="{SHARED}", batch!="{UNKNOWN_BATCH}"}}'
 SEEN = Record(
     _SEEN,
     "When the workload last decoded in this bucket. A baseline ends with this series.",
-    f"""time() * group by ({_BUCKET}) ({_OWN_STEPS} > 0)
+    f"""time() * group by ({_BUCKET}) ({_OWN_DECODE} > 0)
         or {remembered(_SEEN)} > time() - {KEPT_SECONDS}""",
 )
-_LESSON = f"({_sound(SECONDS)} >= {ENOUGH_DECODE_GPUS} and {_sound(STEPS)} > 0)"
+_LESSON = f"({_sound(SECONDS)} >= {ENOUGH_DECODE_GPUS})"
 MINUTES = Record(
     _MINUTES,
     "Minutes of sound decode in the baseline.",
@@ -104,21 +114,21 @@ def _running_mean(name: str, why: str, now: str) -> Record:
 BASELINE_DRAM = _running_mean(
     _DRAM, "The workload's normal decode dram%.", f"{_sound(DRAM_SECONDS)} / {_LESSON}"
 )
-BASELINE_STEP = _running_mean(_STEP, "Its normal step time.", f"{_LESSON} / {_sound(STEPS)}")
+BASELINE_STEP = _running_mean(_STEP, "Its normal step time.", f"{_LESSON} / ({_sound(STEPS)} > 0)")
 
 REGRESSED = Alert(
     "GpuDecodeDramRegressed",
     "critical",
     "10m",
-    f"""({DRAM_CHANGE} < {REGRESSED_DRAM_RATIO} and {STEP_CHANGE} > {REGRESSED_STEP_RATIO}
+    f"""({_worse(REGRESSED_DRAM_RATIO, REGRESSED_STEP_RATIO, REGRESSED_WITHOUT_STEPS_DRAM_RATIO)}
         and {_ENOUGH})
         or {while_firing("GpuDecodeDramRegressed", JUDGED, _SUSPECT)}""",
     f"Decode of {wording.WORKLOAD_NAME} has regressed",
     f"Decode dram% of {wording.WORKLOAD_IN_FULL} is "
     f"{wording.figure(DRAM.name, JUDGED, 'humanizePercentage')}, which is {wording.PERCENT} of "
-    "its baseline at the same batch size, and its steps take "
-    + wording.figure(STEP_CHANGE.name, JUDGED, 'printf "%.1f"')
-    + " times as long. If this revision is new, roll it back; if not, look at its regime.",
+    "its baseline at the same batch size"
+    + wording.figure(STEP_CHANGE.name, JUDGED, 'printf ", and its steps take %.1f times as long"')
+    + ". If this revision is new, roll it back; if not, look at its regime.",
 )
 
 # The comparison comes first, so that a bad minute is known for one before it could be learnt.

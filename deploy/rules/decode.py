@@ -1,7 +1,7 @@
 """Decode dram% by workload, revision and GPU model, and the alert on its threshold."""
 
 from deploy.rules import wording
-from deploy.rules.gpus import HANDED_OVER, owned
+from deploy.rules.gpus import HANDED_OVER, THRESHOLDS, owned
 from deploy.rules.spec import GPU, RATE, REVISION, WINDOW, Alert, Record, while_firing
 from gpu_regime.analysis.regime.rule import BALANCED_RATIO, HOLD_RATIO, LOW_RATIO
 from gpu_regime.records.decode import BATCH_BUCKETS
@@ -61,7 +61,7 @@ DRAM = Record(
 THRESHOLD = Record(
     "revision:gpu_regime_decode_dram_threshold:ratio",
     "The threshold, for as long as the revision has a GPU.",
-    f"max by ({JUDGED}) ({owned('gpu_regime_decode_dram_threshold_ratio')})",
+    f"max by ({JUDGED}) ({owned(THRESHOLDS)})",
 )
 RECENT_THRESHOLD = f"last_over_time({THRESHOLD}[{WINDOW}])"
 

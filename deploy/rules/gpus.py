@@ -1,25 +1,41 @@
 """Who owns each GPU, and its time by regime. Everything about workloads starts from here."""
 
 from deploy.rules.spec import GPU, NODE, RATE, SCOPE, Record, one_per, with_node
+from gpu_regime.records.settings import DecodeSettings
 
 NO_WORKLOAD = "(none)"
 OWNER_LABELS = "workload_namespace, workload, revision, model, gpu_model, threshold"
 
+_DECODES = "gpu_regime_decode_seconds_total"
+# Relabelling may drop any series, and an alert must not go silent for want of a name. So a GPU is
+# known by the first of these that it has, and each join below has something to fall back on.
+_SIGNS = ("gpu_regime_workload_info", _DECODES)
+_KNOWN = f" or on ({GPU}) ".join(_SIGNS)
+THRESHOLDS = f"""gpu_regime_decode_dram_threshold_ratio
+    or on ({GPU}) {float(DecodeSettings().threshold)} * group by ({GPU}) ({_KNOWN})"""
+
 
 def _owner() -> str:
     parent = f"{SCOPE}, instance, uuid"
-    newest = one_per(
-        f"{NODE}, uuid, gpu_instance_id", with_node("timestamp(gpu_regime_workload_info)")
-    )
-    profile = one_per(GPU, f"gpu_regime_mig_info or on ({GPU}) gpu_regime_workload_info")
-    threshold = f'count_values by ({GPU}) ("threshold", gpu_regime_decode_dram_threshold_ratio)'
+    seen = f" or on ({GPU}) ".join(f"timestamp({each})" for each in _SIGNS)
+    newest = one_per(f"{NODE}, uuid, gpu_instance_id", with_node(seen))
+    name = one_per(parent, f"gpu_regime_gpu_info or on ({parent}) ({_KNOWN})")
+    profile = one_per(GPU, f"gpu_regime_mig_info or on ({GPU}) {_KNOWN}")
+    threshold = one_per(GPU, f'count_values by ({GPU}) ("threshold", {THRESHOLDS})')
+    # Nothing says that two nameless GPUs do the same work, and their mean would hide a bad one.
+    place = f"group by ({GPU}, node, gpu) ({with_node(_DECODES)})"
+    place = f'label_join({place}, "place", " GPU ", "node", "gpu")'
     expr = f"""{newest}
-        * on ({parent}) group_left (name) {one_per(parent, "gpu_regime_gpu_info")}
+        * on ({parent}) group_left (name) {name}
         * on ({GPU}) group_left (profile) {profile}
-        * on ({GPU}) group_left (threshold) {one_per(GPU, threshold)}"""
+        * on ({GPU}) group_left (threshold) {threshold}
+        * on ({GPU}) group_left (place) {one_per(GPU, f"{place} or on ({GPU}) {_SIGNS[0]}")}"""
     expr = f'label_join({expr}, "gpu_model", " ", "name", "profile")'
-    expr = f'label_replace({expr}, "gpu_model", "$1", "gpu_model", "(.*) ")'
+    expr = f'label_replace({expr}, "gpu_model", "$1", "gpu_model", " ?(.*?) ?")'
+    expr = f'label_replace({expr}, "gpu_model", "(unknown)", "gpu_model", "")'
+    expr = f'label_join({expr}, "names", "|", "workload", "place")'
     expr = f'label_replace({expr}, "workload", "{NO_WORKLOAD}", "workload", "")'
+    expr = f'label_replace({expr}, "workload", "$1", "names", "[|]([^|]+)")'
     return f"group by ({GPU}, node, gpu, {OWNER_LABELS}) ({expr})"
 
 

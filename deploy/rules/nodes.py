@@ -77,7 +77,8 @@ def _latch(name: str, why: str, evidence: str, suspected: str = "", unfounded: s
 
 
 _MISSING = "node:gpu_regime_gpus_missing:count"
-_EXPECTED = _by_node("gpu_regime_gpus_expected")
+_LISTED = f"count by ({NODE}) ({_by_node('gpu_regime_gpu_up', ', uuid')})"
+_EXPECTED = f"({_by_node('gpu_regime_gpus_expected')} or {_LISTED})"
 _ANSWERING = f"({_gpus('gpu_regime_gpu_up')} or 0 * {_EXPECTED})"
 _HAD = "node:gpu_regime_gpus_had:count"
 # A card that is gone from the bus after a reboot is no longer expected, which is no cure. Counting

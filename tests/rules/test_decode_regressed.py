@@ -132,3 +132,44 @@ def test_a_baseline_outlives_a_day_with_no_pods(tmp_path):
     case = Case({"a": timeline}, every_minutes=4)
     case.firing(PAGE, 1620, 1624, revision="v2")
     case.run(tmp_path)
+
+
+def test_a_series_that_relabelling_drops_does_not_silence_the_decode_alerts(tmp_path):
+    metrics = ("gpu_info", "decode_dram_threshold_ratio", "decode_steps_total", "workload_info")
+    nodes = {
+        name: {
+            minute: node(gpu.but(workload=name), dropped=name)
+            for minute, gpu in ((0, SERVING), (LEARNT, REGRESSED))
+        }
+        for name in metrics
+    }
+    nodes["late"] = {0: node(SERVING), LEARNT: node(REGRESSED, dropped="decode_steps_total")}
+    quantised = SERVING.but(workload="quantised", threshold=0.4)
+    nodes["quantised"] = {
+        minute: node(gpu, dropped="decode_steps_total")
+        for minute, gpu in ((0, quantised), (LEARNT, quantised.but(dram=0.5)))
+    }
+    case = Case(nodes)
+    for alert in (PAGE, "GpuDecodeDramLow"):
+        case.firing(alert, 53, 55, count=5, threshold="0.7")
+        case.firing(alert, 53, 55, workload="gpu_info", gpu_model="(unknown)")
+        case.firing(alert, 53, 55, workload="workload_info GPU 0")
+        case.silent(alert, until=55, workload="quantised")
+    case.run(tmp_path)
+
+
+def test_gpus_with_no_workload_name_are_judged_one_by_one(tmp_path):
+    nameless = {"workload": "", "namespace": "", "revision": "", "model": ""}
+    good, bad = SERVING.but(**nameless), REGRESSED.but(**nameless)
+    role = good.but(step_seconds=None, busy=None)
+    case = Case(
+        {
+            "a": {0: node(*[good] * 8, pod=None), LEARNT: node(*[good] * 7, bad, pod=None)},
+            "role": {0: node(role), LEARNT: node(role.but(dram=0.18))},
+        }
+    )
+    case.firing(PAGE, 50, 52)
+    case.firing(PAGE, 50, 52, workload="a:10940 GPU 7")
+    case.firing("GpuDecodeDramLow", 50, 52, count=2)
+    case.firing("GpuDecodeDramLow", 50, 52, workload="role GPU 0")
+    case.run(tmp_path)

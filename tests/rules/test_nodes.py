@@ -266,3 +266,9 @@ def test_down_knows_our_targets_from_other_exporters(tmp_path):
     case.firing(DOWN, 13, 20, node="never-up")
     case.firing(STALE, 13, 20, node="no-gpus")
     case.run(tmp_path)
+
+
+def test_a_gpu_is_lost_also_when_relabelling_drops_the_number_expected(tmp_path):
+    case = Case({"a": {0: ONE_LOST.but(dropped="gpus_expected")}})
+    case.firing(LOST, 11, 12)
+    case.run(tmp_path)

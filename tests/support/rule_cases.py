@@ -62,6 +62,7 @@ class Node:
     journal_damaged: bool = False
     reloaded: bool = True
     source_down: str | None = None
+    dropped: str | None = None  # a metric that relabelling removes
 
     but = replace
 
@@ -152,7 +153,7 @@ def _scrape(name, state, seconds):
     for base, rows in things if state.answers else ():
         for metric, labels, value in rows:
             assert _OWN_LABELS[f"gpu_regime_{metric}"] == labels.keys(), metric
-            if value is not None:
+            if value is not None and metric != state.dropped:
                 page[_selector(f"gpu_regime_{metric}", target | base | labels)] = value
     return page
 

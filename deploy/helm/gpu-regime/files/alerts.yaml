@@ -10,27 +10,58 @@ groups:
             label_replace(
               label_replace(
                 label_join(
-                  topk by (cluster, job, node, uuid, gpu_instance_id) (
-                    1, label_replace(
+                  label_replace(
+                    label_replace(
                       label_join(
-                        timestamp(gpu_regime_workload_info), "node", "|", "node", "instance"
-                      ), "node", "$1", "node", "[|]?([^|]+).*"
-                    )
-                  )
-                  * on (cluster, job, instance, uuid) group_left (name) topk by (cluster, job, instance, uuid) (
-                    1, gpu_regime_gpu_info
-                  )
-                  * on (cluster, job, instance, uuid, gpu_instance_id) group_left (profile) topk by (cluster, job, instance, uuid, gpu_instance_id) (
-                    1, gpu_regime_mig_info
-                    or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info
-                  )
-                  * on (cluster, job, instance, uuid, gpu_instance_id) group_left (threshold) topk by (cluster, job, instance, uuid, gpu_instance_id) (
-                    1, count_values by (cluster, job, instance, uuid, gpu_instance_id) (
-                      "threshold", gpu_regime_decode_dram_threshold_ratio
-                    )
-                  ), "gpu_model", " ", "name", "profile"
-                ), "gpu_model", "$1", "gpu_model", "(.*) "
-              ), "workload", "(none)", "workload", ""
+                        topk by (cluster, job, node, uuid, gpu_instance_id) (
+                          1, label_replace(
+                            label_join(
+                              timestamp(gpu_regime_workload_info)
+                              or on (cluster, job, instance, uuid, gpu_instance_id) timestamp(
+                                gpu_regime_decode_seconds_total
+                              ), "node", "|", "node", "instance"
+                            ), "node", "$1", "node", "[|]?([^|]+).*"
+                          )
+                        )
+                        * on (cluster, job, instance, uuid) group_left (name) topk by (cluster, job, instance, uuid) (
+                          1, gpu_regime_gpu_info
+                          or on (cluster, job, instance, uuid) (
+                            gpu_regime_workload_info
+                            or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                          )
+                        )
+                        * on (cluster, job, instance, uuid, gpu_instance_id) group_left (profile) topk by (cluster, job, instance, uuid, gpu_instance_id) (
+                          1, gpu_regime_mig_info
+                          or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info
+                          or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                        )
+                        * on (cluster, job, instance, uuid, gpu_instance_id) group_left (threshold) topk by (cluster, job, instance, uuid, gpu_instance_id) (
+                          1, count_values by (cluster, job, instance, uuid, gpu_instance_id) (
+                            "threshold", gpu_regime_decode_dram_threshold_ratio
+                            or on (cluster, job, instance, uuid, gpu_instance_id) 0.7
+                            * group by (cluster, job, instance, uuid, gpu_instance_id) (
+                              gpu_regime_workload_info
+                              or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                            )
+                          )
+                        )
+                        * on (cluster, job, instance, uuid, gpu_instance_id) group_left (place) topk by (cluster, job, instance, uuid, gpu_instance_id) (
+                          1, label_join(
+                            group by (cluster, job, instance, uuid, gpu_instance_id, node, gpu) (
+                              label_replace(
+                                label_join(
+                                  gpu_regime_decode_seconds_total, "node", "|", "node", "instance"
+                                ), "node", "$1", "node", "[|]?([^|]+).*"
+                              )
+                            ), "place", " GPU ", "node", "gpu"
+                          )
+                          or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info
+                        ), "gpu_model", " ", "name", "profile"
+                      ), "gpu_model", "$1", "gpu_model", " ?(.*?) ?"
+                    ), "gpu_model", "(unknown)", "gpu_model", ""
+                  ), "names", "|", "workload", "place"
+                ), "workload", "(none)", "workload", ""
+              ), "workload", "$1", "names", "[|]([^|]+)"
             )
           )
 
@@ -144,7 +175,14 @@ groups:
       - record: revision:gpu_regime_decode_dram_threshold:ratio
         expr: |-
           max by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-            (gpu_regime_decode_dram_threshold_ratio)
+            (
+              gpu_regime_decode_dram_threshold_ratio
+              or on (cluster, job, instance, uuid, gpu_instance_id) 0.7
+              * group by (cluster, job, instance, uuid, gpu_instance_id) (
+                gpu_regime_workload_info
+                or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+              )
+            )
             * on (cluster, job, instance, uuid, gpu_instance_id) group_left (node, workload_namespace, workload, revision, model, gpu_model, threshold) sgn(
               topk by (cluster, job, instance, uuid, gpu_instance_id) (
                 1, timestamp(gpu:gpu_regime_owner:info)
@@ -450,7 +488,8 @@ groups:
         expr: |-
           time()
           * group by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-            batch:gpu_regime_decode_steps:rate2m{workload!="(shared)", model!="(shared)"} > 0
+            batch:gpu_regime_decode_seconds:rate2m{workload!="(shared)", model!="(shared)", batch!="unknown"}
+            > 0
           )
           or last_over_time(baseline:gpu_regime_decode:last_seen_timestamp_seconds[6h])
           > time() - 1209600
@@ -467,17 +506,13 @@ groups:
                   unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                     revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                     and revision:gpu_regime_decode_step:over_baseline > 1.05
+                    or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                    unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                      avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                    )
                   )
                 )
                 >= 0.1
-                and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-                  avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-                  unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                    revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                    and revision:gpu_regime_decode_step:over_baseline > 1.05
-                  )
-                )
-                > 0
               )
             )
             or last_over_time(baseline:gpu_regime_decode:minutes[6h])
@@ -487,17 +522,13 @@ groups:
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               >= 0.1
-              and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-                avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-                unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                  revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                  and revision:gpu_regime_decode_step:over_baseline > 1.05
-                )
-              )
-              > 0
             )
           )
           and baseline:gpu_regime_decode:last_seen_timestamp_seconds
@@ -513,6 +544,10 @@ groups:
               unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                 revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                 and revision:gpu_regime_decode_step:over_baseline > 1.05
+                or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                  avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                )
               )
             )
             / (
@@ -521,17 +556,13 @@ groups:
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               >= 0.1
-              and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-                avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-                unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                  revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                  and revision:gpu_regime_decode_step:over_baseline > 1.05
-                )
-              )
-              > 0
             )
             / baseline:gpu_regime_decode:minutes
             or last_over_time(baseline:gpu_regime_decode_dram_active:ratio[6h])
@@ -540,6 +571,10 @@ groups:
               unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                 revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                 and revision:gpu_regime_decode_step:over_baseline > 1.05
+                or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                  avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                )
               )
             )
             / (
@@ -548,17 +583,13 @@ groups:
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               >= 0.1
-              and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-                avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-                unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                  revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                  and revision:gpu_regime_decode_step:over_baseline > 1.05
-                )
-              )
-              > 0
             )
           )
           and baseline:gpu_regime_decode:last_seen_timestamp_seconds
@@ -575,24 +606,27 @@ groups:
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               >= 0.1
-              and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
+            )
+            / (
+              sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
                 avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               > 0
-            )
-            / sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-              avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-              unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                and revision:gpu_regime_decode_step:over_baseline > 1.05
-              )
             )
             / baseline:gpu_regime_decode:minutes
             or last_over_time(baseline:gpu_regime_decode_step:seconds[6h])
@@ -602,24 +636,27 @@ groups:
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               >= 0.1
-              and sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
+            )
+            / (
+              sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
                 avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
                 unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
                   revision:gpu_regime_decode_dram_active:over_baseline < 0.85
                   and revision:gpu_regime_decode_step:over_baseline > 1.05
+                  or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+                  unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                    avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+                  )
                 )
               )
               > 0
-            )
-            / sum by (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) (
-              avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
-              unless on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
-                revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-                and revision:gpu_regime_decode_step:over_baseline > 1.05
-              )
             )
           )
           and baseline:gpu_regime_decode:last_seen_timestamp_seconds
@@ -627,8 +664,14 @@ groups:
       - alert: GpuDecodeDramRegressed
         expr: |-
           (
-            revision:gpu_regime_decode_dram_active:over_baseline < 0.75
-            and revision:gpu_regime_decode_step:over_baseline > 1.15
+            (
+              revision:gpu_regime_decode_dram_active:over_baseline < 0.75
+              and revision:gpu_regime_decode_step:over_baseline > 1.15
+              or revision:gpu_regime_decode_dram_active:over_baseline < 0.5
+              unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+              )
+            )
             and sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
               avg_over_time(batch:gpu_regime_decode_seconds:rate2m[5m])
               and on (cluster, job, workload_namespace, workload, model, gpu_model, threshold, batch) baseline:gpu_regime_decode:minutes
@@ -637,8 +680,14 @@ groups:
             >= 0.1
           )
           or (
-            revision:gpu_regime_decode_dram_active:over_baseline < 0.85
-            and revision:gpu_regime_decode_step:over_baseline > 1.05
+            (
+              revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+              and revision:gpu_regime_decode_step:over_baseline > 1.05
+              or revision:gpu_regime_decode_dram_active:over_baseline < 0.85
+              unless sum by (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) (
+                avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])
+              )
+            )
             and on (cluster, job, workload_namespace, workload, model, gpu_model, revision, threshold) ALERTS{alertname="GpuDecodeDramRegressed", alertstate="firing"}
           )
         for: 10m
@@ -654,12 +703,12 @@ groups:
             $labels.cluster $labels.job $labels.workload_namespace $labels.workload $labels.model
             $labels.gpu_model $labels.revision $labels.threshold | query }}{{ . | first | value |
             humanizePercentage }}{{ end }}, which is {{ $value | humanizePercentage }} of its
-            baseline at the same batch size, and its steps take {{ with printf
+            baseline at the same batch size{{ with printf
             `last_over_time(revision:gpu_regime_decode_step:over_baseline{cluster=%q,job=%q,workload_namespace=%q,workload=%q,model=%q,gpu_model=%q,revision=%q,threshold=%q}[6h])`
             $labels.cluster $labels.job $labels.workload_namespace $labels.workload $labels.model
             $labels.gpu_model $labels.revision $labels.threshold | query }}{{ . | first | value |
-            printf "%.1f" }}{{ end }} times as long. If this revision is new, roll it back; if not,
-            look at its regime.
+            printf ", and its steps take %.1f times as long" }}{{ end }}. If this revision is new,
+            roll it back; if not, look at its regime.
           runbook_url: docs/runbooks.md#gpudecodedramregressed
 
   - name: gpu-regime.nodes
@@ -723,11 +772,22 @@ groups:
                 )
               )
               or 0
-              * max by (cluster, job, node) (
-                label_replace(
-                  label_join(
-                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                  ), "node", "$1", "node", "[|]?([^|]+).*"
+              * (
+                max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                or count by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_gpu_up, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
                 )
               )
             )
@@ -742,27 +802,60 @@ groups:
                 )
               )
               or 0
-              * max by (cluster, job, node) (
+              * (
+                max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                or count by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_gpu_up, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
+                )
+              )
+            )
+          )
+          < (
+            max by (cluster, job, node) (
+              label_replace(
+                label_join(
+                  gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                ), "node", "$1", "node", "[|]?([^|]+).*"
+              )
+            )
+            or count by (cluster, job, node) (
+              max by (cluster, job, node, uuid) (
                 label_replace(
                   label_join(
-                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    gpu_regime_gpu_up, "node", "|", "node", "instance"
                   ), "node", "$1", "node", "[|]?([^|]+).*"
                 )
               )
             )
           )
-          < max by (cluster, job, node) (
-            label_replace(
-              label_join(
-                gpu_regime_gpus_expected, "node", "|", "node", "instance"
-              ), "node", "$1", "node", "[|]?([^|]+).*"
+          or (
+            max by (cluster, job, node) (
+              label_replace(
+                label_join(
+                  gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                ), "node", "$1", "node", "[|]?([^|]+).*"
+              )
             )
-          )
-          or max by (cluster, job, node) (
-            label_replace(
-              label_join(
-                gpu_regime_gpus_expected, "node", "|", "node", "instance"
-              ), "node", "$1", "node", "[|]?([^|]+).*"
+            or count by (cluster, job, node) (
+              max by (cluster, job, node, uuid) (
+                label_replace(
+                  label_join(
+                    gpu_regime_gpu_up, "node", "|", "node", "instance"
+                  ), "node", "$1", "node", "[|]?([^|]+).*"
+                )
+              )
             )
           )
 
@@ -773,18 +866,40 @@ groups:
           clamp_min(
             (
               node:gpu_regime_gpus_had:count
-              > max by (cluster, job, node) (
-                label_replace(
-                  label_join(
-                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                  ), "node", "$1", "node", "[|]?([^|]+).*"
+              > (
+                max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                or count by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_gpu_up, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
                 )
               )
-              or max by (cluster, job, node) (
-                label_replace(
-                  label_join(
-                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                  ), "node", "$1", "node", "[|]?([^|]+).*"
+              or (
+                max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                or count by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_gpu_up, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
                 )
               )
             )
@@ -799,11 +914,22 @@ groups:
                 )
               )
               or 0
-              * max by (cluster, job, node) (
-                label_replace(
-                  label_join(
-                    gpu_regime_gpus_expected, "node", "|", "node", "instance"
-                  ), "node", "$1", "node", "[|]?([^|]+).*"
+              * (
+                max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                or count by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_gpu_up, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
                 )
               )
             ), 0
