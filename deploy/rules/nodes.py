@@ -62,13 +62,14 @@ DELETED = Record(
 )
 
 
-_GONE = f"on (cluster, node) ({DELETED} or {RETIRED_BY_OPERATOR})"
+_GONE = f"{DELETED} or {RETIRED_BY_OPERATOR}"
 
 
 def _latch(name: str, why: str, evidence: str, suspected: str = "", unfounded: str = "") -> Record:
     """A fault stands until there is new evidence. It ends on a 0, or memory would revive it."""
     fault = " or ".join(filter(None, (suspected, f"{remembered(name)} > 0")))
-    ended = f"0 * ({fault}) and {_GONE}"
+    # Any job may vouch for the node, or a fault would stand for ever under a job's old name.
+    ended = f"0 * ({fault}) and on (cluster, node) ({_GONE} or ({evidence}) == 0)"
     return Record(
         name,
         f"{why} With no word from the node, a fault stands until the node is deleted or retired.",
@@ -86,7 +87,7 @@ _HAD = "node:gpu_regime_gpus_had:count"
 HAD = Record(
     _HAD,
     "The most GPUs that have answered, up to the number expected. It stands while one is lost.",
-    f"""({remembered(_HAD)} and {remembered(_MISSING)} > 0 unless {_GONE})
+    f"""({remembered(_HAD)} and {remembered(_MISSING)} > 0 unless on (cluster, node) ({_GONE}))
         or ({remembered(_HAD)} > {_ANSWERING} or {_ANSWERING}) < {_EXPECTED} or {_EXPECTED}""",
 )
 MISSING = _latch(
@@ -110,7 +111,13 @@ _DAMAGED = _by_node("gpu_regime_perturbation_journal_damaged")
 _PENDING = _gpus("gpu_regime_perturbation_restore_pending")
 _CUT_OFF = _by_node('gpu_regime_source_up{source="apiserver"} == 0')
 # Twice the time for which Prometheus may go on showing a vanished target's last sample.
-_LAST_SEEN_IN_TEST = _gpus("last_over_time(gpu_regime_perturbation_active[10m])")
+_LATELY = "last_over_time(gpu_regime_%s[10m])"
+_SAMPLED = _LATELY % "last_sample_timestamp_seconds"
+# Only the node's last exporter counts: a successor has already answered for those before it.
+_SUCCEEDED = f"{with_node(_SAMPLED)} < on ({NODE}) group_left () {_by_node(_SAMPLED)}"
+_LAST_SEEN_IN_TEST = _gpus(
+    f"{_LATELY % 'perturbation_active'} unless on ({SCOPE}, instance) {_SUCCEEDED}"
+)
 # A pod with no journal learns of a lock from the API server, so without that its 0 is no evidence.
 UNRESTORED = _latch(
     "node:gpu_regime_clocks_unrestored:count",

@@ -193,6 +193,7 @@ def test_an_exporter_that_vanishes_in_mid_test_pages_until_a_successor_can_vouch
             "crashed": {0: IN_TEST.but(pod=None), 3: SOUND.but(pod=None, answers=False)},
             "damaged": {0: SOUND.but(journal_damaged=True)},
             "recovered": {0: IN_TEST, 3: GONE, 5: SOUND.but(pod=2)},
+            "recovered_then_removed": {0: IN_TEST, 3: SOUND.but(pod=2), 6: GONE},
             "aborted": {0: IN_TEST, 3: SOUND.but(source_down="apiserver")},
         }
     )
@@ -271,4 +272,14 @@ def test_down_knows_our_targets_from_other_exporters(tmp_path):
 def test_a_gpu_is_lost_also_when_relabelling_drops_the_number_expected(tmp_path):
     case = Case({"a": {0: ONE_LOST.but(dropped="gpus_expected")}})
     case.firing(LOST, 11, 12)
+    case.run(tmp_path)
+
+
+@pytest.mark.parametrize(("alert", "fault"), [(LOST, ONE_LOST), (CLOCKS, IN_TEST)])
+def test_a_renamed_job_neither_ends_a_page_nor_leaves_it_for_ever(alert, fault, tmp_path):
+    renamed = {"labels": (("job", "watch/gpu-regime"),)}
+    still = node(SERVING.but(up=False, unrestored=True), SERVING, **renamed)
+    case = Case({"a": {0: fault, 4: GONE, 16: still, 20: SOUND.but(**renamed)}})
+    case.firing(alert, 15, 19, job="gpu-regime")
+    case.silent(alert, since=20, until=32)
     case.run(tmp_path)

@@ -940,7 +940,84 @@ groups:
           )
           or (
             0 * (last_over_time(node:gpu_regime_gpus_missing:count[6h]) > 0)
-            and on (cluster, node) (node:gpu_regime_node_deleted:info or gpu_regime_node_retired)
+            and on (cluster, node) (
+              node:gpu_regime_node_deleted:info
+              or gpu_regime_node_retired
+              or (
+                clamp_min(
+                  (
+                    node:gpu_regime_gpus_had:count
+                    > (
+                      max by (cluster, job, node) (
+                        label_replace(
+                          label_join(
+                            gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                          ), "node", "$1", "node", "[|]?([^|]+).*"
+                        )
+                      )
+                      or count by (cluster, job, node) (
+                        max by (cluster, job, node, uuid) (
+                          label_replace(
+                            label_join(
+                              gpu_regime_gpu_up, "node", "|", "node", "instance"
+                            ), "node", "$1", "node", "[|]?([^|]+).*"
+                          )
+                        )
+                      )
+                    )
+                    or (
+                      max by (cluster, job, node) (
+                        label_replace(
+                          label_join(
+                            gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                          ), "node", "$1", "node", "[|]?([^|]+).*"
+                        )
+                      )
+                      or count by (cluster, job, node) (
+                        max by (cluster, job, node, uuid) (
+                          label_replace(
+                            label_join(
+                              gpu_regime_gpu_up, "node", "|", "node", "instance"
+                            ), "node", "$1", "node", "[|]?([^|]+).*"
+                          )
+                        )
+                      )
+                    )
+                  )
+                  - (
+                    sum by (cluster, job, node) (
+                      max by (cluster, job, node, uuid) (
+                        label_replace(
+                          label_join(
+                            gpu_regime_gpu_up, "node", "|", "node", "instance"
+                          ), "node", "$1", "node", "[|]?([^|]+).*"
+                        )
+                      )
+                    )
+                    or 0
+                    * (
+                      max by (cluster, job, node) (
+                        label_replace(
+                          label_join(
+                            gpu_regime_gpus_expected, "node", "|", "node", "instance"
+                          ), "node", "$1", "node", "[|]?([^|]+).*"
+                        )
+                      )
+                      or count by (cluster, job, node) (
+                        max by (cluster, job, node, uuid) (
+                          label_replace(
+                            label_join(
+                              gpu_regime_gpu_up, "node", "|", "node", "instance"
+                            ), "node", "$1", "node", "[|]?([^|]+).*"
+                          )
+                        )
+                      )
+                    )
+                  ), 0
+                )
+              )
+              == 0
+            )
           )
           or last_over_time(node:gpu_regime_gpus_missing:count[6h]) > 0
 
@@ -1013,8 +1090,22 @@ groups:
                   max by (cluster, job, node, uuid) (
                     label_replace(
                       label_join(
-                        last_over_time(
-                          gpu_regime_perturbation_active[10m]
+                        last_over_time(gpu_regime_perturbation_active[10m])
+                        unless on (cluster, job, instance) label_replace(
+                          label_join(
+                            last_over_time(
+                              gpu_regime_last_sample_timestamp_seconds[10m]
+                            ), "node", "|", "node", "instance"
+                          ), "node", "$1", "node", "[|]?([^|]+).*"
+                        )
+                        < on (cluster, job, node) group_left () max by (cluster, job, node) (
+                          label_replace(
+                            label_join(
+                              last_over_time(
+                                gpu_regime_last_sample_timestamp_seconds[10m]
+                              ), "node", "|", "node", "instance"
+                            ), "node", "$1", "node", "[|]?([^|]+).*"
+                          )
                         ), "node", "|", "node", "instance"
                       ), "node", "$1", "node", "[|]?([^|]+).*"
                     )
@@ -1033,15 +1124,72 @@ groups:
               )
               or last_over_time(node:gpu_regime_clocks_unrestored:count[6h]) > 0
             )
-            and on (cluster, node) (node:gpu_regime_node_deleted:info or gpu_regime_node_retired)
+            and on (cluster, node) (
+              node:gpu_regime_node_deleted:info
+              or gpu_regime_node_retired
+              or (
+                sum by (cluster, job, node) (
+                  max by (cluster, job, node, uuid) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_perturbation_restore_pending, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
+                )
+                > 0
+                or max by (cluster, job, node) (
+                  label_replace(
+                    label_join(
+                      gpu_regime_perturbation_journal_damaged, "node", "|", "node", "instance"
+                    ), "node", "$1", "node", "[|]?([^|]+).*"
+                  )
+                )
+                > 0
+                or (
+                  sum by (cluster, job, node) (
+                    max by (cluster, job, node, uuid) (
+                      label_replace(
+                        label_join(
+                          gpu_regime_perturbation_restore_pending, "node", "|", "node", "instance"
+                        ), "node", "$1", "node", "[|]?([^|]+).*"
+                      )
+                    )
+                  )
+                  unless max by (cluster, job, node) (
+                    label_replace(
+                      label_join(
+                        gpu_regime_source_up{source="apiserver"}
+                        == 0, "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                  )
+                )
+              )
+              == 0
+            )
           )
           or (
             sum by (cluster, job, node) (
               max by (cluster, job, node, uuid) (
                 label_replace(
                   label_join(
-                    last_over_time(
-                      gpu_regime_perturbation_active[10m]
+                    last_over_time(gpu_regime_perturbation_active[10m])
+                    unless on (cluster, job, instance) label_replace(
+                      label_join(
+                        last_over_time(
+                          gpu_regime_last_sample_timestamp_seconds[10m]
+                        ), "node", "|", "node", "instance"
+                      ), "node", "$1", "node", "[|]?([^|]+).*"
+                    )
+                    < on (cluster, job, node) group_left () max by (cluster, job, node) (
+                      label_replace(
+                        label_join(
+                          last_over_time(
+                            gpu_regime_last_sample_timestamp_seconds[10m]
+                          ), "node", "|", "node", "instance"
+                        ), "node", "$1", "node", "[|]?([^|]+).*"
+                      )
                     ), "node", "|", "node", "instance"
                   ), "node", "$1", "node", "[|]?([^|]+).*"
                 )
