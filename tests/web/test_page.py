@@ -155,6 +155,20 @@ def test_figures_are_marked_as_old_while_the_daemon_is_away(page, visit):
     page.complaints[:] = [each for each in page.complaints if "net::ERR_" not in each]
 
 
+def test_figures_are_marked_as_old_while_the_daemon_answers_and_does_not_sample(page, visit):
+    def at(second):
+        return replace(reports.with_node(reports.demo(20), wall_time=second), mode=Mode.LIVE)
+
+    served = visit(at(1))
+    served.report = at(2)
+    expect(page.locator("#freshness")).to_contain_text("00:00:02")
+    page.evaluate("() => { const now = Date.now; Date.now = () => now() + 10000; }")
+    expect(page.get_by_role("alert")).to_contain_text("answers, but takes no new samples")
+    expect(page.locator(".mode")).to_have_text("Not live")
+    served.report = at(13)
+    expect(page.locator(".mode")).to_have_text("Live")
+
+
 def test_lost_gpus_mig_a_pending_restore_and_no_driver_are_each_told(page, visit):
     served = visit(reports.troubled())
     open_all(page)

@@ -10,12 +10,16 @@ const API = new URL("api/v1/gpus", document.baseURI);
 const PAUSE_MS = 1000;
 const TIMEOUT_MS = 4000;
 const STALE_AFTER_MS = PAUSE_MS + TIMEOUT_MS;
+// The longest that the daemon allows, assumed until two samples have shown its own.
+const LONGEST_INTERVAL_MS = 30000;
 
 const part = (id) => document.getElementById(id);
 const opened = new Set();
 let node = null;
 let answeredAt = null;
 let fault = null;
+let sampledAt = null;
+let intervalMs = LONGEST_INTERVAL_MS;
 
 async function ask() {
   let reply;
@@ -31,12 +35,16 @@ async function ask() {
 }
 
 async function refresh() {
-  const first = node == null;
+  const before = node;
   try {
     node = await ask();
     [answeredAt, fault] = [Date.now(), null];
+    if (node.time !== before?.time) {
+      sampledAt = answeredAt;
+      if (before) intervalMs = Math.abs(node.time - before.time) * 1000;
+    }
     drawFigures();
-    if (first) openFirst();
+    if (!before) openFirst();
   } catch (error) {
     fault = error.message;
   }
@@ -71,16 +79,17 @@ function drawFigures() {
 }
 
 function drawFreshness() {
-  const age = Date.now() - answeredAt;
-  const stale = fault != null || (node != null && age > STALE_AFTER_MS);
+  const frozen = answeredAt - sampledAt > 2 * intervalMs + STALE_AFTER_MS;
+  const stale = fault != null || frozen || (node != null && Date.now() - answeredAt > STALE_AFTER_MS);
   if (node == null && !stale) return;
   document.body.classList.toggle("stale", stale);
-  const shown = node ? `The figures below are from ${time(answeredAt / 1000)}.` : "";
-  show(part("connection"), stale && notice("critical", "Not live",
-    `${fault ? `The exporter does not answer at ${API} (${fault}).` : "Catching up."} ${shown} Trying again.`));
+  const shown = node ? `The figures below are from ${time(node.time)}.` : "";
+  const cause = fault ? `The exporter does not answer at ${API} (${fault}).`
+    : frozen ? "The exporter answers, but takes no new samples." : "Catching up.";
+  show(part("connection"), stale && notice("critical", "Not live", `${cause} ${shown} Trying again.`));
   const mode = { demo: "Simulated", replay: "Replay" }[node?.mode] ?? "Live";
   show(part("freshness"), html("span", { class: `mode ${stale ? "off" : node.mode}` }, stale ? "Not live" : mode),
-    node && (stale ? ` for ${span(age / 1000)}` : ` ${time(node.time)}`));
+    node && (stale ? ` for ${span((Date.now() - sampledAt) / 1000)}` : ` ${time(node.time)}`));
   const state = stale ? "Not live" : !isCalm(node) && "Needs attention";
   document.title = joined(state, node && mode !== "Live" && mode, "gpu-regime", location.host);
 }
