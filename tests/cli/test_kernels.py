@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
-from tests.support.components import recordings
+from tests.support.components import ROOT, recordings
 from tests.support.ncu import as_csv, as_text, raw_rows
 
 
@@ -21,6 +21,12 @@ def test_kernels_are_ranked_by_time_with_advice_for_most_of_it():
     assert text.startswith("Overall: memory-bound, below the roof (sm 37.7%, dram 62.7%")
     assert text.index("gemv<half, 4>") < text.index("gemm") < text.index("latency, short")
     assert "move fewer bytes (75% of the time)" in text
+
+
+def test_the_manuals_sample_is_what_the_command_prints():
+    sample = (ROOT / "docs/kernels.md").read_text().split("begins:\n\n```\n")[1].split("```")[0]
+    assert sample.startswith("Overall")
+    assert run("-", text=as_text()).stdout.startswith(sample)
 
 
 def test_json_has_each_kernel_in_full():
