@@ -2,6 +2,7 @@ import itertools
 import json
 import re
 import subprocess
+import warnings
 
 import pytest
 import yaml
@@ -10,11 +11,15 @@ from gpu_regime.records.decode import Blindness
 from gpu_regime.records.palette import REGIME_COLOURS
 from gpu_regime.records.regime import Source
 from gpu_regime.web.exposition import CATALOGUE
-from grafana import fleet
-from grafana.generate import generated_files
 from tests.support.components import ROOT, missing, program
 from tests.support.dashboards import NAMES, load
 from tests.support.prometheus import RULES_PATH, shipped_rules
+
+with warnings.catch_warnings():
+    # The SDK urges its second dashboard schema as it is imported. Ours is the classic one.
+    warnings.filterwarnings("ignore", "Prefer using dashboardv2", DeprecationWarning)
+    from grafana import fleet
+    from grafana.generate import generated_files
 
 BOARDS = {name: load(name) for name in NAMES}
 PANELS = [panel for board in BOARDS.values() for panel in board["panels"]]
