@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from gpu_regime.daemon.reload import Reloader
@@ -57,3 +59,10 @@ def test_a_file_with_no_samples_is_refused_before_anything_listens(tmp_path, con
     (tmp_path / "log").write_bytes(content)
     with pytest.raises(InputError, match=str(tmp_path / "log")):
         ReplayFeed(str(tmp_path / "log"), Reloader(None), RacingClock())
+
+
+def test_a_pipe_is_refused_since_it_cannot_be_played_again(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in ("-", str(tmp_path / "pipe")):
+        with pytest.raises(InputError, match="needs a file, not a pipe"):
+            ReplayFeed(path, Reloader(None), RacingClock())

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 
 import pytest
@@ -95,7 +96,8 @@ async def test_each_fault_has_its_cause_and_a_new_socket_is_found(kubelet, monke
     with monkeypatch.context() as patch:
         patch.setattr(client, "ANSWER_SECONDS", 0.1)
         await fails("no answer")
-    kubelet.stop()
+    # It waits for its connections to close, which needs this loop to run.
+    await asyncio.to_thread(kubelet.stop)
     await fails("cannot connect")
     kubelet.reply, kubelet.refusal, kubelet.silent = None, None, False
     kubelet.start()

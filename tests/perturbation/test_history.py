@@ -51,7 +51,12 @@ def test_two_processes_lose_none_of_each_others_results(tmp_path):
     assert daemon.latest.keys() == {"GPU-0", "GPU-1"}
 
 
-@pytest.mark.parametrize("text", ["{", '{"version": 2, "gpus": 7}'])
+ABSURD = """{"version": 1, "gpus": {"GPU-1": {"results": [
+    {"finished_at": 1, "verdict": "memory", "cause": null, "reason": "", "base_clock_mhz": 1e308}
+]}}}"""
+
+
+@pytest.mark.parametrize("text", ["{", '{"version": 2, "gpus": 7}', ABSURD])
 def test_an_unreadable_history_is_set_aside_and_not_overwritten(tmp_path, text):
     (tmp_path / HISTORY).write_text(text)
     opened(tmp_path).add({"GPU-0": RESULT})

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import structlog
 from msgspec import structs
@@ -26,7 +27,7 @@ class ReplayFeed(Feed):
     tester = None
 
     def __init__(self, path: str, reloader: Reloader, clock: Clock) -> None:
-        if path == "-":
+        if path == "-" or Path(path).is_fifo() or Path(path).is_char_device():
             raise InputError("--replay plays its log over and over, so it needs a file, not a pipe")
         self._path = path
         self._reloader = reloader

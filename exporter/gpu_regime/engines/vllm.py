@@ -61,7 +61,7 @@ def _rank(rank: str | None, page: Page, capacity: float | None) -> RankReading:
 def _cache_misses(page: Page) -> float | None:
     """None without prefix caching, when nothing is ever looked up."""
     queries = page.total(_CACHE_QUERIES)
-    return queries - (page.total(_CACHE_HITS) or 0.0) if queries else None
+    return max(queries - (page.total(_CACHE_HITS) or 0.0), 0.0) if queries else None
 
 
 def _kv_capacity_tokens(page: Page) -> float | None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Annotated
 
 import structlog
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpu_regime.perturbation.state_dir import StateDir, StateFileError
 from gpu_regime.records.clock_test import ClockTestResult
@@ -17,6 +18,9 @@ HISTORY = "clock-history.json"
 RESULTS_PER_GPU = 26
 MOST_GPUS = 64
 
+# As wide as what the sampler lets through, so that no result of ours is ever refused.
+_Mhz = Annotated[float, Meta(ge=0, le=50_000)]
+
 
 class _Result(Struct, frozen=True):
     finished_at: float
@@ -24,8 +28,8 @@ class _Result(Struct, frozen=True):
     cause: str | None
     reason: str
     sensitivity: float | None = None
-    base_clock_mhz: float | None = None
-    low_clock_mhz: float | None = None
+    base_clock_mhz: _Mhz | None = None
+    low_clock_mhz: _Mhz | None = None
     rate_source: str | None = None
     confidence: str | None = None
     live_regime: str | None = None

@@ -170,3 +170,9 @@ def test_joined_logs_each_have_their_own_scale():
 def test_logs_with_different_columns_can_be_joined():
     first, second = read("time,gpu_util,mem_util\n0,99,50\ntime,mem_util,gpu_util\n1,50,99\n")
     assert first.nvml.samples == second.nvml.samples
+
+
+def test_short_and_prefixed_column_names():
+    (tick,) = read("nvidia_smi_utilization_gpu_ratio,dram_act,tensor_act\n0.98,0.71,0.12\n")
+    assert tick.nvml.samples[0].gpu_busy_ratio == 0.98
+    assert tick.dcgm[0].counters == Counters(dram=0.71, tensor=0.12)

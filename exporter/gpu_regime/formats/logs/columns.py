@@ -51,9 +51,9 @@ _NAMES: dict[Field | Role, str] = {
     Field.GRAPHICS: "grengineactive grengineutil graphicsactive graphicsutil gractive gract 1001",
     Field.SM_ACTIVE: "smactive smactivity smutil smact 1002",
     Field.SM_OCCUPANCY: "smoccupancy occupancy smocc 1003",
-    Field.DRAM: "dramactive dramactivity dramutil drambwutil drama dram 1005",
+    Field.DRAM: "dramactive dramactivity dramact hbmactive dramutil drambwutil drama dram 1005",
     Field.TENSOR: """tensoractive tensoractivity tensorutil anytensorutil tensorcoreactive tensor
-        tenso mmaact 1004""",
+        tensoract tenso mmaact 1004""",
     Field.FP64: "fp64active fp64util fp64a fp64 1006",
     Field.FP32: "fp32active fp32util fp32a fp32 1007",
     Field.FP16: "fp16active fp16util fp16a fp16 1008",
@@ -84,7 +84,7 @@ _THROTTLE_FLAGS = {
     "hwpowerbrakeslowdown": THROTTLE_REASONS["power_brake"],
 }
 
-_PREFIX = re.compile(r"(?:dcgm(?:fi)?)?(?:dev(?!ice)|prof)?(?:pipe)?")
+_PREFIX = re.compile(r"(?:nvidiasmi|dcgm(?:fi)?)?(?:dev(?!ice)|prof)?(?:pipe)?")
 _REASON_PREFIX = re.compile(r"clocks(?:event|throttle)reasons")
 _BRACKETED_UNIT = re.compile(r"[\[(]([^\[\]()]*)[\])]$")
 _TRAILING_UNIT = re.compile(
