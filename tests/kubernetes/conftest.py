@@ -81,6 +81,11 @@ class Member:
 
         return (await self.sees(reached, f"{name} to be up={up}")).source_faults[name]
 
+    async def stop_kubelet(self):
+        """A call that was under way fails in its own way first."""
+        await asyncio.to_thread(self.kubelet.stop)
+        await self.sees(lambda view: "cannot connect" in str(view.source_faults["kubelet"]))
+
     async def end(self):
         """As a kill does, it gives nothing back."""
         self._task.cancel()

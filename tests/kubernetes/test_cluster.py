@@ -116,8 +116,7 @@ async def test_with_the_api_server_cut_off_known_pods_stay_and_none_may_be_teste
 async def test_with_the_kubelet_down_a_pod_keeps_its_gpus_until_it_is_deleted(api, join):
     node = await join()
     before = await run_pod(api, node)
-    node.kubelet.stop()
-    assert "cannot connect" in await node.source("kubelet", up=False)
+    await node.stop_kubelet()
     assert node.view().workloads == before.workloads
     api.delete_pod("llm-a")
     await node.sees(lambda view: not view.workloads)
@@ -128,9 +127,8 @@ async def test_with_the_kubelet_down_a_pod_keeps_its_gpus_until_it_is_deleted(ap
 async def test_with_both_down_for_long_no_old_address_is_scraped(api, join):
     node = await join()
     await run_pod(api, node)
-    node.kubelet.stop()
+    await node.stop_kubelet()
     node.link.cut()
-    await node.source("kubelet", up=False)
     await node.sees(lambda view: not view.workloads[0].allows_clock_test)
     node.clock.skew_seconds = tenants.BLIND_SECONDS + 1
     await node.sees(lambda view: not view.workloads and not view.engines)

@@ -119,8 +119,7 @@ async def test_one_command_stops_the_fleet_and_one_lets_it_go_on(api, join):
 
 async def test_no_api_server_no_test_and_no_kubelet_no_test(join):
     node = await join()
-    node.kubelet.stop()
-    await node.source("kubelet", up=False)
+    await node.stop_kubelet()
     with pytest.raises(PermitError, match="kubelet: cannot connect"):
         await node.permit.acquire()
     node.kubelet.start()
