@@ -3,6 +3,17 @@ groups:
   - name: gpu-regime.workloads
     interval: 30s
     rules:
+      # GPUs whose decode is counted.
+      - record: gpu:gpu_regime_decodes:info
+        expr: |-
+          label_replace(
+            label_join(
+              group by (cluster, job, instance, uuid, gpu_instance_id, node, gpu) (
+                gpu_regime_decode_seconds_total
+              ), "node", "|", "node", "instance"
+            ), "node", "$1", "node", "[|]?([^|]+).*"
+          )
+
       # One series for each GPU or MIG instance, with its node, GPU model and workload.
       - record: gpu:gpu_regime_owner:info
         expr: |-
@@ -18,7 +29,7 @@ groups:
                             label_join(
                               timestamp(gpu_regime_workload_info)
                               or on (cluster, job, instance, uuid, gpu_instance_id) timestamp(
-                                gpu_regime_decode_seconds_total
+                                gpu:gpu_regime_decodes:info
                               ), "node", "|", "node", "instance"
                             ), "node", "$1", "node", "[|]?([^|]+).*"
                           )
@@ -27,13 +38,13 @@ groups:
                           1, gpu_regime_gpu_info
                           or on (cluster, job, instance, uuid) (
                             gpu_regime_workload_info
-                            or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                            or on (cluster, job, instance, uuid, gpu_instance_id) gpu:gpu_regime_decodes:info
                           )
                         )
                         * on (cluster, job, instance, uuid, gpu_instance_id) group_left (profile) topk by (cluster, job, instance, uuid, gpu_instance_id) (
                           1, gpu_regime_mig_info
                           or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info
-                          or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                          or on (cluster, job, instance, uuid, gpu_instance_id) gpu:gpu_regime_decodes:info
                         )
                         * on (cluster, job, instance, uuid, gpu_instance_id) group_left (threshold) topk by (cluster, job, instance, uuid, gpu_instance_id) (
                           1, count_values by (cluster, job, instance, uuid, gpu_instance_id) (
@@ -41,19 +52,13 @@ groups:
                             or on (cluster, job, instance, uuid, gpu_instance_id) 0.7
                             * group by (cluster, job, instance, uuid, gpu_instance_id) (
                               gpu_regime_workload_info
-                              or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                              or on (cluster, job, instance, uuid, gpu_instance_id) gpu:gpu_regime_decodes:info
                             )
                           )
                         )
                         * on (cluster, job, instance, uuid, gpu_instance_id) group_left (place) topk by (cluster, job, instance, uuid, gpu_instance_id) (
                           1, label_join(
-                            group by (cluster, job, instance, uuid, gpu_instance_id, node, gpu) (
-                              label_replace(
-                                label_join(
-                                  gpu_regime_decode_seconds_total, "node", "|", "node", "instance"
-                                ), "node", "$1", "node", "[|]?([^|]+).*"
-                              )
-                            ), "place", " GPU ", "node", "gpu"
+                            gpu:gpu_regime_decodes:info, "place", " GPU ", "node", "gpu"
                           )
                           or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info
                         ), "gpu_model", " ", "name", "profile"
@@ -180,7 +185,7 @@ groups:
               or on (cluster, job, instance, uuid, gpu_instance_id) 0.7
               * group by (cluster, job, instance, uuid, gpu_instance_id) (
                 gpu_regime_workload_info
-                or on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total
+                or on (cluster, job, instance, uuid, gpu_instance_id) gpu:gpu_regime_decodes:info
               )
             )
             * on (cluster, job, instance, uuid, gpu_instance_id) group_left (node, workload_namespace, workload, revision, model, gpu_model, threshold) sgn(

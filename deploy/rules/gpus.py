@@ -6,10 +6,14 @@ from gpu_regime.records.settings import DecodeSettings
 NO_WORKLOAD = "(none)"
 OWNER_LABELS = "workload_namespace, workload, revision, model, gpu_model, threshold"
 
-_DECODES = "gpu_regime_decode_seconds_total"
+DECODES = Record(
+    "gpu:gpu_regime_decodes:info",
+    "GPUs whose decode is counted.",
+    with_node(f"group by ({GPU}, node, gpu) (gpu_regime_decode_seconds_total)"),
+)
 # Relabelling may drop any series, and an alert must not go silent for want of a name. So a GPU is
 # known by the first of these that it has, and each join below has something to fall back on.
-_SIGNS = ("gpu_regime_workload_info", _DECODES)
+_SIGNS = ("gpu_regime_workload_info", DECODES.name)
 _KNOWN = f" or on ({GPU}) ".join(_SIGNS)
 THRESHOLDS = f"""gpu_regime_decode_dram_threshold_ratio
     or on ({GPU}) {float(DecodeSettings().threshold)} * group by ({GPU}) ({_KNOWN})"""
@@ -23,8 +27,7 @@ def _owner() -> str:
     profile = one_per(GPU, f"gpu_regime_mig_info or on ({GPU}) {_KNOWN}")
     threshold = one_per(GPU, f'count_values by ({GPU}) ("threshold", {THRESHOLDS})')
     # Nothing says that two nameless GPUs do the same work, and their mean would hide a bad one.
-    place = f"group by ({GPU}, node, gpu) ({with_node(_DECODES)})"
-    place = f'label_join({place}, "place", " GPU ", "node", "gpu")'
+    place = f'label_join({DECODES}, "place", " GPU ", "node", "gpu")'
     expr = f"""{newest}
         * on ({parent}) group_left (name) {name}
         * on ({GPU}) group_left (profile) {profile}
@@ -67,4 +70,4 @@ GPUS_BY_REGIME = Record(
         ({owned(f"rate(gpu_regime_state_seconds_total[{RATE}]) > 0")})""",
 )
 
-RULES = (OWNER, HANDED_OVER, GPUS_BY_REGIME)
+RULES = (DECODES, OWNER, HANDED_OVER, GPUS_BY_REGIME)
