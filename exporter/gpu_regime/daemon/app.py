@@ -19,16 +19,19 @@ from gpu_regime.pipeline import Pipeline
 from gpu_regime.records.clock_test import ClockTestStatus
 from gpu_regime.records.report import Mode, Report
 from gpu_regime.records.scalars import ListenAddress
-from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.records.snapshot import GpuStatus, Snapshot
 from gpu_regime.system.clock import Clock
 from gpu_regime.web.routes import Routes
 from gpu_regime.web.server import HttpServer
 
 log = structlog.get_logger()
 
-# Every wait in a tick has a deadline within its interval, so this long a silence is our own bug.
-_WEDGED_AFTER_INTERVALS = 3
+# Every wait in a tick has a deadline within its interval, so a longer silence is our own bug. After
+# three intervals and these many seconds, its figures are withdrawn, and then liveness fails.
+_SILENT_INTERVALS = 3
+_STALE_AFTER_SECONDS = 3.0
 _WEDGED_AFTER_SECONDS = 60.0
+_STOPPED = "the sampling loop has stopped"
 # The clock test may take 1 s to unlock. With this, stopping stays within 2 s.
 _CLOSE_SOURCES_SECONDS = 0.6
 
@@ -49,24 +52,20 @@ class App:
         configure_logs(reloader.configuration.settings.log, writer)
         self._feed = make_feed(reloader, clock)
         self._snapshot = Snapshot(clock.monotonic(), clock.wall())
-        self._ticked_at = clock.monotonic()
+        self._overdue_at = clock.monotonic()
         self._stop = asyncio.Event()
         self._configure_logs()
 
     def report(self) -> Report:
         snapshot, tester = self._snapshot, self._feed.tester
-        unhealthy = self._feed.needs_new_container()
-        interval = self._reloader.configuration.settings.interval
-        limit = _WEDGED_AFTER_SECONDS + _WEDGED_AFTER_INTERVALS * interval
-        if self._clock.monotonic() - self._ticked_at > limit:
-            unhealthy = "the sampling loop has stopped"
-            snapshot = structs.replace(snapshot, gpus=(), engines=())
+        overdue_seconds = self._clock.monotonic() - self._overdue_at
+        wedged = _STOPPED if overdue_seconds > _WEDGED_AFTER_SECONDS else None
         return Report(
             mode=self._feed.mode,
-            snapshot=snapshot,
+            snapshot=_withdrawn(snapshot) if overdue_seconds > _STALE_AFTER_SECONDS else snapshot,
             clock_test=tester.status() if tester else ClockTestStatus(),
             reload_successful=self._reloader.successful,
-            unhealthy=unhealthy,
+            unhealthy=wedged or self._feed.needs_new_container(),
         )
 
     def handle_signals(self) -> None:
@@ -116,7 +115,7 @@ class App:
             locked = tester.under_test() if tester else None
             observation = structs.replace(observed, under_test=locked) if locked else observed
             self._snapshot = pipeline.step(observation, settings)
-            self._ticked_at = self._clock.monotonic()
+            self._overdue_at = self._clock.monotonic() + _SILENT_INTERVALS * settings.interval
             narrator.tell(self._snapshot)
             if tester:
                 tester.observe(self._snapshot)
@@ -134,3 +133,12 @@ class App:
         if mode is Mode.DEMO:
             context["simulated"] = True
         configure_logs(self._reloader.configuration.settings.log, self._writer, **context)
+
+
+def _withdrawn(snapshot: Snapshot) -> Snapshot:
+    """The same GPUs and their users, with no figures."""
+    gpus = tuple(
+        GpuStatus(gpu.key, gpu.gpu, False, gpu.instance, _STOPPED, workloads=gpu.workloads)
+        for gpu in snapshot.gpus
+    )
+    return structs.replace(snapshot, gpus=gpus, engines=())
