@@ -54,7 +54,11 @@ class LiveNode:
         view = self._cluster.view(self._gpus) if self._cluster else ClusterView()
         engines = self.configuration.engines + view.engines
         await self._follow_dcgm(self.configuration.settings.dcgm.url or view.dcgm_url)
-        nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
+        if engines:
+            nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
+        else:
+            # Two tasks would be a tenth of a plain node's CPU. This poll only forgets old engines.
+            nvml, engine_samples = await self._sample(view), await self._poll(engines)
         faults = {"nvml": nvml.fault, **view.source_faults}
         if self._dcgm and self._dcgm.tried:
             faults["dcgm"] = self._dcgm.fault

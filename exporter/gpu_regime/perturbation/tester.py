@@ -61,6 +61,7 @@ class Tester:
         self._schedule: Schedule | None = None
         self._snapshot: Snapshot | None = None
         self._closed = self._keeps_slot = False
+        self._needed = asyncio.Event()
         self._was_locked: set[str] = set()
         self._stuck_mhz: dict[str, int] = {}  # the unlock was accepted and the clock stayed here
         self._turns = Turns(shares_slots=permit is not None)
@@ -74,7 +75,12 @@ class Tester:
             self._follow_settings()
             if uuids := self._next_due():
                 await self._run_scheduled(uuids)
-            await self._clock.sleep(min(self._settings.interval, _LONGEST_NAP_SECONDS))
+            if self._has_work():
+                await self._clock.sleep(min(self._settings.interval, _LONGEST_NAP_SECONDS))
+            else:
+                # Most nodes never test. Each tick still looks for a journal, and wakes this loop.
+                self._needed.clear()
+                await self._needed.wait()
 
     def observe(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -92,10 +98,13 @@ class Tester:
         if self.experiment and settings.perturbation != self._settings.perturbation:
             self.experiment.stop(Reason.DISABLED, "a reload changed the clock test's settings")
         self._settings = settings
+        self._needed.set()
 
     def under_test(self) -> frozenset[str]:
         # Here too, so that a lock set by `perturb` is known before the sample that shows it.
         self._look()
+        if self._has_work():
+            self._needed.set()
         locked, self._was_locked = frozenset(self._was_locked), set(self.keeper.locked())
         return locked
 
@@ -140,6 +149,7 @@ class Tester:
 
     async def close(self) -> None:
         self._closed = True
+        self._needed.set()
         if self.experiment:
             self.experiment.stop(Reason.SHUTDOWN, "the process is ending")
         if self._schedule:
@@ -164,6 +174,10 @@ class Tester:
                 while busy():
                     await asyncio.sleep(_POLL_SECONDS)
                     self.keeper.step()
+
+    def _has_work(self) -> bool:
+        unsettled = self.keeper.journal or self.keeper.fault or self._keeps_slot or self._schedule
+        return self._settings.perturbation.enabled or bool(unsettled)
 
     def _left_slow(self) -> frozenset[str]:
         return self.keeper.pending() | frozenset(self._stuck_mhz)
