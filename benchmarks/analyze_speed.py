@@ -1,6 +1,6 @@
 """Times `gpu-regime analyze` on generated logs of 8 GPUs at 1 Hz, and shows its peak memory.
 
-    python benchmarks/analyze_speed.py [HOURS]
+    python -m benchmarks.analyze_speed [HOURS]
 
 Every GPU works all the time and every figure is random, which is the slowest case.
 """
