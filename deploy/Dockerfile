@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t gpu-regime .
 # BASE needs Python 3.11 or later with venv, and glibc, which NVIDIA's library is linked against.
-ARG BASE=docker.io/library/python:3.11-slim-bookworm
+ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
 # pip lives in an environment of its own, so that ours holds only what the daemon imports.

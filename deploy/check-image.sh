@@ -29,7 +29,7 @@ if [[ $base == debootstrap ]]; then
     base=localhost/gpu-regime-base:bookworm
     if ! buildah inspect --type image "$base" >/dev/null 2>&1; then
         debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
-            bookworm "$work/root" http://deb.debian.org/debian >/dev/null
+            bookworm "$work/root" >/dev/null
         rm -rf "$work"/root/var/cache/apt/* "$work"/root/var/lib/apt/lists/*
         containers+=("$(buildah from scratch)")
         buildah add --quiet "${containers[-1]}" "$work/root" / >/dev/null
