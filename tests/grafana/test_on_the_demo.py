@@ -21,7 +21,9 @@ JOBS = ("gpu-regime", STATIC_JOB)
 PACE = 15
 BASELINE = "baseline:gpu_regime_decode:minutes"
 # GPU 0, unless a busy machine spoils its test. GPU 7 has no compute figure to draw.
-TESTED = 'gpu_regime_perturbation_agrees{gpu!="7"}'
+# Panels follow one of a node's pods, so all three targets must have scraped the result.
+_RESULTS = 'gpu_regime_perturbation_agrees{gpu!="7"}'
+TESTED = f"{_RESULTS} and on (gpu) count by (gpu) ({_RESULTS}) == 3"
 # The demo's first clock test takes 45 s, and its regression begins after 30 s.
 _DEMO_LIMIT_SECONDS = 180
 
