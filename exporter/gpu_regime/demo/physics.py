@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpu_regime.analysis.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.analysis.roofline.peaks import peaks_named
 from gpu_regime.records.gpus import Counters
 
@@ -18,8 +19,6 @@ _ARITHMETIC_EFFICIENCY = 0.85
 # Kernels overlap arithmetic with memory traffic, but never wholly. 1 would be no overlap at all.
 _OVERLAP_EXPONENT = 3
 _SMS_ACTIVE_IN_A_KERNEL = 0.93
-# As measured on V100, A100 and H100.
-_DRAM_PER_MEMORY_BUSY = 0.77
 
 
 class Work(Struct, frozen=True):
@@ -68,6 +67,6 @@ def run(work: Work, sm_clock_mhz: float, pace: float = 1.0) -> Activity:
             integer=0.03 * sm_active,
         ),
         gpu_busy_ratio=busy,
-        memory_busy_ratio=min(dram / _DRAM_PER_MEMORY_BUSY, busy),
+        memory_busy_ratio=min(dram / DRAM_PER_MEMORY_BUSY, busy),
         power_watts=_IDLE_WATTS + (POWER_LIMIT_WATTS - _IDLE_WATTS) * load,
     )

@@ -1,7 +1,6 @@
 """Past results, and when each GPU was last tried. Only the owner of the state_dir writes."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Annotated
 
 import structlog
@@ -9,6 +8,7 @@ from msgspec import Meta, Struct
 
 from gpu_regime.perturbation.state_dir import StateDir, StateFileError
 from gpu_regime.records.clock_test import ClockTestResult
+from gpu_regime.system.textfiles import file_version
 
 log = structlog.get_logger()
 
@@ -57,10 +57,7 @@ class History:
 
     def refresh(self) -> None:
         """Picks up what `perturb` wrote. One stat when nothing has changed."""
-        seen = None
-        with suppress(OSError):
-            stat = (self._state.path / HISTORY).stat()
-            seen = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        seen = file_version(str(self._state.path / HISTORY))
         if seen == self._seen:
             return
         self._seen = seen

@@ -12,7 +12,6 @@ from gpu_regime.records.regime import Source
 # the edges lie between the powers of two at which servers cap their batch and so spend their time.
 BATCH_BUCKETS = {"1-2": 2, "3-11": 11, "12-47": 47, "48-191": 191, "192+": float("inf")}
 UNKNOWN_BATCH = "unknown"  # of a GPU that has only a declared role
-BATCH_LABELS = (*BATCH_BUCKETS, UNKNOWN_BATCH)
 PHASES = ("decode", "prefill", "idle")
 
 
