@@ -34,8 +34,8 @@ lint: $(VENV)/.installed
 generate: $(VENV)/.installed
 	$(BIN)/python -m grafana.generate
 	deploy/render-manifests.sh
-	UPDATE_GOLDEN=1 $(BIN)/pytest --quiet tests/outputs/web/test_metrics.py tests/test_docs.py \
-		tests/sources/files/test_recording.py
+	UPDATE_GOLDEN=1 $(BIN)/pytest --quiet tests/server/metrics/test_metrics.py tests/test_docs.py \
+		tests/files/test_recording.py
 
 bench: $(VENV)/.installed
 	set -e; for each in $(BENCH); do $(BIN)/python -m benchmarks.$$each; done

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from gpu_regime.cli import main
-from gpu_regime.sources.nvml import process
+from gpu_regime.collectors.nvml import process
 from gpu_regime.system import clock
 
 DAY_SECONDS = 86400

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpu_regime.sources.nvml import gpm, worker
+from gpu_regime.collectors.nvml import gpm, worker
 
 gpm._SHORTEST_SPAN_SECONDS = 0
 worker.main(*sys.argv[1:])

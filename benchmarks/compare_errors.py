@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpu_regime.judging.compare.outcome import compare
+from gpu_regime.fleet.compare.outcome import compare
 from tests.support.sides import side, wandering
 from tests.support.slowdown_cases import CHAT, OPEN, STEADY, with_gaps
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpu_regime.cli.analyze import analyze
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.regime import Confidence, Regime, Verdict
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.regime.records import Confidence, Regime, Verdict
 
 SCORED = (Regime.COMPUTE, Regime.MEMORY, Regime.BALANCED, Regime.LATENCY, Regime.IDLE)
 SHARES = """gpu_util mem_util gr_engine_active sm_active tensor_active dram_active fp32_active

@@ -20,9 +20,9 @@ import numpy as np
 
 from benchmarks.remote_write import series, write
 from deploy.rules import baseline, decode, gpus
-from gpu_regime.outputs.web.exposition import render
-from gpu_regime.records.node_report import Mode, NodeReport
-from gpu_regime.sources.demo.jobs import GPU_COUNT
+from gpu_regime.demo.jobs import GPU_COUNT
+from gpu_regime.server.metrics.collector import render
+from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support import rulers
 from tests.support.daemon import Metrics
 from tests.support.dashboards import Viewer

@@ -16,7 +16,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from gpu_regime.sources.demo.engine import EngineSetup, Traffic
+from gpu_regime.demo.engine import EngineSetup, Traffic
 from tests.support import rulers
 from tests.support.models import LLAMA_70B, model_of
 from tests.support.prometheus import shipped_rules

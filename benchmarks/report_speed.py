@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.processes import cpu_seconds, peak_mebibytes
 from benchmarks.remote_write import field, varint
-from gpu_regime.sources.demo.fleet import Fleet
+from gpu_regime.demo.fleet import Fleet
 from tests.support.history import SERVERS, START, empty_server, rows_of, scraped, truth
 from tests.support.waiting import wait_until
 

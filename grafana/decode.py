@@ -6,7 +6,7 @@ from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode, Scale
 
 from deploy.rules import baseline, decode, low, regressed, replicas, serving, slower
 from deploy.rules.spec import GPU, SCOPE, one_per
-from gpu_regime.judging.slowdown import SLOWER_RATIO
+from gpu_regime.core.slowdown import SLOWER_RATIO
 from grafana import board, panels
 from grafana.panels import RATIO, Figure, Panel, now, over_time
 from grafana.queries import select, with_owner

@@ -10,7 +10,7 @@ from deploy.rules.gpus import (
     NO_WORKLOAD,
 )
 from deploy.rules.spec import INTERVAL, REVISION, Alert, Record
-from gpu_regime.records.decode import Blindness
+from gpu_regime.core.decode.records import Blindness
 from grafana import board, panels
 from grafana.panels import RATIO, Figure, Panel, now, over_time
 from grafana.queries import CHOSEN_GPUS, copy_label, drill_down, select, with_owner

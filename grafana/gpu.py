@@ -4,10 +4,10 @@ from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode
 
 from deploy.rules.gpus import OWNER
 from deploy.rules.spec import SCOPE
-from gpu_regime.judging.advice import ADVICE
-from gpu_regime.judging.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
-from gpu_regime.records.palette import REGIME_COLOURS
-from gpu_regime.records.regime import Regime
+from gpu_regime.core.advice.by_regime import ADVICE
+from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
 from grafana import board, panels
 from grafana.panels import GUIDE_COLOUR, RATIO, Figure, Panel, over_time
 from grafana.queries import copy_label, drill_down, select

@@ -4,7 +4,7 @@ python -m benchmarks.clock_faults [RUNS [FIRST_SEED]]
 
 The tester, the journal and the guard are the real code, on real files. Processes, time and the
 driver are simulated, so a process is killed or stalled only where it sleeps or calls the driver.
-tests/perturbation/test_random_kills.py kills real ones anywhere.
+tests/clock_test/test_random_kills.py kills real ones anywhere.
 """
 
 import sys

@@ -12,18 +12,19 @@ from greenlet import getcurrent
 
 from benchmarks.clock_faults.driver import TOP_MHZ, Driver, Gpu
 from benchmarks.clock_faults.processes import Event, Process, Scheduler, Thread
-from gpu_regime.daemon.recovery import wait_for_restore
-from gpu_regime.perturbation.locks import ClockLocks
-from gpu_regime.perturbation.state_dir import StateDir
-from gpu_regime.perturbation.tester import Tester
-from gpu_regime.records import gpus as records
-from gpu_regime.records.clock_test import GuardReport, PerturbationSettings, Reason, StopError
-from gpu_regime.records.regime import Evidence, Source
-from gpu_regime.records.scalars import Duration
-from gpu_regime.records.settings import Settings
-from gpu_regime.records.snapshot import GpuStatus, Snapshot
-from gpu_regime.sources.nvml import clock_guard, clock_readings
-from gpu_regime.sources.nvml.clock_control import guard_argument
+from gpu_regime.clock_test.driver import clock_readings
+from gpu_regime.clock_test.driver import guard as clock_guard
+from gpu_regime.clock_test.driver.control import guard_argument
+from gpu_regime.clock_test.locks import ClockLocks
+from gpu_regime.clock_test.records import GuardReport, PerturbationSettings, Reason, StopError
+from gpu_regime.clock_test.state_dir import StateDir
+from gpu_regime.clock_test.tester import Tester
+from gpu_regime.core import gpus as records
+from gpu_regime.core.regime.records import Evidence, Source
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import GpuStatus, Snapshot
+from gpu_regime.server.recovery import wait_for_restore
 
 PHASE_SECONDS = 5
 _PYTHON_START_SECONDS = 0.2

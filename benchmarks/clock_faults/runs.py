@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.clock_faults.driver import BEYOND_THE_LIMIT, TOP_MHZ, Lock
 from benchmarks.clock_faults.node import PHASE_SECONDS, Node
-from gpu_regime.perturbation.journal import JOURNAL
+from gpu_regime.clock_test.journal import JOURNAL
 
 LEFT_LOCKED = "LEFT WITH OUR LOCK"
 NOT_SETTLED = "JOURNAL OR GUARD STILL THERE"

@@ -11,8 +11,8 @@ from deploy.rules import decode
 from deploy.rules.replicas import BUCKET, NOT_SHARED, enough_decode, figure_by
 from deploy.rules.spec import DAY, HISTORY, SCOPE, Record, last
 from deploy.rules.table import FIGURES
-from gpu_regime.judging.slowdown import Figures
-from gpu_regime.records.decode import UNKNOWN_BATCH
+from gpu_regime.core.decode.records import UNKNOWN_BATCH
+from gpu_regime.core.slowdown import Figures
 
 # Without the model, so that a rollout that renames the model is not a new workload.
 ANY_MODEL = f"{SCOPE}, workload_namespace, workload, gpu_model, threshold"

@@ -2,9 +2,9 @@
 
 from deploy.rules.gpus import HANDED_OVER, THRESHOLDS, owned
 from deploy.rules.spec import GPU, JUDGED, RATE, WINDOW, Record, last, mean
-from gpu_regime.judging.regime.rule import BALANCED_RATIO, LOW_RATIO
-from gpu_regime.judging.slowdown import LEAST_COMPUTE_BOUND_BATCH
-from gpu_regime.records.decode import BATCH_BUCKETS
+from gpu_regime.core.decode.records import BATCH_BUCKETS
+from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO
+from gpu_regime.core.slowdown import LEAST_COMPUTE_BOUND_BATCH
 
 # In GPUs' worth of judged time: 30 one-second samples in the five-minute window.
 ENOUGH_DECODE_GPUS = 0.1

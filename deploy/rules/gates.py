@@ -5,7 +5,7 @@ import textwrap
 from deploy.rules.layout import lay_out
 from deploy.rules.rollout import GATE
 from deploy.rules.spec import WINDOW, minutes
-from gpu_regime.judging.slowdown import SLOWER_RATIO
+from gpu_regime.core.slowdown import SLOWER_RATIO
 
 NAME = "gpu-regime-decode"
 _ADDRESS = "http://prometheus-operated.monitoring:9090"

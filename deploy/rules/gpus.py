@@ -1,7 +1,7 @@
 """Who owns each GPU, and its time by regime. Everything about workloads starts from here."""
 
 from deploy.rules.spec import GPU, NODE, RATE, SCOPE, Record, one_per, or_else, with_node
-from gpu_regime.records.settings import DecodeSettings
+from gpu_regime.core.settings import DecodeSettings
 
 NO_WORKLOAD = "(none)"
 OWNER_LABELS = "workload_namespace, workload, revision, model, gpu_model, threshold"

@@ -27,8 +27,8 @@ from deploy.rules.spec import (
     mean,
     minutes,
 )
-from gpu_regime.judging.regime.rule import HOLD_RATIO
-from gpu_regime.judging.slowdown import ALIKE_RATIO
+from gpu_regime.core.regime.rule import HOLD_RATIO
+from gpu_regime.core.slowdown import ALIKE_RATIO
 
 _LOW_MINUTES = 10
 _LATENCY_MINUTES = 30

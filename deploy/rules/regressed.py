@@ -13,7 +13,7 @@ from deploy.rules.decode import (
 from deploy.rules.replicas import BUCKET
 from deploy.rules.slower import SLOWDOWN
 from deploy.rules.spec import DAY, JUDGED, Alert, Record, hysteresis, last, mean
-from gpu_regime.judging.slowdown import ALIKE_RATIO
+from gpu_regime.core.slowdown import ALIKE_RATIO
 
 # Judgements, not fits: a quarter of the bandwidth gone is beyond what a batch's place within its
 # bucket explains, and slower steps rule out an optimisation that simply reads less.

@@ -3,8 +3,8 @@
 from deploy.rules.decode import ENOUGH_DECODE_GPUS, judged_rate
 from deploy.rules.gpus import HANDED_OVER, OWNER, OWNER_LABELS, owned
 from deploy.rules.spec import GPU, JUDGED, RATE, WORKLOAD, Record, one_per, or_else
-from gpu_regime.judging.ownership import SHARED
-from gpu_regime.judging.slowdown import QUOTIENTS
+from gpu_regime.core.ownership import SHARED
+from gpu_regime.core.slowdown import QUOTIENTS
 
 # Outside Kubernetes there is no pod, and the workload is one engine on its node.
 REPLICA = f"{JUDGED}, node, workload_pod"

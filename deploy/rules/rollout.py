@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from deploy.rules import table
 from deploy.rules.replicas import SUMS, enough_decode
 from deploy.rules.spec import SCOPE, Record
-from gpu_regime.judging.slowdown import (
+from gpu_regime.core.slowdown import (
     ALIKE_RATIO,
     DRAM_DOWN_RATIO,
     FARTHEST_LOAD_RATIO,

@@ -4,7 +4,7 @@ from deploy.rules import wording
 from deploy.rules.decode import ENOUGH_DECODE_GPUS
 from deploy.rules.gpus import owned
 from deploy.rules.spec import GPU, RATE, REVISION, WINDOW, Alert, Record, hysteresis, mean, minutes
-from gpu_regime.records.decode import Blindness
+from gpu_regime.core.decode.records import Blindness
 
 # In GPUs' worth of time. A server that is mostly idle wastes little and has little to judge.
 _AT_WORK_GPUS = 0.5

@@ -19,7 +19,7 @@ from deploy.rules.replicas import (
     parts,
 )
 from deploy.rules.spec import DAY, JUDGED, WINDOW, Alert, Record, last, minutes, one_per
-from gpu_regime.judging.slowdown import ALIKE_RATIO, MEANINGS, SLOWER_RATIO, Figures
+from gpu_regime.core.slowdown import ALIKE_RATIO, MEANINGS, SLOWER_RATIO, Figures
 
 # Of the last ten, or of the last sixty where traffic comes and goes. A cold start is over sooner.
 _LEAST_MINUTES = 8

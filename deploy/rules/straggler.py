@@ -3,7 +3,7 @@
 from deploy.rules import wording
 from deploy.rules.gpus import NO_WORKLOAD, OWNER
 from deploy.rules.spec import GPU, REVISION, Alert, Record, minutes, one_per
-from gpu_regime.judging.ownership import SHARED
+from gpu_regime.core.ownership import SHARED
 
 # With two GPUs there is no majority to say which of them is the odd one.
 _LEAST_GPUS = 3

@@ -1,4 +1,4 @@
-"""gpu_regime.judging.slowdown's table in PromQL, for any pair of things to compare.
+"""gpu_regime.core.slowdown's table in PromQL, for any pair of things to compare.
 
 `ratios` holds an expression for each figure over what it is compared with. All must have the same
 labels, and each must be a name or be in brackets. Any but the time and the batch may be absent.
@@ -7,7 +7,7 @@ labels, and each must be a name or be in brackets. Any but the time and the batc
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpu_regime.judging.slowdown import (
+from gpu_regime.core.slowdown import (
     ALIKE_RATIO,
     DRAM_DOWN_RATIO,
     NO_MORE_TOKENS_RATIO,

@@ -7,7 +7,7 @@ import sys
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
-from gpu_regime.perturbation import journal
+from gpu_regime.clock_test import journal
 from tests.support.locked_driver import LOW, busy_driver
 
 
@@ -36,7 +36,7 @@ def test_record_marks_the_seconds_under_another_process_s_clock_lock(tmp_path, m
 
 
 def test_perturb_names_a_failure_of_its_own_sampling(tmp_path, monkeypatch):
-    bug = "from gpu_regime.judging.pipeline import Pipeline; Pipeline.advance = lambda *_: 1 / 0"
+    bug = "from gpu_regime.core.pipeline import Pipeline; Pipeline.advance = lambda *_: 1 / 0"
     with busy_driver(tmp_path) as driver:
         driver.activate(monkeypatch)
         result = invoke(tmp_path, "perturb", "--gpu", "0", first=bug)

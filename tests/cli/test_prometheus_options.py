@@ -1,7 +1,7 @@
 import pytest
 
 from gpu_regime.cli.prometheus_options import time_range
-from gpu_regime.records.errors import InputError
+from gpu_regime.core.errors import InputError
 
 NOW = 1_800_000_000
 DAY = 86400

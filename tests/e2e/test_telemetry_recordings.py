@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import confusion
 from gpu_regime.cli.analyze import analyze
-from gpu_regime.records.regime import Regime
+from gpu_regime.core.regime.records import Regime
 from tests.support.components import ROOT, recordings
 
 pytestmark = pytest.mark.xdist_group("telemetry")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import yaml
 
-from gpu_regime.outputs.web import exposition
-from gpu_regime.records.node_report import Mode, NodeReport
+from gpu_regime.server.metrics import collector as exposition
+from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.components import GPU_REGIME, ROOT, program
 from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations, snapshots

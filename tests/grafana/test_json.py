@@ -7,10 +7,10 @@ import warnings
 import pytest
 import yaml
 
-from gpu_regime.outputs.web.exposition import CATALOGUE
-from gpu_regime.records.decode import Blindness
-from gpu_regime.records.palette import REGIME_COLOURS
-from gpu_regime.records.regime import Source
+from gpu_regime.core.decode.records import Blindness
+from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.regime.records import Source
+from gpu_regime.server.metrics.collector import CATALOGUE
 from tests.support.components import ROOT, missing, program
 from tests.support.dashboards import NAMES, load
 from tests.support.prometheus import RULES_PATH, shipped_rules

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpu_regime.judging.advice import ADVICE
+from gpu_regime.core.advice.by_regime import ADVICE
 from tests.standins import nvml
 from tests.support.daemon import Daemon
 from tests.support.dashboards import NAMES, Viewer

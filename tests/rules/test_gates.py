@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from benchmarks.remote_write import as_snappy, field, varint
-from gpu_regime.judging.slowdown import SLOWER_RATIO
+from gpu_regime.core.slowdown import SLOWER_RATIO
 from tests.support import history, rulers
 from tests.support.components import ROOT
 from tests.support.prometheus import shipped_rules

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from deploy.rules import table
-from gpu_regime.judging.slowdown import SLOWER_ROWS, Figures, judge, without_drift
+from gpu_regime.core.slowdown import SLOWER_ROWS, Figures, judge, without_drift
 from tests.support import rulers
 
 

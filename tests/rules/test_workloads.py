@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from gpu_regime.daemon.configuration import load
-from gpu_regime.records.errors import InputError
-from gpu_regime.sources.files.recording import TickEncoder, header_line, read_recording
+from gpu_regime.core.errors import InputError
+from gpu_regime.files.recording.format import TickEncoder, header_line, read_recording
+from gpu_regime.server.config.checked import load
 from tests.support import chart
 from tests.support.daemon import Daemon
 from tests.support.demo import demo_observations

@@ -16,7 +16,7 @@ from grpclib.const import Cardinality, Handler
 from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 
-from gpu_regime.sources.kubernetes.kubelet import RawCodec
+from gpu_regime.collectors.kubernetes.kubelet import RawCodec
 
 
 class Claim(NamedTuple):

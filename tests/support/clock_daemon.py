@@ -2,7 +2,7 @@
 
 import signal
 
-from gpu_regime.perturbation.journal import JOURNAL
+from gpu_regime.clock_test.journal import JOURNAL
 from tests.support.locked_driver import LOW, kill, wait_locked
 from tests.support.waiting import wait_until
 

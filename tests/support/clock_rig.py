@@ -9,20 +9,20 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from gpu_regime.perturbation import tester
-from gpu_regime.records.clock_test import (
+from gpu_regime.clock_test import tester
+from gpu_regime.clock_test.records import (
     GuardReport,
     GuardState,
     MaintenanceWindow,
     PermitError,
     PerturbationSettings,
 )
-from gpu_regime.records.engines import EngineStatus
-from gpu_regime.records.gpus import Gpu, GpuKey, GpuSample
-from gpu_regime.records.regime import Confidence, Evidence, Regime, Source, Verdict
-from gpu_regime.records.scalars import Duration
-from gpu_regime.records.settings import Settings
-from gpu_regime.records.snapshot import GpuStatus, Snapshot
+from gpu_regime.core.engines import EngineStatus
+from gpu_regime.core.gpus import Gpu, GpuKey, GpuSample
+from gpu_regime.core.regime.records import Confidence, Evidence, Regime, Source, Verdict
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from tests.support.clock import FakeClock
 
 SUNDAY_0300 = datetime(2027, 1, 3, 3, tzinfo=UTC).timestamp()

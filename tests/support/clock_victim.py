@@ -13,11 +13,11 @@ from pathlib import Path
 
 import structlog
 
-from gpu_regime.daemon.clock_test import live_tester
-from gpu_regime.records.clock_test import GuardState, PerturbationSettings, StopError
-from gpu_regime.records.scalars import Duration
-from gpu_regime.records.settings import Settings
-from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.clock_test.records import GuardState, PerturbationSettings, StopError
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import Snapshot
+from gpu_regime.server.clock_test_wiring import live_tester
 from gpu_regime.system.clock import Clock
 from tests.support.clock_rig import Card
 

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from gpu_regime.judging.decode.tracker import DecodeTracker
-from gpu_regime.records.decode import DecodeInput
-from gpu_regime.records.engines import EngineTarget
-from gpu_regime.records.gpus import GpuKey
-from gpu_regime.records.settings import Settings
-from gpu_regime.sources.engines.readers import read_page
+from gpu_regime.collectors.engines.readers import read_page
+from gpu_regime.core.decode.records import DecodeInput
+from gpu_regime.core.decode.tracker import DecodeTracker
+from gpu_regime.core.engines import EngineTarget
+from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.settings import Settings
 
 KEY = GpuKey("GPU-0")
 H100_RIDGE = 295.0

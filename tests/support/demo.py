@@ -1,10 +1,10 @@
 """The simulated node through the real pipeline, in simulated time."""
 
-from gpu_regime.judging.pipeline import Pipeline
-from gpu_regime.judging.trend import Trends
-from gpu_regime.records.node_report import Mode, NodeReport
-from gpu_regime.records.settings import Settings
-from gpu_regime.sources.demo.node import SimulatedNode
+from gpu_regime.core.pipeline import Pipeline
+from gpu_regime.core.settings import Settings
+from gpu_regime.demo.node import SimulatedNode
+from gpu_regime.server.node_report import Mode, NodeReport
+from gpu_regime.server.trend.keeper import Trends
 
 
 def demo_observations(seconds, node=None):

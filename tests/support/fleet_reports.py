@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from gpu_regime.cli.prometheus_options import TimeRange
-from gpu_regime.cli.report_sources import from_demo
-from gpu_regime.judging.report.build import build_report
-from gpu_regime.judging.report.prices import Prices
-from gpu_regime.records.fleet_report import Alert, DataGap
+from gpu_regime.fleet.report.build import build_report
+from gpu_regime.fleet.report.prices import Prices
+from gpu_regime.fleet.report.records import Alert, DataGap
+from gpu_regime.fleet.report.sources import from_demo
 from tests.support.history import START
 
 

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from click.testing import CliRunner
 
 from gpu_regime.cli.report import command
-from gpu_regime.sources.demo.fleet_series import readings
-from gpu_regime.sources.prometheus.store import is_counter
+from gpu_regime.demo.fleet_series import readings
+from gpu_regime.fleet.prometheus.store import is_counter
 from tests.support.components import program
 from tests.support.prometheus import Prometheus, VictoriaMetrics
 from tests.support.waiting import wait_until

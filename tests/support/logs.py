@@ -1,9 +1,9 @@
 """A log's lines through the real pipeline, as `analyze` does it."""
 
-from gpu_regime.judging.profiler import Profiler
-from gpu_regime.judging.summary import summarize
-from gpu_regime.records.settings import Settings, paced
-from gpu_regime.sources.files.logs import open_log
+from gpu_regime.core.profile.profiler import Profiler
+from gpu_regime.core.profile.summary import summarize
+from gpu_regime.core.settings import Settings, paced
+from gpu_regime.files.logs import open_log
 
 
 def ticks_of(log):

@@ -2,7 +2,7 @@
 
 import json
 
-from gpu_regime.judging.roofline.model import model_from_config
+from gpu_regime.roofline.counting.model import model_from_config
 
 LLAMA_70B = {
     "model_type": "llama",

@@ -10,7 +10,7 @@ from msgspec import inspect
 
 import gpu_regime
 from gpu_regime.cli import COMMANDS, main
-from gpu_regime.records.settings import Settings
+from gpu_regime.core.settings import Settings
 
 PACKAGE = Path(gpu_regime.__file__).parent
 ROOT = PACKAGE.parents[1]

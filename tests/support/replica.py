@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from gpu_regime.records.cluster import ClusterView, Workload
-from gpu_regime.records.engines import EngineSample, EngineTarget
-from gpu_regime.records.gpus import Gpu, GpuSample, NvmlReport
-from gpu_regime.records.snapshot import Observation
-from gpu_regime.sources.demo import physics
-from gpu_regime.sources.demo.engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.core.cluster import ClusterView, Workload
+from gpu_regime.core.engines import EngineSample, EngineTarget
+from gpu_regime.core.gpus import Gpu, GpuSample, NvmlReport
+from gpu_regime.core.snapshot import Observation
+from gpu_regime.demo import physics
+from gpu_regime.demo.engine import EngineSetup, SimulatedEngine, Traffic
 
 # Noise is held this long, since noise that changes each second averages away.
 _NOISE_SECONDS = 120

@@ -7,20 +7,20 @@ import threading
 
 from msgspec.structs import replace
 
-from gpu_regime.outputs.web.routes import Routes
-from gpu_regime.outputs.web.server import HttpServer
-from gpu_regime.records.clock_test import (
+from gpu_regime.clock_test.records import (
     ClockTestResult,
     ClockTestStatus,
     ClockTestStop,
     Exclusion,
     Reason,
 )
-from gpu_regime.records.cluster import Workload
-from gpu_regime.records.gpus import Counters, Gpu, GpuSample, MigInstance, NvmlReport
-from gpu_regime.records.node_report import Mode
-from gpu_regime.records.scalars import ListenAddress
-from gpu_regime.records.snapshot import Observation
+from gpu_regime.core.cluster import Workload
+from gpu_regime.core.gpus import Counters, Gpu, GpuSample, MigInstance, NvmlReport
+from gpu_regime.core.scalars import ListenAddress
+from gpu_regime.core.snapshot import Observation
+from gpu_regime.server.node_report import Mode
+from gpu_regime.server.web.routes import Routes
+from gpu_regime.server.web.server import HttpServer
 from tests.support.demo import demo_observations, last_report
 
 MARKUP = '<img src=x onerror="document.title=1">\x1b]0;title\x07\x1b[2J\u202e&amp;'

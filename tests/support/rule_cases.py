@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpu_regime.outputs.web.exposition import CATALOGUE
-from gpu_regime.records.decode import BATCH_BUCKETS
-from gpu_regime.records.regime import Regime
+from gpu_regime.core.decode.records import BATCH_BUCKETS
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.server.metrics.collector import CATALOGUE
 from tests.support import rulers
 from tests.support.prometheus import shipped_rules
 from tests.support.tapes import PER_MINUTE, SCRAPE_SECONDS

@@ -2,10 +2,10 @@
 
 import random
 
-from gpu_regime.judging.profiler import Profiler
-from gpu_regime.records.comparison import Side
-from gpu_regime.records.settings import Settings, paced
-from gpu_regime.sources.files.recording import TickEncoder, header_line
+from gpu_regime.core.profile.profiler import Profiler
+from gpu_regime.core.settings import Settings, paced
+from gpu_regime.files.recording.format import TickEncoder, header_line
+from gpu_regime.fleet.compare.records import Side
 from tests.support.replica import Replica
 
 

@@ -8,10 +8,10 @@ The alert rules and `compare` are both held to these. To play one:
 
 from typing import NamedTuple
 
-from gpu_regime.judging.roofline.step import decode_step
-from gpu_regime.judging.slowdown import Row
-from gpu_regime.sources.demo import physics
-from gpu_regime.sources.demo.engine import EngineSetup, Traffic
+from gpu_regime.core.roofline.step import decode_step
+from gpu_regime.core.slowdown import Row
+from gpu_regime.demo import physics
+from gpu_regime.demo.engine import EngineSetup, Traffic
 from tests.support.models import LLAMA_70B, model_of
 from tests.support.replica import Setup
 

@@ -10,10 +10,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpu_regime.judging.pipeline import Pipeline
-from gpu_regime.outputs.web.exposition import render
-from gpu_regime.records.node_report import Mode, NodeReport
-from gpu_regime.records.settings import Settings, paced
+from gpu_regime.core.pipeline import Pipeline
+from gpu_regime.core.settings import Settings, paced
+from gpu_regime.server.metrics.collector import render
+from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.prometheus import RULES_PATH
 from tests.support.replica import Replica
 

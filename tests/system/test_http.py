@@ -6,7 +6,7 @@ import ssl
 import pytest
 import trustme
 
-from gpu_regime.records.engines import ClientTls
+from gpu_regime.core.engines import ClientTls
 from gpu_regime.system.http import Fetcher, FetchError
 from tests.support.waiting import LIMIT_SECONDS, free_port
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.records.errors import InputError
-from gpu_regime.system.terminal import printable
+from gpu_regime.core.errors import InputError
 from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS, read_lines, read_text
+from gpu_regime.terminal.printable import printable
 
 TEXT = "gpu,temp °C\n0,41\n"
 

@@ -6,8 +6,8 @@ Each capture begins under load, as when the exporter starts beside a running ser
 import pytest
 from msgspec import structs
 
-from gpu_regime.records.scalars import Duration
-from gpu_regime.records.settings import Settings
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
 from gpu_regime.system.http import LARGEST_PAGE_BYTES
 from tests.standins.vllm import Scheduler
 from tests.support.decode import TrackedGpu, sample_of

@@ -9,9 +9,9 @@ from typing import Any, NoReturn, TextIO
 import click
 
 from gpu_regime import __version__
-from gpu_regime.records.errors import InputError
+from gpu_regime.core.errors import InputError
 from gpu_regime.system.descriptors import open_closed_standard_streams
-from gpu_regime.system.terminal import printable
+from gpu_regime.terminal.printable import printable
 
 COMMANDS = (
     "serve",

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import click
 
-from gpu_regime.cli.analyze_json import document
-from gpu_regime.cli.analyze_text import render
 from gpu_regime.cli.options import columns_option, sample_interval_option
-from gpu_regime.cli.progress import reading_progress
-from gpu_regime.judging.profiler import Profiler
-from gpu_regime.judging.summary import Summary, summarize
-from gpu_regime.records.errors import InputError
-from gpu_regime.sources.files.played import play_all
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.profile.profiler import Profiler
+from gpu_regime.core.profile.summary import Summary, summarize
+from gpu_regime.files.analyze.json_output import document
+from gpu_regime.files.analyze.text_output import render
+from gpu_regime.files.played import play_all
 from gpu_regime.system.textfiles import Progress, display_name
+from gpu_regime.terminal.progress import reading_progress
 
 
 @click.command()

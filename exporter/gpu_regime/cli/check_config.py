@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import click
 
-from gpu_regime.daemon.configuration import Configuration, load
-from gpu_regime.records.clock_test import PerturbationSettings
-from gpu_regime.system.terminal import printable
+from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.server.config.checked import Configuration, load
 from gpu_regime.system.textfiles import display_name
+from gpu_regime.terminal.printable import printable
 
 _WINDOWS_SHOWN = 5
 
@@ -43,7 +43,7 @@ def _clock_test(settings: PerturbationSettings) -> Iterator[str]:
     state = "dry run" if settings.dry_run else "on"
     yield f"  clock test: {state if settings.enabled else 'off'}"
     if settings.maintenance_windows:
-        from gpu_regime.perturbation.windows import upcoming
+        from gpu_regime.clock_test.windows import upcoming
 
         yield "  next maintenance windows:"
         for start, end in upcoming(settings.maintenance_windows, time.time(), _WINDOWS_SHOWN):

@@ -8,18 +8,18 @@ from itertools import chain
 import click
 from msgspec.structs import replace
 
-from gpu_regime.cli.compare_output import document, markdown
-from gpu_regime.cli.progress import reading_progress
 from gpu_regime.cli.prometheus_options import TimeRange, range_options, server_options, time_range
-from gpu_regime.judging.compare.wording import length, quoted
-from gpu_regime.judging.compare.workloads import compare_workloads, narrowed
-from gpu_regime.judging.profiler import Profiler
-from gpu_regime.records.comparison import Outcome, Side
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.scalars import Ratio
-from gpu_regime.sources.files.played import play_recording
-from gpu_regime.sources.prometheus.server import Server
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.profile.profiler import Profiler
+from gpu_regime.core.scalars import Ratio
+from gpu_regime.files.played import play_recording
+from gpu_regime.fleet.compare.output import document, markdown
+from gpu_regime.fleet.compare.records import Outcome, Side
+from gpu_regime.fleet.compare.wording import length, quoted
+from gpu_regime.fleet.compare.workloads import compare_workloads, narrowed
+from gpu_regime.fleet.prometheus.server import Server
 from gpu_regime.system.textfiles import display_name
+from gpu_regime.terminal.progress import reading_progress
 
 _STATUSES = {Outcome.SAME: 0, Outcome.FASTER: 0, Outcome.SLOWER: 1, Outcome.INCONCLUSIVE: 3}
 # An engine's counters are too coarse for less.
@@ -102,8 +102,8 @@ async def _revisions(
     within: TimeRange,
     longest_seconds: float | None,
 ) -> tuple[list[Side], list[str]]:
-    from gpu_regime.sources.prometheus.client import Client
-    from gpu_regime.sources.prometheus.revisions import WARM_UP_SECONDS, find_revisions, read
+    from gpu_regime.fleet.prometheus.client import Client
+    from gpu_regime.fleet.prometheus.revisions import WARM_UP_SECONDS, find_revisions, read
 
     async with Client(server) as client:
         revisions = await find_revisions(client, workload, wanted, *within)

@@ -7,10 +7,10 @@ import click
 from gpu_regime.cli.options import config_option
 
 if TYPE_CHECKING:
-    from gpu_regime.cli.screen import Line
-    from gpu_regime.daemon.configuration import Configuration
-    from gpu_regime.judging.checkup import Check, Watched
-    from gpu_regime.records.engines import EngineSample
+    from gpu_regime.core.engines import EngineSample
+    from gpu_regime.server.config.checked import Configuration
+    from gpu_regime.server.doctor.checkup import Check, Watched
+    from gpu_regime.terminal.screen import Line
 
 _LONGEST_INTERVAL_SECONDS = 0.5
 # GPM needs two samples for its first figure, and an engine found in the cluster needs a scrape.
@@ -32,10 +32,10 @@ def command(context: click.Context, config_path: str | None) -> None:
     """
     import asyncio
 
-    from gpu_regime.cli import screen
-    from gpu_regime.daemon.clock_test import obstacles
-    from gpu_regime.daemon.configuration import load
-    from gpu_regime.judging.checkup import Level, checkup
+    from gpu_regime.server.clock_test_wiring import obstacles
+    from gpu_regime.server.config.checked import load
+    from gpu_regime.server.doctor.checkup import Level, checkup
+    from gpu_regime.terminal import screen
 
     configuration = load(config_path)
     found = checkup(asyncio.run(_watch(configuration)), obstacles(configuration.settings))
@@ -53,12 +53,12 @@ def command(context: click.Context, config_path: str | None) -> None:
 async def _watch(configuration: "Configuration") -> "Watched":
     from msgspec.structs import replace
 
-    from gpu_regime.daemon.live import LiveNode
-    from gpu_regime.daemon.logs import command_logs
-    from gpu_regime.daemon.loop import Tick, watch
-    from gpu_regime.daemon.others_locks import OthersLocks
-    from gpu_regime.judging.checkup import Watched, has_heard_from_all
-    from gpu_regime.records.scalars import Duration
+    from gpu_regime.clock_test.others_locks import OthersLocks
+    from gpu_regime.core.scalars import Duration
+    from gpu_regime.server.doctor.checkup import Watched, has_heard_from_all
+    from gpu_regime.server.live import LiveNode
+    from gpu_regime.server.logs import command_logs
+    from gpu_regime.server.loop import Tick, watch
     from gpu_regime.system.clock import Clock
 
     interval = Duration(min(configuration.settings.interval, _LONGEST_INTERVAL_SECONDS))
@@ -91,7 +91,7 @@ async def _watch(configuration: "Configuration") -> "Watched":
 
 
 def _lines(found: "dict[str, list[Check]]", width: int) -> "list[Line]":
-    from gpu_regime.cli.screen import Text, wrapped
+    from gpu_regime.terminal.screen import Text, wrapped
 
     lines: list[Line] = []
     for heading, findings in found.items():

@@ -6,16 +6,16 @@ import re
 import click
 import msgspec
 
-from gpu_regime.cli.layout import WIDTH, advice_lines, duration, paragraph, table
-from gpu_regime.cli.progress import reading_progress
-from gpu_regime.judging.kernels.profile import NCU_COMMAND, Kernel, KernelProfile, summarise
-from gpu_regime.judging.kernels.verdict import SHORT_KERNEL_SECONDS, KernelVerdict
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.kernels import KernelFigures
-from gpu_regime.records.regime import Regime
-from gpu_regime.sources.files.ncu import read_export
-from gpu_regime.system.terminal import printable
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.kernels.ncu import read_export
+from gpu_regime.kernels.ranking import NCU_COMMAND, Kernel, KernelProfile, summarise
+from gpu_regime.kernels.records import KernelFigures
+from gpu_regime.kernels.verdict import SHORT_KERNEL_SECONDS, KernelVerdict
 from gpu_regime.system.textfiles import display_name
+from gpu_regime.terminal.layout import WIDTH, advice_lines, duration, paragraph, table
+from gpu_regime.terminal.printable import printable
+from gpu_regime.terminal.progress import reading_progress
 
 JSON_VERSION = 1
 _MOST_ROWS = 30

@@ -10,21 +10,21 @@ import click
 import structlog
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.daemon.clock_test import Tester, live_tester
-from gpu_regime.daemon.configuration import Configuration, load
-from gpu_regime.daemon.live import LiveNode
-from gpu_regime.daemon.logs import command_logs
-from gpu_regime.daemon.loop import Tick, watch
-from gpu_regime.daemon.recovery import describe_pending, wait_for_restore
-from gpu_regime.daemon.supervision import cancel
-from gpu_regime.judging.clock_test import energy, groups
-from gpu_regime.records.clock_test import ClockTestResult, GuardState, Reason, StopError
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.gpus import GpuSelector
-from gpu_regime.records.settings import LogSettings
-from gpu_regime.records.snapshot import Snapshot
+from gpu_regime.clock_test.judging import energy, groups
+from gpu_regime.clock_test.records import ClockTestResult, GuardState, Reason, StopError
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.gpus import GpuSelector
+from gpu_regime.core.settings import LogSettings
+from gpu_regime.core.snapshot import Snapshot
+from gpu_regime.server.clock_test_wiring import Tester, live_tester
+from gpu_regime.server.config.checked import Configuration, load
+from gpu_regime.server.live import LiveNode
+from gpu_regime.server.logs import command_logs
+from gpu_regime.server.loop import Tick, watch
+from gpu_regime.server.recovery import describe_pending, wait_for_restore
+from gpu_regime.server.supervision import cancel
 from gpu_regime.system.clock import Clock
-from gpu_regime.system.terminal import printable
+from gpu_regime.terminal.printable import printable
 
 log = structlog.get_logger()
 

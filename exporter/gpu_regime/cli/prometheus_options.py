@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from gpu_regime.records.engines import ClientTls
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.scalars import Duration
-from gpu_regime.sources.prometheus.server import Server, server_at
+from gpu_regime.core.engines import ClientTls
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.scalars import Duration
+from gpu_regime.fleet.prometheus.server import Server, server_at
 
 _WEEKS = re.compile(r"(\d{1,4})w", re.ASCII)
 _UNIX_TIME = re.compile(r"\d{9,10}(\.\d+)?|\d{13}", re.ASCII)

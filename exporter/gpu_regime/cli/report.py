@@ -10,19 +10,19 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from gpu_regime.cli import report_sources
 from gpu_regime.cli.options import columns_option, sample_interval_option
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
-from gpu_regime.judging.report.build import build_report
-from gpu_regime.judging.report.prices import Prices
-from gpu_regime.outputs.report.data import as_csv, as_json
-from gpu_regime.outputs.report.page import as_html
-from gpu_regime.outputs.report.terminal import print_report
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.scalars import Duration
-from gpu_regime.sources.prometheus.server import Server
-from gpu_regime.sources.prometheus.survey import unround_step
-from gpu_regime.system.terminal import printable
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.scalars import Duration
+from gpu_regime.fleet.pages.report_page import as_html
+from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.survey import unround_step
+from gpu_regime.fleet.report import sources as report_sources
+from gpu_regime.fleet.report.build import build_report
+from gpu_regime.fleet.report.data import as_csv, as_json
+from gpu_regime.fleet.report.prices import Prices
+from gpu_regime.fleet.report.terminal import print_report
+from gpu_regime.terminal.printable import printable
 
 # Wider tables are hard to read. A pipe gets this width too.
 _WIDEST = 120

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 import click
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.daemon.logs import command_logs
-from gpu_regime.daemon.recovery import describe_pending, lenient_settings, wait_for_restore
-from gpu_regime.daemon.supervision import cancel
-from gpu_regime.perturbation.history import ResultHistory
-from gpu_regime.perturbation.locks import ClockLocks
-from gpu_regime.perturbation.state_dir import StateDir
-from gpu_regime.perturbation.stuck_clocks import StuckClocks
-from gpu_regime.records.clock_test import GuardState
-from gpu_regime.records.cluster import ClusterView, KubernetesSettings
-from gpu_regime.records.settings import LogSettings
-from gpu_regime.sources.nvml.clock_control import NvmlClockControl
+from gpu_regime.clock_test.driver.control import NvmlClockControl
+from gpu_regime.clock_test.locks import ClockLocks
+from gpu_regime.clock_test.past_results import ResultHistory
+from gpu_regime.clock_test.records import GuardState
+from gpu_regime.clock_test.state_dir import StateDir
+from gpu_regime.clock_test.stuck_clocks import StuckClocks
+from gpu_regime.core.cluster import ClusterView, KubernetesSettings
+from gpu_regime.core.settings import LogSettings
+from gpu_regime.server.logs import command_logs
+from gpu_regime.server.recovery import describe_pending, lenient_settings, wait_for_restore
+from gpu_regime.server.supervision import cancel
 from gpu_regime.system.clock import Clock
-from gpu_regime.system.terminal import printable
+from gpu_regime.terminal.printable import printable
 
 if TYPE_CHECKING:
-    from gpu_regime.sources.kubernetes.cluster import Cluster
+    from gpu_regime.collectors.kubernetes.cluster import Cluster
 
 _CLUSTER_SECONDS = 10.0
 _POLL_SECONDS = 0.02
@@ -97,7 +97,7 @@ def _describe_stuck(state: StateDir) -> list[str]:
 
 async def _clear_record(state: StateDir, settings: KubernetesSettings) -> list[str]:
     """After the restore, so that a cluster that is down or misconfigured delays nothing."""
-    from gpu_regime.sources.kubernetes.cluster import Cluster
+    from gpu_regime.collectors.kubernetes.cluster import Cluster
 
     clock = Clock()
     async with _closing(Cluster(settings, clock)) as cluster:

@@ -8,20 +8,20 @@ from pathlib import Path
 import click
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.cli.roofline_json import document
-from gpu_regime.cli.roofline_text import text_lines
-from gpu_regime.config.reader import read_config
-from gpu_regime.judging.roofline.estimate import LARGEST_COUNT, WhatIfChange, estimate
-from gpu_regime.judging.roofline.peaks import peaks_named
-from gpu_regime.records.errors import InputError
-from gpu_regime.records.models import (
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.roofline.models import (
     PRECISIONS,
     GpuPeakSettings,
     ModelSettings,
     ParameterCount,
     canonical_dtype,
 )
-from gpu_regime.sources.files.model_config import load_model
+from gpu_regime.core.roofline.peaks import peaks_named
+from gpu_regime.roofline.estimate import LARGEST_COUNT, WhatIfChange, estimate
+from gpu_regime.roofline.json_output import document
+from gpu_regime.roofline.model_config import load_model
+from gpu_regime.roofline.text_output import text_lines
+from gpu_regime.server.config.reader import read_config
 
 _COUNT = click.IntRange(1, LARGEST_COUNT)
 _STEP_MS = (0.001, 3_600_000)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import click
 
-from gpu_regime.cli.analyze_json import document
-from gpu_regime.cli.analyze_text import render
 from gpu_regime.cli.options import config_option
-from gpu_regime.cli.run_sampling import Sampling, sampling_failed
-from gpu_regime.daemon.configuration import Configuration, load
-from gpu_regime.judging.summary import Summary
-from gpu_regime.records.errors import InputError
-from gpu_regime.system.child import Child, exit_as
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.profile.summary import Summary
+from gpu_regime.files.analyze.json_output import document
+from gpu_regime.files.analyze.text_output import render
+from gpu_regime.files.run.child import Child, exit_as
+from gpu_regime.files.run.sampling import Sampling, sampling_failed
+from gpu_regime.server.config.checked import Configuration, load
 from gpu_regime.system.output_file import OutputFile
-from gpu_regime.system.terminal import printable
+from gpu_regime.terminal.printable import printable
 
 # As a shell gives them.
 _CANNOT_RUN_STATUS = 126

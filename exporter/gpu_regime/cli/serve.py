@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.records.scalars import ListenAddress
+from gpu_regime.core.scalars import ListenAddress
 
 
 class _Serve(click.Command):
@@ -35,7 +35,7 @@ class _Serve(click.Command):
 
 def _restore_clocks(context: click.Context) -> None:
     if not (context.params.get("demo") or context.params.get("replay")):
-        from gpu_regime.daemon.recovery import recover_after_failed_start
+        from gpu_regime.server.recovery import recover_after_failed_start
 
         recover_after_failed_start(context.params.get("config_path"))
 
@@ -87,10 +87,10 @@ async def _serve(
     config_path: str | None, listen: ListenAddress | None, demo: bool, replay: str | None
 ) -> None:
     # Imported here so that `gpu-regime --help` does not load the HTTP stack.
-    from gpu_regime.daemon.app import App
-    from gpu_regime.daemon.feeds import Feed, demo_feed, live_feed, replay_feed
-    from gpu_regime.daemon.logs import LogWriter
-    from gpu_regime.daemon.reload import Reloader
+    from gpu_regime.server.app import App
+    from gpu_regime.server.config.reload import Reloader
+    from gpu_regime.server.feeds import Feed, demo_feed, live_feed, replay_feed
+    from gpu_regime.server.logs import LogWriter
     from gpu_regime.system.clock import Clock
 
     make_feed: Callable[[Reloader, Clock], Feed] = demo_feed if demo else live_feed

@@ -1,1 +1,1 @@
-"""What several adapters need from the machine: time, files, HTTP and a log of faults."""
+"""What every feature needs from the machine: time, files, HTTP and a log of faults."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from gpu_regime import __version__
-from gpu_regime.records.engines import ClientTls
+from gpu_regime.core.engines import ClientTls
 from gpu_regime.system.blocking import in_thread
 from gpu_regime.system.textfiles import file_version
 

@@ -8,7 +8,7 @@ import threading
 import zlib
 from typing import Self
 
-from gpu_regime.records.errors import InputError
+from gpu_regime.core.errors import InputError
 from gpu_regime.system.blocking import in_thread
 from gpu_regime.system.gunzip import GZIP_WBITS
 

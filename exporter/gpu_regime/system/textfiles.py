@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
 
-from gpu_regime.records.errors import InputError
+from gpu_regime.core.errors import InputError
 from gpu_regime.system.gunzip import Gunzip
 
 # Called now and then with the bytes read so far and the file's size, which a pipe does not have.

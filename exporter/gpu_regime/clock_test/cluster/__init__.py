@@ -1,0 +1,1 @@
+"""The cluster's permission to test, and its record of locks."""

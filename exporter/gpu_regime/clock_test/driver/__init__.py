@@ -1,0 +1,1 @@
+"""The guard process, which is the only code that sets a clock."""

@@ -1,0 +1,78 @@
+"""The journal: which GPUs may be locked. Written once before a lock, and renamed after it."""
+
+import fcntl
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpu_regime.clock_test.driver import receipts as clock_receipts
+from gpu_regime.clock_test.records import ClockRange, GuardReport, GuardState
+from gpu_regime.clock_test.state_dir import StateDir, StateFileError
+
+VERSION = 1
+JOURNAL = "clock-journal.json"
+# The last journal whose GPUs were all restored: the evidence that clears the cluster's record.
+RESTORED_JOURNAL = "clock-journal.restored.json"
+RECEIPTS = "clock-receipts.jsonl"
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+_Name = Annotated[str, Meta(pattern=r"\A[!-~]{1,96}\Z")]
+_Mhz = Annotated[int, Meta(ge=0, le=10_000)]
+
+
+class Journal(Struct, frozen=True):
+    version: int
+    boot_id: _Name
+    written_at: float  # Unix time, for people
+    deadline_monotonic: float  # by when its test will have restored, unless something is wrong
+    uuids: Annotated[tuple[_Name, ...], Meta(max_length=64)]
+    low_mhz: _Mhz
+    restore_mhz: tuple[_Mhz, _Mhz] | None  # null is the driver's default
+
+    def __post_init__(self) -> None:
+        self.pinned()  # so that a range that makes no sense is damage
+
+    @property
+    def id(self) -> str:
+        """Ties receipts to this journal and to no later one."""
+        return f"{self.boot_id}/{self.deadline_monotonic!r}"
+
+    def pinned(self) -> ClockRange | None:
+        return ClockRange(*self.restore_mhz) if self.restore_mhz else None
+
+
+def read(state: StateDir, name: str = JOURNAL) -> Journal | None:
+    """Raises StateFileError."""
+    return state.read(name, Journal, VERSION)
+
+
+def finished(state: StateDir, journal: Journal) -> dict[str, GuardReport]:
+    """The GPUs for which a guard has left a receipt that they need no reset, by UUID."""
+    return {
+        uuid: GuardReport(GuardState(receipt.state), receipt.note)
+        for uuid, receipt in clock_receipts.read(str(state.path / RECEIPTS), journal.id).items()
+        if receipt.state != GuardState.LOCKED
+    }
+
+
+def boot_id() -> str:
+    try:
+        return BOOT_ID.read_text().strip()
+    except OSError as error:
+        raise StateFileError(f"{BOOT_ID} cannot be read: {error.strerror}") from None
+
+
+def lock_may_land(state: StateDir) -> bool:
+    """Whether some guard has yet to return from its lock call. True when that is unknown."""
+    try:
+        with (state.path / JOURNAL).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def retire(state: StateDir) -> None:
+    """Needs no free space, and no fsync: the crash that could undo it also clears every lock."""
+    (state.path / JOURNAL).replace(state.path / RESTORED_JOURNAL)

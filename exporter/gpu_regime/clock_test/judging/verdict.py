@@ -1,0 +1,150 @@
+"""From a rate at two clocks to a verdict."""
+
+import math
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpu_regime.clock_test.records import ClockTestResult
+from gpu_regime.core.regime.records import Confidence, Regime
+
+# At 75% of the clock, A100 DGEMM reads 0.98 and STREAM 0.00; mixed solvers read 0.5 to 0.6.
+SENSITIVE = 0.65
+INSENSITIVE = 0.35
+# The classic rule's line between a busy unit and an unused one.
+BUSY_RATIO = 0.4
+# Baselines this far apart move the sensitivity by 0.14: under half the gap between the two lines.
+BASELINE_TOLERANCE_RATIO = 0.08
+# A step's time is partly proportional to its batch, so this adds an error of the same order.
+BATCH_TOLERANCE_RATIO = 0.1
+# We ask for 75%. Above this, noise in the rate would swamp the change.
+MOVED_CLOCK_RATIO = 0.9
+# A clock explains sensitivities from 0 to 1; recorded steady work reads from -0.16 to 1.15.
+PLAUSIBLE = (-0.35, 1.35)
+
+MIXED = "mixed"
+INCONCLUSIVE = "inconclusive"
+
+
+class RateSource(StrEnum):
+    ENGINE = "engine"  # steps per second
+    COMMAND = "command"  # runs per second
+    PIPES = "pipes"  # pipe activity x clock
+
+
+class MeasuredPhase(Struct, frozen=True):
+    """One phase."""
+
+    rate: float | None
+    clock_mhz: float  # achieved, not requested
+    batch: float | None = None
+
+
+def gap(one: float, other: float) -> float:
+    """The difference between two figures, as a share of their mean."""
+    return 0.0 if one == other else 2 * abs(one - other) / (one + other)
+
+
+def judge(
+    phases: tuple[MeasuredPhase, MeasuredPhase, MeasuredPhase],
+    source: RateSource,
+    *,
+    pipes_ratio: float | None,
+    dram_ratio: float | None,
+    finished_at: float,
+) -> ClockTestResult:
+    """The phases are baseline, low and baseline again. The counters are None if not measured."""
+    first, low, second = phases
+    base_mhz = (first.clock_mhz + second.clock_mhz) / 2
+    result = ClockTestResult(
+        finished_at, INCONCLUSIVE, None, "", None, base_mhz, low.clock_mhz, source.value
+    )
+    if low.clock_mhz > MOVED_CLOCK_RATIO * first.clock_mhz:
+        return doubted(
+            result,
+            "clock_unmoved",
+            f"The clock only went from {first.clock_mhz:.0f} to {low.clock_mhz:.0f} MHz.",
+        )
+    if gap(first.clock_mhz, second.clock_mhz) > BASELINE_TOLERANCE_RATIO:
+        return doubted(
+            result,
+            "baselines_disagree",
+            f"The clock was {first.clock_mhz:.0f} MHz before and {second.clock_mhz:.0f} MHz after.",
+        )
+    if not (first.rate and low.rate and second.rate):
+        return doubted(result, "load_moved", "The work stopped or paused during the test.")
+    batches = [phase.batch for phase in phases if phase.batch is not None]
+    if batches and gap(min(batches), max(batches)) > BATCH_TOLERANCE_RATIO:
+        return doubted(
+            result, "load_moved", f"The batch moved from {min(batches):.1f} to {max(batches):.1f}."
+        )
+    if (drift := gap(first.rate, second.rate)) > BASELINE_TOLERANCE_RATIO:
+        return doubted(
+            result, "baselines_disagree", f"The rates before and after differ by {drift:.0%}."
+        )
+
+    rate_ratio = low.rate / ((first.rate + second.rate) / 2)
+    clock_ratio = low.clock_mhz / base_mhz
+    sensitivity = math.log(rate_ratio) / math.log(clock_ratio)
+    seen = f"At {clock_ratio:.0%} of the clock the work ran at {rate_ratio:.0%} of its rate"
+    if not PLAUSIBLE[0] <= sensitivity <= PLAUSIBLE[1]:
+        return doubted(result, "load_moved", f"{seen}, which the clock cannot explain.")
+    verdict, cause, meaning = _read(sensitivity, pipes_ratio, dram_ratio)
+    guessed = source is RateSource.PIPES or (verdict == Regime.COMPUTE and pipes_ratio is None)
+    return replace(
+        result,
+        verdict=verdict,
+        cause=cause,
+        reason=f"{seen}, {meaning}.",
+        sensitivity=sensitivity + 0.0,  # never -0.0
+        confidence=(
+            Confidence.LOW if guessed or verdict == INCONCLUSIVE else Confidence.HIGH
+        ).value,
+    )
+
+
+def doubted(result: ClockTestResult, cause: str, reason: str) -> ClockTestResult:
+    """Keeps only the clocks and the source of the rate, which hold whatever the load did."""
+    return ClockTestResult(
+        result.finished_at,
+        INCONCLUSIVE,
+        cause,
+        reason,
+        base_clock_mhz=result.base_clock_mhz,
+        low_clock_mhz=result.low_clock_mhz,
+        rate_source=result.rate_source,
+    )
+
+
+def against_live(result: ClockTestResult, live: Regime | None) -> ClockTestResult:
+    """Only a single limit can confirm or refute the live label."""
+    comparable = result.verdict not in (MIXED, INCONCLUSIVE) and live not in (
+        None,
+        Regime.IDLE,
+        Regime.UNKNOWN,
+    )
+    return replace(
+        result,
+        live_regime=live.value if live else None,
+        agrees=result.verdict == live if comparable else None,
+    )
+
+
+def _read(
+    sensitivity: float, pipes: float | None, dram: float | None
+) -> tuple[str, str | None, str]:
+    if sensitivity >= SENSITIVE:
+        if pipes is None:
+            return "compute", None, "so the SMs limit it (not every pipe was measured)"
+        if pipes >= BUSY_RATIO:
+            return "compute", None, f"with a pipe {pipes:.0%} busy, so arithmetic limits it"
+        if dram is not None and dram < BUSY_RATIO:
+            return "latency", "gpu", "with pipes and DRAM both low, so it waits on the GPU itself"
+    elif sensitivity <= INSENSITIVE:
+        if dram is None:
+            return INCONCLUSIVE, "no_dram", "but with no DRAM figure that could be memory or host"
+        if dram >= BUSY_RATIO:
+            return "memory", None, f"with DRAM {dram:.0%} busy, so memory limits it"
+        return "latency", "host", f"with DRAM only {dram:.0%} busy, so it waits on the host"
+    return MIXED, None, "so it has no single limit"

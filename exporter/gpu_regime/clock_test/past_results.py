@@ -1,0 +1,155 @@
+"""Past results, when each GPU was last tried, and which stayed slow after its unlock.
+
+Only the owner of the state_dir writes. Keys may be added within a version, if they have a default:
+earlier releases ignore them.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated
+
+import structlog
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from gpu_regime.clock_test.records import ClockTestResult
+from gpu_regime.clock_test.state_dir import NoAccessError, StateDir, StateFileError
+from gpu_regime.system.textfiles import file_version
+
+log = structlog.get_logger()
+
+VERSION = 1
+HISTORY = "clock-history.json"
+# Half a year of weekly tests, for four times the GPUs of the largest node.
+RESULTS_PER_GPU = 26
+MOST_GPUS = 64
+
+# As wide as what the sampler lets through, so that no result of ours is ever refused.
+_Mhz = Annotated[float, Meta(ge=0, le=50_000)]
+_Amount = Annotated[float, Meta(ge=0)]
+
+
+class _Result(Struct, frozen=True):
+    finished_at: float
+    verdict: str
+    cause: str | None
+    reason: str
+    sensitivity: float | None = None
+    base_clock_mhz: _Mhz | None = None
+    low_clock_mhz: _Mhz | None = None
+    rate_source: str | None = None
+    confidence: str | None = None
+    live_regime: str | None = None
+    agrees: bool | None = None
+    base_power_watts: _Amount | None = None
+    low_power_watts: _Amount | None = None
+    base_step_joules: _Amount | None = None
+    low_step_joules: _Amount | None = None
+    energy_saving_ratio: float | None = None
+    slowdown_ratio: float | None = None
+
+
+class StuckClock(Struct, frozen=True):
+    """The driver accepted an unlock, and the clock stayed here."""
+
+    mhz: Annotated[int, Meta(gt=0, le=50_000)]
+    boot_id: str
+    since: float  # Unix time
+
+
+class _Gpu(Struct):
+    tried_at: float | None = None  # Unix time
+    dry_run: bool = False  # of that try
+    results: list[_Result] = []  # oldest first
+    stuck: StuckClock | None = None
+
+
+class _Document(Struct):
+    version: int
+    gpus: dict[str, _Gpu]  # by UUID, the longest untouched first
+
+
+class ResultHistory:
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+        self._gpus: dict[str, _Gpu] = {}
+        self._seen: tuple[int, ...] | None = None
+        self._unreadable = False
+        self.latest: dict[str, ClockTestResult] = {}
+        self.stuck: dict[str, StuckClock] = {}
+
+    def refresh(self) -> None:
+        """Picks up what `perturb` wrote. One stat when nothing has changed."""
+        seen = file_version(f"{self._state.path}/{HISTORY}")
+        if seen == self._seen:
+            return
+        self._seen = seen
+        try:
+            document = self._state.read(HISTORY, _Document, VERSION)
+        except (NoAccessError, OSError):  # nothing is wrong with the file, so look again later
+            self._seen = None
+        except StateFileError as error:
+            log.warning("clock test history is unreadable, and will be set aside", cause=str(error))
+            self._unreadable = True
+        else:
+            self._unreadable = False
+            self._adopt(document.gpus if document else {})
+
+    def tried(self, uuids: Iterable[str], window: tuple[float, float], *, dry_run: bool) -> bool:
+        """A dry run does not use up the window for a real test."""
+        return any(
+            gpu.tried_at is not None
+            and window[0] <= gpu.tried_at < window[1]
+            and (dry_run or not gpu.dry_run)
+            for uuid in uuids
+            if (gpu := self._gpus.get(uuid))
+        )
+
+    def note_try(self, uuids: Iterable[str], now: float, *, dry_run: bool) -> None:
+        """Raises OSError."""
+        self.refresh()
+        self._save({uuid: replace(self._of(uuid), tried_at=now, dry_run=dry_run) for uuid in uuids})
+
+    def add(self, results: Mapping[str, ClockTestResult]) -> None:
+        self.refresh()
+        changed = {}
+        for uuid, result in results.items():
+            old = self._of(uuid)
+            row = _Result(**{name: getattr(result, name) for name in _Result.__struct_fields__})
+            changed[uuid] = replace(old, results=[*old.results, row][-RESULTS_PER_GPU:])
+        self._save_or_remember(changed)
+
+    def note_stuck(self, uuids: Iterable[str], stuck: StuckClock | None) -> None:
+        """None says that their clocks have moved again."""
+        self.refresh()
+        self._save_or_remember({uuid: replace(self._of(uuid), stuck=stuck) for uuid in uuids})
+
+    def _save_or_remember(self, changed: dict[str, _Gpu]) -> None:
+        """What cannot be stored is still shown, until the process ends."""
+        try:
+            self._save(changed)
+        except OSError as error:
+            log.warning("clock test result was not stored", cause=error.strerror)
+            self._adopt(self._gpus | changed)
+
+    def _of(self, uuid: str) -> _Gpu:
+        return self._gpus.get(uuid, _Gpu())
+
+    def _save(self, changed: dict[str, _Gpu]) -> None:
+        others = [each for each in self._gpus.items() if each[0] not in changed]
+        gpus = dict([*others, *changed.items()][-MOST_GPUS:])
+        if self._unreadable:
+            (self._state.path / HISTORY).replace(self._state.path / f"{HISTORY}.unreadable")
+            self._unreadable = False
+        with self._state.written(HISTORY, _Document(VERSION, gpus)):
+            self._adopt(gpus)
+
+    def _adopt(self, gpus: dict[str, _Gpu]) -> None:
+        self._gpus = gpus
+        self.stuck = {uuid: gpu.stuck for uuid, gpu in gpus.items() if gpu.stuck}
+        self.latest = {
+            uuid: ClockTestResult(
+                **{name: getattr(gpu.results[-1], name) for name in _Result.__struct_fields__}
+            )
+            for uuid, gpu in gpus.items()
+            if gpu.results
+        }

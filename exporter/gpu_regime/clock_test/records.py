@@ -1,0 +1,246 @@
+"""The clock test: its settings, what it needs from others, and what it reports."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Protocol
+
+from msgspec import Struct
+
+from gpu_regime.core.gpus import GpuSelector
+from gpu_regime.core.scalars import Duration, Section
+
+SHORTEST_PHASE_SECONDS = 1.0
+# A phase is how long a GPU is slow, so a slip such as 20m for 20s must not get through.
+LONGEST_PHASE_SECONDS = 300.0
+
+
+class MaintenanceWindow(Section, frozen=True):
+    cron: str
+    duration: Duration
+    timezone: str = "UTC"
+
+
+class ClockRange(Section, frozen=True):
+    min_mhz: int
+    max_mhz: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_mhz <= self.max_mhz or not 100 <= self.max_mhz <= 10_000:
+            raise ValueError(
+                f"{self.min_mhz} to {self.max_mhz} is not a range of SM clocks in MHz, "
+                "such as min_mhz: 1200 and max_mhz: 1410"
+            )
+
+
+class PerturbationSettings(Section, frozen=True):
+    enabled: bool = False
+    dry_run: bool = False
+    phase: Duration = Duration(20)
+    maintenance_windows: tuple[MaintenanceWindow, ...] = ()
+    gpus: tuple[GpuSelector, ...] | None = None  # None is all of them
+    # At 75% of the clock, wholly compute-bound steps take 1.33 times as long. More is not ours.
+    max_slowdown: float = 1.5
+    # An engine that keeps up has next to nothing waiting; this lets a small burst through.
+    max_queue: int = 10
+    pinned_clocks: ClockRange | None = None  # the operator's own lock, put back after a test
+    assume_unpinned: bool = False  # for cards that work well under their highest clock
+
+    def __post_init__(self) -> None:
+        if not SHORTEST_PHASE_SECONDS <= self.phase <= LONGEST_PHASE_SECONDS:
+            raise ValueError(f"phase is {self.phase:g}s and must be from 1s to 5m")
+        if self.gpus == ():
+            raise ValueError("gpus is empty: name some GPUs, or leave it out to test them all")
+        for each in self.gpus or ():
+            if not (each >= 0 if isinstance(each, int) else each.startswith("GPU-")):
+                raise ValueError(
+                    f"gpus has {each!r}, which is neither an index (a number, unquoted) "
+                    "nor a whole GPU's UUID (GPU-...)"
+                )
+        if not 1 < self.max_slowdown <= 10:
+            raise ValueError(
+                f"max_slowdown is {self.max_slowdown:g} and must be a factor above 1, at most 10"
+            )
+        if self.assume_unpinned and self.pinned_clocks:
+            raise ValueError(
+                "assume_unpinned and pinned_clocks contradict each other: "
+                "keep pinned_clocks only if you lock the clocks yourself"
+            )
+        if self.max_queue < 0:
+            raise ValueError(f"max_queue is {self.max_queue} and must not be negative")
+
+
+class Reason(StrEnum):
+    """Why a test was skipped (before the lock) or aborted (after it). A metric label."""
+
+    IDLE = "idle"
+    UNSTEADY = "unsteady"
+    MIG = "mig"
+    NO_PERMISSION = "no_permission"
+    UNSUPPORTED = "unsupported"
+    THERMAL = "thermal"
+    NO_RATE = "no_rate"
+    PINNED = "pinned"
+    PARTIAL_GROUP = "partial_group"
+    OPTED_OUT = "opted_out"
+    DRIVER_WORK = "driver_work"
+    RESTORE_PENDING = "restore_pending"
+    NO_PERMIT = "no_permit"
+    OTHER_TEST = "other_test"
+    STATE_DIR = "state_dir"
+    WINDOW = "window"
+    DISABLED = "disabled"
+    SOURCE_LOST = "source_lost"
+    LATENCY = "latency"
+    QUEUE = "queue"
+    LOCK_FAILED = "lock_failed"
+    LOCK_LOST = "lock_lost"
+    COMMAND_FAILED = "command_failed"
+    SHUTDOWN = "shutdown"
+
+
+class StopError(Exception):
+    """The test must not start, or must not go on."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class ClockTestResult(Struct, frozen=True):
+    finished_at: float  # Unix time
+    verdict: str  # compute, memory, latency, mixed or inconclusive
+    cause: str | None  # a short label: where the latency is, or why it is inconclusive
+    reason: str  # one sentence
+    sensitivity: float | None = None
+    base_clock_mhz: float | None = None
+    low_clock_mhz: float | None = None
+    rate_source: str | None = None
+    confidence: str | None = None
+    live_regime: str | None = None
+    agrees: bool | None = None  # with the live label
+    # Of this GPU alone. A step is the engine's, or one run of a timed command.
+    base_power_watts: float | None = None
+    low_power_watts: float | None = None
+    base_step_joules: float | None = None
+    low_step_joules: float | None = None
+    # What the low clock does to the same work: 0.1 is a tenth less energy, or a tenth more time.
+    energy_saving_ratio: float | None = None
+    slowdown_ratio: float | None = None
+
+
+class ClockTestStop(Struct, frozen=True):
+    """A test that was skipped or aborted."""
+
+    at: float  # Unix time
+    aborted: bool
+    reason: Reason
+    detail: str
+
+
+class Exclusion(Struct, frozen=True):
+    """Why no scheduled test will run on a GPU, as things stand."""
+
+    reason: str  # a Reason's value, or not_selected
+    detail: str
+
+
+class ClockTestStatus(Struct, frozen=True):
+    """Everything per GPU is by UUID."""
+
+    enabled: bool = False
+    phases: dict[str, str] = {}  # of the GPUs in a test now: baseline, low or recovery
+    restore_pending: frozenset[str] = frozenset()  # a lock has outlived its test
+    journal_fault: str | None = None  # the journal is damaged, so any GPU may be slow
+    locked_mhz: dict[str, int] = {}  # of a lock that is in force, or may be
+    stops: dict[str, ClockTestStop] = {}  # of the latest try, if it gave no result
+    exclusions: dict[str, Exclusion] = {}
+    results: dict[str, ClockTestResult] = {}  # the latest
+    skips: dict[str, int] = {}  # counters, by reason
+    aborts: dict[str, int] = {}  # counters, by reason
+    next_window: tuple[float, float] | None = None  # Unix start and end; may be open now
+
+
+class PermitError(Exception):
+    """The cluster did not agree, or could not be asked."""
+
+
+class Permit(Protocol):
+    """The cluster's permission to test, and its record of locks. Calls end within seconds."""
+
+    async def acquire(self) -> None:
+        """Take one of the fleet's test slots and keep renewing it. Raises PermitError."""
+
+    def held(self) -> bool:
+        """False once the slot may have passed to another node, or the fleet was told to stop."""
+
+    async def release(self) -> None:
+        """Give the slot back. Never raises: a slot that is not renewed expires."""
+
+    async def record_lock(self, uuids: Sequence[str]) -> None:
+        """Put the lock on record before it is set. Raises PermitError: then do not lock."""
+
+    def record_unlock(self, uuids: Sequence[str]) -> None:
+        """Clear the record of GPUs that are known to be restored; retried in the background."""
+
+    async def flush(self) -> None:
+        """Try once to write what record_unlock left, before the process ends. Never raises."""
+
+
+class GuardState(StrEnum):
+    UNKNOWN = "unknown"  # no report yet, or a call has failed: the GPU may be slow
+    LOCKED = "locked"
+    RESTORED = "restored"
+    REPLACED = "replaced"  # someone else has set or reset the clock, so it was left alone
+    UNTOUCHED = "untouched"  # the lock was never set, so there is nothing to restore
+
+
+class GuardReport(Struct, frozen=True):
+    """A guard's latest report on one GPU."""
+
+    state: GuardState = GuardState.UNKNOWN
+    fault: str | None = None  # once the GPU is restored or replaced, a note for the log
+    refusal: Reason | None = None  # why the lock was not set
+
+
+class ClockGuard(Protocol):
+    """Looks after some GPUs' clocks until they are restored, even if its caller dies."""
+
+    def reports(self) -> dict[str, GuardReport]:
+        """By UUID, for each of its GPUs. Never blocks."""
+
+    def running(self) -> bool:
+        """Once this is False, the next reports() are final."""
+
+    def release(self) -> None:
+        """Restore now. Never blocks, and may be called again."""
+
+    def kill(self) -> None:
+        """End it without waiting for the driver."""
+
+
+class LockOrder(Struct, frozen=True):
+    uuids: tuple[str, ...]
+    low_mhz: int
+    pinned: ClockRange | None  # what to restore; None is the driver's default
+    hold_seconds: float  # the guard restores by itself after this long
+    journal_path: str
+    journal_fd: int  # has a flock, which the guard keeps for as long as a lock may still land
+    journal_id: str
+    receipts_path: str
+    base_mhz: dict[str, float]  # by UUID: a GPU now held under this has been pinned since
+
+
+class RestoreOrder(Struct, frozen=True):
+    uuids: tuple[str, ...]
+    pinned: ClockRange | None
+    journal_id: str
+    receipts_path: str
+    final: bool  # no lock can still land, so the guard may leave a receipt
+
+
+class ClockControl(Protocol):
+    """The only way to a GPU's clock. Both calls return at once, or raise OSError."""
+
+    def lock(self, order: LockOrder) -> ClockGuard: ...
+
+    def restore(self, order: RestoreOrder) -> ClockGuard: ...

@@ -1,0 +1,1 @@
+"""Where observations come from: the driver, dcgm-exporter, engines and schedulers."""

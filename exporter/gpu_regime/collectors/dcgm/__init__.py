@@ -1,0 +1,1 @@
+"""dcgm-exporter's series, from its page, a saved file or Prometheus."""

@@ -1,0 +1,130 @@
+"""One engine's address: finds the URL at which it answers, and scrapes it."""
+
+import contextlib
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from gpu_regime.collectors.engines.readers import EmptyPageError, read_page
+from gpu_regime.collectors.metrics_parser import PageError
+from gpu_regime.core.engines import ClientTls, EngineSample
+from gpu_regime.system.backoff import Backoff
+from gpu_regime.system.clock import Clock, Stopwatch
+from gpu_regime.system.http import Fetcher, FetchError
+
+# A loaded vLLM can take 2 s to answer. Counters further apart than 5 s are of no use to us.
+TIMEOUT_SECONDS = 5.0
+# In this order, because trtllm-serve's /metrics is a queue of JSON records: whoever reads it takes
+# them from whoever should have had them.
+_TRTLLM_PATH = "/prometheus/metrics"
+_USUAL_PATH = "/metrics"
+_NIM_PATH = "/v1/metrics"
+# The only answers which show that there is nothing at a path. A proxy may guard all paths but one.
+_NOT_THERE = (400, 401, 403, 404, 405)
+# A server that answers with something else is asked again after 2, 4, 8 ... seconds. An engine may
+# load weights for minutes before it listens, so a discovered pod is never given up on.
+_FIRST_RETRY_SECONDS = 2.0
+_LONGEST_RETRY_SECONDS = 4.0
+_LONGEST_TENTATIVE_RETRY_SECONDS = 60.0
+_FAILURES_BEFORE_BACKING_OFF = 3
+# Having once drained that queue, we leave it alone for this long.
+_AVOID_JSON_SECONDS = 3600.0
+
+_JSON = (
+    "the page is JSON, not Prometheus metrics: for trtllm-serve, "
+    "set return_perf_metrics and enable_iter_perf_stats, and use /prometheus/metrics"
+)
+
+
+class Address(NamedTuple):
+    urls: tuple[str, ...]
+    bearer_token_file: str | None
+    tls: ClientTls | None
+    tentative: bool
+
+
+class Endpoint:
+    def __init__(self, address: Address, fetcher: Fetcher, clock: Clock) -> None:
+        self.due_at = 0.0
+        self.stopwatch = Stopwatch()
+        self.answered = False  # as an engine, ever
+        self.logged: set[str] = set()  # the causes that the poller has logged
+        self._address = address
+        self._fetcher = fetcher
+        self._clock = clock
+        self._found: str | None = None
+        self._avoided_until: dict[str, float] = {}
+        self._failures = 0
+        longest = _LONGEST_TENTATIVE_RETRY_SECONDS if address.tentative else _LONGEST_RETRY_SECONDS
+        self._backoff = Backoff(_FIRST_RETRY_SECONDS, longest)
+
+    async def scrape(self) -> EngineSample:
+        try:
+            with self.stopwatch:
+                sample = await (self._read(self._found) if self._found else self._search())
+        except (FetchError, PageError) as error:
+            self._failed()
+            return EngineSample("", self._clock.monotonic(), fault=str(error))
+        if self._failures or not self.answered:
+            self._backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+        self.answered, self._failures = True, 0
+        return sample
+
+    def _failed(self) -> None:
+        self._failures += 1
+        unknown = self._address.tentative and not self.answered
+        if unknown or self._failures >= _FAILURES_BEFORE_BACKING_OFF:
+            # What comes up at this address next may be another engine.
+            self._found = None
+            self.due_at = self._clock.monotonic() + self._backoff.next_seconds()
+
+    async def _search(self) -> EngineSample:
+        errors: list[FetchError | PageError] = []
+        for url in self._address.urls:
+            try:
+                return await self._probe(url)
+            except (FetchError, PageError) as error:
+                errors.append(error)
+        raise errors[0] if errors else FetchError("it has no address")
+
+    async def _probe(self, url: str) -> EngineSample:
+        parts = urlsplit(url)
+        bare = parts.path in ("", "/")
+        usual = parts._replace(path=_USUAL_PATH).geturl() if bare else url
+        avoided = self._clock.monotonic() < self._avoided_until.get(usual, 0.0)
+        if bare or avoided:
+            try:
+                return await self._read(parts._replace(path=_TRTLLM_PATH).geturl())
+            except FetchError as error:
+                if error.status is None:
+                    self._avoided_until.pop(usual, None)  # that server has gone
+                if error.status not in _NOT_THERE:
+                    raise
+            except EmptyPageError:
+                raise  # trtllm-serve, before its first request
+            except PageError:
+                pass  # some servers give their front page for every unknown path
+        if avoided:
+            raise PageError(_JSON)
+        try:
+            return await self._read(usual)
+        except (FetchError, PageError) as error:
+            absent = error.status in _NOT_THERE if isinstance(error, FetchError) else True
+            if bare and absent and usual not in self._avoided_until:
+                with contextlib.suppress(FetchError, PageError):
+                    return await self._read(parts._replace(path=_NIM_PATH).geturl())
+            raise
+
+    async def _read(self, url: str) -> EngineSample:
+        body = await self._fetcher.get(
+            url,
+            TIMEOUT_SECONDS,
+            bearer_token_file=self._address.bearer_token_file,
+            tls=self._address.tls,
+        )
+        if not self.answered and body[:64].lstrip().startswith(b"["):
+            self._avoided_until[url] = self._clock.monotonic() + _AVOID_JSON_SECONDS
+            raise PageError(_JSON)
+        # A busy engine makes us wait first and reads its counters last.
+        sample = read_page(body, self._clock.monotonic())
+        self._found = url
+        return sample

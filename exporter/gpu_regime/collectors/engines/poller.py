@@ -1,0 +1,120 @@
+"""Scrapes every engine once a tick, so that a slow one holds up nothing else."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import structlog
+from msgspec.structs import replace
+
+from gpu_regime.collectors.engines.endpoint import Address, Endpoint
+from gpu_regime.core.engines import EngineSample, EngineTarget
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.http import Fetcher
+
+log = structlog.get_logger()
+
+
+class EnginePoller:
+    """Targets with one address, such as the ranks of one server, share each scrape."""
+
+    def __init__(self, fetcher: Fetcher, clock: Clock) -> None:
+        self._fetcher = fetcher
+        self._clock = clock
+        self._endpoints: dict[Address, Endpoint] = {}
+        self._scrapes: dict[Address, asyncio.Task[EngineSample]] = {}
+        self._reported: set[str] = set()  # ids of the targets that have had a sample
+
+    async def poll(
+        self, targets: Sequence[EngineTarget], wait_seconds: float
+    ) -> tuple[EngineSample, ...]:
+        """The scrapes that have finished since the call before, oldest first for each target."""
+        if not (targets or self._endpoints or self._reported):
+            return ()
+        wanted: dict[Address, list[EngineTarget]] = {}
+        for target in targets:
+            if target.fault is None:
+                address = Address(
+                    target.urls, target.bearer_token_file, target.tls, target.tentative
+                )
+                wanted.setdefault(address, []).append(target)
+        await self._forget([address for address in self._endpoints if address not in wanted])
+        samples = self._collect(wanted)
+        now = self._clock.monotonic()
+        samples += (
+            EngineSample(each.id, now, fault=each.fault)
+            for each in targets
+            if each.fault and self._is_engine(each)
+        )
+        awaited = []
+        for address in wanted:
+            if address not in self._endpoints:
+                self._endpoints[address] = Endpoint(address, self._fetcher, self._clock)
+            endpoint = self._endpoints[address]
+            if address not in self._scrapes and endpoint.due_at <= now:
+                endpoint.due_at = now + min(each.scrape_seconds for each in wanted[address])
+                self._scrapes[address] = asyncio.create_task(endpoint.scrape())
+                awaited.append(self._scrapes[address])
+        if awaited:
+            await asyncio.wait(awaited, timeout=wait_seconds)
+        samples += self._collect(wanted)
+        self._reported &= {each.id for each in targets}
+        self._reported |= {each.engine_id for each in samples}
+        return tuple(samples)
+
+    def slowest_scrape_seconds(self) -> float | None:
+        """Among the latest scrapes of the addresses that have answered as an engine."""
+        times = [each.stopwatch.seconds for each in self._endpoints.values() if each.answered]
+        return max(filter(None, times), default=None)
+
+    async def close(self) -> None:
+        await self._forget(list(self._endpoints))
+
+    def _is_engine(self, target: EngineTarget) -> bool:
+        """Declared as one, or reported as one before, perhaps at another address."""
+        return not target.tentative or target.id in self._reported
+
+    def _log_once(
+        self, address: Address, cause: str, write: Callable[..., None], event: str, **more: object
+    ) -> None:
+        logged = self._endpoints[address].logged
+        if cause not in logged:
+            logged.add(cause)
+            write(event, cause=cause, **more)
+
+    async def _forget(self, addresses: list[Address]) -> None:
+        scrapes = [self._scrapes.pop(each) for each in addresses if each in self._scrapes]
+        for address in addresses:
+            del self._endpoints[address]
+        for scrape in scrapes:
+            scrape.cancel()
+        if scrapes:
+            await asyncio.gather(*scrapes, return_exceptions=True)
+
+    def _collect(self, wanted: dict[Address, list[EngineTarget]]) -> list[EngineSample]:
+        samples: list[EngineSample] = []
+        for address in [each for each, scrape in self._scrapes.items() if scrape.done()]:
+            scrape = self._scrapes.pop(address)
+            if error := scrape.exception():
+                # A defect of ours, which must cost no more than this engine's metrics.
+                fault = f"reading the page failed ({type(error).__name__})"
+                self._log_once(address, fault, log.error, "engine scrape crashed", exc_info=error)
+                sample = EngineSample("", self._clock.monotonic(), fault=fault)
+            else:
+                sample = scrape.result()
+                for cause in sample.ignored:
+                    name = wanted[address][0].id
+                    self._log_once(address, cause, log.warning, "engine figure ignored", name=name)
+            samples += (
+                _for_target(sample, target)
+                for target in wanted[address]
+                if self._endpoints[address].answered or self._is_engine(target)
+            )
+        return samples
+
+
+def _for_target(sample: EngineSample, target: EngineTarget) -> EngineSample:
+    if target.rank is None or sample.fault or sample.no_phase:
+        return replace(sample, engine_id=target.id)
+    ranks = tuple(each for each in sample.ranks if (each.rank or "0") == str(target.rank))
+    fault = None if ranks else f"the page has no data-parallel rank {target.rank}"
+    return replace(sample, engine_id=target.id, ranks=ranks, fault=fault)

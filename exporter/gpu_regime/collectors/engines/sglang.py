@@ -1,0 +1,69 @@
+"""SGLang. Tokens and passes move with each step, and gauges with every fortieth."""
+
+from collections.abc import Mapping
+
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.core.engines import RankReading, Role, UpdateTiming, When
+
+_RUNNING = "sglang:num_running_reqs"
+_WAITING = "sglang:num_queue_reqs"
+_TOKENS = "sglang:realtime_tokens_total"
+_PASSES = "sglang:cuda_graph_passes_total"
+_KV_USED = "sglang:num_used_tokens"
+_ACCEPT_LENGTH = "sglang:spec_accept_length"
+# These come from the HTTP front end, which knows nothing of ranks.
+_FINISHED = ("sglang:num_requests_total", "sglang:num_aborted_requests_total")
+_GAP_SECONDS = "sglang:inter_token_latency_seconds_sum"
+_GAPS = "sglang:inter_token_latency_seconds_count"
+
+# Every GPU of a tensor- or pipeline-parallel group may report the same work, and each priority its
+# part of the total, whose own priority is "".
+_COPIES = ("tp_rank", "pp_rank", "priority")
+_TIMING = UpdateTiming(prompts=When.LATE, token_gaps=When.LATE, gauges=When.LATE)
+_ROLES: dict[str | None, Role] = {"prefill": Role.PREFILL, "decode": Role.DECODE}
+_NO_COUNTERS = (
+    "This SGLang page has no sglang:realtime_tokens_total: upgrade SGLang, "
+    "or wait for its first request if it has only just started."
+)
+
+
+def _read(page: Page) -> PageReading:
+    return PageReading(
+        tuple(_rank(rank, part, page) for rank, part in page.split(_RUNNING, "dp_rank").items()),
+        page.label(_RUNNING, "model_name"),
+        None if page.has(_TOKENS) else _NO_COUNTERS,
+        _ROLES.get(page.label(_RUNNING, "engine_type")),
+    )
+
+
+def _rank(rank: str | None, part: Page, page: Page) -> RankReading:
+    first = min(part.label_sets(_RUNNING), key=_order)
+    one = {name: first[name] for name in _COPIES if name in first}
+    # A mode has no series until it is first used.
+    passes = [part.total(_PASSES, mode=f"decode_{way}", **one) for way in ("cuda_graph", "none")]
+    return RankReading(
+        rank=rank,
+        running=part.total(_RUNNING, **one),
+        waiting=part.optional(_WAITING, **one),
+        steps_total=sum(each or 0.0 for each in passes) if part.has(_PASSES) else None,
+        generated_tokens_total=part.total(_TOKENS, mode="decode", **one) or 0.0,
+        prefill_tokens_total=part.total(_TOKENS, mode="prefill_compute", **one) or 0.0,
+        token_gap_seconds_total=page.optional(_GAP_SECONDS),
+        token_gaps_total=page.optional(_GAPS),
+        kv_used_tokens=part.optional(_KV_USED, **one),
+        finished_total=page.sum_of(*_FINISHED),
+        tokens_per_request_step=max(1.0, part.optional(_ACCEPT_LENGTH, **one) or 1.0),
+        timing=_TIMING,
+    )
+
+
+def _order(labels: Mapping[str, str]) -> list[tuple[int, str]]:
+    return [(len(labels.get(name, "")), labels.get(name, "")) for name in _COPIES]
+
+
+READER = Reader(
+    "sglang",
+    (_RUNNING,),
+    (_WAITING, _TOKENS, _PASSES, _KV_USED, _ACCEPT_LENGTH, *_FINISHED, _GAP_SECONDS, _GAPS),
+    _read,
+)

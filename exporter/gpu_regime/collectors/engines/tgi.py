@@ -1,0 +1,40 @@
+"""Text Generation Inference. Its router times each call to the model, by phase, when it returns."""
+
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.core.engines import RankReading, UpdateTiming, When
+
+_RUNNING = "tgi_batch_current_size"
+_WAITING = "tgi_queue_size"
+_REQUESTS = "tgi_request_count"
+_SUCCEEDED = "tgi_request_success"
+_FAILED = "tgi_request_failure"
+_CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
+# The first is the whole call, and so holds the host's work around the forward pass.
+_SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
+
+_TIMING = UpdateTiming(prompts=When.LATE)
+_NO_TIMINGS = (
+    "This TGI page has no tgi_batch_inference_duration: "
+    "only TGI's own backend reports its phases, and the TensorRT-LLM and llama.cpp ones do not."
+)
+
+
+def _read(page: Page) -> PageReading:
+    # No series exists until it first moves.
+    rank = RankReading(
+        running=page.total(_RUNNING) or 0.0,
+        waiting=page.optional(_WAITING) or 0.0,
+        steps_total=page.total(*_CALLS, method="decode") or 0.0,
+        finished_total=page.sum_of(_SUCCEEDED, _FAILED),
+        prefill_seconds_total=page.total(*_SECONDS, method="prefill") or 0.0,
+        decode_seconds_total=page.total(*_SECONDS, method="decode") or 0.0,
+        timing=_TIMING,
+        prefill_steps_total=page.total(*_CALLS, method="prefill") or 0.0,
+    )
+    untimed = (page.total(_SUCCEEDED) or rank.steps_total) and not page.has(*_SECONDS)
+    return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)
+
+
+READER = Reader(
+    "tgi", (_RUNNING, _WAITING, _REQUESTS, *_CALLS), (_SUCCEEDED, _FAILED, *_SECONDS), _read
+)

@@ -1,0 +1,128 @@
+"""vLLM, V0 and V1, and the same metrics as Ray Serve and NVIDIA NIM name them.
+
+Every counter moves with each step that gives a token, but a prompt counts at its first token.
+"""
+
+import functools
+
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.core.engines import RankReading, Role, UpdateTiming, When
+
+_RUNNING = "num_requests_running"
+_WAITING = "num_requests_waiting"
+_STEPS = "iteration_tokens_total_count"
+_GENERATED = "generation_tokens_total"
+_FIRST_TOKENS = "time_to_first_token_seconds_count"
+_FINISHED = ("request_success_total", "request_finish_total")  # the second is NIM's
+_PROMPTS = "prompt_tokens_total"
+_PROMPTS_BY_SOURCE = "prompt_tokens_by_source_total"
+_PREFILL_SECONDS = "request_prefill_time_seconds_sum"
+_PREFILL_TOKENS = "request_prefill_kv_computed_tokens_sum"
+_CACHE_QUERIES = "prefix_cache_queries_total"
+_CACHE_HITS = "prefix_cache_hits_total"
+_GAP_SECONDS = ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum")
+_GAPS = ("inter_token_latency_seconds_count", "time_per_output_token_seconds_count")
+_KV_USAGE = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
+_READ_BYTES = "estimated_read_bytes_per_gpu_total"
+_CACHE_CONFIG = "cache_config_info"
+_SLEEP_STATE = "engine_sleep_state"
+_NAMES = (
+    *(_WAITING, _STEPS, _GENERATED, _FIRST_TOKENS, *_FINISHED, _PROMPTS, _PROMPTS_BY_SOURCE),
+    *(_PREFILL_SECONDS, _PREFILL_TOKENS, _CACHE_QUERIES, _CACHE_HITS, *_GAP_SECONDS, *_GAPS),
+    *(*_KV_USAGE, _READ_BYTES, _CACHE_CONFIG, _SLEEP_STATE),
+)
+
+_MOST_DIGITS = 12
+_NO_COUNTERS = (
+    "This vLLM page does not count both prompt and generated tokens: "
+    "start vLLM without --disable-log-stats, and do not filter its metrics."
+)
+
+
+def _read(prefix: str, gauges: When, whole: Page) -> PageReading:
+    page = whole.without_prefix(prefix)
+    # The releases that count a finished request's computed tokens schedule a step ahead by default.
+    steps_in_prefill = 2 if page.has(_PREFILL_TOKENS) else 1
+    timing = UpdateTiming(When.AT_FIRST_TOKEN, When.EACH_STEP, gauges, steps_in_prefill)
+    # A Ray node's page has every replica on the node, each with ranks of its own.
+    replicas = page.split(_RUNNING, "WorkerId")
+    parts = {
+        f"{replica}/{rank}" if len(replicas) > 1 else rank: part
+        for replica, of_replica in replicas.items()
+        for rank, part in of_replica.split(_RUNNING, "engine").items()
+    }
+    # Only V0 has no `engine` label. A NIM may hold another engine under vLLM's names.
+    v0 = bool(prefix) and None in parts and not page.has(_PROMPTS_BY_SOURCE)
+    ranks = tuple(_rank(rank, part, timing, len(parts), v0) for rank, part in parts.items())
+    counted = page.has(_GENERATED) and page.has(_PROMPTS, _PROMPTS_BY_SOURCE)
+    # A generating model gives every request that finishes at least one token.
+    answered = any(each.finished_total and each.prefill_tokens_total for each in ranks)
+    generated = any(each.generated_tokens_total or each.token_gaps_total for each in ranks)
+    # Ray shows no counter until it has moved.
+    counted |= gauges is When.PERIODICALLY and not generated
+    return PageReading(
+        ranks,
+        page.label(_RUNNING, "model_name"),
+        None if counted else _NO_COUNTERS,
+        Role.PREFILL if counted and answered and not generated else None,
+    )
+
+
+def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bool) -> RankReading:
+    # An engine that was put to sleep keeps its queue, and has not stalled.
+    asleep = page.optional(_SLEEP_STATE, sleep_state="awake") == 0
+    computed = page.total(_PROMPTS_BY_SOURCE, source="local_compute")
+    finished = page.optional(*_FINISHED)
+    kv_usage = page.optional(*_KV_USAGE)
+    return RankReading(
+        rank=rank,
+        running=0.0 if asleep else page.total(_RUNNING),
+        waiting=0.0 if asleep else page.optional(_WAITING),
+        steps_total=page.optional(_STEPS),
+        generated_tokens_total=page.total(_GENERATED),
+        prefill_tokens_total=page.total(_PROMPTS) if computed is None else computed,
+        admitted_tokens_total=_cache_misses(page) if computed is None else None,
+        token_gap_seconds_total=page.optional(*_GAP_SECONDS),
+        token_gaps_total=page.optional(*_GAPS),
+        kv_usage_ratio=kv_usage if kv_usage is None or kv_usage <= 1 else None,
+        kv_capacity_tokens=_kv_capacity_tokens(page, ranks),
+        finished_total=finished,
+        timing=timing,
+        first_tokens_total=page.optional(_FIRST_TOKENS),
+        finished_prefill_seconds_total=page.optional(_PREFILL_SECONDS),
+        finished_prefill_tokens_total=page.optional(_PREFILL_TOKENS),
+        read_bytes_total=page.optional(_READ_BYTES),
+        # V0 computes prompts in steps of their own, some of them together and some beside decode.
+        prefill_steps_total=finished / 2 if v0 and finished is not None else None,
+    )
+
+
+def _cache_misses(page: Page) -> float | None:
+    """None without prefix caching, when nothing is ever looked up."""
+    queries = page.optional(_CACHE_QUERIES)
+    return max(queries - (page.optional(_CACHE_HITS) or 0.0), 0.0) if queries else None
+
+
+def _kv_capacity_tokens(page: Page, ranks: int) -> float | None:
+    def figure(name: str) -> float:
+        text = page.label(_CACHE_CONFIG, name) or ""
+        return float(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else 0.0
+
+    if tokens := figure("kv_cache_size_tokens"):
+        return tokens
+    # An older page has only the blocks of all ranks together, or of one: it does not say which.
+    return (figure("num_gpu_blocks") * figure("block_size") or None) if ranks == 1 else None
+
+
+def _reader(kind: str, prefix: str, gauges: When = When.EACH_STEP) -> Reader:
+    names = tuple(prefix + name for name in _NAMES)
+    return Reader(kind, (prefix + _RUNNING,), names, functools.partial(_read, prefix, gauges))
+
+
+READER = _reader("vllm", "vllm:")
+NIM_READER = _reader("nim", "")
+# Ray kept vLLM's colon until it moved to OpenTelemetry.
+RAY_READERS = (
+    _reader("ray_vllm", "ray_vllm_", When.PERIODICALLY),
+    _reader("ray_vllm_legacy", "ray_vllm:", When.PERIODICALLY),
+)

@@ -1,0 +1,127 @@
+"""A pod's options, from its annotations and labels. Any tenant writes these, so none is trusted."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Struct
+
+from gpu_regime.collectors.kubernetes.objects import Pod
+from gpu_regime.core.engines import Role
+from gpu_regime.core.roofline.models import Model
+from gpu_regime.core.scalars import Ratio
+from gpu_regime.roofline.counting.model import model_from_text
+
+# Plain segments only: no dot segment, escape, query or anything else that could bend a URL.
+_PATH = re.compile(r"(?:/[\w~-][\w.~-]*)+/?", re.ASCII)
+_LONGEST_VALUE_CHARACTERS = 128  # for all but the model
+_LONGEST_CAUSE_CHARACTERS = 300
+_LAST_PORT = 65535
+# The values of llm-d.ai/role whose pods never decode. Its `decode` is not our decode role: llm-d
+# gives that to pods that also compute their own prompts.
+_LLM_D_PREFILL_ROLES = frozenset({"prefill", "encode", "encode-prefill"})
+
+T = TypeVar("T")
+
+
+class PodOptions(Struct, frozen=True):
+    role: Role | None = None
+    model: Model | None = None
+    threshold_ratio: float | None = None
+    scrape: bool = True
+    port: int | None = None
+    path: str = ""
+    hinted_port: int | None = None  # from KServe's or Prometheus's annotations
+    hinted_path: str = ""
+    allows_clock_test: bool = True
+    faults: dict[str, str] = {}  # by annotation
+
+
+def read_options(pod: Pod) -> PodOptions:
+    given = pod.metadata.annotations
+    faults: dict[str, str] = {}
+
+    def read(name: str, value: str | None, parse: Callable[[str], T]) -> T | None:
+        if value is None:
+            return None
+        try:
+            if name != "model" and len(value) > _LONGEST_VALUE_CHARACTERS:
+                raise ValueError(f"over the limit of {_LONGEST_VALUE_CHARACTERS} characters")
+            return parse(value.strip())
+        # Any error, so that one pod's bad value cannot stop the discovery of the others.
+        except Exception as error:  # noqa: BLE001
+            faults[f"gpu-regime/{name}"] = str(error)[:_LONGEST_CAUSE_CHARACTERS]
+            return None
+
+    hinted_port, hinted_path = _hints(pod)
+    llm_d_role = Role.PREFILL if pod.metadata.labels.llm_d_role in _LLM_D_PREFILL_ROLES else None
+    return PodOptions(
+        role=read("role", given.role, _role) or llm_d_role,
+        model=read("model", given.model, model_from_text),
+        threshold_ratio=read("threshold", given.threshold, lambda v: float(Ratio.parse(v))),
+        scrape=read("scrape", given.scrape, _switch) is not False,
+        port=read("port", given.port, lambda value: _port(value, pod)),
+        path=read("path", given.path, lambda value: _path(value, pod)) or "",
+        hinted_port=hinted_port,
+        hinted_path=hinted_path,
+        allows_clock_test=(
+            # Its group has pods on other nodes, and a test must never slow part of a group.
+            not pod.metadata.labels.leader_worker_set
+            if given.clock_test is None
+            # People mostly write this one to opt out, so a misspelt value opts out too.
+            else bool(read("clock-test", given.clock_test, _switch))
+        ),
+        faults=faults,
+    )
+
+
+def _hints(pod: Pod) -> tuple[int | None, str]:
+    """These annotations are meant for Prometheus, so one that we cannot use is not reported."""
+    given = pod.metadata.annotations
+    # KServe's comes first: beside it, prometheus.io/port names a proxy that merges several pages.
+    given_port, given_path = (
+        (given.kserve_port, given.kserve_path)
+        if given.kserve_port
+        else (given.prometheus_port, given.prometheus_path)
+    )
+    port, path = None, ""
+    with suppress(ValueError):
+        port = _port((given_port or "")[:_LONGEST_VALUE_CHARACTERS], pod)
+        # /metrics is left to detection, which tries it last: reading trtllm-serve's empties it.
+        if given_path is not None and given_path != "/metrics":
+            path = _path(given_path[:_LONGEST_VALUE_CHARACTERS], pod)
+    return port, path
+
+
+def _role(value: str) -> Role:
+    try:
+        return Role(value.lower())
+    except ValueError:
+        raise ValueError(f"{value!r} is not a role: write decode or prefill") from None
+
+
+def _switch(value: str) -> bool:
+    if value.lower() not in ("true", "false"):
+        raise ValueError(f'{value!r} is neither "true" nor "false"')
+    return value.lower() == "true"
+
+
+def _port(value: str, pod: Pod) -> int:
+    for container in pod.containers:
+        for port in container.ports:
+            if value and port.protocol == "TCP" and value in (port.name, str(port.container_port)):
+                return port.container_port
+    if not (value.isascii() and value.isdigit() and 0 < int(value) <= _LAST_PORT):
+        raise ValueError(f"{value!r} is neither a port number nor the name of a container port")
+    if pod.spec.host_network:
+        raise ValueError(f"the pod shares the node's address, and does not declare port {value}")
+    return int(value)
+
+
+def _path(value: str, pod: Pod) -> str:
+    if not _PATH.fullmatch(value):
+        raise ValueError(f"{value!r} is not a plain path such as /metrics")
+    if pod.spec.host_network:
+        raise ValueError("the pod shares the node's address, so only engines' own paths are read")
+    return value

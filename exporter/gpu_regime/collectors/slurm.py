@@ -1,0 +1,135 @@
+"""Slurm jobs as the owners of GPUs, from the job mapping folder that dcgm-exporter also reads.
+
+The folder has a file for each GPU, named by its index (`2`, or `2.1` for a MIG instance), with one
+job id on each line.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+import structlog
+
+from gpu_regime.collectors.dcgm.series import GpuOwners
+from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU, ClusterView, job_workloads
+from gpu_regime.core.gpus import Gpu, GpuSelector
+from gpu_regime.core.selectors import selector_of
+from gpu_regime.system.blocking import in_thread
+from gpu_regime.system.clock import Clock, Stopwatch
+
+log = structlog.get_logger()
+
+POLL_SECONDS = 1.0
+_READ_SECONDS = 5.0
+_LARGEST_FILE_BYTES = 16 << 10
+_FILE_NAME = re.compile(r"(\d{1,4})(?:\.(\d{1,4}))?", re.ASCII)
+# Slurm's 1234, 1234_7 and 1234+1, and the 1234[7].server of other schedulers.
+_JOB_ID = re.compile(r"\d[\w.+\[\]-]{0,63}", re.ASCII)
+
+
+class JobMapping:
+    def __init__(self, folder: str, clock: Clock) -> None:
+        self._folder = folder
+        self._clock = clock
+        self._stopwatch = Stopwatch()
+        self._files: dict[str, bytes | str] = {}  # by name: the content, or why it cannot be read
+        self._jobs: dict[str, list[str]] = {}  # by file name
+        self._faults: list[str] | None = None  # None before the first read
+
+    async def run(self) -> None:
+        while True:
+            await self.read()
+            await self._clock.sleep(POLL_SECONDS)
+
+    async def read(self) -> None:
+        before, self._files, faults = self._files, {}, []
+        try:
+            with self._stopwatch:
+                self._files = await in_thread(_READ_SECONDS, _read_folder, self._folder)
+        except OSError as error:
+            cause = error.strerror or f"no answer within {_READ_SECONDS:g} s"
+            faults.append(f"cannot read the job mapping folder: {self._folder}: {cause}")
+        jobs = {}
+        for name, content in self._files.items():
+            path, is_new = f"{self._folder}/{name}", content != before.get(name)
+            try:
+                jobs[name] = _job_ids(content)
+            except ValueError as error:
+                faults.append(f"a job mapping file is ignored: {path}: {error}")
+                continue
+            if is_new and not jobs[name]:
+                log.info("job mapping file is empty, so its GPU has no job", file=path)
+            elif is_new and content[-1:] != b"\n":
+                # Some prologs write no newline, so the id counts once the file stays as it is.
+                log.info("job mapping file may be half written, and is read again", file=path)
+                jobs[name].pop()
+        self._jobs, self._faults = jobs, faults
+
+    def read_seconds(self) -> dict[str, float | None]:
+        return {"slurm": self._stopwatch.seconds}
+
+    def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None = None) -> ClusterView:
+        if self._faults is None:
+            return ClusterView()
+        faults = list(self._faults)
+        under_mig = {gpu.index: gpu.mig_enabled for gpu in gpus}
+        jobs: dict[GpuSelector, list[str]] = {}
+        for name, ids in self._jobs.items():
+            number, _, instance = name.partition(".")
+            # The driver may have lost that GPU, or not have answered yet. Other checks report it.
+            if not ids or int(number) not in under_mig:
+                continue
+            if under_mig[int(number)] == bool(instance):
+                jobs[selector_of(int(number), int(instance) if instance else None)] = ids
+            else:
+                cause = "is not under MIG" if instance else "is under MIG: name the instance too"
+                path = f"{self._folder}/{name}"
+                faults.append(f"a job mapping file is ignored: {path}: GPU {number} {cause}")
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        fault = faults[0] + more if faults else None
+        return ClusterView(job_workloads(jobs), source_faults={"slurm": fault})
+
+    async def close(self) -> None:
+        return
+
+
+def _read_folder(folder: str) -> dict[str, bytes | str]:
+    files: dict[str, bytes | str] = {}
+    for path in sorted(Path(folder).iterdir()):
+        if _FILE_NAME.fullmatch(path.name):
+            try:
+                files[path.name] = _read_file(path)
+            except FileNotFoundError:
+                continue  # its job has just ended
+            except OSError as error:
+                files[path.name] = error.strerror or "it cannot be read"
+    return files
+
+
+def _read_file(path: Path) -> bytes | str:
+    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return "it is not a regular file"
+        return os.read(descriptor, _LARGEST_FILE_BYTES + 1)
+    finally:
+        os.close(descriptor)
+
+
+def _job_ids(content: bytes | str) -> list[str]:
+    """Raises ValueError. One bad line spoils the file, since it may have been a job's."""
+    if isinstance(content, str):
+        raise ValueError(content)
+    if len(content) > _LARGEST_FILE_BYTES:
+        raise ValueError(f"it is over the limit of {_LARGEST_FILE_BYTES} bytes")
+    lines = [line.strip() for line in content.decode("utf-8-sig", "replace").splitlines()]
+    for number, line in enumerate(lines, 1):
+        if line and not _JOB_ID.fullmatch(line):
+            raise ValueError(f"line {number} is not a job id")
+    ids = list(dict.fromkeys(filter(None, lines)))
+    if len(ids) > MOST_OWNERS_OF_A_GPU:
+        raise ValueError(f"it lists over {MOST_OWNERS_OF_A_GPU} jobs: does the epilog run?")
+    return ids

@@ -1,0 +1,1 @@
+"""What helps in each regime, and what will not."""

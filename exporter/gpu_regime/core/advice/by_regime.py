@@ -1,0 +1,278 @@
+"""What helps in each regime and what will not: the one table that every view shows."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpu_regime.core.regime.records import LatencyCause, Regime, Verdict
+from gpu_regime.core.regime.rule import gap_ratio, is_inferred, is_mostly_video
+
+
+class Advice(Struct, frozen=True):
+    id: str
+    title: str
+    helps: tuple[str, ...]  # the likeliest first
+    will_not_help: tuple[str, ...]
+
+
+_NOT_FOR_MEMORY = ("Faster arithmetic", "More SMs or a higher SM clock")
+_NOT_FOR_COMPUTE = (
+    "Weight-only quantisation",
+    "More memory bandwidth",
+    "Fusing element-wise kernels",
+)
+_NOT_FOR_LATENCY = ("Quantisation", "A GPU with more FLOPs or more bandwidth")
+_PROFILE = "A timeline (Nsight Systems), or a profile read with gpu-regime kernels"
+
+_TABLE = (
+    Advice(
+        "memory",
+        "Memory-bound, at the roof: move fewer bytes",
+        (
+            "Quantise the weights",
+            "Batch more requests, so that each weight read serves more tokens",
+            "Speculative decoding",
+            "Fuse kernels, so that intermediate results stay on the chip",
+            "A model that reads less for each token (GQA, MoE)",
+            "A GPU with faster memory",
+        ),
+        _NOT_FOR_MEMORY,
+    ),
+    Advice(
+        "memory_kv",
+        "Memory-bound on the KV cache: shrink that first",
+        (
+            "Quantise the KV cache",
+            "Shorter contexts",
+            "A model with a smaller cache (GQA, MLA, sliding windows)",
+            "Speculative decoding",
+            "A GPU with faster memory",
+        ),
+        _NOT_FOR_MEMORY,
+    ),
+    Advice(
+        "memory_below_roof",
+        "Memory-bound, below the roof: use the bandwidth better",
+        (
+            "Coalesced accesses, and a layout that allows them",
+            "Wider (vectorised) loads",
+            "More memory requests in flight",
+            "Remove shared-memory bank conflicts",
+            "Then move fewer bytes: quantisation, fusion, batching",
+        ),
+        _NOT_FOR_MEMORY,
+    ),
+    Advice(
+        "compute",
+        "Compute-bound, at the roof: do cheaper arithmetic, or less",
+        (
+            "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)",
+            "Fewer FLOPs: prefix caching, shorter prompts, a smaller or sparser model",
+            "A GPU with faster arithmetic",
+        ),
+        _NOT_FOR_COMPUTE,
+    ),
+    Advice(
+        "compute_below_roof",
+        "Compute-bound, below the roof: keep the pipes fed",
+        (
+            "Make sure that tensor cores are used (BF16, FP16 or TF32, not plain FP32)",
+            "Shapes that are multiples of the tile size",
+            "Less branch divergence",
+            "More independent work in each thread",
+        ),
+        _NOT_FOR_COMPUTE,
+    ),
+    Advice(
+        "latency",
+        "Latency-bound: find what the GPU waits for",
+        (
+            "A timeline (Nsight Systems) to tell gaps between kernels from slow kernels",
+            "CUDA graphs, and no host synchronisation in each step",
+            "Fewer and larger kernels",
+            "With several GPUs, check the interconnect",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "latency_gaps",
+        "Latency-bound, gaps between kernels: the GPU waits for the host",
+        (
+            "CUDA graphs (check that eager mode is not forced)",
+            "No host synchronisation in each step (.item(), .cpu(), prints)",
+            "Fewer and larger kernels",
+            "A CPU profile of the server, and a look at its CPU limit",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "latency_few_sms",
+        "Latency-bound, too few SMs busy: give the GPU more at once",
+        (
+            "Larger batches",
+            "Fewer and larger kernels, with enough blocks for every SM",
+            "With several GPUs, check the interconnect and look for a slow rank",
+            "Less tensor parallelism, if the model fits",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "latency_stalls",
+        "Latency-bound, warps stalled: hide the waits",
+        (
+            "Higher occupancy: fewer registers and less shared memory for each block",
+            "Prefetching and asynchronous copies",
+            "Shorter dependency chains and fewer barriers",
+            "Warp-stall reasons from Nsight Compute, read with gpu-regime kernels",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "latency_communication",
+        "Latency-bound, links busy: the GPU waits for other GPUs",
+        (
+            "Less tensor parallelism, and more data or pipeline parallelism",
+            "Keep the GPUs that talk most on NVLink, and check that peer-to-peer access is on",
+            "Overlap communication with arithmetic, and accumulate gradients over more steps",
+            "Look for one slow GPU that the others wait for",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "latency_transfers",
+        "Latency-bound, copies to or from the host: move less, or sooner",
+        (
+            "Offload less to the CPU: keep weights, optimiser state and caches on the GPU",
+            "Pinned memory, and copies that overlap with arithmetic",
+            "Smaller inputs, decoded on the GPU",
+            "Check the PCIe link's generation and width, and the process's NUMA node",
+        ),
+        _NOT_FOR_LATENCY,
+    ),
+    Advice(
+        "unknown",
+        "Cannot tell from NVML alone: measure the SMs",
+        (
+            "Run dcgm-exporter with DCGM_FI_PROF_SM_ACTIVE and the pipes' activity",
+            _PROFILE,
+        ),
+        ("Choosing a GPU or a precision from these figures",),
+    ),
+    Advice(
+        "balanced",
+        "Balanced: well tuned",
+        ("Doing less work", "A GPU with both faster arithmetic and faster memory"),
+        ("More kernel tuning", "Relieving only one of arithmetic and memory"),
+    ),
+    Advice(
+        "throttled",
+        "Throttled: fix power or cooling first",
+        (
+            "Check airflow, inlet temperature and the power supply",
+            "Check the power limit against the GPU's default",
+        ),
+        ("Tuning from figures taken while the clocks are held down",),
+    ),
+    # Only a profile of single kernels can show these two.
+    Advice(
+        "short",
+        "Short kernels: over before they can reach a roof",
+        ("Fuse them", "CUDA graphs", "Larger batches"),
+        ("Tuning each kernel", *_NOT_FOR_LATENCY),
+    ),
+    Advice(
+        "cache",
+        "Cache-bound: on-chip memory is busy while DRAM is not",
+        (
+            "Coalesced and wider accesses",
+            "Reuse data in registers",
+            "Remove shared-memory bank conflicts",
+            "Fuse the kernel with its neighbours",
+        ),
+        ("Faster DRAM", "Faster arithmetic"),
+    ),
+)
+ADVICE: dict[str, Advice] = {advice.id: advice for advice in _TABLE}
+# For gaps that last seconds, which no change to kernels or launches would close.
+STARVED = Advice(
+    "latency_gaps",
+    "Latency-bound, long waits between bursts: the GPU waits for its input",
+    (
+        "More data-loader workers and prefetching, and a look at the CPU limit",
+        "Faster storage, or a local cache of the data",
+        "Offload less to the CPU, and write checkpoints and logs in the background",
+        "If it serves requests, more traffic for each GPU",
+    ),
+    _NOT_FOR_LATENCY,
+)
+_NO_DRAM = replace(
+    ADVICE["unknown"],
+    title="Cannot tell without DRAM activity: measure it",
+    helps=("Collect DCGM_FI_PROF_DRAM_ACTIVE, or NVML's utilization.memory", _PROFILE),
+)
+# No pipe was seen at work, so nothing says how near the roof is.
+_LIKELY_COMPUTE = replace(
+    ADVICE["compute"], title="Likely compute-bound: do cheaper arithmetic, or less"
+)
+_CLOSE_GAPS = "Shorten the time with no kernel running: waits for input data or for the host"
+# The lines about changes whose gain the roofline computes. Where the model is known, the computed
+# lines take their place, so that the advice never contradicts the arithmetic.
+COMPUTED_LINES = frozenset(
+    {
+        *_NOT_FOR_MEMORY,
+        *_NOT_FOR_LATENCY,
+        "Weight-only quantisation",
+        "More memory bandwidth",
+        "Relieving only one of arithmetic and memory",
+        "Quantise the weights",
+        "Quantise the KV cache",
+        "Shorter contexts",
+        "Larger batches",
+        "Batch more requests, so that each weight read serves more tokens",
+        "Then move fewer bytes: quantisation, fusion, batching",
+        "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)",
+        "A GPU with faster memory",
+        "A GPU with faster arithmetic",
+    }
+)
+
+
+def advise(
+    verdict: Verdict, *, throttled: bool = False, kv_dominates: bool | None = None
+) -> Advice | None:
+    """The advice for a verdict. An idle GPU gets none, nor does one with no figures."""
+    if throttled and verdict.regime is not Regime.IDLE:
+        return ADVICE["throttled"]
+    evidence = verdict.evidence
+    if verdict.regime is Regime.UNKNOWN and (evidence is None or is_mostly_video(evidence)):
+        return None
+    if evidence and evidence.starved:
+        return STARVED
+    if evidence and verdict.regime is Regime.UNKNOWN and evidence.dram_ratio is None:
+        return _NO_DRAM
+    if evidence and verdict.regime is Regime.COMPUTE and is_inferred(evidence):
+        return _LIKELY_COMPUTE
+    advice = advice_for(
+        verdict.regime,
+        below_roof=verdict.below_roof,
+        cause=verdict.cause,
+        kv_dominates=kv_dominates,
+    )
+    if advice and evidence and verdict.below_roof and gap_ratio(evidence):
+        return replace(advice, helps=(_CLOSE_GAPS, *advice.helps))
+    return advice
+
+
+def advice_for(
+    regime: Regime,
+    *,
+    below_roof: bool = False,
+    cause: LatencyCause | None = None,
+    kv_dominates: bool | None = None,
+) -> Advice | None:
+    if regime is Regime.MEMORY and kv_dominates:
+        return ADVICE["memory_kv"]
+    if regime in (Regime.MEMORY, Regime.COMPUTE) and below_roof:
+        return ADVICE[f"{regime}_below_roof"]
+    if regime is Regime.LATENCY and cause is not None:
+        return ADVICE[f"latency_{cause}"]
+    return ADVICE.get(regime)

@@ -1,0 +1,145 @@
+"""Who uses each GPU, and which role and threshold that gives it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from types import MappingProxyType
+from typing import TypeVar
+
+from msgspec import Struct
+
+from gpu_regime.core.cluster import Workload
+from gpu_regime.core.engines import EngineTarget, Role
+from gpu_regime.core.gpus import Gpu, GpuKey
+from gpu_regime.core.ownership import users_of
+from gpu_regime.core.selectors import keys_of, select
+from gpu_regime.core.settings import GpuSettings, Settings, WorkloadSettings
+
+_T = TypeVar("_T")
+
+
+class Assignment(Struct, frozen=True):
+    engines: tuple[EngineTarget, ...]
+    workloads: tuple[Workload, ...]
+    role: Role | None
+    threshold_ratio: float
+
+
+class Placement(Struct, frozen=True):
+    assignments: dict[GpuKey, Assignment]
+    gpu_counts: dict[str, int]  # by engine id
+    unplaced_engines: dict[str, str]  # by engine id: what is wrong with its list of GPUs
+
+
+def place(
+    gpus: Sequence[Gpu],
+    engines: Sequence[EngineTarget],
+    workloads: Sequence[Workload],
+    settings: Settings,
+    model_names: Mapping[str, str | None] = MappingProxyType({}),  # by engine id
+) -> Placement:
+    engines_on: dict[GpuKey, list[EngineTarget]] = defaultdict(list)
+    gpu_counts = {}
+    unplaced = {}
+    for engine in engines:
+        keys, fault = _gpus_of(engine, gpus)
+        gpu_counts[engine.id] = len(keys) + engine.gpus_elsewhere
+        if fault and gpus:
+            unplaced[engine.id] = fault
+        for key in keys:
+            engines_on[key].append(engine)
+
+    workloads_on: dict[GpuKey, list[Workload]] = defaultdict(list)
+    for workload in workloads:
+        for key in select(workload.gpus, gpus):
+            workloads_on[key].append(workload)
+
+    rules_on: dict[GpuKey, list[GpuSettings]] = defaultdict(list)
+    for rule in settings.gpus:
+        for key in select(rule.match, gpus):
+            rules_on[key].append(rule)
+
+    assignments = {
+        key: _assign(engines_on[key], workloads_on[key], rules_on[key], settings, model_names)
+        for gpu in gpus
+        for key in keys_of(gpu)
+    }
+    return Placement(assignments, gpu_counts, unplaced)
+
+
+def _gpus_of(engine: EngineTarget, gpus: Sequence[Gpu]) -> tuple[list[GpuKey], str | None]:
+    keys: list[GpuKey] = []
+    fault = None
+    for selector in engine.gpus:
+        found = select([selector], gpus)
+        if len(found) == 1:
+            keys += found
+        elif found:
+            # Judging every instance by this engine's traffic would alert on its neighbours.
+            fault = f"GPU {selector} has several MIG instances: name one by its MIG-... UUID"
+        else:
+            fault = f"this node has no GPU {selector}"
+    return list(dict.fromkeys(keys)), fault
+
+
+def _assign(
+    engines: list[EngineTarget],
+    workloads: list[Workload],
+    rules: list[GpuSettings],
+    settings: Settings,
+    model_names: Mapping[str, str | None],
+) -> Assignment:
+    models = [model_names.get(engine.id) for engine in engines]
+    roles, thresholds = set(), []
+    overridden = False
+    users: Sequence[EngineTarget | Workload] = users_of(workloads) or engines
+    for user in users:
+        if isinstance(user, Workload):
+            names = (user.namespace, user.name or (engines[0].id if len(engines) == 1 else None))
+            entries = _matching(settings.workloads, *names, models)
+        else:
+            entries = _matching(settings.workloads, None, user.id, [model_names.get(user.id)])
+        configured = _last(entry.threshold for entry in entries)
+        overridden |= configured is not None
+        thresholds.append(user.threshold_ratio if configured is None else configured)
+        roles.add(_last(entry.role for entry in entries) or user.role)
+    if not overridden:
+        # A pod's engine repeats the pod's annotation, which must not undo an entry in the config.
+        thresholds += [each.threshold_ratio for each in engines]
+        thresholds += [each.threshold_ratio for each in workloads]
+    # A pod's word describes a shared GPU only if all of its pods say the same.
+    role = _last(rule.role for rule in rules) or (roles.pop() if len(roles) == 1 else None)
+    own = [each for each in thresholds if each is not None]
+    threshold = min(own) if own else _last(rule.threshold for rule in rules)
+    return Assignment(
+        tuple(engines),
+        tuple(workloads),
+        role,
+        float(settings.decode.threshold if threshold is None else threshold),
+    )
+
+
+def _matching(
+    entries: Sequence[WorkloadSettings],
+    namespace: str | None,
+    workload: str | None,
+    models: Sequence[str | None],
+) -> list[WorkloadSettings]:
+    return [
+        entry
+        for entry in entries
+        if _matches(entry.namespace, namespace)
+        and _matches(entry.workload, workload)
+        and any(_matches(entry.model, model) for model in models or [None])
+    ]
+
+
+def _matches(pattern: str | None, name: str | None) -> bool:
+    if pattern is None:
+        return True
+    # Only the star is special, so that any other name can be written as it is.
+    return name is not None and fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
+def _last(values: Iterable[_T | None]) -> _T | None:
+    return next((value for value in reversed(list(values)) if value is not None), None)

@@ -1,0 +1,134 @@
+"""Decode's DRAM activity, from a reading that also covers prefill and idle time.
+
+A step reads the weights once, whether or not it carries prompt tokens. The time that prompts add is
+mostly arithmetic, and an idle GPU moves no memory. So a reading, less the little that prompts are
+sure to move, is divided by the share of its time that went to steps. That errs on the high side.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
+from gpu_regime.core.decode.records import DecodeInput
+from gpu_regime.core.decode.work import IntervalWork
+from gpu_regime.core.gpus import DcgmSample
+from gpu_regime.core.regime.records import Source
+
+_LEAST_DECODE_SHARE = 1 - MOST_PREFILL_SHARE
+# In the time that prompts add, their activations alone keep memory this busy: about 5% for a 70B
+# model on an H100, and 10% for an 8B one. The lower figure is taken, to err on the high side.
+_PREFILL_DRAM_RATIO = 0.05
+# NVML's utilisation looks back between 1/6 s and 1 s, depending on the product.
+_NVML_PERIOD_SECONDS = 1.0
+# We see a new DCGM value up to this share of its refresh period after it was taken.
+_DCGM_LAG_SHARE = 0.25
+_USUAL_DCGM_REFRESH_SECONDS = 30.0
+# Of the time that a DCGM value covers, this much must have been fit to be judged by itself.
+_LEAST_DCGM_JUDGED_SHARE = 0.5
+
+
+class _Interval(NamedTuple):
+    start: float
+    end: float
+    work: IntervalWork
+
+
+class _Shares(NamedTuple):
+    """Of the time that a reading covers. The rest was idle."""
+
+    steps: float
+    prompts: float
+
+
+def _shares(work: IntervalWork) -> _Shares:
+    steps = work.reading_seconds / work.known_seconds
+    return _Shares(steps, work.busy_seconds / work.known_seconds - steps)
+
+
+class DecodeDram:
+    """Each source's reading looks back some way, and counts only if all of that time is known."""
+
+    def __init__(self) -> None:
+        self._gpm_read_at: float | None = None
+        self._judged_since: float | None = None  # and busy throughout
+        self._busy: deque[_Interval] = deque()  # in a row, as far back as a DCGM value can reach
+        self._dcgm_share: tuple[float, _Shares | None] | None = None  # of the value taken then
+        self._excess_seconds = 0.0
+
+    def add(
+        self, start: float, end: float, slack_seconds: float, gpu: DecodeInput, work: IntervalWork
+    ) -> tuple[float, Source] | None:
+        """Decode's DRAM activity in this interval, or None if the interval cannot be judged."""
+        gpm_start = start if self._gpm_read_at is None else self._gpm_read_at
+        if gpu.gpm_dram_ratio is not None:
+            self._gpm_read_at = end
+        self._remember(_Interval(start, end, work), gpu)
+        if gpu.under_test or not work.judged:
+            return None
+        share = _shares(work)
+        since = self._judged_since
+        if gpu.gpm_dram_ratio is not None and (start if since is None else since) <= gpm_start:
+            ratio, source = gpu.gpm_dram_ratio, Source.GPM
+        elif (
+            gpu.dcgm
+            and gpu.dcgm.counters.dram is not None
+            and (of := self._share_of(gpu.dcgm, end))
+        ):
+            ratio, source, share = gpu.dcgm.counters.dram, Source.DCGM, of
+        elif gpu.estimated_dram_ratio is None or since is None:
+            return None
+        elif since <= end - _NVML_PERIOD_SECONDS + slack_seconds:
+            ratio, source = gpu.estimated_dram_ratio, Source.NVML
+        else:
+            return None
+        if share.steps < _LEAST_DECODE_SHARE:
+            return None
+        ratio -= share.prompts * min(ratio, _PREFILL_DRAM_RATIO)
+        return self._at_most_one(ratio / share.steps, work.busy_seconds), source
+
+    def _at_most_one(self, ratio: float, seconds: float) -> float:
+        """A reading that is out of step with the scrapes is too high in one interval and too low
+        in another. What is over 1 goes to the next interval, so that the mean stays right."""
+        dram_seconds = ratio * seconds + self._excess_seconds
+        self._excess_seconds = min(max(0.0, dram_seconds - seconds), seconds)
+        return min(1.0, dram_seconds / seconds)
+
+    def _remember(self, interval: _Interval, gpu: DecodeInput) -> None:
+        whole = interval.work.whole and not gpu.under_test
+        if not (whole and interval.work.judged):
+            self._judged_since = None
+        elif self._judged_since is None:
+            self._judged_since = interval.start
+        if not whole:
+            self._busy.clear()
+            self._dcgm_share = None
+            return
+        self._busy.append(interval)
+        refresh = gpu.dcgm.refresh_seconds if gpu.dcgm else _USUAL_DCGM_REFRESH_SECONDS
+        while self._busy[0].end < interval.end - (2 + _DCGM_LAG_SHARE) * refresh:
+            self._busy.popleft()
+
+    def _share_of(self, dcgm: DcgmSample, now: float) -> _Shares | None:
+        """The shares of the time that the value on show may describe."""
+        # A value that has not changed for a whole refresh period was taken again in that period.
+        earliest = now - dcgm.refresh_seconds
+        fresh = dcgm.changed_at is not None and dcgm.changed_at >= earliest
+        taken_from, taken_to = (dcgm.changed_at or 0.0,) * 2 if fresh else (earliest, now)
+        if self._dcgm_share is None or self._dcgm_share[0] != taken_from:
+            start = taken_from - (1 + _DCGM_LAG_SHARE) * dcgm.refresh_seconds
+            self._dcgm_share = (taken_from, self._share_between(start, taken_to))
+        return self._dcgm_share[1]
+
+    def _share_between(self, start: float, end: float) -> _Shares | None:
+        if not self._busy or self._busy[0].start > start:
+            return None
+        seconds = judged = decode = 0.0
+        for first, last, work in self._busy:
+            overlap = min(end, last) - max(start, first)
+            if overlap > 0:
+                seconds += overlap
+                judged += overlap * work.judged
+                decode += overlap * _shares(work).steps
+        if not seconds or judged < _LEAST_DCGM_JUDGED_SHARE * seconds:
+            return None
+        return _Shares(decode / seconds, 1 - decode / seconds)

@@ -1,0 +1,192 @@
+"""One engine: whether it answers, whether it has stalled, and what it did in a given interval."""
+
+from collections.abc import Sequence
+
+from gpu_regime.core.decode import work
+from gpu_regime.core.decode.periods import ScrapePeriod
+from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
+from gpu_regime.core.decode.rank import Limits, Rank
+from gpu_regime.core.decode.records import DecodeInput
+from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
+
+# A hung kernel, such as a collective that waits for a dead rank, keeps a GPU 100% busy but moves
+# almost no memory; a large GEMM reads 20-32%. Above this the engine may be inside one long prefill,
+# and gets this many times `decode.stall_after` to come out of it.
+_WORKING_DRAM_RATIO = 0.05
+_LONG_PREFILL_PATIENCE = 4
+# Batch size and step time follow the window, up to this: their cost grows with its length.
+_LONGEST_MEAN_SECONDS = 60.0
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.latest: EngineSample | None = None
+        self.good: EngineSample | None = None
+        self.role: Role | None = None
+        self.up = False
+        self.contradictory = False
+        self.stalled: bool | None = None
+        self.in_flight = False
+        self.requests_ratio: float | None = None
+        self.final_until = 0.0
+        self.new_tokens_per_gpu = 0.0  # since the tick before
+        self._ranks: dict[str | None, Rank] = {}
+        self._steps_total = 0.0
+
+    @property
+    def no_phase(self) -> str | None:
+        return self.good.no_phase if self.good else None
+
+    def step(
+        self,
+        now: float,
+        target: EngineTarget,
+        samples: Sequence[EngineSample],
+        gpus: Sequence[DecodeInput],
+        limits: Limits,
+    ) -> EngineStatus:
+        tokens = 0.0
+        for sample in samples:
+            self.latest = sample
+            if sample.fault is None:
+                self.good = sample
+                self.role = target.role or _shared_role(gpus) or sample.role
+                tokens += self._add(sample, gpus, limits)
+        self.new_tokens_per_gpu = tokens / max(1, len(gpus) + target.gpus_elsewhere)
+        ranks = self._ranks.values()
+        self.final_until = min([each.finalise(now, limits) for each in ranks], default=now)
+        fault = self.latest.fault if self.latest else None
+        if self.latest and not fault and now - self.latest.at > 2 * limits.longest_gap_seconds:
+            fault = "no recent answer"
+        self.up = self.latest is not None and fault is None
+        self.contradictory = any(each.contradictory for each in ranks)
+        watched = self.up and bool(ranks)
+        self.in_flight = watched and all(each.in_flight for each in ranks)
+        self.stalled = self._is_stalled(gpus, limits) if watched else None
+        # A page that could show a stall can also tell a pause from a gap.
+        ratios = [] if self.stalled is None else [each.requests_ratio for each in ranks]
+        # Any GPU may be the least busy rank's.
+        least = min([ratio or 0.0 for ratio in ratios], default=None)
+        self.requests_ratio = None if ratios.count(None) == len(ratios) else least
+        return self._status(target.id, fault, limits)
+
+    def work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
+        parts = []
+        for rank in self._ranks.values():
+            part = work.of_rank(rank.since(start), start, end, slack_seconds)
+            if self.role is Role.PREFILL or self.contradictory:
+                part.judged, part.totals = False, None
+            parts.append(part)
+        return work.of_ranks(parts)
+
+    def _add(self, sample: EngineSample, gpus: Sequence[DecodeInput], limits: Limits) -> float:
+        """Returns the tokens that were generated since the sample before."""
+        # A decode worker counts prompts whose prefill was done elsewhere.
+        ridge = None
+        if self.role is not Role.DECODE:
+            ridge = next((gpu.ridge for gpu in gpus if gpu.ridge), DEFAULT_RIDGE)
+        ranks, made = {}, 0.0
+        for reading in () if sample.no_phase else sample.ranks:
+            rank = ranks[reading.rank] = self._ranks.get(reading.rank) or Rank()
+            steps, tokens = rank.add(sample.at, reading, ridge, limits)
+            self._steps_total += steps
+            made += tokens
+        self._ranks = ranks
+        return made
+
+    def _is_stalled(self, gpus: Sequence[DecodeInput], limits: Limits) -> bool | None:
+        known = [each.stuck_seconds for each in self._ranks.values()]
+        if None in known:
+            return None
+        quiet_seconds = max(seconds or 0.0 for seconds in known)
+        if quiet_seconds < limits.stall_after_seconds:
+            return False
+        if self.stalled or quiet_seconds >= _LONG_PREFILL_PATIENCE * limits.stall_after_seconds:
+            return True
+        # What a GPU does says nothing of one of several ranks or engines that may be on it.
+        own = [gpu for gpu in gpus if len(gpu.engine_ids) == len(self._ranks) == 1]
+        return not any(_moves_memory(gpu) for gpu in own)
+
+    def _status(self, engine_id: str, fault: str | None, limits: Limits) -> EngineStatus:
+        good = self.good
+        kind, model_name = (good.kind, good.model_name) if good else (None, None)
+        if not (self.up and good):
+            return EngineStatus(engine_id, False, kind, model_name, fault)
+        if self.contradictory:
+            return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
+        start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
+        periods = [period for each in self._ranks.values() for period in each.since(start)]
+        unpriced = [period for each in self._ranks.values() for period in each.unpriced]
+        final = _Means(periods)  # only the step time rests on the price of prompts
+        means = _Means(periods + unpriced) if unpriced else final
+        return EngineStatus(
+            engine_id,
+            True,
+            kind,
+            model_name,
+            stalled=self.stalled,
+            sampled_at=good.at,
+            steps_total=self._steps_total if self._ranks and _counts_steps(good) else None,
+            running=_total([each.running for each in good.ranks]),
+            waiting=_total([each.waiting for each in good.ranks]),
+            batch_size=means.batch,
+            step_seconds=final.step_seconds,
+            steps_per_second=means.steps_per_second,
+            context_tokens=means.context_tokens,
+            tokens_per_request_step=means.tokens_per_request_step,
+            ranks=max(1, len(good.ranks)),
+            read_bytes_per_second=means.read_bytes_per_second,
+        )
+
+
+class _Means:
+    """Over the steps of some periods. Each is None where there is nothing to take it from."""
+
+    def __init__(self, periods: Sequence[ScrapePeriod]) -> None:
+        seconds = all_steps = read_bytes = steps = decode = timed_steps = batch = 0.0
+        context = context_steps = tokens = token_steps = 0.0
+        for period in periods:
+            seconds += period.end - period.start
+            all_steps += period.steps
+            read_bytes += period.read_bytes or 0.0
+            if not (period.timed and period.decode_seconds):
+                continue
+            steps += period.steps
+            if not period.prefill_is_guessed:
+                decode += period.decode_seconds
+                timed_steps += period.steps
+            batch += period.steps * period.batch
+            if period.context_tokens is not None:
+                context += period.steps * period.context_tokens
+                context_steps += period.steps
+            if period.tokens_per_request_step is not None:
+                tokens += period.steps * period.tokens_per_request_step
+                token_steps += period.steps
+        self.batch = batch / steps if steps else None
+        self.step_seconds = decode / timed_steps if timed_steps else None
+        self.steps_per_second = all_steps / seconds if steps else None
+        self.context_tokens = context / context_steps if context_steps else None
+        self.tokens_per_request_step = tokens / token_steps if token_steps else None
+        # vLLM leaves its byte counter at 0 unless it is asked to keep it.
+        self.read_bytes_per_second = read_bytes / seconds if read_bytes else None
+
+
+def _total(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _counts_steps(sample: EngineSample) -> bool:
+    return all(
+        (each.steps_total, each.generated_tokens_total) != (None, None) for each in sample.ranks
+    )
+
+
+def _shared_role(gpus: Sequence[DecodeInput]) -> Role | None:
+    roles = {gpu.role for gpu in gpus}
+    return roles.pop() if len(roles) == 1 else None
+
+
+def _moves_memory(gpu: DecodeInput) -> bool:
+    dram = gpu.estimated_dram_ratio if gpu.gpm_dram_ratio is None else gpu.gpm_dram_ratio
+    return dram is not None and dram > _WORKING_DRAM_RATIO

@@ -1,0 +1,120 @@
+"""Engines report a prompt when its prefill ends. This charges it to the periods that it took."""
+
+import math
+from collections.abc import Sequence
+
+from gpu_regime.core.decode.deltas import Deltas, in_flight
+from gpu_regime.core.decode.periods import ScrapePeriod
+from gpu_regime.core.engines import RankReading, When
+
+# Steps this much slower than the last judged ones may be the chunks of a long prompt.
+_SLOW_STEP_FACTOR = 1.5
+# A prompt's price is linear in its length and attention is not: at 128,000 tokens, Llama-3-8B does
+# about three times the arithmetic that its weights account for.
+_LONG_PROMPT_FACTOR = 4.0
+# A smaller share of a period is ordinary variation: it is no sign of a prompt, nor a long prompt.
+_NOTABLE_SHARE = 0.2
+# However much prefill is reported, a period's steps keep this share of their usual time.
+_LEAST_STEP_SHARE = 0.5
+
+
+def charge(
+    period: ScrapePeriod,
+    earlier: Sequence[ScrapePeriod],
+    seconds: float,
+    usual_step_seconds: float | None,
+    *,
+    timed_by_engine: bool,
+) -> None:
+    """Add `seconds` of prefill to the period that reported it, and what does not fit to others.
+
+    Going back, a prompt takes the time that steps at their usual pace do not explain.
+    """
+    usual = usual_step_seconds or 0.0
+    spare_here = _spare_seconds(period, usual)
+    here = min(seconds, spare_here)
+    owed = most = seconds - here
+    if not timed_by_engine and seconds > _NOTABLE_SHARE * period.busy_seconds:
+        most = _LONG_PROMPT_FACTOR * seconds - here
+    for each in reversed(earlier):
+        spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
+        # Only a period that showed signs of a prompt may take more than the price accounts for.
+        taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
+        if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
+            break
+        each.prefill_seconds += taken
+        each.shares_prompt = period.shares_prompt = True
+        owed, most = owed - taken, most - taken
+        if each.has_prompt:
+            break
+        if usual and not each.judged:
+            here = spare_here  # it filled the period before, so it is what slowed this one too
+    room = _spare_seconds(period, _LEAST_STEP_SHARE * usual)
+    period.prefill_seconds += min(room, here + max(0.0, owed))
+
+
+def _spare_seconds(period: ScrapePeriod, step_seconds: float) -> float:
+    return max(0.0, period.busy_seconds - period.prefill_seconds - period.steps * step_seconds)
+
+
+class UnreportedPrompts:
+    """What is known of one rank's prompts that have begun and are not reported yet."""
+
+    def __init__(self) -> None:
+        self.suspected = False  # the latest period may be part of one, and so may those before it
+        self._under_way: bool | None = None  # None when the counts of requests cannot tell
+        self._missed_tokens = math.inf  # at most this many of their tokens missed the cache
+
+    def remove_cache_hits(self, deltas: Deltas) -> None:
+        """For a page whose count of prompt tokens includes those that were cached."""
+        if deltas.admitted_tokens is not None and deltas.prompt_tokens is not None:
+            self._missed_tokens += deltas.admitted_tokens
+            deltas.prompt_tokens = min(deltas.prompt_tokens, self._missed_tokens)
+            self._missed_tokens -= deltas.prompt_tokens
+
+    def note_quiet(self, before: RankReading, after: RankReading, deltas: Deltas) -> None:
+        if not (in_flight(after) or deltas.admitted_tokens):
+            self.suspected, self._under_way, self._missed_tokens = False, False, 0.0
+        elif (after.running or 0) > (before.running or 0):
+            self._under_way = True
+
+    def note_work(
+        self,
+        period: ScrapePeriod,
+        before: RankReading,
+        after: RankReading,
+        deltas: Deltas,
+        usual_step_seconds: float | None,
+    ) -> None:
+        """Until it ends, a long prompt's chunks look like slow decode."""
+        usual = usual_step_seconds
+        seconds = period.busy_seconds - period.prefill_seconds
+        slow = usual is not None and seconds > _SLOW_STEP_FACTOR * usual * period.steps
+        if after.timing.token_gaps is When.EACH_STEP and deltas.gaps is not None:
+            # Some request is running and gets no tokens.
+            silent = period.batch <= max(before.running or 0, after.running or 0) - 0.5
+            # With no step counter the batch is the running requests, so none would seem silent.
+            silent |= deltas.steps is None and not deltas.has_prompt
+            self.suspected = silent and (slow or (usual is None and deltas.steps is not None))
+            if not (silent or slow or after.waiting):
+                # Anything older was aborted, or looked up more than once.
+                self._missed_tokens = min(self._missed_tokens, deltas.admitted_tokens or 0.0)
+        else:
+            self._count_requests(before.running or 0, after.running or 0, deltas)
+            if deltas.tokens is not None:  # these steps gave tokens, so they were not all prompt
+                self.suspected = bool(self._under_way) and (slow or usual is None)
+            else:
+                self.suspected = slow or self._under_way is not False
+                if self._under_way:
+                    period.prefill_seconds = period.busy_seconds
+        period.may_hide_prompt = self.suspected or slow
+
+    def _count_requests(self, was_running: float, running: float, deltas: Deltas) -> None:
+        if deltas.has_prompt:
+            self._under_way = False
+        elif running > was_running:
+            self._under_way = True
+        elif running < was_running and self._under_way:
+            self._under_way = None  # its client may have given up
+        elif running == was_running and deltas.gaps and not self._under_way:
+            self._under_way = None  # one request ended, and another took its place

@@ -1,0 +1,132 @@
+"""Whether one physical GPU is answering, and its totals: energy, throttling and link traffic."""
+
+from msgspec.structs import astuple, replace
+
+from gpu_regime.core.gpus import (
+    THROTTLE_FAULTS,
+    THROTTLE_REASONS,
+    DeviceTotals,
+    GpuSample,
+    Links,
+)
+from gpu_regime.core.regime.evidence import is_gpm_silent, plausible_watts
+from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
+from gpu_regime.core.signals import Unit
+
+# One hung GPU costs the others a new worker, which takes a second or two on a busy node.
+_GRACE_INTERVALS = 3
+_SHORTEST_GRACE_SECONDS = 3.0
+# NVML's busy time can be a second older than GPM's, so one disagreement is no fault.
+_GPM_SILENT_SECONDS = 2.5
+GPM_SILENT = "it reads 0 while kernels run"
+
+_HIGHEST_WATTS = Unit.WATTS.value
+_POWER_CAP = THROTTLE_REASONS["power_cap"]
+
+
+def is_held_back(sample: GpuSample) -> bool:
+    """Whether the clocks are down for a reason that someone can fix.
+
+    A busy GPU sits at its stock power limit by design, and an idle GeForce can show that bit too.
+    """
+    mask = sample.throttle_mask or 0
+    if mask & THROTTLE_FAULTS:
+        return True
+    limit, default = sample.power_limit_watts, sample.default_power_limit_watts
+    return bool(mask & _POWER_CAP and limit and default and limit < default) and _may_work(sample)
+
+
+def _may_work(sample: GpuSample) -> bool:
+    """Under MIG there is no busy time, and an idle data-centre GPU does not reach its cap."""
+    return sample.gpu_busy_ratio is None or sample.gpu_busy_ratio >= WORKING_BUSY_RATIO
+
+
+class DeviceTracker:
+    def __init__(self) -> None:
+        self.sample: GpuSample | None = None  # None while the GPU is down
+        self.seconds: float | None = None  # that this tick's sample stands for, if it has one
+        self.after_gap = False  # what came before this tick's sample no longer describes the GPU
+        self.links: Links | None = None
+        self.totals = DeviceTotals()
+        self._answered_at = float("-inf")
+        self._gpm_silent_seconds = 0.0
+        self._unmetered_seconds = 0.0  # since the energy meter last moved
+
+    @property
+    def has_gpm(self) -> bool:
+        sample = self.sample
+        return sample is not None and bool(sample.gpm or sample.mig_gpm or sample.gpm_fault)
+
+    @property
+    def gpm_fault(self) -> str | None:
+        if self.sample and self._gpm_silent_seconds >= _GPM_SILENT_SECONDS:
+            return GPM_SILENT
+        return self.sample.gpm_fault if self.sample else None
+
+    def add(
+        self, sample: GpuSample | None, dcgm_links: Links | None, now: float, interval: float
+    ) -> None:
+        elapsed = now - self._answered_at
+        # Half an interval less, so that jitter does not decide a tick that falls on the line.
+        late = elapsed - interval / 2
+        self.after_gap = late > _SHORTEST_GRACE_SECONDS and late > _GRACE_INTERVALS * interval
+        before = None if self.after_gap else self.sample
+        if sample is None:
+            self.sample, self.seconds = before, None
+            return
+        # Time that nobody watched, as in an outage or a suspended process, is not counted.
+        seconds = self.seconds = (
+            float(interval) if self.after_gap else elapsed if elapsed > 0 else 0.0
+        )
+        self.sample, self._answered_at = sample, now
+        if sample.gpm is not None:
+            self._gpm_silent_seconds = (self._gpm_silent_seconds + seconds) * is_gpm_silent(sample)
+        links = self.links = _best_links(sample, dcgm_links)
+        totals, mask = self.totals, sample.throttle_mask
+        joules = self._joules(before, sample, seconds)
+        held_back = mask and is_held_back(sample) and _may_work(sample)
+        throttled = totals.throttled_seconds
+        if mask is not None and (mask or not throttled):
+            throttled = {
+                reason: throttled.get(reason, 0.0) + seconds * bool(mask & bits)
+                for reason, bits in THROTTLE_REASONS.items()
+            }
+        self.totals = DeviceTotals(
+            totals.joules if joules is None else (totals.joules or 0.0) + joules,
+            throttled,
+            totals.held_back_seconds + (seconds if held_back else 0.0),
+            _with_traffic(totals.link_bytes, links, seconds) if links else totals.link_bytes,
+        )
+
+    def _joules(self, before: GpuSample | None, sample: GpuSample, seconds: float) -> float | None:
+        """From the GPU's own meter where it has one, since power readings miss what is between."""
+        if before and before.energy_joules and sample.energy_joules:
+            metered = sample.energy_joules - before.energy_joules
+            # DCGM repeats a reading until its next refresh, and the meter then makes up for that.
+            span = self._unmetered_seconds + seconds
+            self._unmetered_seconds = 0.0 if metered else span
+            # The meter starts again with the driver.
+            if 0 <= metered <= _HIGHEST_WATTS * span:
+                return metered
+        watts = plausible_watts(sample)
+        return None if watts is None else watts * seconds
+
+
+def _best_links(sample: GpuSample, dcgm: Links | None) -> Links | None:
+    """Without GPM the sample's rates are from NVML's byte counters.
+
+    Those for PCIe wrap at 4.3 GB, so a busy link reads low, and DCGM's rates are better.
+    """
+    own = sample.links
+    if own is None or dcgm is None:
+        return own or dcgm
+    if sample.gpm is not None or dcgm.pcie_transmit is None or dcgm.pcie_receive is None:
+        return own
+    return replace(own, pcie_transmit=dcgm.pcie_transmit, pcie_receive=dcgm.pcie_receive)
+
+
+def _with_traffic(totals: dict[str, float], links: Links, seconds: float) -> dict[str, float]:
+    rates = zip(Links.__struct_fields__, astuple(links), strict=True)
+    return totals | {
+        name: totals.get(name, 0.0) + rate * seconds for name, rate in rates if rate is not None
+    }

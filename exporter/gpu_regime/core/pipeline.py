@@ -1,0 +1,300 @@
+"""The one judge: it takes what the sources said in each tick, and gives a snapshot on demand.
+
+There is no I/O and no clock here, so live GPUs, files and history get the same verdicts from the
+same observations. The trackers change in place, and a snapshot never does.
+"""
+
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpu_regime.core.assignment import Assignment, Placement, place
+from gpu_regime.core.decode.records import Blindness, DecodeHealth, DecodeInput
+from gpu_regime.core.decode.tracker import NO_ENGINE, DecodeTracker
+from gpu_regime.core.device import DeviceTracker
+from gpu_regime.core.engines import EngineStatus
+from gpu_regime.core.gpus import (
+    Counters,
+    DcgmSample,
+    DeviceTotals,
+    Gpu,
+    GpuKey,
+    GpuSample,
+    MigInstance,
+    NvmlReport,
+)
+from gpu_regime.core.regime.evidence import best_evidence, estimated_dram_ratio, is_gpm_silent
+from gpu_regime.core.regime.recent import RegimeHistory
+from gpu_regime.core.regime.records import Evidence, Source
+from gpu_regime.core.regime.tracker import RegimeTracker
+from gpu_regime.core.roofline.live import live_roofline
+from gpu_regime.core.roofline.models import GpuPeaks, LiveRoofline
+from gpu_regime.core.roofline.peaks import peaks_for
+from gpu_regime.core.selectors import keys_of, with_instances_from_dcgm
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot
+
+_HAS_MIG = attrgetter("mig_enabled")
+_NO_ANSWER = (Blindness.NO_ENGINE, Blindness.ENGINE_DOWN)
+
+
+class Slot(Struct):
+    """A whole GPU or one MIG instance: the thing that gets a verdict."""
+
+    key: GpuKey
+    gpu: Gpu
+    instance: MigInstance | None
+    device: DeviceTracker
+    assignment: Assignment
+    peaks: GpuPeaks | None
+    ridge: float | None
+    regime: RegimeTracker
+    history: RegimeHistory
+    # Of the latest tick.
+    evidence: Evidence | None = None
+    health: DecodeHealth = NO_ENGINE
+    judged_seconds: float | None = None  # None if the GPU did not answer, or its clock was locked
+
+
+class Pipeline:
+    def __init__(self) -> None:
+        self.slots: dict[GpuKey, Slot] = {}
+        self.engines: dict[str, EngineStatus] = {}
+        self.arrangements = 0  # how often the GPUs, their owners or the settings have changed
+        self._devices: dict[str, DeviceTracker] = {}
+        self._decoding: list[Slot] = []  # those that have an engine or a declared role
+        self._decode = DecodeTracker()
+        self._placement = Placement({}, {}, {})
+        self._placed_from: object = None
+        self._last_sample_time: float | None = None
+        self._latest = (Observation(0.0, 0.0, NvmlReport()), Settings())
+
+    def step(self, observation: Observation, settings: Settings) -> Snapshot:
+        self.advance(observation, settings)
+        return self.snapshot()
+
+    def advance(self, observation: Observation, settings: Settings) -> None:
+        self._latest = (observation, settings)
+        self._arrange(observation, settings)
+        at, interval, under_test = observation.at, settings.interval, observation.under_test
+        samples = {sample.uuid: sample for sample in observation.nvml.samples}
+        dcgm = {sample.key: sample for sample in observation.dcgm}
+        links = {each.key.uuid: each.links for each in observation.dcgm if each.links}
+        for uuid, device in self._devices.items():
+            device.add(samples.get(uuid), links.get(uuid), at, interval)
+        if samples:
+            self._last_sample_time = observation.wall_time
+        for key, slot in self.slots.items():
+            _measure(slot, dcgm.get(key))
+
+        inputs = [
+            _decode_input(slot, dcgm.get(slot.key), slot.key.uuid in under_test)
+            for slot in self._decoding
+        ]
+        health, self.engines = self._decode.step(
+            at, settings, observation.engines, observation.engine_samples, inputs
+        )
+        for slot in self._decoding:
+            slot.health = health[slot.key]
+        for key, slot in self.slots.items():
+            _judge(slot, at, settings.window, key.uuid in under_test)
+
+    def snapshot(self) -> Snapshot:
+        """Of the latest tick."""
+        observation, settings = self._latest
+        nvml, cluster = observation.nvml, observation.cluster
+        statuses = []
+        for slot in self.slots.values():
+            if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
+                statuses.append(_mig_parent(slot, observation))
+            statuses.append(self._status(slot, slot.health, self.engines, observation))
+
+        claims = (nvml.gpus_expected, cluster.gpus_expected)
+        expected = max((each for each in claims if each is not None), default=None)
+        return Snapshot(
+            at=observation.at,
+            wall_time=observation.wall_time,
+            last_sample_time=self._last_sample_time,
+            gpus=tuple(statuses),
+            engines=tuple(self.engines.values()),
+            source_faults=observation.source_faults | self._gpm_fault(),
+            unplaced_engines=self._placement.unplaced_engines,
+            gpus_expected=expected if settings.gpus_expected is None else settings.gpus_expected,
+            driver_work=cluster.driver_work,
+            restore_pending=cluster.restore_pending,
+        )
+
+    def _gpm_fault(self) -> dict[str, str | None]:
+        """GPM is a source only on a node where some GPU has it."""
+        devices = {
+            slot.gpu.index: slot.device for slot in self.slots.values() if slot.device.has_gpm
+        }
+        faults = [
+            f"GPU {index}: {each.gpm_fault}" for index, each in devices.items() if each.gpm_fault
+        ]
+        return {"gpm": "; ".join(faults) or None} if devices else {}
+
+    def _arrange(self, observation: Observation, settings: Settings) -> None:
+        """Follow a change of GPUs, pods or settings, and forget what has gone."""
+        gpus = observation.nvml.gpus
+        if observation.dcgm and any(map(_HAS_MIG, gpus)):
+            gpus = tuple([with_instances_from_dcgm(gpu, observation.dcgm) for gpu in gpus])
+        models = {}
+        if settings.workloads and any(entry.model for entry in settings.workloads):
+            models = {name: engine.model_name for name, engine in self.engines.items()}
+        given = (gpus, observation.engines, observation.cluster.workloads, settings, models)
+        if given == self._placed_from:
+            return
+        self._placed_from = given
+        self.arrangements += 1
+        self._placement = place(*given)
+        self._devices = {gpu.uuid: self._devices.get(gpu.uuid) or DeviceTracker() for gpu in gpus}
+        before, self.slots = self.slots, {}
+        for gpu in gpus:
+            peaks = peaks_for(gpu, settings.gpu_peaks)
+            for key, instance in zip(keys_of(gpu), gpu.mig_instances or [None], strict=True):
+                old = before.get(key)
+                # A new MIG layout may give an old id to another instance.
+                kept = old if old and old.instance == instance else None
+                self.slots[key] = Slot(
+                    key,
+                    gpu,
+                    instance,
+                    self._devices[gpu.uuid],
+                    self._placement.assignments[key],
+                    # An instance has a slice of the GPU's peaks, but about the same ridge.
+                    peaks=None if instance else peaks,
+                    ridge=peaks.ridge() if peaks else None,
+                    regime=kept.regime if kept else RegimeTracker(),
+                    history=kept.history if kept else RegimeHistory(),
+                )
+        self._decoding = [
+            slot for slot in self.slots.values() if slot.assignment.engines or slot.assignment.role
+        ]
+
+    def _status(
+        self,
+        slot: Slot,
+        health: DecodeHealth,
+        engines: dict[str, EngineStatus],
+        observation: Observation,
+    ) -> GpuStatus:
+        device, assignment = slot.device, slot.assignment
+        up = device.sample is not None
+        whole = up and slot.instance is None
+        return GpuStatus(
+            key=slot.key,
+            gpu=slot.gpu,
+            up=up,
+            instance=slot.instance,
+            fault=None if up else _fault(slot, observation),
+            sample=device.sample if whole else None,
+            fresh=device.seconds is not None,
+            totals=device.totals if whole else DeviceTotals(),
+            links=device.links if whole else None,
+            evidence=slot.evidence,
+            verdict=slot.regime.verdict() if up else None,
+            state_seconds=dict(slot.history.seconds) if up else {},
+            timeline=slot.history.timeline(),
+            decode=health if up else None,
+            threshold_ratio=assignment.threshold_ratio,
+            role=assignment.role,
+            roofline=self._roofline(slot, engines) if up else None,
+            engines=tuple(engines[each.id] for each in assignment.engines if each.id in engines),
+            workloads=assignment.workloads,
+            under_test=slot.key.uuid in observation.under_test,
+            gpm_fault=device.gpm_fault,
+        )
+
+    def _roofline(self, slot: Slot, engines: dict[str, EngineStatus]) -> LiveRoofline | None:
+        """Only for an engine that has the GPU to itself, as the floor assumes."""
+        targets = [each for each in slot.assignment.engines if each.id in engines]
+        if len(targets) != 1:
+            return None
+        engine = engines[targets[0].id]
+        gpus_per_rank = max(self._placement.gpu_counts[engine.id] // engine.ranks, 1)
+        return live_roofline(targets[0].model, slot.peaks, engine, gpus_per_rank)
+
+
+def _readings(slot: Slot) -> tuple[GpuSample | None, Counters | None]:
+    """This tick's sample and GPM counters. The whole GPU's sample says nothing of an instance."""
+    sample = slot.device.sample
+    if sample is None or slot.device.seconds is None:
+        return None, None
+    if slot.instance:
+        return None, sample.mig_gpm.get(slot.instance.gpu_instance_id)
+    return sample, None if sample.gpm is None or is_gpm_silent(sample) else sample.gpm
+
+
+def _measure(slot: Slot, dcgm: DcgmSample | None) -> None:
+    if slot.device.seconds is None:
+        slot.evidence = None
+        return
+    whole, gpm = _readings(slot)
+    links = slot.device.links if whole else None
+    counters = dcgm.counters if dcgm else None
+    evidence = best_evidence(whole, gpm, counters, links, slot.gpu.max_sm_clock_mhz)
+    if slot.instance and evidence and evidence.source is Source.DCGM and _may_differ(slot.gpu):
+        evidence = replace(evidence, doubtful=True)
+    slot.evidence = evidence
+
+
+def _may_differ(gpu: Gpu) -> bool:
+    """Among MIG instances of mixed sizes, DCGM's ratios have topped out at a half or a third."""
+    sizes = {each.profile and each.profile.partition(".")[0] for each in gpu.mig_instances}
+    return len(gpu.mig_instances) > 1 and (len(sizes) > 1 or None in sizes)
+
+
+def _decode_input(slot: Slot, dcgm: DcgmSample | None, under_test: bool) -> DecodeInput:
+    whole, gpm = _readings(slot)
+    busy = whole.gpu_busy_ratio if whole else None
+    return DecodeInput(
+        key=slot.key,
+        engine_ids=tuple(engine.id for engine in slot.assignment.engines),
+        role=slot.assignment.role,
+        # NVML's figure is of this interval even when the best counters are DCGM's slow means.
+        busy_ratio=slot.evidence.busy_ratio if busy is None and slot.evidence else busy,
+        gpm_dram_ratio=gpm.dram if gpm else None,
+        dcgm=None if slot.device.seconds is None else dcgm,
+        estimated_dram_ratio=estimated_dram_ratio(whole) if whole else None,
+        ridge=slot.ridge,
+        under_test=under_test,
+    )
+
+
+def _judge(slot: Slot, at: float, window_seconds: float, under_test: bool) -> None:
+    seconds, health = slot.device.seconds, slot.health
+    if seconds is not None and slot.device.after_gap:
+        slot.regime = RegimeTracker()
+    # Under a clock lock the label stays as it was, and its time goes to no regime.
+    seconds = slot.judged_seconds = None if under_test else seconds
+    if seconds is not None:
+        regime = slot.regime.add(
+            slot.evidence,
+            seconds,
+            window_seconds,
+            in_flight=health.in_flight,
+            requests_ratio=health.requests_ratio,
+            has_engine=bool(slot.assignment.engines) and health.blindness not in _NO_ANSWER,
+        )
+        slot.history.add(regime, seconds, at)
+
+
+def _mig_parent(slot: Slot, observation: Observation) -> GpuStatus:
+    up = slot.device.sample is not None
+    return GpuStatus(
+        key=GpuKey(slot.key.uuid),
+        gpu=slot.gpu,
+        up=up,
+        fault=None if up else _fault(slot, observation),
+        sample=slot.device.sample,
+        fresh=slot.device.seconds is not None,
+        totals=slot.device.totals if up else DeviceTotals(),
+        links=slot.device.links if up else None,
+    )
+
+
+def _fault(slot: Slot, observation: Observation) -> str:
+    nvml = observation.nvml
+    return nvml.gpu_faults.get(slot.key.uuid) or nvml.fault or "the GPU has not answered"

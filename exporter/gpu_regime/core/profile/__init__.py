@@ -1,0 +1,1 @@
+"""What GPUs did over a stretch of time, as sums that add up."""

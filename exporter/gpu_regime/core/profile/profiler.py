@@ -1,0 +1,231 @@
+"""Adds up what the pipeline judges, tick by tick, into a profile."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import astuple, replace
+
+from gpu_regime.core.decode.records import DecodeHealth
+from gpu_regime.core.device import DeviceTracker
+from gpu_regime.core.engines import EngineStatus
+from gpu_regime.core.gpus import Gpu, GpuKey
+from gpu_regime.core.ownership import owner_among, users_of
+from gpu_regime.core.pipeline import Pipeline, Slot
+from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, ProfileKey, Sums
+from gpu_regime.core.profile.totals import in_periods
+from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
+from gpu_regime.core.regime.timeline import Timeline
+from gpu_regime.core.regime.verdict import label_of
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import Observation, Span
+from gpu_regime.core.sums import added, increase, scaled
+
+# A label's figures are means over a window of 10 s by default, so taking them this often is
+# enough, and much cheaper than taking them in every tick.
+_FIGURES_EVERY_SECONDS = 9.5
+# Ticks follow on from each other to within rounding; a longer gap was not watched.
+_JOIN_SECONDS = 1e-3
+_SLICES = re.compile(r"(\d+)g\.")
+_FOUR_SLICES = re.compile(r"\bA30\b|RTX PRO 6000")  # every other GPU with MIG has seven
+
+
+class Profiler:
+    """Call `add` for each tick. `pipeline` can give a snapshot of the latest one.
+
+    With `most_periods`, the periods grow longer whenever there would be more of them than that.
+    """
+
+    def __init__(
+        self,
+        *,
+        by_gpu: bool = False,
+        period_seconds: float | None = None,
+        most_periods: float = math.inf,
+    ) -> None:
+        self.pipeline = Pipeline()
+        self.gpus: dict[GpuKey, Gpu] = {}
+        self.span_seconds = 0.0  # from the start of the first tick, with any gaps
+        self.owned_seconds: dict[ProfileKey, float] = {}  # with any GPU, as of the last `profile`
+        self.period_seconds = period_seconds
+        self._by_gpu = by_gpu
+        self._most_periods = most_periods
+        self._parts: dict[Part, Sums] = {}
+        self._accounts: dict[GpuKey, _Account] = {}
+        self._open: list[tuple[Slot, _Account]] = []
+        self._opened_for: object = None
+        self._start: float | None = None
+
+    def add(self, observation: Observation, settings: Settings) -> None:
+        self.pipeline.advance(observation, settings)
+        self.add_judged(observation, settings)
+
+    def add_judged(self, observation: Observation, settings: Settings) -> None:
+        """In place of `add`, where something else has just advanced `pipeline` by this tick."""
+        pipeline, period = self.pipeline, None
+        if self.period_seconds and self.span_seconds > self._most_periods * self.period_seconds:
+            self.period_seconds *= 2
+            self._parts = in_periods(self.profile(), self.period_seconds).parts
+            self._opened_for = None
+        if self.period_seconds:
+            period = math.floor(observation.wall_time / self.period_seconds) * self.period_seconds
+        models = [(engine.id, engine.model_name) for engine in pipeline.engines.values()]
+        if (subject := (pipeline.arrangements, period, models)) != self._opened_for:
+            self._opened_for = subject
+            self._reopen(period)
+        if self._start is None:
+            self._start = observation.at - settings.interval
+        end = self.span_seconds = observation.at - self._start
+        for slot, account in self._open:
+            account.add(slot, end)
+
+    def add_all(self, ticks: Iterable[tuple[Observation, Settings]]) -> "Profiler":
+        for observation, settings in ticks:
+            self.add(observation, settings)
+        return self
+
+    def profile(self) -> Profile:
+        self._collect()
+        return Profile(dict(self._parts))
+
+    def timeline(self, key: GpuKey) -> tuple[Span, ...]:
+        """In seconds from the start. Only for a profile that is kept by GPU."""
+        account = self._accounts[key]
+        account.end_stretch()
+        return account.timeline.spans() if account.timeline else ()
+
+    def _collect(self) -> None:
+        owned: dict[ProfileKey, float] = {}
+        for _, account in self._open:
+            sums = account.take()
+            if not sums.labels:
+                continue
+            # A time-sliced GPU is split evenly between its owners.
+            share = scaled(sums, 1 / len(account.parts))
+            seconds = sum(each.seconds for each in sums.labels.values())
+            for part in account.parts:
+                self._parts[part] = (
+                    added(self._parts[part], share) if part in self._parts else share
+                )
+                owned[part.key] = max(owned.get(part.key, 0.0), seconds)
+        for key, seconds in owned.items():
+            self.owned_seconds[key] = self.owned_seconds.get(key, 0.0) + seconds
+
+    def _reopen(self, period: float | None) -> None:
+        """The sums so far go to the owners and the period that they were made under."""
+        self._collect()
+        self._open = []
+        for key, slot in self.pipeline.slots.items():
+            if key not in self._accounts:
+                self._accounts[key] = _Account(Timeline() if self._by_gpu else None)
+            account, self.gpus[key] = self._accounts[key], slot.gpu
+            gpu, share = key if self._by_gpu else None, _gpu_share(slot)
+            owners = _owners(slot, self.pipeline.engines)
+            account.follow(slot.device)
+            account.parts = [Part(owner, gpu, period, share) for owner in owners]
+            self._open.append((slot, account))
+
+
+class _Account:
+    """One GPU's or MIG instance's sums since they were last taken."""
+
+    def __init__(self, timeline: Timeline | None) -> None:
+        self.parts: list[Part] = []
+        self.timeline = timeline
+        # For each label: its seconds, then each figure times seconds, then the seconds known.
+        self._labels: dict[Label, tuple[list[float], list[float], list[float]]] = {}
+        self._taken = Sums()
+        self._tracker: DeviceTracker | None = None
+        self._device, self._health = self._taken.device, DecodeHealth()
+        # The stretch under one regime that has not been added to a label yet.
+        self._regime = Regime.UNKNOWN
+        self._basis: Evidence | None = None
+        self._settled = False
+        self._seconds = self._end = 0.0
+
+    def follow(self, tracker: DeviceTracker) -> None:
+        """A GPU that has left the list and come back has new totals, which start from 0."""
+        if tracker is not self._tracker:
+            self._tracker, self._taken = tracker, Sums()
+
+    def add(self, slot: Slot, end: float) -> None:
+        self._device, self._health = slot.device.totals, slot.health
+        seconds = slot.judged_seconds
+        if not seconds:
+            return
+        tracker = slot.regime
+        if (
+            tracker.regime is not self._regime
+            or self._seconds >= _FIGURES_EVERY_SECONDS
+            or end - seconds - self._end > _JOIN_SECONDS
+        ):
+            self.end_stretch()
+        self._regime, self._basis, self._settled = tracker.regime, tracker.basis, tracker.settled
+        self._seconds += seconds
+        self._end = end
+
+    def end_stretch(self) -> None:
+        seconds, self._seconds = self._seconds, 0.0
+        if not seconds:
+            return
+        if self.timeline:
+            self.timeline.add(self._end - seconds, self._end, self._regime)
+        label = label_of(self._regime, self._basis, settled=self._settled)
+        if label not in self._labels:
+            self._labels[label] = (
+                [0.0],
+                [0.0] * len(EVIDENCE_FIGURES),
+                [0.0] * len(EVIDENCE_FIGURES),
+            )
+        time, figures, known = self._labels[label]
+        time[0] += seconds
+        for place, value in enumerate(astuple(self._basis)[1:] if self._basis else ()):
+            if value is not None:
+                figures[place] += value * seconds
+                known[place] += seconds
+
+    def take(self) -> Sums:
+        self.end_stretch()
+        health = self._health
+        now = Sums(
+            {}, self._device, health.by_batch, health.tokens_by_batch, health.generated_tokens
+        )
+        grown, self._taken = increase(self._taken, now), now
+        labels, self._labels = self._labels, {}
+        return replace(grown, labels={k: _label_sums(*v) for k, v in labels.items()})
+
+
+def _label_sums(time: list[float], figures: list[float], known: list[float]) -> LabelSums:
+    measured = [place for place, seconds in enumerate(known) if seconds]
+    return LabelSums(
+        time[0],
+        {EVIDENCE_FIGURES[place]: figures[place] for place in measured},
+        {EVIDENCE_FIGURES[place]: known[place] for place in measured},
+    )
+
+
+def _owners(slot: Slot, statuses: dict[str, EngineStatus]) -> list[ProfileKey]:
+    engines = [statuses[each.id] for each in slot.assignment.engines if each.id in statuses]
+    owners = []
+    for pods in [[pod] for pod in users_of(slot.assignment.workloads)] or [[]]:
+        owner = owner_among(pods, engines)
+        name = owner.workload or (pods[0].pod if pods else None)
+        owners.append(
+            ProfileKey(
+                owner.namespace, name, owner.revision, owner.model, slot.gpu.name, owner.engine
+            )
+        )
+    return owners
+
+
+def _gpu_share(slot: Slot) -> float:
+    if slot.instance is None:
+        return 1.0
+    return mig_share(slot.gpu.name, slot.instance.profile, len(slot.gpu.mig_instances))
+
+
+def mig_share(gpu_name: str | None, profile: str | None, instances: int) -> float:
+    """How much of its GPU an instance is."""
+    if slices := _SLICES.match(profile or ""):
+        return min(int(slices[1]) / (4 if _FOUR_SLICES.search(gpu_name or "") else 7), 1.0)
+    return 1 / instances

@@ -1,0 +1,170 @@
+"""Chooses what to judge an interval by, and tells work from rest."""
+
+from msgspec.structs import astuple, replace
+
+from gpu_regime.core.gpus import THROTTLE_REASONS, Counters, GpuSample, Links
+from gpu_regime.core.regime.records import Evidence, Source
+from gpu_regime.core.regime.rule import LOW_RATIO, WORKING_BUSY_RATIO, runs_kernels
+
+# DRAM activity over utilization.memory, where both were logged: 0.765 on H100, 0.79 on V100 and
+# 0.78-0.80 on A100.
+DRAM_PER_MEMORY_BUSY = 0.77
+# DCGM and NVML agree within 10 points on steady work. Beyond this they describe different times.
+DISAGREEMENT_RATIO = 0.30
+# A GPU overshoots its power limit for moments, by up to a fifth. Beyond this the reading is wrong.
+HIGHEST_POWER_RATIO = 1.5
+
+_POWER_OR_HEAT = sum(
+    THROTTLE_REASONS[each] for each in ("power_cap", "thermal", "hardware_slowdown")
+)
+_NO_SAMPLE = GpuSample("")
+_NO_COUNTERS = Counters()
+
+
+def estimated_dram_ratio(sample: GpuSample) -> float | None:
+    """DRAM activity as plain NVML lets us estimate it."""
+    if sample.memory_busy_ratio is None:
+        return None
+    # An idle card drops its memory clock so far that refresh and scan-out alone can read 23%.
+    if sample.gpu_busy_ratio == 0:
+        return 0.0
+    return DRAM_PER_MEMORY_BUSY * sample.memory_busy_ratio
+
+
+def plausible_watts(sample: GpuSample) -> float | None:
+    """Laptops report ten times their limit now and then."""
+    watts, limit = sample.power_watts, sample.power_limit_watts
+    return None if watts and limit and watts > HIGHEST_POWER_RATIO * limit else watts
+
+
+def is_gpm_silent(sample: GpuSample) -> bool:
+    """GPM reads 0 throughout while kernels run, as when another client has switched it off."""
+    gpm, busy = sample.gpm, sample.gpu_busy_ratio
+    return gpm is not None and (busy or 0.0) >= WORKING_BUSY_RATIO and not any(astuple(gpm))
+
+
+def best_evidence(
+    sample: GpuSample | None,
+    gpm: Counters | None,
+    dcgm: Counters | None,
+    links: Links | None = None,
+    max_sm_clock_mhz: float | None = None,
+) -> Evidence | None:
+    """The best source that describes this interval, or None if none says anything of it."""
+    sample = sample or _NO_SAMPLE
+    chosen = _choose(sample, gpm, dcgm)
+    if chosen is None:
+        return None
+    source, counters, dram_ratio, doubtful = chosen
+    compute_ratio = None
+    all_pipes = False
+    if counters is not _NO_COUNTERS:
+        # Hardly any DCGM set-up has the integer pipe; the verdict's confidence allows for that.
+        all_pipes = source is not Source.GPM or counters.integer is not None
+        compute_ratio = counters.integer
+        for pipe in (counters.tensor, counters.fp64, counters.fp32, counters.fp16):
+            if pipe is None:
+                all_pipes = False
+            elif compute_ratio is None or pipe > compute_ratio:
+                compute_ratio = pipe
+    watts, limit = plausible_watts(sample), sample.power_limit_watts
+    default = sample.default_power_limit_watts
+    clock, highest = sample.sm_clock_mhz, max_sm_clock_mhz or sample.max_sm_clock_mhz
+    encoder, decoder = sample.encoder_busy_ratio, sample.decoder_busy_ratio
+    evidence = Evidence(
+        source,
+        sample.gpu_busy_ratio if counters.graphics is None else counters.graphics,
+        counters.sm_active,
+        compute_ratio,
+        all_pipes,
+        dram_ratio,
+        watts / limit if watts is not None and limit else None,
+        watts,
+        doubtful,
+        stock_power_ratio=watts / default if watts and default and default != limit else None,
+        throttled=(sample.throttle_mask or 0) & _POWER_OR_HEAT != 0,
+        clock_ratio=min(clock / highest, 1.0) if clock and highest else None,
+        video_ratio=_larger(encoder, decoder) if encoder else decoder,
+    )
+    return evidence if links is None else _with_links(evidence, links)
+
+
+def _with_links(evidence: Evidence, links: Links) -> Evidence:
+    return replace(
+        evidence,
+        nvlink_rate=_larger(links.nvlink_receive, links.nvlink_transmit),
+        c2c_rate=_larger(links.c2c_receive, links.c2c_transmit),
+        pcie_receive_rate=links.pcie_receive,
+        pcie_transmit_rate=links.pcie_transmit,
+    )
+
+
+def _choose(
+    sample: GpuSample, gpm: Counters | None, dcgm: Counters | None
+) -> tuple[Source, Counters, float | None, bool] | None:
+    """The source, its counters, DRAM activity, and whether another source casts doubt on it."""
+    if gpm is not None and gpm.dram is not None:
+        return Source.GPM, gpm, gpm.dram, False
+    estimate = estimated_dram_ratio(sample)
+    # DCGM's values are means over a refresh period, 30 s by default, and may be as old again.
+    if dcgm is not None and _is_of_another_time(dcgm, sample.gpu_busy_ratio):
+        dcgm = None
+    if dcgm is not None and dcgm.dram is not None:
+        # An estimate of 0 contradicts nothing: GB10 reports it whatever runs.
+        contradicted = bool(estimate) and _disagree(dcgm.dram, estimate)
+        doubtful = contradicted or (dcgm.graphics is None and _may_hold_rest(dcgm, sample))
+        return Source.DCGM, dcgm, dcgm.dram, doubtful
+    if estimate is not None:
+        return Source.NVML, gpm or dcgm or _NO_COUNTERS, estimate, False
+    for source, counters in ((Source.GPM, gpm), (Source.DCGM, dcgm)):
+        if counters is not None and counters != _NO_COUNTERS:
+            return source, counters, None, False
+    return None if sample.gpu_busy_ratio is None else (Source.NVML, _NO_COUNTERS, None, False)
+
+
+def _larger(one: float | None, other: float | None) -> float | None:
+    return other if one is None or (other is not None and other > one) else one
+
+
+def is_working(evidence: Evidence) -> bool | None:
+    """Whether the GPU did work worth judging. None when the evidence cannot tell."""
+    return runs_kernels(evidence) if (evidence.video_ratio or 0.0) < WORKING_BUSY_RATIO else True
+
+
+def with_shares_times(evidence: Evidence, factor: float) -> Evidence:
+    """Converts shares of an interval to shares of a part of it, or back."""
+
+    def scaled(ratio: float | None) -> float | None:
+        return None if ratio is None else min(ratio * factor, 1.0)
+
+    sm_active = evidence.sm_active_ratio
+    return replace(
+        evidence,
+        busy_ratio=scaled(evidence.busy_ratio),
+        # Without busy time the part is guessed from SM activity, which would then read 100%.
+        sm_active_ratio=scaled(sm_active) if evidence.busy_ratio else sm_active,
+        compute_ratio=scaled(evidence.compute_ratio),
+        dram_ratio=scaled(evidence.dram_ratio),
+    )
+
+
+def _is_of_another_time(dcgm: Counters, busy_now: float | None) -> bool:
+    """A mean over requests and the pauses between them would make both look latency-bound."""
+    if busy_now is None:
+        return False
+    if busy_now < WORKING_BUSY_RATIO:
+        return max(dcgm.graphics or 0.0, dcgm.sm_active or 0.0) >= WORKING_BUSY_RATIO
+    if dcgm.graphics is None:
+        return dcgm.sm_active == 0
+    return dcgm.graphics < WORKING_BUSY_RATIO or _disagree(dcgm.graphics, busy_now)
+
+
+def _may_hold_rest(dcgm: Counters, sample: GpuSample) -> bool:
+    """With no busy time of their own, low means may be of a period that was mostly idle."""
+    if dcgm.sm_active is None:
+        return False
+    return dcgm.sm_active < LOW_RATIO and (sample.gpu_busy_ratio or 0.0) >= WORKING_BUSY_RATIO
+
+
+def _disagree(mean: float | None, now: float | None) -> bool:
+    return mean is not None and now is not None and abs(mean - now) > DISAGREEMENT_RATIO

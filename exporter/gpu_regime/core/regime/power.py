@@ -1,0 +1,72 @@
+"""Tells arithmetic from small kernels by power and clocks, where nothing measures the SMs."""
+
+from gpu_regime.core.regime.records import Evidence
+
+# Under this much busy time, the gaps alone keep a typical GEMM loop (57% of its pipe) in the
+# latency corner.
+ARITHMETIC_BUSY_RATIO = 0.70
+# Of the power limit. Tiny kernels and collectives that spin draw 16-35%, and arithmetic 43-99%.
+# Memory traffic costs power too: H100 training draws 99% at 37% DRAM, and decode up to the limit
+# at 60%.
+ARITHMETIC_POWER_RATIO = 0.45
+POWER_PER_DRAM_RATIO = 0.8
+# What a GPU draws with a model loaded and nothing running. Only the rest falls with the clock.
+RESTING_POWER_RATIO = 0.15
+# At full clock, a GPU that draws no more than this has few SMs at work.
+NEAR_REST_POWER_RATIO = 0.25
+FULL_CLOCK_RATIO = 0.90
+AT_POWER_LIMIT_RATIO = 0.90
+# Taken for a throttled GPU whose highest clock is not known. Hot V100s ran at 30-40% of theirs.
+THROTTLED_CLOCK_RATIO = 0.5
+# A T4 draws 32 W of its 70 W with nothing running, so a share of the limit is not enough.
+LEAST_ARITHMETIC_WATTS = 45.0
+# With no limit known, only a draw that would be high for a large GPU says anything. This one asks
+# for 270 W or more, where launch-bound work on an H100 stays near 210 W.
+LARGE_LIMIT_WATTS = 600.0
+# Last of all, a GPU that is never without a kernel and streams operands is likelier in GEMMs (up
+# to 37% DRAM) than in tiny kernels (up to 14%). That does not hold if a pipe is seen in light use.
+ALWAYS_BUSY_RATIO = 0.95
+OPERAND_DRAM_RATIOS = (0.15, 0.40)
+UNUSED_PIPE_RATIO = 0.01
+
+
+def looks_like_arithmetic(evidence: Evidence, dram: float, slack: float) -> bool:
+    """`slack` moves each line in favour of yes."""
+    busy, watts = evidence.busy_ratio, evidence.power_watts
+    if busy is None or busy < ARITHMETIC_BUSY_RATIO - slack:
+        return False
+    needed = ARITHMETIC_POWER_RATIO + POWER_PER_DRAM_RATIO * dram - slack
+    enough_watts = watts is None or watts >= LEAST_ARITHMETIC_WATTS
+    if evidence.power_ratio is not None:
+        # A limit that is not reached has no effect on the draw, so a changed one is no yardstick.
+        capped = evidence.power_ratio >= AT_POWER_LIMIT_RATIO - slack
+        ratio = evidence.power_ratio if capped else _of_stock_limit(evidence)
+        return enough_watts and _at_full_clock(evidence, ratio) >= needed
+    if (evidence.throttled and enough_watts) or (watts or 0.0) >= needed * LARGE_LIMIT_WATTS:
+        return True
+    least, most = OPERAND_DRAM_RATIOS
+    return (
+        (evidence.compute_ratio or 0.0) < UNUSED_PIPE_RATIO
+        and busy >= ALWAYS_BUSY_RATIO - slack
+        and least - slack / 2 <= dram < most + slack
+    )
+
+
+def rules_out_arithmetic(evidence: Evidence, slack: float) -> bool:
+    clock = evidence.clock_ratio
+    if evidence.power_ratio is None or clock is None or evidence.throttled:
+        return False
+    near_rest = _of_stock_limit(evidence) <= NEAR_REST_POWER_RATIO + slack
+    return near_rest and clock >= FULL_CLOCK_RATIO - slack
+
+
+def _of_stock_limit(evidence: Evidence) -> float:
+    return evidence.stock_power_ratio or evidence.power_ratio or 0.0
+
+
+def _at_full_clock(evidence: Evidence, power_ratio: float) -> float:
+    """The least that the same work would draw if its clock were not down."""
+    clock = evidence.clock_ratio or (THROTTLED_CLOCK_RATIO if evidence.throttled else 1.0)
+    if clock >= FULL_CLOCK_RATIO or power_ratio <= NEAR_REST_POWER_RATIO:
+        return power_ratio
+    return RESTING_POWER_RATIO + (power_ratio - RESTING_POWER_RATIO) / clock

@@ -1,0 +1,1 @@
+"""The arithmetic of one forward pass, against what a GPU can do."""

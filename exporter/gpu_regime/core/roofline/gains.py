@@ -1,0 +1,113 @@
+"""What each of the usual changes would gain for a decode step, and advice in that order."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpu_regime.core.advice.by_regime import COMPUTED_LINES, Advice
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.roofline.dtypes import with_dtype, with_kv_dtype
+from gpu_regime.core.roofline.memory_fit import fit
+from gpu_regime.core.roofline.models import PRECISIONS, Deployment, Model
+from gpu_regime.core.roofline.records import SMALL_SPEEDUP, Gain
+from gpu_regime.core.roofline.step import decode_floor
+from gpu_regime.core.roofline.what_if import predict
+
+# Tuned servers take 1.15 to 1.4 times the floor. The far end is the one to promise.
+TUNED_OVER_FLOOR = 1.4
+
+
+def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Gain, ...]:
+    """The largest first. Empty for a step that beats its floor, since some input is then wrong."""
+    floor = decode_floor(deployment).seconds
+    if step_seconds is not None and step_seconds < floor:
+        return ()
+    found = []
+    for name, change, after in _changes(deployment):
+        tokens = after.batch / deployment.batch
+        at_floor = tokens * floor / decode_floor(after).seconds
+        if step_seconds is None:
+            found.append(Gain(name, change, at_floor, at_floor))
+            continue
+        step, work = predict(deployment, step_seconds, after), tokens * step_seconds
+        spread = (work / step.high_seconds, work / step.low_seconds)
+        found.append(Gain(name, change, at_floor, work / step.seconds, spread))
+    # With the cache left out, the gap above the floor may be nothing but the cache.
+    if step_seconds is not None and _is_cache_known(deployment):
+        speedup = step_seconds / (floor * TUNED_OVER_FLOOR)
+        if speedup > SMALL_SPEEDUP:
+            found.append(Gain("overhead", "Cut the overhead to a tuned server's", 1, speedup))
+    return tuple(sorted(found, key=lambda gain: -gain.speedup))
+
+
+def advice_with_gains(advice: Advice, computed: Sequence[Gain], predicted: Regime | None) -> Advice:
+    """Puts computed lines in place of the general ones. `predicted` is the floor's regime.
+
+    A gain that is hidden by overhead is in neither list: it helps once the overhead is cut.
+    """
+    if not computed or advice.id == "throttled":
+        return advice
+    will_not_help = [line for line in advice.will_not_help if line not in COMPUTED_LINES]
+    if not advice.id.startswith(("latency", f"{predicted}")):
+        # The GPU is held by other work than decode, such as prefill, which the gains do not cover.
+        return replace(advice, will_not_help=tuple(will_not_help))
+    general = [line for line in advice.helps if line not in COMPUTED_LINES]
+    helps: list[str] = []
+    # Off the roof, the general lines are the ways to cut the overhead.
+    is_about_overhead = advice.id.startswith("latency") or advice.id.endswith("below_roof")
+    for gain in computed:
+        if gain.speedup > SMALL_SPEEDUP:
+            helps.append(gain.line)
+        elif not gain.is_hidden_by_overhead:
+            will_not_help.append(gain.line)
+        if gain.id == "overhead" and is_about_overhead:
+            helps, general = helps + general, []
+    helps = general + helps if advice.id.startswith("latency") else helps + general
+    # That title says which change to try first, and the computed order may differ.
+    title = advice.title.partition(":")[0] if advice.id == "memory_kv" else advice.title
+    return replace(advice, title=title, helps=tuple(helps), will_not_help=tuple(will_not_help))
+
+
+def _changes(now: Deployment) -> Iterator[tuple[str, str, Deployment]]:
+    model, peaks = now.model, now.peaks
+    eight = next((each for each in ("fp8", "int8") if each in peaks.flops), "w8a16")
+    four = "nvfp4" if "fp4" in peaks.flops else "int4"
+    for name, dtype in (("weights_8_bit", eight), ("weights_4_bit", four)):
+        after = replace(now, model=with_dtype(model, dtype))
+        if _is_narrower(after.model, model):
+            yield name, f"Quantise the weights to {dtype}", after
+        elif _is_faster(after, now) and fit(after).fits is not False:
+            yield name, f"Weights and arithmetic in {dtype}", after
+    if model.attention and now.context:
+        if PRECISIONS[model.attention.kv_dtype].bits > PRECISIONS["fp8"].bits:
+            after = replace(now, model=with_kv_dtype(model, "fp8"))
+            yield "kv_8_bit", "Quantise the KV cache to fp8", after
+        yield "context", "Half the context", replace(now, context=now.context / 2)
+    if _is_cache_known(now):
+        largest = fit(now).largest_batch
+        if largest is None or largest >= 2 * now.batch:
+            yield "batch", "Twice the batch", replace(now, batch=2 * now.batch)
+        elif largest >= now.batch + 1:
+            yield "batch", f"Batch {largest:,}, the most that fits", replace(now, batch=largest)
+    wider = replace(peaks, bandwidth_bytes_per_second=2 * peaks.bandwidth_bytes_per_second)
+    yield "bandwidth", "A GPU with twice the memory bandwidth", replace(now, peaks=wider)
+    if peaks.flops:
+        faster = replace(peaks, flops={dtype: 2 * rate for dtype, rate in peaks.flops.items()})
+        yield "arithmetic", "A GPU with twice the arithmetic rate", replace(now, peaks=faster)
+
+
+def _is_cache_known(deployment: Deployment) -> bool:
+    return deployment.model.cache_known and deployment.context is not None
+
+
+def _is_narrower(after: Model, before: Model) -> bool:
+    """By more than two formats of the same width differ in their scales."""
+
+    def size(model: Model) -> float:
+        return model.dense.bytes + (model.experts.weights.bytes if model.experts else 0)
+
+    return size(after) * SMALL_SPEEDUP < size(before)
+
+
+def _is_faster(after: Deployment, before: Deployment) -> bool:
+    return decode_floor(after).seconds * SMALL_SPEEDUP < decode_floor(before).seconds

@@ -1,1 +1,0 @@
-"""Wiring: the adapters, the tick and reloads, on one asyncio loop."""

@@ -1,0 +1,1 @@
+"""GPU logs and recordings, and the commands that judge one job or file."""

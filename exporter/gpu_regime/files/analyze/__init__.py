@@ -1,0 +1,1 @@
+"""What `gpu-regime analyze` prints."""

@@ -1,0 +1,114 @@
+"""Which GPU or MIG instance a row is about, and who holds it."""
+
+import re
+from collections.abc import Iterable
+
+from gpu_regime.collectors.dcgm.series import owner_of
+from gpu_regime.files.logs.cells import CellError, is_absent
+from gpu_regime.files.logs.columns import Column, ColumnRole, owner_label, plain_name
+from gpu_regime.files.logs.rows import Entity, Owners, quoted
+
+# DCGM numbers a GPU's instances from its id times the most that it can have.
+INSTANCES_PER_GPU = 7
+IDENTITY = frozenset(
+    {
+        ColumnRole.ENTITY,
+        ColumnRole.INDEX,
+        ColumnRole.UUID,
+        ColumnRole.BUS,
+        ColumnRole.INSTANCE,
+        ColumnRole.MIG_PROFILE,
+        ColumnRole.NAME,
+    }
+    | {ColumnRole.HOST, ColumnRole.TARGET, ColumnRole.OWNER}
+)
+
+_INDEX = re.compile(r"(?:gpu|nvidia|cuda)?[ :_#-]?([0-9]{1,6})(?:[.,]0+)?")
+_DCGMI_ENTITY = re.compile(r"([a-z_-]+) *([0-9]{1,6})")
+_OTHER_ENTITIES = frozenset({"gpu-ci", "switch", "vgpu", "link", "cpu", "cpu-core", "core", "cx"})
+# dcgm-exporter's `device` is the minor number, which need not be the index. `server` and `machine`
+# name a host only where nothing else does.
+_SECOND_CHOICES = frozenset(
+    {"device", "minornumber", "name", "nodeid", "hostip", "nodeip", "server", "machine"}
+)
+_PORT = re.compile(r":[0-9]{1,5}$")
+_LONGEST_NAME = 200
+
+
+def identify(cells: Iterable[tuple[Column, str]], host: str = "") -> tuple[Entity, Owners] | None:
+    """From a row's cells or a series' labels. `host` stands in where they name no host or UUID.
+
+    None for what gets no verdict: compute instances, switches and CPUs.
+    """
+    given: dict[ColumnRole, str] = {}
+    owner_labels = {}
+    has_index = False
+    for column, cell in sorted(cells, key=lambda each: _is_second_choice(each[0])):
+        has_index |= column.meaning is ColumnRole.INDEX
+        if is_absent(cell) or not isinstance(column.meaning, ColumnRole):
+            continue
+        text = cell.strip()[:_LONGEST_NAME]
+        if column.meaning is ColumnRole.OWNER:
+            owner_labels[owner_label(column)] = text
+        else:
+            given.setdefault(column.meaning, text)
+    if not (target := given.get(ColumnRole.TARGET, "0")).isdecimal():
+        given.setdefault(ColumnRole.HOST, _PORT.sub("", target))
+    if host and ColumnRole.UUID not in given:
+        given.setdefault(ColumnRole.HOST, host)
+    entity, owner = _entity(given, has_index), owner_of(owner_labels)
+    if entity and not entity.is_named and owner and owner.pod:  # as from `avg by (pod)`
+        entity = entity._replace(label=owner.pod)
+    return None if entity is None else (entity, (owner,) if owner else ())
+
+
+def may_count_rows(column: Column) -> bool:
+    """Spreadsheets and data frames also give these titles to a row's number."""
+    return column.meaning is ColumnRole.INDEX and plain_name(column) in ("id", "idx", "index")
+
+
+def is_index(cell: str) -> bool:
+    return _INDEX.fullmatch(cell.strip().casefold()) is not None
+
+
+def _is_second_choice(column: Column) -> tuple[bool, bool]:
+    return may_count_rows(column), plain_name(column) in _SECOND_CHOICES
+
+
+def _entity(given: dict[ColumnRole, str], has_index: bool) -> Entity | None:
+    entity = Entity(
+        uuid=given.get(ColumnRole.UUID),
+        host=given.get(ColumnRole.HOST),
+        name=given.get(ColumnRole.NAME),
+    )
+    index = given.get(ColumnRole.INDEX)
+    if ColumnRole.ENTITY in given and not _INDEX.fullmatch(given[ColumnRole.ENTITY].casefold()):
+        return _dcgmi_entity(entity, f"{given[ColumnRole.ENTITY]} {index or ''}")
+    index = given.get(ColumnRole.ENTITY, index)
+    if index is None:
+        if has_index and entity.uuid is None and ColumnRole.BUS not in given:
+            raise CellError("the row does not say which GPU it is about")
+        entity = entity._replace(label=given.get(ColumnRole.BUS))
+    elif match := _INDEX.fullmatch(index.casefold()):
+        entity = entity._replace(number=int(match[1]))
+    elif index.upper().startswith(("GPU-", "MIG-")):
+        entity = entity._replace(uuid=entity.uuid or index)
+    else:
+        entity = entity._replace(label=index)
+    if ColumnRole.INSTANCE in given:
+        match = _INDEX.fullmatch(given[ColumnRole.INSTANCE])
+        if match is None:
+            raise CellError(f"{quoted(given[ColumnRole.INSTANCE])} is not a GPU instance id")
+        entity = entity._replace(instance=int(match[1]), profile=given.get(ColumnRole.MIG_PROFILE))
+    return entity
+
+
+def _dcgmi_entity(entity: Entity, text: str) -> Entity | None:
+    match = _DCGMI_ENTITY.fullmatch(text.strip().casefold())
+    if match and match[1] == "gpu":
+        return entity._replace(number=int(match[2]))
+    if match and match[1] == "gpu-i":
+        return Entity(host=entity.host, instance=int(match[2]))  # its parent is the GPU above it
+    if match and match[1] in _OTHER_ENTITIES:
+        return None
+    raise CellError(f"{quoted(text)} is not an entity such as GPU 0 or GPU-I 0")

@@ -1,0 +1,41 @@
+"""Reads a JSON object on each line, such as the system metrics of Weights & Biases, as a table."""
+
+import json
+from collections.abc import Iterator
+
+from gpu_regime.files.logs.rows import Line, LogPass, quoted
+
+_SEPARATORS = str.maketrans('\t\n"', "   ")
+
+
+def as_table(lines: Iterator[Line], reading: LogPass) -> Iterator[Line]:
+    """Tab-separated lines, with a new header whenever an object brings a new key."""
+    blank: dict[str, str] = {}
+    for number, text, host in lines:
+        cells = cells_in(text)
+        if cells is None:
+            if text.strip("[], \t\n"):
+                reading.note("other", f"line {number} is not a sample: {quoted(text)}")
+            continue
+        if blank.keys().isdisjoint(cells) and blank:
+            continue
+        if not cells.keys() <= blank.keys():
+            blank |= dict.fromkeys(cells, "")
+            yield number, "\t".join(blank) + "\n", host
+        yield number, "\t".join((blank | cells).values()) + "\n", host
+
+
+def cells_in(text: str) -> dict[str, str] | None:
+    """The numbers and strings of the object that this line is."""
+    text = text.strip().removesuffix(",")
+    if not text.startswith("{"):
+        return None
+    try:
+        found = json.loads(text, parse_float=str, parse_int=str, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
+    return {
+        key.translate(_SEPARATORS): (value or "").translate(_SEPARATORS)
+        for key, value in found.items()
+        if value is None or isinstance(value, str)
+    }

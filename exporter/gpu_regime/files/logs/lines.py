@@ -1,0 +1,93 @@
+"""Removes what terminals, crashes and job launchers add to a log's lines."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpu_regime.files.logs.rows import Line, LogPass
+from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+# Shorter runs come from text in UTF-16 that was appended to the file.
+_NUL_RUN = "\0" * 4
+
+
+class Prefix(NamedTuple):
+    """What another program put before each line. The pattern's group tells the lines apart."""
+
+    pattern: re.Pattern[str]
+    host: str | None  # the format of the host's name, or None where the group is a time
+
+
+_PREFIXES = (
+    Prefix(re.compile(r" *(\d{1,6}): "), "task-{}"),  # srun --label
+    Prefix(re.compile(r"\[\d+,(\d+)\]<std(?:out|err)>: ?"), "task-{}"),  # mpirun --tag-output
+    Prefix(re.compile(r"\[(\d{1,6})\]:? "), "task-{}"),  # mpiexec -prepend-rank
+    Prefix(re.compile(r"\([\w.]{1,80} (pid=\d+(?:, ip=[\d.]+)?)\) "), "{}"),  # Ray
+    Prefix(re.compile(r"(\d{1,3}(?:\.\d{1,3}){3}): "), "{}"),  # pdsh, with addresses
+    Prefix(re.compile(r"\[([A-Za-z][\w./-]{0,200})\]:? ?"), "{}"),  # kubectl logs --prefix
+    Prefix(re.compile(r"([A-Za-z][\w.-]{0,200}): "), "{}"),  # pdsh, clush
+    Prefix(re.compile(r"([A-Za-z][\w.-]{0,200}-\d+) +\| "), "{}"),  # docker compose
+    # ts, kubectl logs --timestamps, and the logs of CI jobs.
+    Prefix(
+        re.compile(
+            r"\[?((?:\d{4}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{2} +\d\d? )?"
+            r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+            r"(?:Z|[-+]\d\d:?\d\d)?)\]? "
+        ),
+        None,
+    ),
+)
+
+
+def cleaned(texts: Iterable[str], reading: LogPass) -> Iterator[Line]:
+    """A line over the limit comes in pieces, which only JSON may do."""
+    number = 0
+    in_json = False
+    for text in texts:
+        number += not in_json
+        if in_json or len(text) >= LONGEST_LINE_CHARACTERS or "\0" in text:
+            is_cut = len(text) >= LONGEST_LINE_CHARACTERS and not text.endswith("\n")
+            # A crash, or logrotate's copytruncate, leaves a run of NUL bytes of any length.
+            if "\0" in text:
+                reading.note_once("the file holds NUL bytes, which were left out")
+                text = _without_nul(text)  # noqa: PLW2901
+            if is_cut and text and not in_json and text.lstrip()[:1] not in ("{", "["):
+                raise reading.error(
+                    number, f"over the limit of {LONGEST_LINE_CHARACTERS:,} characters a line"
+                )
+            in_json = is_cut
+        # Files that were joined end to end each bring their own byte-order mark.
+        if "\x1b" in text or "\ufeff" in text:
+            yield number, _COLOUR.sub("", text).removeprefix("\ufeff"), ""
+        elif text:
+            yield number, text, ""
+
+
+def _without_nul(text: str) -> str:
+    """Text before a run of them is a row that a crash cut short, and no part of the row after."""
+    after = text.rpartition(_NUL_RUN)[2].replace("\0", "")
+    return after if after.strip() else text.replace("\0", "")
+
+
+def prefix_of(text: str) -> tuple[Prefix, str] | None:
+    """The prefix that this line may have, and the line without it."""
+    for prefix in _PREFIXES:
+        if found := prefix.pattern.match(text):
+            rest = text[found.end() :]
+            # Both dmon tools begin a header with "#", and a time before it is read as a column.
+            return None if prefix.host is None and rest.lstrip()[:1] == "#" else (prefix, rest)
+    return None
+
+
+def without_prefix(lines: Iterable[Line], prefix: Prefix) -> Iterator[Line]:
+    """A time becomes a line of its own, as if `date` had written it."""
+    for number, text, _ in lines:
+        found = prefix.pattern.match(text)
+        if found is None:
+            yield number, text, ""
+        elif prefix.host is None:
+            yield number, f"{found[1]}\n", ""
+            yield number, text[found.end() :], ""
+        else:
+            yield number, text[found.end() :], prefix.host.format(found[1])

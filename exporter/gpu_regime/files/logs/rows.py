@@ -1,0 +1,97 @@
+"""What every form of log becomes: rows of figures, each of one GPU at one time."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from gpu_regime.collectors.dcgm.series import DcgmOwner
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.signals import SIGNAL_NAMED, SIGNALS, Group
+
+# A log of a whole cluster should be split by node first.
+MOST_GPUS = 1024
+# As in a DGX-2. Used only to make sense of logs that do not plainly name their GPUs.
+MOST_GPUS_A_NODE = 16
+# Units, the sampling interval and the order of rows are settled on this many rows.
+LOOKAHEAD_ROWS = 2000
+
+GOOD_COMMAND = (
+    "nvidia-smi --query-gpu=timestamp,index,name,utilization.gpu,utilization.memory,power.draw,"
+    "power.limit --format=csv -l 1"
+)
+TOO_MANY_GPUS = f"over the limit of {MOST_GPUS} GPUs; split the log"
+NO_TIME = "this row has no time, though those before it have"
+
+_LONGEST_QUOTE = 60
+
+THROTTLE = SIGNAL_NAMED["throttle_mask"]
+GPU_BUSY = SIGNAL_NAMED["gpu_busy_ratio"]
+MEMORY_BUSY = SIGNAL_NAMED["memory_busy_ratio"]
+COUNTERS = frozenset(signal for signal in SIGNALS if signal.group is Group.COUNTERS)
+# A log needs one of these to be judged.
+SHARES = COUNTERS | {GPU_BUSY, MEMORY_BUSY}
+
+
+class Entity(NamedTuple):
+    """A GPU or a MIG instance, as far as the log names it."""
+
+    number: int | None = None  # its index
+    uuid: str | None = None
+    host: str | None = None
+    label: str | None = None  # any other identity, such as a PCI address
+    name: str | None = None
+    instance: int | None = None
+    from_gpm: bool = False  # its counters come from NVML's GPM, and not from DCGM
+    profile: str | None = None  # of a MIG instance, as in 3g.40gb
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the log tells it from the other GPUs of its host."""
+        return self.number is not None or bool(self.uuid or self.label)
+
+
+# Its number, its text, and the task or host that a launcher such as `srun -l` put before it.
+Line: TypeAlias = tuple[int, str, str]
+Owners: TypeAlias = tuple[DcgmOwner, ...]
+Figure = TypeVar("Figure")
+# The line, the time in seconds if the log has one, the GPU, its figures, and who holds it.
+RowOf: TypeAlias = tuple[int, float | None, Entity, Mapping[str, Figure], Owners]
+# Figures in our units, by the signal's name.
+Row: TypeAlias = RowOf[float | None]
+# Figures as they were written, by their title. It may hold only one of the GPU's figures.
+TextRow: TypeAlias = RowOf[str]
+
+
+class LogPass:
+    """One pass over one log: where its errors point, and what the reader should be told."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._notes: dict[str, tuple[str, int]] = {}
+
+    def of_part(self, name: str) -> "LogPass":
+        """For one of a log's several files, whose notes are the log's."""
+        part = LogPass(name)
+        part._notes = self._notes
+        return part
+
+    def error(self, line: int | None, cause: str) -> InputError:
+        return InputError(f"{self.name}: line {line}: {cause}" if line else f"{self.name}: {cause}")
+
+    def note(self, kind: str, text: str) -> None:
+        """Only the first note of a kind is kept; the others are counted."""
+        first, count = self._notes.get(kind, (text, 0))
+        self._notes[kind] = (first, count + 1)
+
+    def note_once(self, text: str) -> None:
+        self._notes[text] = (text, 1)
+
+    def notes(self) -> list[str]:
+        return [
+            text if count == 1 else f"{text} (and {count - 1:,} more like it)"
+            for text, count in self._notes.values()
+        ]
+
+
+def quoted(text: str) -> str:
+    text = "".join(each if each.isprintable() else " " for each in text.strip()[:200])
+    return f'"{text[:_LONGEST_QUOTE]}..."' if len(text) > _LONGEST_QUOTE else f'"{text}"'

@@ -1,0 +1,70 @@
+"""Plays a GPU log or a recording at its own pace, over and over."""
+
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import structlog
+from msgspec import structs
+
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.settings import LONGEST_INTERVAL_SECONDS, Settings
+from gpu_regime.core.snapshot import Observation
+from gpu_regime.files.played import play
+from gpu_regime.server.config.reload import Reloader
+from gpu_regime.server.protocols import GpuSource
+from gpu_regime.system.clock import Clock
+
+log = structlog.get_logger()
+
+
+class Replay(GpuSource):
+    def __init__(self, path: str, reloader: Reloader, clock: Clock) -> None:
+        if path == "-" or Path(path).is_fifo() or Path(path).is_char_device():
+            raise InputError("--replay plays its log over and over, so it needs a file, not a pipe")
+        self._path = path
+        self._reloader = reloader
+        self._clock = clock
+        # So that a file that is no log is refused before anything listens.
+        next(self._play_once())
+
+    async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+        log.info("replaying a file: no GPU is being read", file=self._path)
+        at = due = self._clock.monotonic()
+        while True:
+            before = None
+            for observation, settings in self._play_once():
+                step = settings.interval if before is None else observation.at - before
+                before = observation.at
+                at += step
+                # Nobody wants to sit through the night that a log skips.
+                now = self._clock.monotonic()
+                due = max(due + min(step, LONGEST_INTERVAL_SECONDS), now)
+                await self._clock.sleep(due - now)
+                yield _moved(observation, at, self._clock.wall()), settings
+            log.debug("the replay starts over")
+
+    def _play_once(self) -> Iterator[tuple[Observation, Settings]]:
+        played = play(self._path, lambda: self._reloader.configuration.settings).ticks
+        head = next(played, None)
+        if head is None:
+            raise InputError(f"{self._path}: holds no samples")
+        yield head
+        yield from played
+
+
+def _moved(observation: Observation, at: float, wall_time: float) -> Observation:
+    shift = at - observation.at
+    return structs.replace(
+        observation,
+        at=at,
+        wall_time=wall_time,
+        engine_samples=tuple(
+            structs.replace(each, at=each.at + shift) for each in observation.engine_samples
+        ),
+        dcgm=tuple(
+            each
+            if each.changed_at is None
+            else structs.replace(each, changed_at=each.changed_at + shift)
+            for each in observation.dcgm
+        ),
+    )

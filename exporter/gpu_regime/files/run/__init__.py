@@ -1,0 +1,1 @@
+"""`gpu-regime run`: judges the GPUs of one command."""

@@ -1,0 +1,1 @@
+"""What needs a workload's past: the fleet service, `report` and `compare`."""

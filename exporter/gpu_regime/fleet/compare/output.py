@@ -1,0 +1,115 @@
+"""What `gpu-regime compare` prints: Markdown that also reads well in a terminal, or JSON."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpu_regime.fleet.compare.records import Comparison, SideFigures
+from gpu_regime.fleet.compare.wording import length, percent, quoted
+from gpu_regime.terminal.layout import duration, figure, scaled
+from gpu_regime.terminal.printable import printable
+
+JSON_VERSION = 1
+
+_ABSENT = "-"
+# A regime with less of the time than this is not named.
+_LEAST_REGIME_SHARE = 0.05
+# Each row's title, its field of SideFigures, and how that is printed.
+_ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("time per token", "token_seconds", duration),
+    ("time per step", "step_seconds", duration),
+    ("tokens a step", "tokens_per_step", figure),
+    ("batch", "batch", figure),
+    ("context, tokens", "context_tokens", figure),
+    ("decode dram%", "dram_ratio", percent),
+    ("energy per token", "joules_per_token", lambda joules: scaled(joules, {"J": 1, "mJ": 1e-3})),
+    ("tokens a GPU-second", "tokens_per_gpu_second", figure),
+)
+
+
+def markdown(result: Comparison) -> str:
+    before, after = result.before, result.after
+    lines = [
+        f"### {result.outcome.capitalize()}: {quoted(after.name)} against {quoted(before.name)}",
+        "",
+        result.reason,
+        "",
+        *_table([("all loads", "before", "after", "change"), *_rows(before, after)]),
+    ]
+    if result.notes:
+        lines += ["", *(f"- {note}" for note in result.notes)]
+    return "\n".join(map(printable, lines))
+
+
+def _rows(before: SideFigures, after: SideFigures) -> Iterator[tuple[str, str, str, str]]:
+    for title, field, show in _ROWS:
+        old, new = getattr(before, field), getattr(after, field)
+        if (old, new) != (None, None):
+            yield _row(title, old, new, show)
+    old_times, new_times = before.token_seconds_by_batch, after.token_seconds_by_batch
+    if len(shared := [label for label in old_times if label in new_times]) > 1:
+        for label in shared:
+            yield _row(
+                f"time per token, batch {label}", old_times[label], new_times[label], duration
+            )
+    if before.throttled_ratio or after.throttled_ratio:
+        yield "throttled", percent(before.throttled_ratio), percent(after.throttled_ratio), ""
+    yield "regime", _regimes(before), _regimes(after), ""
+    yield "decode measured", length(before.decode_seconds), length(after.decode_seconds), ""
+
+
+def _row(
+    title: str, old: float | None, new: float | None, show: Callable[[float], str]
+) -> tuple[str, str, str, str]:
+    first, second = (_ABSENT if each is None else show(each) for each in (old, new))
+    return title, first, second, f"{round((new / old - 1) * 100):+}%" if old and new else ""
+
+
+def _regimes(side: SideFigures) -> str:
+    whole = sum(side.seconds.values())
+    longest_first = sorted(side.seconds.items(), key=lambda each: -each[1])
+    named = [(name, s) for name, s in longest_first if s > _LEAST_REGIME_SHARE * whole]
+    return ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in named) or _ABSENT
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [[title.ljust(first), *map(str.rjust, cells, others)] for title, *cells in rows]
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    return [f"| {' | '.join(cells)} |" for cells in lines]
+
+
+def document(result: Comparison, tolerance: float) -> dict[str, Any]:
+    return {
+        "version": JSON_VERSION,
+        "verdict": result.outcome,
+        "token_time_ratio": _rounded(result.ratio),
+        "token_time_ratio_range": result.ratio_range and [*map(_rounded, result.ratio_range)],
+        "like_load": result.like_load,
+        "tolerance": float(tolerance),
+        "reason": result.reason,
+        "causes": result.causes,
+        "before": _side_document(result.before),
+        "after": _side_document(result.after),
+        "notes": result.notes,
+    }
+
+
+def _side_document(side: SideFigures) -> dict[str, Any]:
+    figures = {field: _rounded(getattr(side, field)) for _, field, _ in _ROWS}
+    figures["decode_dram_active_ratio"] = figures.pop("dram_ratio")
+    return {
+        "name": side.name,
+        "workloads": [owner._asdict() for owner in side.owners],
+        "regime": side.regime,
+        "seconds": {regime: _rounded(each) for regime, each in side.seconds.items()},
+        "decode_seconds": _rounded(side.decode_seconds),
+        **figures,
+        "throttled_ratio": _rounded(side.throttled_ratio),
+        "token_seconds_by_batch": {
+            label: _rounded(each) for label, each in side.token_seconds_by_batch.items()
+        },
+    }
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")

@@ -1,0 +1,1 @@
+"""Each workload's step-time curve, and the questions that it answers. No I/O and no clock."""

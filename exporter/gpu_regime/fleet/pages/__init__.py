@@ -1,0 +1,1 @@
+"""The fleet and workload views, which `report --html` writes and `fleet` serves."""

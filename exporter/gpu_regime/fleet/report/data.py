@@ -1,0 +1,78 @@
+"""The report for programs and spreadsheets."""
+
+import csv
+import io
+import json
+from typing import Any
+
+import msgspec
+
+from gpu_regime.core.regime.records import LatencyCause, Regime
+from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
+from gpu_regime.terminal.printable import printable
+
+_DECIMALS = 6
+_LEADING_COLUMNS = ("cluster", "namespace", "workload", "gpu_hours", "reclaimable_gpu_hours")
+_TRAILING_COLUMNS = (
+    *("gap_gpu_hours", "regime", "cause", "confidence", "cost", "reclaimable_cost"),
+    *("decode_dram_active_ratio", "token_seconds", "tokens_per_gpu_hour", "energy_kwh"),
+    *("sampling_error_ratio", "gpu_models", "models", "first_step"),
+)
+# The last four are the full-width forms, which spreadsheets in East Asian locales also act on.
+_FORMULA_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"
+
+
+def as_json(report: FleetReport) -> str:
+    return json.dumps(_rounded(msgspec.to_builtins(report)), indent=2)
+
+
+def as_csv(report: FleetReport) -> str:
+    """A row for each workload, and a last one for the unallocated hours."""
+    columns = [
+        *_LEADING_COLUMNS,
+        *(f"{regime}_hours" for regime in Regime),
+        *(f"latency_{cause}_hours" for cause in LatencyCause),
+        *_TRAILING_COLUMNS,
+        "partial",
+    ]
+    unallocated = {
+        "workload": "(unallocated)",
+        "gpu_hours": report.unallocated_gpu_hours,
+        "cost": report.unallocated_cost,
+    }
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    for row in (*map(_columns, report.workloads), unallocated):
+        cells = {name: _cell(value) for name, value in row.items()}
+        writer.writerow(cells | {"partial": str(report.partial).lower()})
+    return text.getvalue()
+
+
+def _columns(row: WorkloadRow) -> dict[str, Any]:
+    return {
+        **{name: getattr(row, name) for name in (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)},
+        **{f"{regime}_hours": row.hours.get(regime, 0.0) for regime in Regime},
+        **{f"latency_{each}_hours": row.latency_hours.get(each, 0.0) for each in LatencyCause},
+    }
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.{_DECIMALS}f}".rstrip("0").removesuffix(".")
+    text = printable(", ".join(value) if isinstance(value, tuple) else str(value))
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one.
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(tuple(_FORMULA_SIGNS)) else part
+        for part in text.split(";")
+    )
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(each) for each in value]
+    return round(value, _DECIMALS) if isinstance(value, float) else value

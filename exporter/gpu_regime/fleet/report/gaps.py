@@ -1,0 +1,106 @@
+"""What the profiles cannot show, and how to get it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from gpu_regime.core.profile import totals as read
+from gpu_regime.core.profile.records import Label, LabelSums, Sums
+from gpu_regime.core.regime.records import LatencyCause, Regime, Source
+from gpu_regime.fleet.report.prices import Prices
+from gpu_regime.fleet.report.records import DataGap
+from gpu_regime.fleet.report.unowned import NO_OWNER
+from gpu_regime.fleet.report.workload import WorkloadHistory, has_figures
+
+# Of the working time. A smaller gap changes no decision.
+_WORTH_TELLING_SHARE = 0.05
+_NAMES_SHOWN = 3
+
+
+def data_gaps(workloads: Sequence[WorkloadHistory], fleet: Sums) -> Iterator[DataGap]:
+    def share(counts: Callable[[Label, LabelSums], bool]) -> float:
+        work = {k: v for k, v in fleet.labels.items() if k.regime is not Regime.IDLE}
+        whole = sum(each.seconds for each in work.values())
+        part = sum(each.seconds for label, each in work.items() if counts(label, each))
+        return part / whole if part > _WORTH_TELLING_SHARE * whole else 0.0
+
+    if estimated := share(
+        lambda label, each: label.source in (Source.NVML, None) or _lacks(each, "dram_ratio")
+    ):
+        yield DataGap(
+            "no_dram",
+            f"{estimated:.0%} of working hours have no usable DRAM counter, so their labels are "
+            "estimates or unknown.",
+            "Collect DCGM_FI_PROF_DRAM_ACTIVE, _PIPE_TENSOR_ACTIVE and _SM_ACTIVE.",
+        )
+    if blind := share(
+        lambda label, each: label.source is Source.DCGM and _lacks(each, "sm_active_ratio")
+    ):
+        yield DataGap(
+            "no_sm_active",
+            f"{blind:.0%} of working hours have no SM activity, so a latency label is never sure.",
+            "Add DCGM_FI_PROF_SM_ACTIVE and _PIPE_FP32_ACTIVE to dcgm-exporter's counters.",
+        )
+    unowned = [each for each in workloads if each.key.namespace == NO_OWNER]
+    if len(unowned) == len(workloads) or _is_much(unowned, workloads):
+        yield DataGap(
+            "no_owner",
+            "Where GPUs have no owner label, work is listed by node or file, and all idle time "
+            "counts as unallocated.",
+            "Give dcgm-exporter --kubernetes or --hpc-job-mapping-dir.",
+        )
+    if unscraped := [each for each in workloads if _may_serve_unseen(each)]:
+        names = _listed([each.key.workload for each in unscraped])
+        yield DataGap(
+            "no_engine",
+            f"No engine's series were found for {names}, "
+            "so there is no decode dram%, and light traffic can look like gaps.",
+            "If they serve a model, scrape the engine's /metrics with namespace and pod labels.",
+        )
+    if unjudged := [each.key.workload for each in workloads if _is_mostly_unjudged(each)]:
+        yield DataGap(
+            "decode_not_judged",
+            f"Most decode of {_listed(unjudged)} has no dram%: at this scrape interval it cannot "
+            "be told from prefill or from pauses.",
+            "gpu-regime serve reads the engine and the GPU together, every second.",
+        )
+    if fleet.device.joules is None:
+        yield DataGap(
+            "no_power", "There is no power, so no energy.", "Collect DCGM_FI_DEV_POWER_USAGE."
+        )
+
+
+def unpriced(gpu_models: set[str | None], prices: Prices) -> Iterator[DataGap]:
+    names = sorted(
+        each or "GPUs of no known model" for each in gpu_models if prices.per_hour(each) is None
+    )
+    if prices and names:
+        yield DataGap(
+            "no_price",
+            f"No --price matches {_listed(names)}, so the costs that include them are left out.",
+            "Add one for each, or a price with no name for all other models.",
+        )
+
+
+def _is_much(some: Sequence[WorkloadHistory], workloads: Sequence[WorkloadHistory]) -> bool:
+    whole = sum(each.gpu_seconds for each in workloads)
+    return sum(each.gpu_seconds for each in some) > _WORTH_TELLING_SHARE * whole
+
+
+def _lacks(sums: LabelSums, figure: str) -> bool:
+    return has_figures(sums) and sums.known.get(figure, 0.0) < sums.seconds / 2
+
+
+def _may_serve_unseen(work: WorkloadHistory) -> bool:
+    looks_like_decode = (
+        work.verdict.regime is Regime.MEMORY or work.verdict.cause is LatencyCause.GAPS
+    )
+    return looks_like_decode and not work.engine and work.key.namespace != NO_OWNER
+
+
+def _is_mostly_unjudged(work: WorkloadHistory) -> bool:
+    return read.decode_totals(work.sums).seconds < read.token_totals(work.sums).seconds / 2
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

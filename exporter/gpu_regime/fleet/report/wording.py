@@ -1,0 +1,81 @@
+"""The figures and sentences that the terminal and the HTML file share."""
+
+import math
+from datetime import UTC, datetime
+
+from gpu_regime.core.regime.records import Confidence, LatencyCause
+from gpu_regime.fleet.report.records import EARLIEST_DATE, FleetReport, WorkloadRow
+
+ABSENT = "-"
+RECLAIMABLE = (
+    "Reclaimable hours are those held and idle, plus the time with no kernel running in hours that "
+    "have gaps or recurring waits. Other latency-bound time does work, and is not counted."
+)
+_SPANS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+_COUNTS = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}
+
+
+def amount(value: float | None) -> str:
+    """Hours, money or energy: whole numbers when large, and two significant digits when small."""
+    if value is None:
+        return ABSENT
+    if value <= 0 or value >= 9.95:
+        return f"{value:,.0f}"
+    return f"{value:.{min(1 - math.floor(math.log10(value)), 5)}f}"
+
+
+def count(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    unit = next((unit for unit, size in _COUNTS.items() if value >= size), "")
+    return amount(value / _COUNTS[unit]) + unit
+
+
+def percent(ratio: float | None) -> str:
+    return ABSENT if ratio is None else f"{ratio:.0%}"
+
+
+def milliseconds(seconds: float | None) -> str:
+    return ABSENT if seconds is None else f"{seconds * 1000:,.1f}"
+
+
+def span(seconds: float) -> str:
+    unit = next((unit for unit, size in _SPANS.items() if seconds >= 1.99 * size), "s")
+    return f"{round(seconds / _SPANS[unit], 1):g} {unit}"
+
+
+def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
+    return datetime.fromtimestamp(at, UTC).strftime(pattern) if at >= EARLIEST_DATE else span(at)
+
+
+def time_range(report: FleetReport) -> str:
+    length = span(report.end - report.start)
+    if report.start < EARLIEST_DATE:
+        return length
+    return f"{moment(report.start)} to {moment(report.end)} UTC ({length})"
+
+
+def cause_name(cause: LatencyCause) -> str:
+    return "few SMs" if cause is LatencyCause.FEW_SMS else str(cause)
+
+
+def label(row: WorkloadRow) -> str:
+    """A question mark stands for low confidence."""
+    cause = f": {cause_name(row.cause)}" if row.cause else ""
+    return f"{row.regime}{cause}{'?' * (row.confidence is Confidence.LOW)}"
+
+
+def share(hours: float, report: FleetReport) -> str:
+    return percent(hours / report.gpu_hours if report.gpu_hours else None)
+
+
+def sampling(report: FleetReport) -> str | None:
+    errors = [row.sampling_error_ratio for row in report.workloads if row.sampling_error_ratio]
+    if report.step_seconds is None or not errors:
+        return None
+    least, most = (f"{100 * each:.0f}" for each in (max(min(errors), 0.01), max(*errors, 0.01)))
+    brief = "" if most == least else f", or {most} for the briefest workload"
+    return (
+        f"One point was read every {span(report.step_seconds)}, so a regime's share may be off by "
+        f"{least} points{brief}."
+    )

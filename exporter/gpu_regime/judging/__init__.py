@@ -1,1 +1,0 @@
-"""The judgements. Nothing here does I/O or reads a clock."""

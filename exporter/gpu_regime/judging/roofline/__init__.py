@@ -1,1 +1,0 @@
-"""The arithmetic method: what a step must move and compute, against what a GPU can."""

@@ -1,0 +1,121 @@
+"""One kernel's regime, and what else its figures show."""
+
+from msgspec import Struct
+
+from gpu_regime.core.advice.by_regime import ADVICE, Advice, advice_for
+from gpu_regime.core.regime.records import LatencyCause, Regime
+from gpu_regime.core.regime.rule import LOW_RATIO, ROOF_RATIO, classify
+from gpu_regime.kernels.records import KernelFigures
+
+# A launch costs a few microseconds, as does filling and draining the GPU.
+SHORT_KERNEL_SECONDS = 10e-6
+# The line over which Nsight Compute itself takes a unit to be the limit.
+BUSY_UNIT_RATIO = 0.60
+# A DRAM-bound kernel keeps the caches about as busy as DRAM, since its bytes pass through them.
+CACHE_OVER_DRAM_RATIO = 0.20
+# Figures that come from one counter differ only by rounding and between replay passes.
+SAME_FIGURE_RATIO = 0.005
+# The smallest MIG slice has 14 SMs, so a smaller grid fills no GPU at all.
+FEWEST_SMS = 14
+LOW_OCCUPANCY_RATIO = 0.50
+
+_STALLS = {
+    "long_scoreboard": "loads from global memory",
+    "short_scoreboard": "shared memory or special functions",
+    "barrier": "other warps at a barrier",
+    "membar": "a memory fence",
+    "lg_throttle": "room in the queue of global loads and stores",
+    "mio_throttle": "room in the queue of shared-memory and special instructions",
+    "math_pipe_throttle": "a busy arithmetic pipe",
+    "wait": "the result of the instruction before",
+    "imc_miss": "constants that missed their cache",
+    "no_instruction": "their next instruction",
+}
+
+
+class KernelVerdict(Struct, frozen=True):
+    regime: Regime
+    below_roof: bool = False
+    cause: LatencyCause | None = None
+    short: bool = False
+    cache_bound: bool = False
+    findings: tuple[str, ...] = ()  # a sentence each
+    advice: Advice | None = None
+
+
+def regime_of(figures: KernelFigures) -> Regime:
+    if figures.sm_ratio is None or figures.dram_ratio is None:
+        return Regime.UNKNOWN
+    return classify(figures.sm_ratio, figures.dram_ratio)
+
+
+def judge(figures: KernelFigures, seconds: float | None, stall: str | None) -> KernelVerdict:
+    """The label is the rule's alone. The other figures change only the findings and advice."""
+    sm, dram = figures.sm_ratio, figures.dram_ratio
+    short = seconds is not None and seconds < SHORT_KERNEL_SECONDS
+    if sm is None or dram is None:
+        return KernelVerdict(Regime.UNKNOWN, short=short)
+    regime = classify(sm, dram)
+    below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(sm, dram) <= ROOF_RATIO
+    load_store = (
+        regime in (Regime.COMPUTE, Regime.BALANCED)
+        and (figures.load_store_ratio or 0) >= sm - SAME_FIGURE_RATIO
+    )
+    cache = _busy_cache(figures, sm, dram)
+    cache_bound = cache is not None or (load_store and sm > max(BUSY_UNIT_RATIO, dram))
+    findings = [cache] if cache else []
+    if load_store:
+        findings.append("Its SM figure comes from load and store instructions, not arithmetic.")
+    cause = None
+    if regime is Regime.LATENCY:
+        cause, reasons = (LatencyCause.STALLS, []) if cache_bound else _latency(figures, stall)
+        findings += reasons
+    if cache_bound:
+        advice: Advice | None = ADVICE["cache"]
+    elif short and (below_roof or regime is Regime.LATENCY):
+        advice = ADVICE["short"]
+    else:
+        advice = advice_for(
+            Regime.MEMORY if load_store else regime, below_roof=below_roof, cause=cause
+        )
+    return KernelVerdict(regime, below_roof, cause, short, cache_bound, tuple(findings), advice)
+
+
+def _busy_cache(figures: KernelFigures, sm: float, dram: float) -> str | None:
+    """A finding, if on-chip memory is the busiest thing that the kernel uses."""
+    l1, l2 = figures.l1_ratio or 0, figures.l2_ratio or 0
+    # L1's own figure is over active cycles only, so the figure for all of memory comes first.
+    busiest = max(l1, l2) if figures.memory_ratio is None else figures.memory_ratio
+    if busiest < max(BUSY_UNIT_RATIO, dram + CACHE_OVER_DRAM_RATIO, sm - SAME_FIGURE_RATIO):
+        return None
+    unit = "L2" if l2 > l1 else "L1 or shared memory" if l1 else "On-chip memory"
+    return f"{unit} is at {busiest:.0%} of its peak while DRAM is at {dram:.0%}."
+
+
+def _latency(figures: KernelFigures, stall: str | None) -> tuple[LatencyCause | None, list[str]]:
+    if too_few := _too_few_blocks(figures):
+        return LatencyCause.FEW_SMS, [too_few]
+    findings = []
+    occupancy, most = figures.occupancy_ratio, figures.theoretical_occupancy_ratio
+    if occupancy is not None and occupancy < LOW_OCCUPANCY_RATIO:
+        capped = most and most < LOW_OCCUPANCY_RATIO
+        limit = f": registers, shared memory or block size cap it at {most:.0%}" if capped else ""
+        findings.append(f"Occupancy is {occupancy:.0%}{limit}.")
+    if stall in _STALLS:
+        findings.append(f"Warps most often wait for {_STALLS[stall]} ({stall}).")
+    elif stall:
+        findings.append(f"The commonest stall is: {stall}.")
+    return (LatencyCause.STALLS if findings else None), findings
+
+
+def _too_few_blocks(figures: KernelFigures) -> str | None:
+    blocks, sm_count = figures.blocks, figures.sm_count
+    if blocks and blocks < (sm_count or FEWEST_SMS):
+        grid = f"Its grid has {blocks:,.0f} block{'' if round(blocks) == 1 else 's'}"
+        return f"{grid} for {sm_count:,.0f} SMs." if sm_count else f"{grid}."
+    # Some exports have 0 waves for every kernel whose occupancy ncu could not work out.
+    if figures.waves and figures.waves < 1:
+        return f"Its grid fills {figures.waves:.0%} of what the GPU can run at once."
+    if figures.sm_active_ratio is not None and figures.sm_active_ratio < LOW_RATIO:
+        return f"SMs have work for {figures.sm_active_ratio:.0%} of its time."
+    return None

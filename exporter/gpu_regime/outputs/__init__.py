@@ -1,1 +1,0 @@
-"""What people and Prometheus read: metrics, the API and pages."""

@@ -1,0 +1,1 @@
+"""`gpu-regime roofline`: counts a model from its config, and predicts its steps."""

@@ -1,0 +1,277 @@
+"""The values of model_type that can be counted, and what each takes for granted.
+
+Defaults are those of transformers' configuration classes. A saved config may leave out any field
+that has its default, and nested ones often do.
+"""
+
+import difflib
+from typing import Any
+
+from msgspec import Struct, structs
+
+from gpu_regime.roofline.counting import own_layouts
+from gpu_regime.roofline.counting.attention import block_sparse, compressed, grouped, latent
+from gpu_regime.roofline.counting.blocks import BlockReader
+from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, Fields, shown
+from gpu_regime.roofline.counting.layouts import Layout, standard
+from gpu_regime.roofline.counting.recurrent import gated_delta_net, kimi_delta, mamba, mamba2
+
+
+class Family(Struct, frozen=True):
+    defaults: dict[str, Any] = {}
+    layout: Layout = standard
+    attention: BlockReader = grouped
+    recurrent: BlockReader | None = None
+    mlp_matrices: int = 3  # gate, up and down; older models have no gate
+    experts: bool = False
+    learned_positions: bool = False
+
+
+def _windows(tokens: int, full_every: int) -> dict[str, int]:
+    return {"sliding_window": tokens, "sliding_window_pattern": full_every}
+
+
+_TIED = {"tie_word_embeddings": True}
+_MULTI_QUERY = {**_TIED, "multi_query": True}
+_GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000}
+_QWEN = {"use_sliding_window": False}
+_QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True}
+_LATENT = Family(attention=latent, experts=True)
+
+FAMILIES = {
+    "afmoe": Family(
+        {"head_dim": 128, "attn_output_gate": True, "sliding_window_pattern": 4}, experts=True
+    ),
+    "apertus": Family(mlp_matrices=2),
+    "arcee": Family(mlp_matrices=2),
+    "axk1": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
+    "baichuan": Family(),
+    "bamba": Family({}, own_layouts.bamba, recurrent=mamba2),
+    "bloom": Family(_TIED, own_layouts.multi_query, mlp_matrices=2),
+    "codegen": Family(mlp_matrices=2),
+    "cohere": Family(_TIED),
+    "cohere2": Family({**_TIED, **_windows(4096, 4)}),
+    "cwm": Family({"head_dim": 128, "num_key_value_heads": 8, **_windows(8192, 4)}),
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT,
+    "deepseek_v4": Family({}, own_layouts.deepseek_v4, compressed, experts=True),
+    "dots1": Family({"max_window_layers": 62}, experts=True),
+    "ernie4_5": Family({**_TIED, "head_dim": 128}),
+    "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
+    "exaone": Family(),
+    "exaone4": Family({"sliding_window_pattern": 4}),
+    "exaone_moe": Family({"sliding_window_pattern": 4, "first_k_dense_replace": 1}, experts=True),
+    "falcon": Family(_MULTI_QUERY, own_layouts.multi_query, mlp_matrices=2),
+    "falcon_h1": Family({}, own_layouts.side_by_side, recurrent=mamba2),
+    "flex_olmo": Family(experts=True),
+    "gemma": Family(_GEMMA),
+    "gemma2": Family({**_GEMMA, **_windows(4096, 2)}),
+    "gemma3_text": Family(
+        {
+            **_GEMMA,
+            "vocab_size": 262_208,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            **_windows(4096, 6),
+        }
+    ),
+    "gemma4_text": Family(
+        {
+            **_GEMMA,
+            "vocab_size": 262_144,
+            "global_head_dim": 512,
+            **_windows(512, 6),
+            "hidden_size_per_layer_input": 256,
+            "vocab_size_per_layer_input": 262_144,
+        },
+        own_layouts.gemma4,
+        experts=True,
+    ),
+    "glm": Family({"head_dim": 128}),
+    "glm4": Family({"head_dim": 128}),
+    "glm4_moe": Family(experts=True),
+    "glm4_moe_lite": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
+    "glm_moe_dsa": Family(
+        {"first_k_dense_replace": 3}, own_layouts.glm_sparse, latent, experts=True
+    ),
+    "gpt2": Family(_TIED, mlp_matrices=2, learned_positions=True),
+    "gpt_bigcode": Family(
+        _MULTI_QUERY, own_layouts.multi_query, mlp_matrices=2, learned_positions=True
+    ),
+    "gpt_neox": Family(mlp_matrices=2),
+    "gpt_oss": Family({"head_dim": 64, **_windows(128, 2)}, experts=True),
+    "gptj": Family(mlp_matrices=2),
+    "granite": Family(),
+    "granite_swa": Family({**_TIED, "num_key_value_heads": 4, **_windows(128, 4)}),
+    "granitemoe": Family(experts=True),
+    "granitemoe_swa": Family(_windows(128, 4), experts=True),
+    "granitemoehybrid": Family({}, own_layouts.granite_hybrid, recurrent=mamba2, experts=True),
+    "granitemoeshared": Family(experts=True),
+    "helium": Family({"head_dim": 128}),
+    "hunyuan_v1_dense": Family(),
+    "hy_v3": Family({"head_dim": 128, "first_k_dense_replace": 1}, experts=True),
+    "hyperclovax": Family(),
+    "internlm2": Family(),
+    "internlm3": Family(),
+    "iquestcoder": Family({"head_dim": 128, "num_key_value_heads": 8}),
+    "jais2": Family(mlp_matrices=2),
+    "jamba": Family({}, own_layouts.jamba, recurrent=mamba, experts=True),
+    "kimi_k2": _LATENT,
+    "kimi_linear": Family(
+        {"first_k_dense_replace": 1, "mamba_ssm_dtype": "float32"},
+        own_layouts.kimi_linear,
+        latent,
+        kimi_delta,
+        experts=True,
+    ),
+    "llama": Family(),
+    "llama4_text": Family(
+        {"head_dim": 128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
+    ),
+    "mamba": Family(_TIED, own_layouts.recurrent_only, recurrent=mamba),
+    "mamba2": Family({}, own_layouts.recurrent_only, recurrent=mamba2),
+    "mimo": Family(_QWEN),
+    "mimo_v2_flash": Family({}, own_layouts.mimo_v2, experts=True),
+    "minicpm3": Family({**_TIED, "q_lora_rank": 768}, attention=latent),
+    "minimax_m2": Family({"head_dim": 128}, experts=True),
+    "minimax_m3": Family({"head_dim": 128}, own_layouts.minimax_m3, block_sparse, experts=True),
+    "ministral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
+    "ministral3": Family({"num_key_value_heads": 8, "head_dim": 128}),
+    "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
+    "mistral4": _LATENT,
+    "mixtral": Family({"num_key_value_heads": 8}, experts=True),
+    "mllama_text_model": Family({}, own_layouts.mllama),
+    "nemotron": Family(mlp_matrices=2),
+    "nemotron-nas": Family({}, own_layouts.nemotron_nas),
+    "nemotron_h": Family(
+        {"n_groups": 8, "head_dim": 128},
+        own_layouts.nemotron_h,
+        recurrent=mamba2,
+        mlp_matrices=2,
+        experts=True,
+    ),
+    "olmo": Family(),
+    "olmo2": Family(),
+    "olmo3": Family(_windows(4096, 4)),
+    "olmo_hybrid": Family({"full_attention_interval": 4}, recurrent=gated_delta_net),
+    "olmoe": Family(experts=True),
+    "opt": Family(_TIED, mlp_matrices=2, learned_positions=True),
+    "persimmon": Family(mlp_matrices=2),
+    "phi": Family(mlp_matrices=2),
+    "phi3": Family(),
+    "phimoe": Family(experts=True),
+    "qwen2": Family(_QWEN),
+    "qwen2_moe": Family(_QWEN, experts=True),
+    "qwen3": Family({**_QWEN, "head_dim": 128}),
+    "qwen3_5_moe_text": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
+    "qwen3_5_text": Family(_QWEN_HYBRID, recurrent=gated_delta_net),
+    "qwen3_moe": Family(_QWEN, experts=True),
+    "qwen3_next": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
+    "sarvam_mla": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
+    "sarvam_moe": Family({"first_k_dense_replace": 1, "head_dim": 64}, experts=True),
+    "seed_oss": Family({"head_dim": 128}),
+    "smollm3": Family({**_QWEN, **_TIED}),
+    "solar_open": Family({"head_dim": 128}, experts=True),
+    "stablelm": Family(),
+    "starcoder2": Family(_TIED, mlp_matrices=2),
+    "step3p5": Family({"first_k_dense_replace": 3}, own_layouts.step3, experts=True),
+    "vaultgemma": Family({**_GEMMA, **_windows(4096, 2)}),
+    "youtu": Family({**_TIED, "q_lora_rank": 1536}, attention=latent),
+}
+# More defaults, by field and value. Without them a model would count as having a KV head for each
+# query head, experts as wide as its dense MLP, or attention to every token. They are kept out of
+# the rows above because another name for a family, such as qwen3_vl_moe_text, has its own defaults.
+_DEFAULT_SIZES = {
+    "num_key_value_heads": {
+        2: "ernie4_5 glm glm4 internlm3 qwen3_5_moe_text qwen3_next starcoder2",
+        4: "ernie4_5_moe gemma2 gemma4_text minimax_m3_vl_text qwen3_5_text qwen3_moe sarvam_moe "
+        "smollm3 vaultgemma",
+        8: "exaone falcon_h1 glm4_moe gpt_oss hy_v3 jamba llama4_text minimax_m2 nemotron_h phimoe "
+        "seed_oss solar_open",
+    },
+    "moe_intermediate_size": {
+        512: "qwen3_next",
+        768: "qwen3_moe",
+        1024: "exaone_moe kimi_linear sarvam_moe",
+        1408: "afmoe glm4_moe qwen2_moe",
+        1536: "ernie4_5_moe glm4_moe_lite hy_v3",
+        2048: "axk1 deepseek_v3 deepseek_v32 glm_moe_dsa mimo_v2_flash sarvam_mla",
+        7688: "nemotron_h",
+    },
+    "sliding_window": {1024: "afmoe", 4096: "exaone4 exaone_moe"},
+    "index_topk": {2048: "deepseek_v32 glm_moe_dsa"},
+}
+# Other names for the families, most of them of multimodal models with that language part.
+_SAME_AS = {
+    "deepseek_ref": "deepseek_v4",
+    "falcon_mamba": "mamba",
+    "gemma4": "gemma4_text",
+    "glm4v_moe_text": "glm4_moe",
+    "glm4v_text": "glm4",
+    "minimax_m3_vl": "minimax_m3",
+    "minimax_m3_vl_text": "minimax_m3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "step3p7": "step3p5",
+    "gemma3": "gemma3_text",
+    "llama4": "llama4_text",
+    "qwen2_vl": "qwen2",
+    "qwen2_vl_text": "qwen2",
+    "qwen2_5_vl": "qwen2",
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
+# LLaVA's config names only the fields in which its language model differs from the 7B one.
+_LLAVA_DEFAULTS = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+# Fields that give away layers which a family with plain attention would be miscounted without.
+_UNCOUNTED_FIELDS = {
+    "mamba_d_state": "state-space layers",
+    "ssm_state_size": "state-space layers",
+    "state_size": "state-space layers",
+    "hybrid_override_pattern": "state-space layers",
+    "linear_attn_config": "linear attention",
+    "linear_num_key_heads": "linear attention",
+    "index_topk": "sparse attention",
+    "num_kv_shared_layers": "layers that share a KV cache",
+    "is_encoder_decoder": "an encoder",
+}
+
+
+def family_of(fields: Fields, outer: Fields) -> Family:
+    """The family of a language model's fields. `outer` is the config that holds them."""
+    name = fields.text("model_type") or outer.text("model_type")
+    if name is None:
+        raise fields.error("model_type", "is missing: is this a Hugging Face config.json?")
+    family = FAMILIES.get(_SAME_AS.get(name, name))
+    if family is None:
+        # Not "did you mean": a newer generation is no misspelling, and must not be renamed.
+        nearest = difflib.get_close_matches(name[:60].lower(), [*FAMILIES, *_SAME_AS])
+        known = f" (the nearest known: {', '.join(nearest)})" if nearest else ""
+        raise fields.error(
+            "model_type",
+            f"{shown(name)} is not one that can be counted{known}. {BY_SIZE_HINT}",
+        )
+    if family.layout is standard and family.attention is grouped and family.recurrent is None:
+        for key, what in _UNCOUNTED_FIELDS.items():
+            if fields.values.get(key):
+                raise fields.error(key, f"shows {what}, which {name} does not have. {BY_SIZE_HINT}")
+    if (outer.text("model_type") or "").startswith("llava") and name in ("llama", "mistral"):
+        wider = {"intermediate_size": 14336} if name == "mistral" else {}
+        return structs.replace(family, defaults=_LLAVA_DEFAULTS | wider | family.defaults)
+    sizes = {
+        key: size
+        for key, by_size in _DEFAULT_SIZES.items()
+        for size, names in by_size.items()
+        if name in names.split()
+    }
+    return structs.replace(family, defaults=sizes | family.defaults)

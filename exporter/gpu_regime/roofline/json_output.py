@@ -1,0 +1,80 @@
+"""The JSON of gpu-regime roofline. Keys may be added within a version, and never change or go."""
+
+import msgspec
+
+from gpu_regime.roofline.estimate import Estimate, RooflinePoint, WhatIf
+from gpu_regime.roofline.text_output import notes
+
+JSON_VERSION = 1
+
+
+def document(result: Estimate) -> dict[str, object]:
+    model, measured = result.model, result.measured
+    return {
+        "version": JSON_VERSION,
+        "parameters": round(model.parameters),
+        "active_parameters": round(model.active_parameters),
+        "dtype": model.dtype,
+        "kv_dtype": model.attention and model.attention.kv_dtype,
+        "gpu_model": result.peaks.name,
+        "bandwidth_bytes_per_second": result.peaks.bandwidth_bytes_per_second,
+        "arithmetic": result.peaks.arithmetic(model.arithmetic),
+        "flops_per_second": result.flops_per_second,
+        "ridge": result.ridge,
+        "tp": result.tp,
+        "context": result.context,
+        **_point_document(result, "batch", result.decode),
+        "kv_dominates": result.kv_dominates,
+        "largest_batch": result.fit.largest_batch,
+        "memory": {
+            "weight_bytes": result.fit.weight_bytes,
+            "kv_bytes": result.fit.cache_bytes,
+            "usable_bytes": result.fit.usable_bytes,
+        },
+        "ridge_batch": result.ridge_batch,
+        "sweep": [_point_document(result, "batch", point) for point in result.sweep],
+        "prefill": {
+            **_point_document(result, "tokens", result.prefill),
+            "ridge_tokens": result.ridge_prompt,
+        },
+        "measured": measured
+        and {
+            "step_seconds": measured.seconds,
+            "step_over_floor": measured.over_floor,
+            "mbu_ratio": measured.mbu_ratio,
+            "mfu_ratio": measured.mfu_ratio,
+            "regime": measured.regime,
+            "below_roof": measured.below_roof,
+        },
+        "what_if": [_what_if_document(each) for each in result.what_if],
+        "gains": msgspec.to_builtins(result.gains),
+        "advice": msgspec.to_builtins(result.advice),
+        "notes": notes(result),
+    }
+
+
+def _point_document(result: Estimate, count_key: str, point: RooflinePoint) -> dict[str, object]:
+    return {
+        count_key: point.count,
+        "flops": point.step.flops,
+        "weight_bytes": point.step.weight_bytes,
+        "kv_bytes": point.step.kv_bytes if result.model.cache_known else None,
+        "intensity": point.step.intensity,
+        "regime": point.regime,
+        "floor_step_seconds": point.floor_seconds,
+        "fits": point.fits,
+        "tokens_per_second": None if point.fits is False else point.count / point.floor_seconds,
+    }
+
+
+def _what_if_document(what_if: WhatIf) -> dict[str, object]:
+    step = what_if.step
+    return {
+        "change": what_if.change,
+        "fits": what_if.fit.fits,
+        "largest_batch": what_if.fit.largest_batch,
+        "step_seconds": step and step.seconds,
+        "step_seconds_range": step and [step.low_seconds, step.high_seconds],
+        "floor_step_seconds": step and step.floor_seconds,
+        "tokens_per_second": step and what_if.deployment.batch / step.seconds,
+    }

@@ -1,0 +1,62 @@
+"""Keeps the configuration in step with its file. A bad file leaves the old one in force."""
+
+import time
+
+import structlog
+from msgspec import structs
+
+from gpu_regime.core.errors import InputError
+from gpu_regime.server.config.checked import Configuration, load
+from gpu_regime.system.blocking import in_thread
+from gpu_regime.system.textfiles import file_version
+
+log = structlog.get_logger()
+
+# A config names models' files, which are often on a network mount.
+_LOAD_SECONDS = 30.0
+_BLOCKED = "reading the file, or one that it names, does not return"
+
+KEYS_NEEDING_RESTART = ("state_dir", "web", "kubernetes", "slurm")
+
+
+class Reloader:
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._seen = self._loaded = file_version(path)
+        self.configuration = load(path)
+        self.successful = True
+        self.loaded_at = time.time()
+
+    async def has_changed(self) -> bool:
+        """Whether the file has changed and then stood still, as a half-written one does not."""
+        before = self._seen
+        try:
+            self._seen = await self._version()
+        except TimeoutError:
+            return False
+        return self._seen == before and self._seen != self._loaded
+
+    async def _version(self) -> tuple[int, ...] | None:
+        """Raises TimeoutError: on a dead mount, even `stat` does not return."""
+        return await in_thread(_LOAD_SECONDS, file_version, self._path) if self._path else None
+
+    async def reload(self) -> bool:
+        """Whether new settings are in force."""
+        if self._path in (None, "-"):
+            log.info("there is no config file to reload")
+            return False
+        try:
+            self._seen = self._loaded = await self._version()
+            new = await in_thread(_LOAD_SECONDS, load, self._path)
+        except (InputError, TimeoutError) as error:
+            self.successful = False
+            log.error("config not reloaded; the old settings stay", cause=str(error) or _BLOCKED)
+            return False
+        old = self.configuration.settings
+        kept = {key: getattr(old, key) for key in KEYS_NEEDING_RESTART}
+        if waiting := [key for key, value in kept.items() if getattr(new.settings, key) != value]:
+            log.warning("these keys take effect only after a restart", keys=waiting)
+        self.configuration = Configuration(structs.replace(new.settings, **kept), new.engines)
+        self.successful, self.loaded_at = True, time.time()
+        log.info("config reloaded", file=self._path)
+        return True

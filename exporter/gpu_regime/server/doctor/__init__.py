@@ -1,0 +1,1 @@
+"""What `gpu-regime doctor` finds on a node."""

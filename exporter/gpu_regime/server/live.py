@@ -1,0 +1,122 @@
+"""The real node: the driver, dcgm-exporter, the engines and the cluster, as one observation."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+
+from msgspec import structs
+
+from gpu_regime.collectors.engines.poller import EnginePoller
+from gpu_regime.collectors.nvml.client import NvmlSampler
+from gpu_regime.core.cluster import ClusterView
+from gpu_regime.core.engines import EngineSample, EngineTarget
+from gpu_regime.core.gpus import Gpu, NvmlReport
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import Observation
+from gpu_regime.server.config.checked import Configuration
+from gpu_regime.server.dcgm_watch import DcgmWatch
+from gpu_regime.server.owners import Owners
+from gpu_regime.server.protocols import GpuSource
+from gpu_regime.server.ticks import ticks
+from gpu_regime.system.clock import Clock, Stopwatch
+from gpu_regime.system.http import Fetcher
+
+# Of an interval. An engine that takes longer is heard in a later tick.
+_ENGINE_WAIT = 0.4
+
+
+class LiveNode(GpuSource):
+    """Make it on the loop that will use it."""
+
+    def __init__(self, current: Callable[[], Configuration], clock: Clock) -> None:
+        self._current = current  # gives another after a reload
+        self.configuration = configuration = current()
+        self._clock = clock
+        self._fetcher = Fetcher()
+        self._nvml = NvmlSampler(clock)
+        self._nvml_stopwatch = Stopwatch()
+        self._poller = EnginePoller(self._fetcher, clock)
+        self._dcgm: DcgmWatch | None = None
+        self._gpus: tuple[Gpu, ...] = ()
+        self._gpus_expected: int | None = None
+        self._name = (
+            configuration.settings.kubernetes.node_name
+            or os.environ.get("NODE_NAME")
+            or os.uname().nodename
+        )
+        self._nameless: tuple[Gpu, ...] = ()  # the same GPUs, as the driver describes them
+        self._owners = Owners(configuration.settings, clock)
+        self.permit = self._owners.permit
+
+    def needs_new_container(self) -> str | None:
+        return self._nvml.needs_new_container
+
+    def read_seconds(self) -> dict[str, float | None]:
+        return {
+            "nvml": self._nvml_stopwatch.seconds,
+            "engines": self._poller.slowest_scrape_seconds(),
+            "dcgm": self._dcgm.stopwatch.seconds if self._dcgm else None,
+            **self._owners.read_seconds(),
+        }
+
+    async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+        async for _ in ticks(self._clock, lambda: self._current().settings.interval):
+            self.configuration = configuration = self._current()
+            yield await self._observe(), configuration.settings
+
+    async def _observe(self) -> Observation:
+        at, wall_time = self._clock.monotonic(), self._clock.wall()
+        view = self._owners.view(self._gpus, self._dcgm.owners if self._dcgm else None)
+        engines = self.configuration.engines + view.engines
+        await self._follow_dcgm(self.configuration.settings.dcgm.url or view.dcgm_url)
+        if engines:
+            nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
+        else:
+            # Two tasks would be a tenth of a plain node's CPU. This poll only forgets old engines.
+            nvml, engine_samples = await self._sample(view), await self._poll(engines)
+        faults = {"nvml": nvml.fault, **view.source_faults}
+        if self._dcgm and self._dcgm.tried:
+            faults["dcgm"] = self._dcgm.fault(nvml.gpus)
+        return Observation(
+            at=at,
+            wall_time=wall_time,
+            nvml=nvml,
+            dcgm=self._dcgm.samples if self._dcgm else (),
+            engines=engines,
+            engine_samples=engine_samples,
+            cluster=view,
+            source_faults=faults,
+        )
+
+    async def close(self) -> None:
+        await asyncio.gather(
+            self._nvml.close(), self._poller.close(), self._follow_dcgm(None), self._owners.close()
+        )
+        await self._fetcher.close()
+
+    async def _sample(self, view: ClusterView) -> NvmlReport:
+        if view.driver_work:
+            await self._nvml.release()
+            fault = f"NVML is released for planned work: {view.driver_work}"
+            return NvmlReport(self._gpus, fault=fault, gpus_expected=self._gpus_expected)
+        settings = self.configuration.settings
+        with self._nvml_stopwatch:
+            report = await self._nvml.sample(
+                gpm=settings.gpm.enabled, interval_seconds=settings.interval
+            )
+        if report.gpus != self._nameless:
+            self._nameless = report.gpus
+            self._gpus = tuple(structs.replace(gpu, node=self._name) for gpu in report.gpus)
+        self._gpus_expected = report.gpus_expected
+        return structs.replace(report, gpus=self._gpus)
+
+    async def _poll(self, engines: tuple[EngineTarget, ...]) -> tuple[EngineSample, ...]:
+        return await self._poller.poll(engines, self.configuration.settings.interval * _ENGINE_WAIT)
+
+    async def _follow_dcgm(self, url: str | None) -> None:
+        refresh = self.configuration.settings.dcgm.refresh
+        if self._dcgm and self._dcgm.subject != (url, refresh):
+            await self._dcgm.close()
+            self._dcgm = None
+        if url and not self._dcgm:
+            self._dcgm = DcgmWatch(url, refresh, self._fetcher, self._clock)

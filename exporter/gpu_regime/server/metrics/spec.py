@@ -1,0 +1,67 @@
+"""What an entry of the catalogue is."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias, TypeVar
+
+from msgspec import Struct
+
+from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.snapshot import GpuStatus
+from gpu_regime.server.node_report import NodeReport
+
+PREFIX = "gpu_regime_"
+
+# None is absent. A metric with labels of its own gives a value for each set of them.
+Reading: TypeAlias = float | dict[tuple[str | None, ...], float | None] | None
+# What a series is about: a GPU's key and index, or None for the node.
+Subject: TypeAlias = tuple[GpuKey, int | None] | None
+_Part = TypeVar("_Part")
+_Label = TypeVar("_Label", bound=str)
+
+
+class Metric(Struct, frozen=True):
+    """A name that ends in _total is a counter, and any other is a gauge."""
+
+    name: str
+    help: str
+    labels: tuple[str, ...]
+    per_gpu: bool
+    read: Callable[[NodeReport], Iterable[tuple[Subject, Reading]]]
+
+
+def of_node(
+    name: str, text: str, read: Callable[[NodeReport], Reading], labels: tuple[str, ...] = ()
+) -> Metric:
+    return Metric(PREFIX + name, text, labels, False, lambda report: [(None, read(report))])
+
+
+def of_gpu(
+    name: str,
+    text: str,
+    part: Callable[[GpuStatus, NodeReport], _Part | None],
+    read: Callable[[_Part], Reading],
+    labels: tuple[str, ...] = (),
+) -> Metric:
+    """For each GPU and MIG instance that has that `part`."""
+
+    def readings(report: NodeReport) -> Iterable[tuple[Subject, Reading]]:
+        return [
+            ((gpu.key, gpu.gpu.index), read(found))
+            for gpu in report.snapshot.gpus
+            if (found := part(gpu, report)) is not None
+        ]
+
+    return Metric(PREFIX + name, text, labels, True, readings)
+
+
+def by_label(values: Mapping[_Label, float | None]) -> Reading:
+    return {(label,): value for label, value in values.items()}
+
+
+def physical(gpu: GpuStatus, _report: NodeReport) -> GpuStatus | None:
+    return gpu if gpu.instance is None else None
+
+
+def joinable(gpu: GpuStatus, _report: NodeReport) -> GpuStatus | None:
+    """A whole GPU or a MIG instance, whether or not it is answering."""
+    return gpu if gpu.instance or not gpu.gpu.mig_instances else None

@@ -1,0 +1,237 @@
+"""What needs a person's attention now, in the words that the page and the terminal both show."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpu_regime.clock_test.judging import words
+from gpu_regime.core import slowdown
+from gpu_regime.core.advice.by_regime import ADVICE
+from gpu_regime.core.advice.guidance import (
+    advice_and_gains,
+    is_decode_low,
+    is_held_back,
+    throttle_reasons,
+)
+from gpu_regime.core.decode.records import Blindness
+from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
+from gpu_regime.core.regime.records import Regime, Source
+from gpu_regime.core.regime.stragglers import stragglers
+from gpu_regime.core.snapshot import GpuStatus, Snapshot
+from gpu_regime.server.node_report import Mode, NodeReport
+from gpu_regime.server.trend.change import change_of
+from gpu_regime.server.trend.records import Trend
+
+
+class Severity(StrEnum):
+    """The worst comes first."""
+
+    CRITICAL = "critical"
+    WARNING = "warning"
+    INFO = "info"
+
+
+class Notice(Struct, frozen=True):
+    id: str
+    severity: Severity
+    text: str
+    weight: float = 0.0  # orders those of one severity: about the share of its speed that is lost
+    since: float | None = None  # Unix time
+    detail: str | None = None
+    action: str | None = None  # the first thing to try
+
+
+# GPM needs two samples for its first figure, and dcgm-exporter a scrape.
+_FIRST_FIGURE_SECONDS = 3.0
+_RESTORE = "Run `gpu-regime restore-clocks` on this node."
+_XID = "Look for Xid errors in the kernel's log."
+_HUNG = "Save each rank's stack (`py-spy dump`) and the engine's log, then restart all its ranks."
+_UNEVEN = "Compare its clocks, power limit and share of the work with those of the others."
+_ROLLOUT = "Compare the engine's version and flags with those of the revision before."
+# What a straggler costs its job is not measured, so it ranks in the middle.
+_STRAGGLER_WEIGHT = 0.5
+# An engine that has not decoded for this long is no longer said to be slower.
+_RECENT_SECONDS = 60.0
+_SOURCE_COSTS = {
+    "gpm": "GPM counters fail, so those GPUs are judged by dcgm-exporter or NVML's estimates",
+    "dcgm": "dcgm-exporter cannot be read, so GPUs without GPM fall back to NVML's estimates",
+    "kubelet": "The kubelet cannot be read, so workloads may be missing or out of date",
+    "apiserver": "The API server cannot be read, so workloads and engines may be out of date",
+    "slurm": "Some GPUs may lack their Slurm job",
+}
+
+
+def node_notices(report: NodeReport) -> list[Notice]:
+    return _worst_first(_of_node(report))
+
+
+def gpu_notices(gpu: GpuStatus, report: NodeReport) -> list[Notice]:
+    return _worst_first(_of_gpu(gpu, report))
+
+
+def unlisted_gpus(snapshot: Snapshot) -> int:
+    """How many GPUs this node should have, and the driver has never named."""
+    listed = len({gpu.key.uuid for gpu in snapshot.gpus})
+    return max((snapshot.gpus_expected or 0) - listed, 0)
+
+
+def estimate_note(gpu: GpuStatus) -> str | None:
+    """Of a GPU whose DRAM activity is not measured: what is."""
+    measured = gpu.sample and gpu.sample.memory_busy_ratio
+    if gpu.verdict is None or gpu.verdict.source is not Source.NVML or measured is None:
+        return None
+    return (
+        f"DRAM activity is an estimate: {DRAM_PER_MEMORY_BUSY} times NVML's memory utilisation, "
+        f"which was last measured at {measured:.0%}."
+    )
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
+def _worst_first(notices: Iterator[Notice]) -> list[Notice]:
+    order = list(Severity)
+    return sorted(notices, key=lambda notice: (order.index(notice.severity), -notice.weight))
+
+
+def _of_node(report: NodeReport) -> Iterator[Notice]:
+    snapshot = report.snapshot
+    if report.mode is Mode.DEMO:
+        text = "Demo: every figure is simulated, and no GPU is being read."
+        yield Notice("demo", Severity.INFO, text)
+    elif report.mode is Mode.REPLAY:
+        source = report.replay_file or "a file"
+        text = f"Replay: these figures come from {source}, and no GPU is being read."
+        yield Notice("replay", Severity.INFO, text)
+    if report.unhealthy:
+        text = f"The exporter must be restarted: {sentence(report.unhealthy)}"
+        yield Notice("unhealthy", Severity.CRITICAL, text)
+    else:
+        yield from _of_driver(snapshot)
+    if fault := report.clock_test.journal_fault:
+        text = f"The clock test's journal is damaged, so a GPU may be slow: {sentence(fault)}"
+        yield Notice("journal_damaged", Severity.CRITICAL, text)
+    # A lock is on record by UUID, also while the driver cannot say which GPU that is.
+    for uuid in sorted(report.restore_pending - {gpu.key.uuid for gpu in snapshot.gpus}):
+        text = f"A clock test may have left {uuid} slow. {_RESTORE}"
+        yield Notice("restore_pending", Severity.CRITICAL, text)
+    for source, cost in _SOURCE_COSTS.items():
+        if fault := snapshot.source_faults.get(source):
+            yield Notice("source_down", Severity.WARNING, f"{cost}: {sentence(fault)}")
+    for engine, fault in snapshot.unplaced_engines.items():
+        yield Notice("engine_unplaced", Severity.WARNING, f"Engine {engine}: {sentence(fault)}")
+    if not report.reload_successful:
+        text = "The config file was refused, so the settings before it still apply: see the log."
+        yield Notice("reload_failed", Severity.WARNING, text)
+
+
+def _of_driver(snapshot: Snapshot) -> Iterator[Notice]:
+    if snapshot.driver_work:
+        text = f"GPUs are not read during planned driver work: {sentence(snapshot.driver_work)}"
+        yield Notice("driver_work", Severity.INFO, text)
+    elif fault := snapshot.source_faults.get("nvml"):
+        yield Notice("no_driver", Severity.CRITICAL, f"No GPU can be read: {sentence(fault)}")
+    elif not snapshot.gpus:
+        yield Notice("starting", Severity.INFO, "Waiting for the driver's first answer.")
+    elif missing := unlisted_gpus(snapshot):
+        text = (
+            f"This node should have {snapshot.gpus_expected} GPUs, and the driver lacks {missing}. "
+            + _XID
+        )
+        yield Notice("gpus_missing", Severity.CRITICAL, text, weight=1.0)
+
+
+def _of_gpu(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
+    # What befalls a whole GPU is said once, of the parent, and not again for each MIG instance.
+    if gpu.instance is None:
+        yield from _of_device(gpu, report)
+    unjudged_seconds = gpu.state_seconds.get(Regime.UNKNOWN, 0.0)
+    if gpu.verdict and gpu.verdict.source is None and unjudged_seconds > _FIRST_FIGURE_SECONDS:
+        action = "Run `gpu-regime doctor` to see what would."
+        text = "No source gives any figure for it."
+        yield Notice("no_source", Severity.WARNING, text, action=action)
+    yield from _of_engine(gpu)
+    yield from _of_decode(gpu, report.trends.get(gpu.key), report.snapshot.wall_time)
+    yield from _of_job(gpu, report.snapshot)
+
+
+def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
+    snapshot, uuid = report.snapshot, gpu.key.uuid
+    if uuid in report.restore_pending:
+        mhz = report.clock_test.locked_mhz.get(uuid)
+        text = f"A clock test may have left it slow{f', at {mhz} MHz' if mhz else ''}."
+        yield Notice("restore_pending", Severity.CRITICAL, text, action=_RESTORE)
+    if not (gpu.up or snapshot.driver_work or snapshot.source_faults.get("nvml")):
+        text = f"It does not answer: {sentence(gpu.fault or 'no cause is known')}"
+        yield Notice("gpu_down", Severity.CRITICAL, text, weight=1.0, action=_XID)
+    if test := words.running(uuid, report):
+        yield Notice("clock_test", Severity.INFO, test)
+    if is_held_back(gpu) and not (gpu.verdict and gpu.verdict.regime is Regime.IDLE):
+        reasons = ", ".join(throttle_reasons(gpu)).replace("_", " ")
+        clock, most = gpu.sample and gpu.sample.sm_clock_mhz, gpu.gpu.max_sm_clock_mhz
+        held, lost = "", 0.0
+        if clock and most:
+            held, lost = f" to {clock:.0f} of {most:.0f} MHz", max(1 - clock / most, 0.0)
+        text = f"Its clock is held down{held} ({reasons})."
+        # The table's lines are about cooling and about the power limit, in that order.
+        action = sentence(ADVICE["throttled"].helps[reasons == "power cap"])
+        yield Notice("throttled", Severity.WARNING, text, weight=lost, action=action)
+
+
+def _of_job(gpu: GpuStatus, snapshot: Snapshot) -> Iterator[Notice]:
+    if straggler := stragglers((each, is_held_back(each)) for each in snapshot.gpus).get(gpu.key):
+        severity = Severity.WARNING if straggler.owner_known else Severity.INFO
+        action = None if is_held_back(gpu) else _UNEVEN
+        yield Notice("straggler", severity, straggler.text, _STRAGGLER_WEIGHT, action=action)
+
+
+def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
+    decode = gpu.decode
+    if decode and decode.stalled:
+        text = "Its engine has stalled: requests are in flight, and it takes no steps."
+        yield Notice("engine_stalled", Severity.CRITICAL, text, weight=1.0, action=_HUNG)
+    if decode and decode.blindness not in (None, Blindness.NO_ENGINE, Blindness.PREFILL_ROLE):
+        text = f"Decode cannot be judged. {decode.reason}"
+        yield Notice("decode_unobservable", Severity.WARNING, text)
+
+
+def _of_decode(gpu: GpuStatus, trend: Trend | None, wall_time: float) -> Iterator[Notice]:
+    decode = gpu.decode
+    if decode is None:
+        return
+    estimated, change = decode.source is Source.NVML, change_of(trend)
+    detail = change.text(estimated=estimated) if change else None
+    if is_decode_low(gpu) and decode.dram_ratio is not None and gpu.threshold_ratio:
+        now, threshold = f"{decode.dram_ratio:.0%}", f"{gpu.threshold_ratio:.0%}"
+        against = "just under" if now == threshold else f"{now}, under"
+        subject = "The estimate of decode dram%" if estimated else "Decode dram%"
+        since = trend.now.start if trend and trend.low and trend.now else None
+        yield Notice(
+            "decode_low",
+            Severity.WARNING,
+            f"{subject} is {against} its threshold of {threshold}.",
+            1 - decode.dram_ratio / gpu.threshold_ratio,
+            since,
+            detail if since else None,
+            _first_to_try(gpu),
+        )
+    elif change and change.is_settled and (found := change.finding) and found.slower:
+        if wall_time - change.now.end > _RECENT_SECONDS:
+            return
+        ratio = found.ratio or 1.0
+        text = f"A token takes {ratio - 1:.0%} longer than before, at like load."
+        text += f" It looks like {slowdown.MEANINGS[found.row]}."
+        since = change.now.start
+        yield Notice(
+            "decode_slower", Severity.WARNING, text, 1 - 1 / ratio, since, detail, _ROLLOUT
+        )
+
+
+def _first_to_try(gpu: GpuStatus) -> str | None:
+    """The first line of advice that names a step. The overhead's gain only names a goal."""
+    advice, gains = advice_and_gains(gpu)
+    goals = tuple(gain.change for gain in gains if gain.id == "overhead")
+    steps = (line for line in (advice.helps if advice else ()) if not line.startswith(goals))
+    return next(map(sentence, steps), None)

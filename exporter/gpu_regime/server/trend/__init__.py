@@ -1,0 +1,1 @@
+"""The last minutes of each GPU's decode."""

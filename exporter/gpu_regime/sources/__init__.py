@@ -1,1 +1,0 @@
-"""Where observations come from: the driver, dcgm-exporter, engines, schedulers and files."""

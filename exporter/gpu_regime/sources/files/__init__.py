@@ -1,1 +1,0 @@
-"""Readers of files: GPU logs, recordings, Nsight exports and model configs."""

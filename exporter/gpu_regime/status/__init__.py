@@ -1,0 +1,1 @@
+"""`gpu-regime status`: a daemon's page, in a terminal."""

@@ -1,0 +1,154 @@
+"""Finds the daemon, and asks it for its document.
+
+This uses the standard library's client: under `kubectl exec`, aiohttp's 12 MB would count against
+the daemon's own memory limit.
+"""
+
+import http.client
+import os
+import ssl
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from gpu_regime.core.engines import ClientTls
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.scalars import HttpUrl, ListenAddress
+from gpu_regime.core.settings import WebSettings
+from gpu_regime.server.config.reader import read_config
+from gpu_regime.status.document import Node
+
+_API = "/api/v1/gpus"
+_TIMEOUT_SECONDS = 5.0
+# 56 MIG instances whose label changed every second for ten minutes would come to 3 MiB.
+_LARGEST_BYTES = 16 << 20
+_EVERY_ADDRESS = ("", "0.0.0.0", "::")
+_CLIENT_HINT = (
+    "the daemon wants a client certificate that web.tls.client_ca_file has signed for client "
+    "authentication: give one with --cert-file and --key-file"
+)
+
+
+class Daemon(msgspec.Struct, frozen=True):
+    url: str  # of the document
+    tls: ClientTls = ClientTls()
+    own_certificate_file: str | None = None  # trust this one certificate, under any name
+
+
+def at_url(url: str, tls: ClientTls) -> Daemon:
+    """Takes the page's address, that of /metrics or the API, or a bare HOST:PORT."""
+    try:
+        parts = urlsplit(HttpUrl.parse(url if "://" in url else f"http://{url}"))
+    except ValueError:
+        shown = "it holds credentials, and so" if "@" in url else repr(url)
+        raise InputError(f"--url: {shown} is not a URL such as http://127.0.0.1:10940") from None
+    prefix = parts.path.rstrip("/").removesuffix(_API).removesuffix("/metrics")
+    return Daemon(f"{parts.scheme}://{parts.netloc}{prefix}{_API}", tls)
+
+
+def web_settings(config_path: str | None) -> WebSettings:
+    """Where `serve` would listen, given the same config and environment."""
+    web = read_config(config_path).settings.web if config_path else WebSettings()
+    if not (listen := os.environ.get("GPU_REGIME_LISTEN")):
+        return web
+    try:
+        return msgspec.structs.replace(web, listen=ListenAddress.parse(listen))
+    except ValueError as error:
+        raise InputError(f"GPU_REGIME_LISTEN: {error}") from None
+
+
+def on_this_node(web: WebSettings, tls: ClientTls) -> Daemon:
+    """The daemon that these settings would start.
+
+    Its certificate seldom names the loopback address, but it is there on disk to compare with.
+    Where it asks for a client certificate, its own is the only one that its pod has.
+    """
+    host = "127.0.0.1" if web.listen.host in _EVERY_ADDRESS else web.listen.rpartition(":")[0]
+    url = f"{'https' if web.tls else 'http'}://{host}:{web.listen.port}{_API}"
+    if web.tls is None:
+        return Daemon(url, tls)
+    if web.tls.client_ca_file and not tls.cert_file:
+        tls = ClientTls(tls.ca_file, web.tls.cert_file, web.tls.key_file)
+    return Daemon(url, tls, None if tls.ca_file else web.tls.cert_file)
+
+
+def ask(daemon: Daemon) -> tuple[Node, dict[str, Any]]:
+    """The document, as the terminal reads it and whole. Raises InputError."""
+    body = _get(daemon)
+    try:
+        return msgspec.json.decode(body, type=Node), msgspec.json.decode(body)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InputError(f"the answer from {daemon.url} is not gpu-regime's: {error}") from None
+
+
+def _get(daemon: Daemon) -> bytes:
+    parts = urlsplit(daemon.url)
+    try:
+        if parts.scheme == "https":
+            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                parts.netloc, timeout=_TIMEOUT_SECONDS, context=_context(daemon)
+            )
+        else:
+            connection = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
+        try:
+            connection.request("GET", parts.path)
+            reply = connection.getresponse()
+            body = reply.read(_LARGEST_BYTES)
+        finally:
+            connection.close()
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(f"no answer from {daemon.url}: {_cause(error, daemon)}") from None
+    if reply.status != http.HTTPStatus.OK:
+        wants = reply.status == http.HTTPStatus.FORBIDDEN and parts.scheme == "https"
+        hint = _CLIENT_HINT if wants else "is this gpu-regime's address?"
+        raise InputError(f"{daemon.url} answered HTTP {reply.status}; {hint}")
+    return body
+
+
+def _cause(error: Exception, daemon: Daemon) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        hint = "name its CA with --ca-file"
+        if daemon.own_certificate_file:
+            hint = f"it should be the one in {daemon.own_certificate_file}"
+        return f"its certificate is not trusted ({error.verify_message}); {hint}"
+    if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+        return "it does not speak TLS; try http://"
+    if isinstance(error, (ssl.SSLError, ConnectionResetError, BrokenPipeError)):
+        if daemon.url.startswith("http://"):
+            return "it closed the connection; if it uses TLS, try https://"
+        return f"it ended the TLS session; likely {_CLIENT_HINT}"
+    if isinstance(error, TimeoutError):
+        return f"nothing came within {_TIMEOUT_SECONDS:g} s"
+    if isinstance(error, OSError):
+        return (
+            f"{error.strerror or error}. Start `gpu-regime serve` (with --demo to try it "
+            "without a GPU), or say where it listens with --url or --config"
+        )
+    return f"broken HTTP exchange ({type(error).__name__})"
+
+
+def _context(daemon: Daemon) -> ssl.SSLContext:
+    """Made anew for each request, so that --watch follows a rotation."""
+    tls, own = daemon.tls, daemon.own_certificate_file
+    files = [own or tls.ca_file]
+    try:
+        if own:
+            leaf, end, _ = Path(own).read_text().partition(ssl.PEM_FOOTER)
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_verify_locations(cadata=leaf[leaf.index(ssl.PEM_HEADER) :] + end)
+            context.check_hostname = False
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        else:
+            context = ssl.create_default_context(cafile=tls.ca_file)
+        if tls.cert_file:
+            files = [tls.cert_file, tls.key_file]
+            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    except (ssl.SSLError, ValueError):
+        cause = "not a usable certificate or key in PEM format"
+    except OSError as error:
+        cause = str(error.strerror)
+    else:
+        return context
+    raise InputError(f"cannot load {' with '.join(filter(None, files))}: {cause}")

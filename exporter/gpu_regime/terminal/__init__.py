@@ -1,0 +1,1 @@
+"""Tables, progress bars and safe text for a terminal."""

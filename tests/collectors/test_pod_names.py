@@ -1,0 +1,28 @@
+import pytest
+
+from gpu_regime.collectors.pod_names import workload_of_controller, workload_of_pod
+
+
+@pytest.mark.parametrize(
+    ("pod", "workload", "revision"),
+    [
+        ("chat-7d9f8b6c5d-x2k4p", "chat", "7d9f8b6c5d"),
+        ("llama-3-8b-5c6f9b7d8-zzzzz", "llama-3-8b", "5c6f9b7d8"),
+        ("qwen-predictor-00002-deployment-6b8d7c9f44-q7w2n", "qwen-predictor", "00002"),
+        (f"{'a' * 50}-7d9f8b6x2k4p", "a" * 50, "7d9f8b6"),
+        ("nightly-eval-29554560-b7kq2", "nightly-eval", None),
+        ("train-llama70b-x2k4p", "train-llama70b", None),
+        ("pretrain-worker-12", "pretrain", None),
+        ("llama-3-0", "llama-3", None),
+        ("vllm-mistral-serve", "vllm-mistral-serve", None),
+        ("jupyter-alice", "jupyter-alice", None),
+    ],
+)
+def test_a_pods_name_gives_its_workload(pod, workload, revision):
+    assert workload_of_pod(pod) == (workload, revision)
+
+
+def test_a_controllers_name_gives_its_own_owner():
+    assert workload_of_controller("ReplicaSet", "chat-7d9f8b6c5d") == ("chat", "7d9f8b6c5d")
+    assert workload_of_controller("Job", "eval-29554560") == ("eval", None)
+    assert workload_of_controller("StatefulSet", "llama-3") == ("llama-3", None)

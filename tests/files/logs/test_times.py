@@ -1,0 +1,125 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_regime.files.logs import open_log
+
+SPELLINGS = [
+    "%Y/%m/%d %H:%M:%S.%f",
+    "%Y-%m-%dT%H:%M:%SZ",
+    "%Y-%m-%d %H:%M:%S,%f+05:30",
+    "%d.%m.%Y %H:%M:%S",
+    "%d/%m/%Y %H:%M:%S",
+    "%m/%d/%y %I:%M:%S %p",
+    "%d-%b-%Y %H:%M:%S",
+    "%a %b %d %H:%M:%S UTC %Y",
+    "%B %d, %Y %H:%M:%S",
+    "%Y%m%d_%H%M%S",
+    "%H:%M:%S.%f",
+    "%M:%S.0",
+]
+
+
+def log_of(times, title="time", **options):
+    return open_log(
+        "log", [f"{title};gpu;gpu_util\n", *(f"{at};0;99\n" for at in times)], **options
+    )
+
+
+def offsets(times, **options):
+    return [round(each.at, 2) for each in log_of(times, **options).observations]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@given(
+    day=st.dates(datetime(2015, 1, 1, tzinfo=UTC).date(), datetime(2030, 1, 1, tzinfo=UTC).date())
+)
+def test_every_spelling_of_a_date_runs_through_midnight(spelling, day):
+    midnight = datetime(day.year, day.month, day.day, tzinfo=UTC)
+    times = [(midnight + timedelta(seconds=step)).strftime(spelling) for step in (-4, -2, 0, 2)]
+    assert offsets(times) == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("title", "start", "step"),
+    [
+        ("ts", 1.8e9, 2),
+        ("ts", 1.8e12, 2e3),
+        ("ts", 1.8e18, 2e9),
+        ("time [s]", 0.14, 2),
+        ("elapsed_ms", 0, 2000),
+        ("timestamp", 46000.5, 2 / 86400),
+    ],
+)
+def test_numbers_are_seconds_unless_their_title_or_size_says_otherwise(title, start, step):
+    assert offsets([f"{start + n * step:.9f}" for n in range(3)], title=title) == [0, 2, 4]
+
+
+@pytest.mark.parametrize("start", ["09:58:50", "23:59:20"])
+@pytest.mark.parametrize("step", [1, 5, 30])
+@pytest.mark.parametrize("spell", [str, int, "{}.25".format])
+def test_a_time_of_day_with_no_colons_is_no_count_of_seconds(start, step, spell):
+    first = datetime.fromisoformat(f"2026-03-14T{start}Z")
+    times = [spell(f"{first + timedelta(seconds=n * step):%H%M%S}") for n in range(200)]
+    assert offsets(times) == [n * step for n in range(200)]
+
+
+@pytest.mark.parametrize("start", [0, 20, 101500])
+@pytest.mark.parametrize("step", [1, 50, 100])
+@pytest.mark.parametrize("rows", [35, 60, 160])
+def test_a_count_of_seconds_is_no_time_of_day(start, step, rows):
+    assert offsets([start + n * step for n in range(rows)]) == [n * step for n in range(rows)]
+
+
+def test_a_change_of_zone_is_no_jump():
+    assert offsets(["2026-10-25T02:59:59+02:00", "2026-10-25T02:00:00+01:00"]) == [0, 1]
+
+
+def test_a_gap_stays_a_gap_and_does_not_set_the_interval():
+    log = log_of([0, 1, 2, 3600, 3601])
+    assert log.interval_seconds == 1
+    assert [each.at for each in log.observations] == [0, 1, 2, 3600, 3601]
+
+
+def test_a_clock_set_back_carries_on_with_a_note():
+    log = log_of([3600, 3601, 3602, 0, 1])
+    assert [each.at for each in log.observations] == [0, 1, 2, 3, 4]
+    assert "line 5 goes back in time" in log.notes()[0]
+
+
+def test_a_fast_log_is_averaged_to_one_observation_a_second():
+    rows = [f"{n / 10},{'N/A' if n % 5 == 0 else 100 * (n % 2)}\n" for n in range(30)]
+    log = open_log("log", ["time,gpu_util\n", *rows])
+    seen = [(each.at, each.nvml.samples[0].gpu_busy_ratio) for each in log.observations]
+    assert seen == [(0, 0.5), (1, 0.5), (2, 0.5)]
+
+
+@pytest.mark.parametrize(("interval", "times"), [(None, [0, 1, 2]), (5, [0, 5, 10]), (0.5, [0, 1])])
+def test_a_log_without_times_takes_the_given_interval(interval, times):
+    lines = ["gpu,gpu_util\n", *["0,99\n", "1,0\n"] * 3]
+    log = open_log("log", lines, sample_interval_seconds=interval)
+    assert [each.at for each in log.observations] == times
+    assert bool(log.notes()) == (interval is None)
+
+
+def test_a_logs_own_times_win_over_the_given_interval():
+    log = log_of([0, 2, 4], sample_interval_seconds=1)
+    assert log.interval_seconds == 2
+    assert "--sample-interval was not used" in log.notes()[0]
+
+
+def test_gpus_that_no_column_names_are_not_averaged_together():
+    rows = [f"{n}.00{gpu},{99 * gpu}\n" for n in range(1, 6) for gpu in (0, 1)]
+    log = open_log("log", ["timestamp,utilization.gpu\n", *rows])
+    busy = {tuple(s.gpu_busy_ratio for s in each.nvml.samples) for each in log.observations}
+    assert busy == {(0, 0.99)}
+
+
+@pytest.mark.parametrize(("rows_a_minute", "noted"), [(30, True), (1, False)])
+def test_times_that_lost_their_seconds_are_noted(rows_a_minute, noted):
+    rows = [f"1/31/2026 14:0{minute},0,99\n" for minute in range(3) for _ in range(rows_a_minute)]
+    log = open_log("a.csv", ["time,gpu,gpu_util\n", *rows])
+    assert [each.at for each in log.observations] == [0, 60, 120]
+    assert any("no seconds" in note for note in log.notes()) == noted

@@ -1,0 +1,39 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from gpu_regime.fleet.report.terminal import print_report
+from tests.support.fleet_reports import demo_report, with_text
+from tests.support.reports import MARKUP
+
+
+def printed(report, width=120, top=15, encoding="utf-8", **options):
+    file = io.TextIOWrapper(io.BytesIO(), encoding)
+    print_report(report, Console(file=file, width=width, **options), top)
+    file.seek(0)
+    return file.read()
+
+
+@pytest.mark.parametrize("width", [70, 80, 120])
+def test_the_table_fits_and_keeps_names_and_hours_whole(width):
+    report = demo_report("H100=2")
+    lines = printed(report, width).splitlines()
+    assert max(len(line) for line in lines if "threshold:" not in line) <= width
+    for row in report.workloads:
+        line = next(line for line in lines if line.startswith(f"{row.title} "))
+        assert f"{row.gpu_hours:,.0f}" in line.split()
+
+
+def test_the_workloads_below_the_top_become_one_row():
+    report = demo_report()
+    (line,) = [each for each in printed(report, top=3).splitlines() if "more (--top 0)" in each]
+    assert line.startswith(f"{len(report.workloads) - 3} more")
+    assert f"{sum(row.gpu_hours for row in report.workloads[3:]):,.0f}" in line.split()
+
+
+def test_other_peoples_text_stays_text():
+    text = printed(with_text(f"[red]:smile:\N{SNOWMAN}{MARKUP}"), encoding="ascii")
+    assert "[red]:smile:\\u2603<img" in text
+    assert "\x1b" not in text
+    assert "PARTIAL DATA" in text

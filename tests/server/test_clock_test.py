@@ -1,0 +1,79 @@
+import asyncio
+import json
+import tempfile
+
+import pytest
+from msgspec.structs import replace
+
+from gpu_regime.clock_test import journal
+from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.core.pipeline import Pipeline
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
+from gpu_regime.demo.node import SimulatedNode
+from gpu_regime.server import clock_test_wiring as clock_test
+from gpu_regime.server.supervision import cancel
+from tests.support.clock import FakeClock
+from tests.support.clock_rig import WEEKLY
+
+
+async def demo(settings, seconds):
+    """The verdicts by GPU index, the skips, and the GPUs that were ever locked."""
+    clock, node, pipeline, locked = FakeClock(), SimulatedNode(), Pipeline(), set()
+    tester = clock_test.demo_tester(settings, clock, node)
+    task = asyncio.create_task(tester.run())
+    for second in range(seconds):
+        if second % settings.interval == 0:
+            seen = node.observe(clock.monotonic(), clock.wall())
+            tester.observe(pipeline.step(replace(seen, under_test=tester.under_test()), settings))
+        await clock.advance(1)
+        locked |= node.clock_limits_mhz.keys()
+    status = tester.status()
+    await cancel(task)
+    await tester.close()
+    assert not node.clock_limits_mhz
+    indexes = {gpu.uuid: gpu.index for gpu in node.gpus}
+    verdicts = {indexes[uuid]: result.verdict for uuid, result in status.results.items()}
+    return verdicts, status.skips, {indexes[uuid] for uuid in locked}
+
+
+@pytest.mark.parametrize("interval", [1, 30])
+async def test_the_demo_shows_a_test_in_a_minute_and_leaves_no_state(
+    tmp_path, monkeypatch, interval
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    seconds = Duration(interval)
+    verdicts, _, _ = await demo(Settings(seconds, seconds, str(tmp_path / "state")), 60)
+    assert verdicts == {0: "memory"}
+    assert not list(tmp_path.iterdir())
+
+
+async def test_the_demo_reaches_its_busy_gpus_and_leaves_gpu_1_alone():
+    verdicts, skips, locked = await demo(Settings(), 260)
+    assert locked == verdicts.keys() == {0, 2, 5, 6}
+    assert verdicts[2] == "compute"
+    # By their turn, the job on GPUs 3 and 4 has overheated, and GPU 7 mostly waits for data.
+    assert {reason for reason, count in skips.items() if count} == {"thermal", "no_rate"}
+
+
+def test_obstacles_are_named_and_nothing_is_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(clock_test, "missing_privilege", lambda *_: None)
+    options = PerturbationSettings(maintenance_windows=WEEKLY)
+    ready = Settings(state_dir=str(tmp_path / "state"), perturbation=options)
+    assert clock_test.obstacles(ready) == []
+    assert not list(tmp_path.iterdir())
+
+    def obstacle(**changes):
+        [only] = clock_test.obstacles(replace(ready, **changes))
+        return only
+
+    assert "maintenance_windows" in obstacle(perturbation=PerturbationSettings())
+    assert "5 intervals" in obstacle(interval=Duration(10))
+    (tmp_path / "state").touch()
+    assert "cannot be written" in obstacle()
+    entry = {"version": 1, "boot_id": journal.boot_id(), "uuids": ["GPU-0"], "restore_mhz": None}
+    entry |= {"written_at": 0, "deadline_monotonic": 0, "low_mhz": 1485}
+    (tmp_path / journal.JOURNAL).write_text(json.dumps(entry))
+    assert "restore-clocks" in obstacle(state_dir=str(tmp_path))
+    (tmp_path / journal.JOURNAL).write_text("{")
+    assert "damaged" in obstacle(state_dir=str(tmp_path))
