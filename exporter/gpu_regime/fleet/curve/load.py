@@ -1,0 +1,98 @@
+"""What the curve is made from: the load and the latency of each replica, window by window."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import ArrayLike, NDArray
+
+Column = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+
+
+class Load(Struct, frozen=True, eq=False):
+    """A table with one row for each window of one scheduler, in order of time.
+
+    Each figure is a mean over its window, and NaN where the engine does not show it. A window is
+    15 s to a few minutes long. Windows do not overlap, and there may be gaps between them.
+    """
+
+    end: Column  # Unix time
+    seconds: Column
+    # The requests between their first and their last token. It is the rate of the sum of the
+    # inter-token latency, so the prefill that interrupts them is counted.
+    decoding: Column
+    tokens_per_second: Column  # generated, without each request's first token
+    tokens_per_step: Column  # what one request gains in a step, which speculation puts above 1
+    context_tokens: Column  # cached tokens for each running request
+    prompt_tokens_per_second: Column  # computed, so without prefix-cache hits
+    requests_per_second: Column  # finished
+    running: Column
+    waiting: Column
+    kv_usage_ratio: Column
+    preemptions_per_second: Column
+    first_token_seconds: Column
+    prefix_hit_ratio: Column
+    dram_active_ratio: Column  # of the scheduler's GPUs
+    throttled_ratio: Column  # the share of time in which heat or a hardware fault slowed them
+
+    @classmethod
+    def of(cls, end: ArrayLike, **figures: ArrayLike) -> Self:
+        """A figure that is left out is absent, and a single number stands for every window."""
+        times = np.asarray(end, dtype=np.float64)
+        given = dict.fromkeys(cls.__struct_fields__[1:], np.nan) | figures
+        columns = {
+            name: np.broadcast_to(np.asarray(values, dtype=np.float32), times.shape)
+            for name, values in given.items()
+        }
+        return cls(end=times, **columns)
+
+    @classmethod
+    def joined(cls, loads: Iterable["Load"]) -> Self:
+        """The windows of several schedulers or stretches, in one table."""
+        tables = [structs.astuple(each) for each in loads]
+        if not tables:
+            return cls.of([])
+        whole = cls(*map(np.concatenate, zip(*tables, strict=True)))
+        return whole[np.argsort(whole.end, kind="stable")]
+
+    def __len__(self) -> int:
+        return len(self.end)
+
+    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Self:
+        return type(self)(*(column[rows] for column in structs.astuple(self)))
+
+    def between(self, start: float, end: float) -> Self:
+        """The windows that end after `start`, and no later than `end`."""
+        first, last = np.searchsorted(self.end, (start, end), side="right")
+        return self[first:last]
+
+
+class WorkloadKey(NamedTuple):
+    """What shares one curve."""
+
+    cluster: str | None
+    namespace: str | None
+    workload: str
+    model: str | None
+    gpu_model: str | None
+
+
+class Replica(Struct, frozen=True):
+    """One scheduler: a pod's engine, or one data-parallel rank of it."""
+
+    name: str
+    load: Load
+    revision: str | None = None
+    pod: str | None = None  # what an autoscaler counts, where several ranks share it
+    node: str | None = None
+    engine: str | None = None  # its kind, such as vllm
+    gpus: float | None = None
+
+
+class Expectations(Struct, frozen=True):
+    """What the config says about one workload."""
+
+    token_time_target_seconds: float | None = None
+    baseline_since: float | None = None  # Unix time
