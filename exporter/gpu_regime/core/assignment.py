@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -128,17 +127,8 @@ def _matching(
     return [
         entry
         for entry in entries
-        if _matches(entry.namespace, namespace)
-        and _matches(entry.workload, workload)
-        and any(_matches(entry.model, model) for model in models or [None])
+        if any(entry.matches(namespace, workload, model) for model in models or [None])
     ]
-
-
-def _matches(pattern: str | None, name: str | None) -> bool:
-    if pattern is None:
-        return True
-    # Only the star is special, so that any other name can be written as it is.
-    return name is not None and fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def _last(values: Iterable[_T | None]) -> _T | None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from datetime import UTC, datetime
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -32,6 +33,17 @@ class Duration(float):
             raise ValueError(f"{value!r} is not a duration: give a unit, as in 500ms, 10s or 1h30m")
         parts = _DURATION_PART.findall(value)
         return cls(sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts))
+
+
+class Timestamp(float):
+    """Seconds since the epoch, written as in ISO 8601. As in YAML, a time with no zone is UTC."""
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        with contextlib.suppress(ValueError):
+            time = datetime.fromisoformat(str(value).strip().upper().removesuffix(" UTC"))
+            return cls(time.replace(tzinfo=time.tzinfo or UTC).timestamp())
+        raise ValueError(f"{value!r} is not a time such as 2026-03-01T14:00:00Z or 2026-03-01")
 
 
 class Ratio(float):

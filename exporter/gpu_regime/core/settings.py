@@ -1,6 +1,7 @@
 """The config file, as a whole."""
 
 import copy
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import structs
@@ -10,7 +11,7 @@ from gpu_regime.core.cluster import KubernetesSettings, SlurmSettings
 from gpu_regime.core.engines import EngineSettings, Role
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.roofline.models import GpuPeakSettings
-from gpu_regime.core.scalars import Duration, HttpUrl, ListenAddress, Ratio, Section
+from gpu_regime.core.scalars import Duration, HttpUrl, ListenAddress, Ratio, Section, Timestamp
 
 # GPM needs its two samples more than 100 ms apart.
 SHORTEST_INTERVAL_SECONDS = 0.2
@@ -65,12 +66,30 @@ class WorkloadSettings(Section, frozen=True):
     model: str | None = None
     role: Role | None = None
     threshold: Ratio | None = None
+    token_time_target: Duration | None = None
+    baseline_since: Timestamp | None = None
 
     def __post_init__(self) -> None:
         if (self.namespace, self.workload, self.model) == (None, None, None):
             raise ValueError("give a namespace, a workload or a model to match")
-        if self.role is None and self.threshold is None:
-            raise ValueError("give a threshold or a role")
+        if {self.role, self.threshold, self.token_time_target, self.baseline_since} == {None}:
+            raise ValueError("give a threshold or a role, a token_time_target or a baseline_since")
+        if self.token_time_target == 0:
+            raise ValueError("token_time_target must be longer than 0s")
+
+    def matches(self, namespace: str | None, workload: str | None, model: str | None) -> bool:
+        return (
+            _matches(self.namespace, namespace)
+            and _matches(self.workload, workload)
+            and _matches(self.model, model)
+        )
+
+
+def _matches(pattern: str | None, name: str | None) -> bool:
+    if pattern is None:
+        return True
+    # Only the star is special, so that any other name can be written as it is.
+    return name is not None and fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 class LogSettings(Section, frozen=True):

@@ -35,6 +35,10 @@ BAD = {
     "interval too short": ("interval: 10ms", "interval is 0.01s and must be from 200ms to 30s"),
     "window under interval": ("interval: 20s", "window is 10s and must be from one interval"),
     "section's own check": ("\ndcgm: {refresh: 0s}", ":2: dcgm: refresh must be longer than 0s"),
+    "time in words": (
+        "workloads:\n- {workload: chat, baseline_since: yesterday}",
+        ":2: workloads[0].baseline_since: 'yesterday' is not a time",
+    ),
     "not a mapping": ("- 1", "expected a mapping of keys, found a list"),
     "broken YAML": ("web:\n\tlisten: x", ":2: not valid YAML"),
     "control character": ("a: \x00", "not valid YAML"),
@@ -125,3 +129,13 @@ def test_null_switches_off_a_setting_that_is_on_by_default():
     text = "kubernetes:\n  pod_resources_socket: null\n  discover_dcgm:\n"
     kubernetes = parse_config("config.yaml", text).settings.kubernetes
     assert (kubernetes.pod_resources_socket, kubernetes.discover_dcgm) == (None, True)
+
+
+@pytest.mark.parametrize(
+    "time",
+    ["2026-03-01", "2026-03-01T00:00:00Z", "2026-03-01 00:00 UTC", "'2026-03-01T01:00:00+01:00'"],
+)
+def test_a_workload_may_have_only_a_latency_target_or_a_baseline(time):
+    text = "workloads:\n- {model: a, token_time_target: 40ms}\n- model: b\n  baseline_since: "
+    first, second = parse_config("c", text + time).settings.workloads
+    assert (first.token_time_target, second.baseline_since) == (0.04, 1_772_323_200)
