@@ -102,7 +102,11 @@ def header_line(settings: Settings) -> bytes:
             settings.gpus_expected,
             rules,
             tuple(GpuPeak(*structs.astuple(each)) for each in settings.gpu_peaks),
-            tuple(WorkloadRule(*structs.astuple(each)) for each in settings.workloads),
+            tuple(
+                WorkloadRule(each.namespace, each.workload, each.model, each.role, each.threshold)
+                for each in settings.workloads
+                if each.role or each.threshold is not None
+            ),
         )
     )
 
