@@ -27,6 +27,7 @@ class NodeReport(Struct, frozen=True):
     reloaded_at: float | None = None  # Unix time at which the config in force was loaded
     trends: dict[GpuKey, Trend] = {}  # of the GPUs that have an engine or a role
     replay_file: str | None = None  # its name, without its folder
+    replay_notes: tuple[str, ...] = ()  # whole sentences on what the file does not hold
 
     @property
     def restore_pending(self) -> frozenset[str]:

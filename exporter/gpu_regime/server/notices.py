@@ -104,7 +104,7 @@ def _of_node(report: NodeReport) -> Iterator[Notice]:
     elif report.mode is Mode.REPLAY:
         source = report.replay_file or "a file"
         text = f"Replay: these figures come from {source}, and no GPU is being read."
-        yield Notice("replay", Severity.INFO, text)
+        yield Notice("replay", Severity.INFO, " ".join((text, *report.replay_notes)))
     if report.unhealthy:
         text = f"The exporter must be restarted: {sentence(report.unhealthy)}"
         yield Notice("unhealthy", Severity.CRITICAL, text)
