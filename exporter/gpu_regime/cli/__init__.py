@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import importlib
+import signal
 import sys
 from typing import Any, NoReturn, TextIO
 
@@ -45,21 +46,39 @@ class _LazyGroup(click.Group):
         command: click.Command = module.command
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            # click would exit with 1, which is an answer: from `compare` it means "slower". A
+            # shell stops a loop at Ctrl-C only if its child died of the signal.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+            sys.exit(128 + signal.SIGINT)  # A container's first process survives the signal.
+        except BrokenPipeError as error:
+            _fail_to_write(error)  # click would exit with 1 here too.
+
     def main(self, *arguments: Any, **options: Any) -> Any:
         open_closed_standard_streams()
         try:
             try:
                 return super().main(*arguments, **options)
             finally:
-                if sys.stdout:
+                if sys.stdout and not sys.stdout.closed:
                     sys.stdout.flush()
         except InputError as error:
             _fail(str(error))
         except OSError as error:
             if error.errno not in _OUTPUT_ERRORS:
                 raise
-            _discard(sys.stdout)
-            _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+            _fail_to_write(error)
+
+
+def _fail_to_write(error: OSError) -> NoReturn:
+    _discard(sys.stdout)
+    if error.errno == errno.EPIPE:
+        sys.exit(128 + signal.SIGPIPE)  # As other tools end when `head` has read enough.
+    _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
 
 
 def _fail(cause: str) -> NoReturn:

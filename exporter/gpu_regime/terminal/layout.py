@@ -4,6 +4,9 @@ import textwrap
 from collections.abc import Sequence
 
 from gpu_regime.core.advice.by_regime import Advice
+from gpu_regime.core.quantities import duration, figure, scaled
+
+__all__ = ["WIDTH", "advice_lines", "duration", "figure", "paragraph", "scaled", "table"]
 
 WIDTH = 100
 
@@ -28,21 +31,6 @@ def paragraph(text: str, first: str = "") -> list[str]:
         subsequent_indent=" " * len(first),
         break_on_hyphens=False,
     )
-
-
-def figure(value: float) -> str:
-    """Three significant digits, and never an exponent."""
-    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def scaled(value: float, units: dict[str, float]) -> str:
-    """In the largest unit that the value reaches. `units` go from large to small."""
-    name = next((name for name, size in units.items() if value >= size), [*units][-1])
-    return f"{figure(value / units[name])} {name}"
-
-
-def duration(seconds: float) -> str:
-    return scaled(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6})
 
 
 def advice_lines(advice: Advice) -> list[str]:

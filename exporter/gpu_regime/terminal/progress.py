@@ -1,34 +1,29 @@
-"""A progress line for commands that read long files."""
+"""A progress bar on standard error, for commands that read for long."""
 
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import click
+from rich.progress import Progress
 
-from gpu_regime.system.textfiles import Progress
-
-# A file that is read faster than this shows no progress at all.
-_REDRAW_SECONDS = 0.5
+from gpu_regime.system import textfiles
+from gpu_regime.terminal.drawing import console
 
 
 @contextmanager
-def reading_progress() -> Iterator[Progress | None]:
-    """A callback for `read_lines` that draws on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    drawn_at = time.monotonic()
+def progress_bar() -> Iterator[Callable[[float], None]]:
+    """Call what it gives with the share that is done. It is drawn only on a terminal."""
+    with Progress(
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task("reading", total=None)
+        yield lambda share: bar.update(task, total=1, completed=share)
 
-    def draw(position: int, size: int | None) -> None:
-        nonlocal drawn_at
-        if time.monotonic() - drawn_at >= _REDRAW_SECONDS:
-            drawn_at = time.monotonic()
-            share = f" ({position / size:.0%})" if size else ""
-            click.echo(f"\rread {position / 1e6:.1f} MB{share}", nl=False, err=True)
 
-    try:
-        yield draw
-    finally:
-        click.echo("\r\x1b[K", nl=False, err=True)
+@contextmanager
+def reading_progress() -> Iterator[textfiles.Progress]:
+    with progress_bar() as draw:
+        yield lambda position, size: draw(position / size) if size else None

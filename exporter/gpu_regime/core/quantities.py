@@ -1,0 +1,28 @@
+"""Numbers as they are written for people, in every command, page and reason."""
+
+from collections.abc import Mapping
+
+ABSENT = "-"
+
+
+def percent(ratio: float | None, decimals: int = 0) -> str:
+    """A share under 1% keeps a decimal, so that one busy SM of a whole GPU does not read as 0%."""
+    if ratio is None:
+        return ABSENT
+    return f"{ratio:.{max(decimals, 1) if 0.0005 <= abs(ratio) < 0.0095 else decimals}%}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def scaled(value: float, units: Mapping[str, float]) -> str:
+    """In the largest unit that the value reaches. `units` go from large to small."""
+    name = next((name for name, size in units.items() if value >= size), [*units][-1])
+    return f"{figure(value / units[name])} {name}"
+
+
+def duration(seconds: float) -> str:
+    """For a kernel, a step or a token."""
+    return scaled(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6})

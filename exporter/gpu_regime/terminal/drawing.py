@@ -1,0 +1,74 @@
+"""Tables and paragraphs, drawn by rich. `serve` must not import this.
+
+Every string is shown as it is: it is never read as markup, and cannot act on the terminal.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gpu_regime.terminal.printable import printable
+
+Cell: TypeAlias = str | Text
+
+# Longer lines are hard to read. A pipe gets this width too, unless COLUMNS is set.
+WIDEST = 120
+
+
+def text(words: Cell, style: str = "") -> Text:
+    """Join several with `Text.assemble`. A Text is taken to have been made here."""
+    if isinstance(words, Text):
+        return words
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return Text(printable(words).encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[Cell]], alignments: str) -> Table:
+    """`alignments` has a < or a > for each column. A title may have several lines.
+
+    On a narrow screen the cells that are aligned left fold, and the figures stay whole.
+    """
+    drawn = Table(box=None, pad_edge=False, header_style="dim")
+    for title, side in zip(titles, alignments, strict=True):
+        drawn.add_column(
+            Text("\n").join(map(text, title.split("\n"))),
+            justify="right" if side == ">" else "left",
+            no_wrap=side == ">",
+            overflow="fold",
+        )
+    for row in rows:
+        drawn.add_row(*map(text, row))
+    return drawn
+
+
+def fields(rows: Iterable[Sequence[Cell]], indent: int = 2, label_width: int = 0) -> Padding:
+    """Paragraphs that hang from their labels: each row is a label, then its text."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(min_width=label_width, max_width=WIDEST // 3, overflow="fold")
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return Padding.indent(grid, indent)
+
+
+def console(*, stderr: bool = False, widest: int = WIDEST) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    made.width = min(made.width, widest) if made.is_terminal or "COLUMNS" in os.environ else widest
+    return made
+
+
+def show(parts: Iterable[RenderableType], on: Console | None = None) -> None:
+    """Print each part on lines of its own. An empty string is a blank line."""
+    on = on or console()
+    with on.capture() as captured:
+        for part in parts:
+            on.print(text(part) if isinstance(part, str) else part, crop=False)
+    # Tables pad their lines, which would wrap when pasted somewhere narrower.
+    on.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    on.file.flush()
