@@ -25,6 +25,7 @@ class Load(Struct, frozen=True, eq=False):
     decoding: Column
     tokens_per_second: Column  # generated, without each request's first token
     tokens_per_step: Column  # what one request gains in a step, which speculation puts above 1
+    steps_per_second: Column  # by the engine's own count, which may be too high
     context_tokens: Column  # cached tokens for each running request
     prompt_tokens_per_second: Column  # computed, so without prefix-cache hits
     requests_per_second: Column  # finished
