@@ -1,15 +1,7 @@
-import itertools
-
 import pytest
 
-from gpu_regime.collectors.dcgm.series import (
-    DcgmGpu,
-    DcgmOwner,
-    DcgmScrape,
-    gpu_of,
-    owner_of,
-    value_of,
-)
+from gpu_regime.collectors.dcgm.series import DcgmGpu, DcgmOwner, gpu_of, owner_of
+from gpu_regime.collectors.dcgm.units import values_of
 from gpu_regime.core.gpus import Counters, GpuSample, Links
 from gpu_regime.core.signals import SIGNALS, Group
 
@@ -26,6 +18,16 @@ def test_every_signal_is_a_field_of_its_groups_record():
     [
         ("DCGM_FI_DEV_GPU_UTIL", 50, ("gpu_busy_ratio", 0.5)),
         ("DCGM_FI_DEV_GPU_UTIL_RATIO", 50, ("gpu_busy_ratio", 0.5)),
+        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0.5, ("gpu_busy_ratio", 0.5)),
+        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0, ("gpu_busy_ratio", 0)),
+        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0x7FFFFFF0, None),
+        ("DCGM_FI_DEV_MEMORY_UTIL_RATIO", 1, ("memory_busy_ratio", 1)),
+        ("DCGM_FI_DEV_ENC_UTIL_RATIO", 0.4, ("encoder_busy_ratio", 0.4)),
+        ("DCGM_FI_DEV_DEC_UTIL_RATIO", 0.4, ("decoder_busy_ratio", 0.4)),
+        ("DCGM_FI_DEV_SM_CLOCK_HERTZ", 1.41e9, ("sm_clock_mhz", 1410)),
+        ("DCGM_FI_DEV_SM_MAX_CLOCK_HERTZ", 1.41e9, ("max_sm_clock_mhz", 1410)),
+        ("DCGM_FI_DEV_MEMORY_CLOCK_HERTZ", 1.593e9, ("memory_clock_mhz", 1593)),
+        ("DCGM_FI_DEV_GPU_ENERGY_JOULES_TOTAL", 5e6, ("energy_joules", 5e6)),
         ("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", 5e9, ("energy_joules", 5e6)),
         ("DCGM_FI_PROF_NVLINK_RX_BYTES", 6e10, ("nvlink_receive", 6e10)),
         ("DCGM_FI_PROF_DRAM_ACTIVE", 1.02, ("dram", 1)),
@@ -35,7 +37,27 @@ def test_every_signal_is_a_field_of_its_groups_record():
     ],
 )
 def test_values_are_put_in_our_units_and_impossible_ones_left_out(name, raw, found):
-    assert value_of(name, raw) == found
+    assert values_of({name: raw}) == pytest.approx(dict([found] if found else []))
+
+
+@pytest.mark.parametrize(
+    ("beside", "busy"),
+    [
+        ({}, None),
+        ({"DEV_MEMORY_UTIL_RATIO": 0}, 1),
+        ({"DEV_FB_USED_BYTES": 1e9, "PROF_GR_ENGINE_UTIL_RATIO": 0.01}, 1),
+        ({"DEV_SM_CLOCK_HERTZ": 1.41e9}, None),  # DCGM 4.6.1 has this name too
+        ({"DEV_GPU_UTIL": 1}, 0.01),
+        ({"DEV_MEM_COPY_UTIL": 85}, 1),
+        ({"DEV_MEM_COPY_UTIL": 23}, None),
+        ({"PROF_GR_ENGINE_UTIL_RATIO": 0.99}, 1),
+        ({"PROF_GR_ENGINE_UTIL_RATIO": 0.15}, None),
+        ({"PROF_GR_ENGINE_UTIL_RATIO": 0.008}, 0.01),
+    ],
+)
+def test_a_utilisation_of_1_is_settled_by_the_rest_of_the_page_or_left_out(beside, busy):
+    raw = {f"DCGM_FI_{name}": value for name, value in beside.items()}
+    assert values_of({"DCGM_FI_DEV_GPU_UTIL_RATIO": 1} | raw).get("gpu_busy_ratio") == busy
 
 
 def test_a_gpu_is_named_by_either_spelling_of_its_labels():
@@ -53,18 +75,17 @@ def test_a_gpu_is_named_by_either_spelling_of_its_labels():
             {"pod": "d", "namespace": "ops", "exported_pod": "chat-0", "exported_namespace": "llm"},
             DcgmOwner("llm", "chat-0"),
         ),
+        ({"pod": "a", "namespace": "ops", "exported_namespace": "ml"}, DcgmOwner("ml", "a")),
+        ({"exported_pod": "a", "pod": "d", "namespace": "ml"}, DcgmOwner("ml", "a")),
+        (
+            {"pod_name": "a", "pod_namespace": "ml", "container_name": "main"}
+            | {"pod": "gpu-metrics-x", "namespace": "ops", "container": "exporter"},
+            DcgmOwner("ml", "a", "main"),
+        ),
+        ({"pod_name": "dcgm-exporter-x", "pod": "a", "namespace": "ml"}, DcgmOwner("ml", "a")),
+        ({"pod_name": "", "pod": "dcgm-exporter-x", "namespace": "ops"}, None),
         ({"pod": "", "hpc_job": "42"}, DcgmOwner(job="42")),
     ],
 )
 def test_the_owner_is_never_the_exporter_itself(labels, owner):
     assert owner_of(GPU | labels) == owner
-
-
-def test_the_series_with_no_pod_is_the_whole_gpu_wherever_it_stands():
-    series = [({}, 90), ({"pod": "a"}, 10), ({"pod": "b"}, 20)]
-    for order in itertools.permutations(series):
-        scrape = DcgmScrape()
-        for labels, value in order:
-            scrape.add("DCGM_FI_DEV_GPU_UTIL", GPU | labels, value)
-        assert scrape.values == {gpu_of(GPU): {"gpu_busy_ratio": 0.9}}
-        assert {owner.pod for owner in scrape.owners[gpu_of(GPU)]} == {"a", "b"}

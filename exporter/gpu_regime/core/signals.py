@@ -39,9 +39,10 @@ class Signal(NamedTuple):
     name: str
     group: Group
     unit: Unit
-    # After DCGM_FI_, with DCGM's current spelling and its older one.
+    # DCGM's names for it, after DCGM_FI_. Where a page has several, the first is read.
     dcgm: tuple[str, ...] = ()
-    dcgm_scale: float = 1.0  # from DCGM's unit to ours
+    # From the unit of DCGM's older names, which a bare number in a log also has, to ours.
+    dcgm_scale: float = 1.0
     gpm_id: int | None = None  # nvmlGpmMetricId_t
     # A running total that nvmlDeviceGetFieldValues gives, and the factor from its unit to ours.
     nvml_field: tuple[int, float] | None = None
@@ -78,22 +79,22 @@ def _link(
 
 # fmt: off
 SIGNALS = (
-    # GPU_UTIL_RATIO is the new name of a field that still holds percent.
-    _device("gpu_busy_ratio", Unit.RATIO, "GPU_UTIL_RATIO GPU_UTIL",
+    _device("gpu_busy_ratio", Unit.RATIO, "GPU_UTIL GPU_UTIL_RATIO",
             """utilizationgpu gpuutilization gputl 203 utilgpu util utilization gpuusage gpuload
             gpubusy""", 0.01),
-    _device("memory_busy_ratio", Unit.RATIO, "MEM_COPY_UTIL",
+    _device("memory_busy_ratio", Unit.RATIO, "MEMORY_UTIL_RATIO MEM_COPY_UTIL",
             """utilizationmemory utilizationmem memutil memoryutil memutilization memoryutilization
             memcopyutilization mcutl 204 utilmem utilmemory gpumemutil gpumemoryutil
             gpumemoryutilization membusy memorybusy membwutil""", 0.01),
-    _device("encoder_busy_ratio", Unit.RATIO, "ENC_UTIL",
+    _device("encoder_busy_ratio", Unit.RATIO, "ENC_UTIL_RATIO ENC_UTIL",
             "utilizationencoder encoderutil encoderutilization enc ecutl 206", 0.01),
-    _device("decoder_busy_ratio", Unit.RATIO, "DEC_UTIL",
+    _device("decoder_busy_ratio", Unit.RATIO, "DEC_UTIL_RATIO DEC_UTIL",
             "utilizationdecoder decoderutil decoderutilization dec dcutl 207", 0.01),
-    _device("sm_clock_mhz", Unit.MHZ, "SM_CLOCK",
+    _device("sm_clock_mhz", Unit.MHZ, "SM_CLOCK_HERTZ SM_CLOCK",
             "clockssm clockscurrentsm clocksm smclk pclk 100"),
-    _device("max_sm_clock_mhz", Unit.MHZ, "MAX_SM_CLOCK", "clocksmaxsm smmax 113"),
-    _device("memory_clock_mhz", Unit.MHZ, "MEM_CLOCK",
+    _device("max_sm_clock_mhz", Unit.MHZ, "SM_MAX_CLOCK_HERTZ MAX_SM_CLOCK",
+            "clocksmaxsm smmax 113"),
+    _device("memory_clock_mhz", Unit.MHZ, "MEMORY_CLOCK_HERTZ MEM_CLOCK",
             "clocksmem clocksmemory clockscurrentmemory memoryclock clockmem mmclk mclk 101"),
     _device("power_watts", Unit.WATTS,
             "BOARD_POWER_WATTS POWER_USAGE BOARD_POWER_RAW_WATTS POWER_USAGE_INSTANT",
@@ -105,8 +106,8 @@ SIGNALS = (
     _device("default_power_limit_watts", Unit.WATTS,
             "BOARD_POWER_LIMIT_DEFAULT_WATTS POWER_MGMT_LIMIT_DEF",
             "powerdefaultlimit defaultpowerlimit pmdef 163"),
-    # A running total since the driver was loaded. NVML and DCGM give it in millijoules.
-    _device("energy_joules", Unit.JOULES, "TOTAL_ENERGY_CONSUMPTION",
+    # A running total since the driver was loaded. NVML gives it in millijoules.
+    _device("energy_joules", Unit.JOULES, "GPU_ENERGY_JOULES_TOTAL TOTAL_ENERGY_CONSUMPTION",
             "totalenergy energymj totec 156", 0.001, field=83),
     _device("temperature_celsius", Unit.CELSIUS, "GPU_TEMP_CELSIUS GPU_TEMP",
             "temperaturegpu gputemperature temperature temp gtemp tmptr 150"),
@@ -139,6 +140,13 @@ SIGNALS = (
 
 SIGNAL_NAMED = {signal.name: signal for signal in SIGNALS}
 SIGNAL_OF_DCGM_NAME = {f"DCGM_FI_{name}": signal for signal in SIGNALS for name in signal.dcgm}
+# The names that dcgm-exporter 4.9 serves by default end in their unit. These are the factors from
+# those units to ours.
+_SUFFIX_SCALES = {"_RATIO": 1.0, "_HERTZ": 1e-6, "_JOULES_TOTAL": 1.0}
+SCALE_OF_DCGM_NAME = {
+    name: next((x for end, x in _SUFFIX_SCALES.items() if name.endswith(end)), signal.dcgm_scale)
+    for name, signal in SIGNAL_OF_DCGM_NAME.items()
+}
 # One of our units, in GPM's: it gives percent and MiB a second.
 GPM_UNITS = {Unit.RATIO: 100.0, Unit.BYTES_PER_SECOND: 2.0**-20}
 

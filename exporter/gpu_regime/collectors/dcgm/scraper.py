@@ -1,11 +1,13 @@
 """From the node's dcgm-exporter: counters for GPUs that have no GPM, and who holds each GPU."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from gpu_regime.collectors.dcgm.series import DcgmScrape, GpuOwners
-from gpu_regime.collectors.metrics_parser import PageError, Picker
+from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of
+from gpu_regime.collectors.dcgm.units import values_of
+from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU
 from gpu_regime.core.gpus import Counters, DcgmSample, GpuKey, Links
 from gpu_regime.core.readings import counters_of, links_of
@@ -16,8 +18,8 @@ from gpu_regime.system.http import Fetcher, FetchError
 
 # NVML gives the other signals, and fresher.
 _NAMES = [name for name, each in SIGNAL_OF_DCGM_NAME.items() if each.group is not Group.DEVICE]
-# Read for its labels alone. It is on by default, with or without profiling or MIG.
-_NAMES.append("DCGM_FI_DEV_FB_USED")
+# These are read for their labels alone. One is on by default, with or without profiling or MIG.
+_NAMES += ["DCGM_FI_DEV_FB_USED_BYTES", "DCGM_FI_DEV_FB_USED"]
 
 # Real work does not repeat to six decimals this many times. An idle GPU does.
 _FROZEN_AFTER_REFRESHES = 3
@@ -56,12 +58,8 @@ class DcgmReader:
         except (FetchError, PageError):
             self.owners = None
             raise
-        scrape = DcgmScrape()
-        for name in _NAMES:
-            for series in picked.get(name, ()):
-                scrape.add(name, series.labels, series.value)
-        self.owners = _owners(scrape) if any(picked.values()) else None
-        found = _profiling(scrape)
+        found, owners = _by_gpu(picked)
+        self.owners = owners if picked else None
         if not found:
             raise PageError(
                 "the page has no DCGM_FI_PROF_* values: is it dcgm-exporter's, with profiling on?"
@@ -98,19 +96,29 @@ class DcgmReader:
                 self._seen[key] = _Seen(values, now, now if old and watched else None)
 
 
-def _profiling(scrape: DcgmScrape) -> dict[GpuKey, _Reading]:
-    return {
-        GpuKey(gpu.uuid, gpu.instance): _Reading(counters, links_of(values))
-        for gpu, values in scrape.values.items()
-        if gpu.uuid and (counters := counters_of(values))
-    }
-
-
-def _owners(scrape: DcgmScrape) -> GpuOwners:
-    return {
-        selector_of(gpu.uuid, gpu.instance): owners[:MOST_OWNERS_OF_A_GPU]
-        for gpu, owners in scrape.owners.items()
-        if gpu.uuid
+def _by_gpu(picked: Mapping[str, list[Series]]) -> tuple[dict[GpuKey, _Reading], GpuOwners]:
+    raw: dict[GpuKey, dict[str, float]] = {}
+    owners: dict[GpuKey, dict[DcgmOwner, None]] = {}
+    for name in _NAMES:
+        for labels, value in picked.get(name, ()):
+            gpu = gpu_of(labels)
+            if gpu is None or gpu.uuid is None:
+                continue
+            key, owner = GpuKey(gpu.uuid, gpu.instance), owner_of(labels)
+            if owner:
+                owners.setdefault(key, {})[owner] = None
+            # A shared GPU has a series for each pod. They must not add up, and one that has no pod
+            # describes the whole GPU.
+            figures = raw.setdefault(key, {})
+            if owner is None or name not in figures:
+                figures[name] = value
+    readings = {}
+    for key, figures in raw.items():
+        values = values_of(figures)
+        if counters := counters_of(values):
+            readings[key] = _Reading(counters, links_of(values))
+    return readings, {
+        selector_of(*key): list(each)[:MOST_OWNERS_OF_A_GPU] for key, each in owners.items()
     }
 
 

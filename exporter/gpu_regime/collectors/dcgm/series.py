@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 from gpu_regime.collectors.pod_names import workload_of_pod
 from gpu_regime.core.cluster import Workload, job_workload
 from gpu_regime.core.gpus import GpuSelector
-from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 
 _LONGEST_NUMBER = 9
 
@@ -51,18 +50,22 @@ def gpu_of(labels: Mapping[str, str]) -> DcgmGpu | None:
 
 
 def owner_of(labels: Mapping[str, str]) -> DcgmOwner | None:
-    """Prometheus renames the owner's labels to exported_*, and puts the exporter's own in their
-    place. So on a GPU that nobody holds, `pod` may name the exporter.
+    """The pod or Slurm job that a series names as the GPU's owner.
+
+    Prometheus renames each label that clashes with one of the target's to exported_*, so on a GPU
+    that nobody holds, `pod` may name the exporter. Old releases of dcgm-exporter, and newer ones
+    under --use-old-namespace, write pod_name, pod_namespace and container_name.
     """
     job = labels.get("hpc_job") or None
-    prefix = "exported_" if labels.get("exported_pod") else ""
-    pod = labels.get(f"{prefix}pod")
-    if not pod or (not prefix and "dcgm-exporter" in pod):
-        return DcgmOwner(job=job) if job else None
-    namespace, container = (
-        labels.get(prefix + name) or labels.get(name) or None for name in ("namespace", "container")
-    )
-    return DcgmOwner(namespace, pod, container, job)
+    for label in ("exported_pod", "exported_pod_name", "pod_name", "pod"):
+        pod = labels.get(label)
+        if pod and (label.startswith("exported_") or "dcgm-exporter" not in pod):
+            namespaces, containers = ["namespace", "pod_namespace"], ["container", "container_name"]
+            if label.endswith("_name"):
+                namespaces.reverse()
+                containers.reverse()
+            return DcgmOwner(_exported(labels, namespaces), pod, _exported(labels, containers), job)
+    return DcgmOwner(job=job) if job else None
 
 
 def workload_of(owner: DcgmOwner, gpus: tuple[GpuSelector, ...]) -> Workload:
@@ -72,40 +75,9 @@ def workload_of(owner: DcgmOwner, gpus: tuple[GpuSelector, ...]) -> Workload:
     return Workload(owner.namespace or "", owner.pod, gpus, *workload_of_pod(owner.pod))
 
 
-def value_of(name: str, raw: float) -> tuple[str, float] | None:
-    """A series' signal and its value in our unit. None for an unknown name or an invalid value."""
-    signal = SIGNAL_OF_DCGM_NAME.get(name)
-    value = signal.valid(raw * signal.dcgm_scale) if signal else None
-    return None if signal is None or value is None else (signal.name, value)
-
-
-class DcgmScrape:
-    """The series of one moment, gathered by GPU."""
-
-    def __init__(self) -> None:
-        self.values: dict[DcgmGpu, dict[str, float]] = {}
-        self.owners: dict[DcgmGpu, list[DcgmOwner]] = {}
-        self._of_whole_gpu: set[tuple[DcgmGpu, str]] = set()
-
-    def add(self, name: str, labels: Mapping[str, str], raw: float) -> None:
-        gpu = gpu_of(labels)
-        if gpu is None:
-            return
-        owner = owner_of(labels)
-        if owner and owner not in (owners := self.owners.setdefault(gpu, [])):
-            owners.append(owner)
-        found = value_of(name, raw)
-        if found is None:
-            return
-        signal, value = found
-        values = self.values.setdefault(gpu, {})
-        # A shared GPU has a series for each pod. They must not add up, and one that has no pod
-        # describes the whole GPU.
-        if owner is None and (gpu, signal) not in self._of_whole_gpu:
-            self._of_whole_gpu.add((gpu, signal))
-            values[signal] = value
-        else:
-            values.setdefault(signal, value)
+def _exported(labels: Mapping[str, str], names: Sequence[str]) -> str | None:
+    found = (labels.get(f"exported_{name}") or labels.get(name) for name in names)
+    return next(filter(None, found), None)
 
 
 def _label(labels: Mapping[str, str], name: str) -> str | None:
