@@ -28,6 +28,7 @@ class Load(Struct, frozen=True, eq=False):
     steps_per_second: Column  # by the engine's own count, which may be too high
     context_tokens: Column  # cached tokens for each running request
     prompt_tokens_per_second: Column  # computed, so without prefix-cache hits
+    prefill_ratio: Column  # the share of the busy time that prompts took
     requests_per_second: Column  # finished
     running: Column
     waiting: Column
