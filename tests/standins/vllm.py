@@ -168,6 +168,10 @@ class Scheduler:
             (f"{gap}_count", "", totals["gaps"]),
             (f"{gap}_sum", "", totals["gap_seconds"]),
             ("time_to_first_token_seconds_count", "", totals["first_tokens"]),
+            ("time_to_first_token_seconds_sum", "", totals["first_token_seconds"]),
+            ("num_preemptions_total", "", 0),
+            ("request_prompt_tokens_sum", "", totals["finished_prompt"]),
+            ("request_generation_tokens_sum", "", totals["finished_output"]),
             ("request_prefill_time_seconds_sum", "", totals["finished_prefill_seconds"]),
             ("cache_config_info", cache, 1),
         ]
@@ -228,6 +232,7 @@ class Scheduler:
                 totals.update(prompt=request.prompt, computed=request.prompt - request.cached)
                 request.first_token_at = self.now
                 request.prefill_seconds += self.now - request.began_at
+                totals["first_token_seconds"] += request.prefill_seconds
                 first_tokens.append(request)
             request.generated += traffic.tokens_per_step if request.generated else 1
             request.last_token_at = self.now
@@ -251,6 +256,8 @@ class Scheduler:
             if not self.traffic.disconnects:
                 self.totals.update(
                     finished=1,
+                    finished_prompt=request.prompt,
+                    finished_output=request.generated,
                     finished_prefill_seconds=request.prefill_seconds,
                     finished_computed=request.prompt - request.cached,
                 )

@@ -5,8 +5,10 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from gpu_regime.core.gpus import GpuSelector
+from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.models import Model, ModelSettings
 from gpu_regime.core.scalars import HttpUrl, Ratio, Section
+from gpu_regime.core.traffic import TrafficTotals
 
 
 class Role(StrEnum):
@@ -57,6 +59,8 @@ class EngineTarget(Struct, frozen=True):
     gpus_elsewhere: int = 0  # the same engine's GPUs in other pods
     scrape_seconds: float = 0.0  # the least time between two scrapes
     fault: str | None = None  # why it has no address, and the fix
+    # The last this many addresses are those of a leader whose traffic another node counts.
+    leader_urls: int = 0
 
 
 class When(StrEnum):
@@ -112,6 +116,23 @@ class RankReading(Struct, frozen=True):
     finished_prefill_tokens_total: float | None = None
     read_bytes_total: float | None = None  # for each GPU, by the engine's own estimate
     prefill_steps_total: float | None = None  # where prompts run in steps of their own
+    first_token_seconds_total: float | None = None  # from arrival, so with the time in the queue
+    preemptions_total: float | None = None
+    prefix_hit_tokens_total: float | None = None
+    prefix_query_tokens_total: float | None = None
+    # Of the finished requests: their lengths, and the time from their first token to their last.
+    finished_prompt_tokens_total: float | None = None
+    finished_output_tokens_total: float | None = None
+    finished_decode_seconds_total: float | None = None
+    # Under 1 where one front end times and counts the requests of several ranks together. Each
+    # rank then has those totals whole: the gaps, the first tokens and the finished requests.
+    front_end_share: float = 1.0
+
+    @property
+    def cached_tokens(self) -> float | None:
+        if self.kv_used_tokens is None and self.kv_usage_ratio is not None:
+            return self.kv_capacity_tokens and self.kv_usage_ratio * self.kv_capacity_tokens
+        return self.kv_used_tokens
 
 
 class EngineSample(Struct, frozen=True):
@@ -126,6 +147,7 @@ class EngineSample(Struct, frozen=True):
     role: Role | None = None  # where the page itself says so
     no_phase: str | None = None  # one sentence: why this page cannot show the phase, and the fix
     ignored: tuple[str, ...] = ()  # what was wrong with each figure that was left out
+    from_leader: bool = False  # it came from one of the target's `leader_urls`
 
 
 class EngineStatus(Struct, frozen=True):
@@ -142,9 +164,20 @@ class EngineStatus(Struct, frozen=True):
     waiting: float | None = None
     # Means over recent decode, for one rank. None when there was none.
     batch_size: float | None = None
-    step_seconds: float | None = None
+    step_seconds: float | None = None  # of decode alone, without the prefill that interrupts it
     steps_per_second: float | None = None  # of wall time, so with prefill and idle time in it
     context_tokens: float | None = None  # per request
     tokens_per_request_step: float | None = None  # above 1 under speculative decoding
     ranks: int = 1
     read_bytes_per_second: float | None = None  # for each GPU, by the engine's own estimate
+    # What users get, over the last minute. Rates are those of all ranks together.
+    inter_token_seconds: float | None = None  # with the prefill that interrupts it
+    first_token_seconds: float | None = None
+    tokens_per_second: float | None = None
+    requests_per_second: float | None = None
+    preemptions_per_second: float | None = None
+    kv_usage_ratio: float | None = None
+    prefix_hit_ratio: float | None = None
+    shortage: Shortage | None = None  # why requests have queued for most of that minute
+    # Counters, by rank. An engine that spans nodes has them on one, and a prefill worker has none.
+    traffic: dict[str | None, TrafficTotals] = {}

@@ -61,6 +61,7 @@ class _Request(Struct, order=True):
     prompt_tokens: int
     output_tokens: int
     from_user: bool
+    arrived_at: float
     prefill_seconds: float = 0.0
     gained_before: float = 0.0
 
@@ -86,7 +87,7 @@ class SimulatedEngine:
         self._now = 0.0
         self._steps = 0
         self._totals: Counter[str] = Counter()
-        self._seconds = dict.fromkeys(("gaps", "prefill"), 0.0)
+        self._seconds = dict.fromkeys(("gaps", "prefill", "first_tokens"), 0.0)
         self._users = 0
         self._user_arrivals: list[float] = []  # a heap
         self._next_arrival = math.inf
@@ -130,6 +131,12 @@ class SimulatedEngine:
             first_tokens_total=totals["first_tokens"],
             finished_prefill_seconds_total=self._seconds["prefill"],
             finished_prefill_tokens_total=totals["finished_prompt_tokens"],
+            first_token_seconds_total=self._seconds["first_tokens"],
+            preemptions_total=0,
+            prefix_hit_tokens_total=0,
+            prefix_query_tokens_total=totals["prompt_tokens"],
+            finished_prompt_tokens_total=totals["finished_prompt_tokens"],
+            finished_output_tokens_total=totals["finished_output_tokens"],
         )
 
     def _varied(self, mean: float) -> float:
@@ -159,7 +166,7 @@ class SimulatedEngine:
                 self._next_arrival += self._time_to_next_arrival()
             lengths = (self.traffic.prompt_tokens, self.traffic.output_tokens)
             prompt, output = (max(1, round(self._varied(each))) for each in lengths)
-            self._waiting.append(_Request(0, prompt, output, from_user))
+            self._waiting.append(_Request(0, prompt, output, from_user, at))
 
     def _begin(self, until: float, clock_mhz: float, pace: float) -> _Run | None:
         self._queue_arrivals()
@@ -216,6 +223,7 @@ class SimulatedEngine:
             steps = math.ceil((request.output_tokens - 1) / self.server.tokens_per_step)
             request.last_step, request.prefill_seconds = self._steps + steps, run.step_seconds
             self._totals.update(first_tokens=1, prompt_tokens=request.prompt_tokens)
+            self._seconds["first_tokens"] += self._now - request.arrived_at
             request.gained_before = self._gained_tokens
             self._cached_tokens += request.prompt_tokens
             heapq.heappush(self._decoding, request)
@@ -224,6 +232,7 @@ class SimulatedEngine:
 
     def _answer(self, request: _Request) -> None:
         self._totals.update(finished=1, finished_prompt_tokens=request.prompt_tokens)
+        self._totals["finished_output_tokens"] += request.output_tokens
         self._seconds["prefill"] += request.prefill_seconds
         self._cached_tokens -= request.prompt_tokens + self._gained_tokens - request.gained_before
         if request.from_user and self._users > self.traffic.users:

@@ -148,7 +148,7 @@ def test_only_a_dynamo_prefill_worker_goes_without_the_decode_metric(component, 
     assert (tracked.judged_seconds > 0) == (blindness is None)
 
 
-NAMES = [name for reader in READERS for name in (*reader.signs, *reader.names)]
+NAMES = [name for reader in READERS for name in reader.series()]
 
 
 @given(

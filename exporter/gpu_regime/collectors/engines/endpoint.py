@@ -48,6 +48,7 @@ class Endpoint:
         self.stopwatch = Stopwatch()
         self.answered = False  # as an engine, ever
         self.logged: set[str] = set()  # the causes that the poller has logged
+        self.position = 0  # among the addresses, of the one that answered last
         self._address = address
         self._fetcher = fetcher
         self._clock = clock
@@ -79,11 +80,14 @@ class Endpoint:
 
     async def _search(self) -> EngineSample:
         errors: list[FetchError | PageError] = []
-        for url in self._address.urls:
+        for position, url in enumerate(self._address.urls):
             try:
-                return await self._probe(url)
+                sample = await self._probe(url)
             except (FetchError, PageError) as error:
                 errors.append(error)
+            else:
+                self.position = position
+                return sample
         raise errors[0] if errors else FetchError("it has no address")
 
     async def _probe(self, url: str) -> EngineSample:

@@ -1,6 +1,6 @@
 """The series picked from an engine's page, and what a reader makes of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpu_regime.collectors.metrics_parser import PageError, Series
@@ -59,11 +59,28 @@ class Page:
                 return value[:_LONGEST_LABEL_CHARACTERS]
         return None
 
+    def fraction(self, *names: str, **labels: str) -> float | None:
+        value = self.optional(*names, **labels)
+        return value if value is None or value <= 1 else None
+
     def without_prefix(self, prefix: str) -> "Page":
         """The series whose names begin with this, under the rest of their names."""
         found = self._series.items()
         kept = {name.removeprefix(prefix): each for name, each in found if name.startswith(prefix)}
         return Page(kept, self.ignored)
+
+    def ranks(
+        self, name: str, replica: str, rank: str
+    ) -> Iterator[tuple[str | None, "Page", "Page", int]]:
+        """For a page that may hold several replicas, each with ranks of its own.
+
+        Gives each rank's name, its own series, its replica's, and how many ranks share those.
+        """
+        replicas = self.split(name, replica)
+        for which, whole in replicas.items():
+            parts = whole.split(name, rank)
+            for number, part in parts.items():
+                yield f"{which}/{number}" if len(replicas) > 1 else number, part, whole, len(parts)
 
     def split(self, name: str, label: str) -> dict[str | None, "Page"]:
         """A page for each value of the label on `name`."""
@@ -92,3 +109,7 @@ class Reader(NamedTuple):
     signs: tuple[str, ...]  # any of these series on a page shows that it is this engine's
     names: tuple[str, ...]  # the others that `read` looks at
     read: Callable[[Page], PageReading]
+    prefix: str = ""  # of every name on the page; `signs`, `names` and `read` do without it
+
+    def series(self) -> tuple[str, ...]:
+        return tuple(self.prefix + name for name in (*self.signs, *self.names))

@@ -105,16 +105,18 @@ class EnginePoller:
                     name = wanted[address][0].id
                     self._log_once(address, cause, log.warning, "engine figure ignored", name=name)
             samples += (
-                _for_target(sample, target)
+                _for_target(sample, target, self._endpoints[address].position)
                 for target in wanted[address]
                 if self._endpoints[address].answered or self._is_engine(target)
             )
         return samples
 
 
-def _for_target(sample: EngineSample, target: EngineTarget) -> EngineSample:
+def _for_target(sample: EngineSample, target: EngineTarget, position: int) -> EngineSample:
+    from_leader = 0 < len(target.urls) - position <= target.leader_urls
+    sample = replace(sample, engine_id=target.id, from_leader=from_leader)
     if target.rank is None or sample.fault or sample.no_phase:
-        return replace(sample, engine_id=target.id)
+        return sample
     ranks = tuple(each for each in sample.ranks if (each.rank or "0") == str(target.rank))
     fault = None if ranks else f"the page has no data-parallel rank {target.rank}"
-    return replace(sample, engine_id=target.id, ranks=ranks, fault=fault)
+    return replace(sample, ranks=ranks, fault=fault)

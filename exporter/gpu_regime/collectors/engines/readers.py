@@ -10,9 +10,8 @@ from gpu_regime.core.engines import EngineSample
 
 # The first whose signs are on a page reads it.
 READERS = (
-    vllm.READER,
-    *vllm.RAY_READERS,
-    sglang.READER,
+    *vllm.READERS,
+    *sglang.READERS,
     tgi.READER,
     llamacpp.READER,
     trtllm.READER,
@@ -35,23 +34,30 @@ def read_page(body: bytes, at: float) -> EngineSample:
 
 
 def series_names() -> dict[str, tuple[str, ...]]:
-    """The series that are read, by kind of engine. The first of each shows that it is there."""
-    return {reader.kind: (*reader.signs, *reader.names) for reader in READERS}
+    """The series that each reader reads. The first of each shows that its engine is there.
+
+    The key is the kind of engine, or the prefix for another spelling of the same engine's names.
+    """
+    names: dict[str, tuple[str, ...]] = {}
+    for reader in READERS:
+        names[reader.prefix if reader.kind in names else reader.kind] = reader.series()
+    return names
 
 
 def read_series(series: Mapping[str, list[Series]], at: float) -> EngineSample:
     """As `read_page`, for one engine's series that came some other way, such as from Prometheus."""
     page = Page(series)
     for reader in READERS:
-        if page.has(*reader.signs):
-            reading = reader.read(page)
+        signs = tuple(reader.prefix + name for name in reader.signs)
+        if page.has(*signs):
+            reading = reader.read(page.without_prefix(reader.prefix))
             return EngineSample(
                 "",
                 at,
                 reader.kind,
                 reading.model_name,
                 reading.ranks,
-                role=dynamo.role(page, reader.signs) or reading.role,
+                role=dynamo.role(page, signs) or reading.role,
                 no_phase=reading.no_phase,
                 ignored=tuple(sorted(page.ignored)),
             )
@@ -60,4 +66,4 @@ def read_series(series: Mapping[str, list[Series]], at: float) -> EngineSample:
 
 @functools.cache
 def _picker() -> Picker:
-    return Picker((name for names in series_names().values() for name in names), finite_only=False)
+    return Picker((name for reader in READERS for name in reader.series()), finite_only=False)

@@ -8,6 +8,7 @@ _WAITING = "tgi_queue_size"
 _REQUESTS = "tgi_request_count"
 _SUCCEEDED = "tgi_request_success"
 _FAILED = "tgi_request_failure"
+_LENGTHS = ("tgi_request_input_length_sum", "tgi_request_generated_tokens_sum")
 _CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
 # The first is the whole call, and so holds the host's work around the forward pass.
 _SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
@@ -20,6 +21,8 @@ _NO_TIMINGS = (
 
 
 def _read(page: Page) -> PageReading:
+    # A prompt is counted when it arrives. Over a few requests' time, that makes no difference.
+    prompts, outputs = map(page.optional, _LENGTHS)
     # No series exists until it first moves.
     rank = RankReading(
         running=page.total(_RUNNING) or 0.0,
@@ -30,11 +33,16 @@ def _read(page: Page) -> PageReading:
         decode_seconds_total=page.total(*_SECONDS, method="decode") or 0.0,
         timing=_TIMING,
         prefill_steps_total=page.total(*_CALLS, method="prefill") or 0.0,
+        finished_prompt_tokens_total=prompts,
+        finished_output_tokens_total=outputs,
     )
     untimed = (page.total(_SUCCEEDED) or rank.steps_total) and not page.has(*_SECONDS)
     return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)
 
 
 READER = Reader(
-    "tgi", (_RUNNING, _WAITING, _REQUESTS, *_CALLS), (_SUCCEEDED, _FAILED, *_SECONDS), _read
+    "tgi",
+    (_RUNNING, _WAITING, _REQUESTS, *_CALLS),
+    (_SUCCEEDED, _FAILED, *_SECONDS, *_LENGTHS),
+    _read,
 )

@@ -37,6 +37,7 @@ def _rank(model: str | None, page: Page, *, several: bool) -> RankReading:
         running=page.total(_REQUESTS, request_type="active"),
         steps_total=page.total(_GENERAL, general_type="iteration_counter"),
         prefill_tokens_total=page.total(_INPUT_TOKENS, **own),
+        kv_usage_ratio=page.fraction(_KV_BLOCKS, kv_cache_block_type="fraction"),
         kv_used_tokens=used * size if used is not None and size else None,
         finished_total=None if succeeded is None else succeeded + (failed or 0.0),
         prefilling=page.total(_REQUESTS, request_type="context"),

@@ -13,6 +13,10 @@ _WAITING = "num_requests_waiting"
 _STEPS = "iteration_tokens_total_count"
 _GENERATED = "generation_tokens_total"
 _FIRST_TOKENS = "time_to_first_token_seconds_count"
+_FIRST_TOKEN_SECONDS = "time_to_first_token_seconds_sum"
+_PREEMPTIONS = "num_preemptions_total"
+_PROMPT_LENGTHS = "request_prompt_tokens_sum"
+_OUTPUT_LENGTHS = "request_generation_tokens_sum"
 _FINISHED = ("request_success_total", "request_finish_total")  # the second is NIM's
 _PROMPTS = "prompt_tokens_total"
 _PROMPTS_BY_SOURCE = "prompt_tokens_by_source_total"
@@ -29,7 +33,8 @@ _SLEEP_STATE = "engine_sleep_state"
 _NAMES = (
     *(_WAITING, _STEPS, _GENERATED, _FIRST_TOKENS, *_FINISHED, _PROMPTS, _PROMPTS_BY_SOURCE),
     *(_PREFILL_SECONDS, _PREFILL_TOKENS, _CACHE_QUERIES, _CACHE_HITS, *_GAP_SECONDS, *_GAPS),
-    *(*_KV_USAGE, _READ_BYTES, _CACHE_CONFIG, _SLEEP_STATE),
+    *(*_KV_USAGE, _READ_BYTES, _CACHE_CONFIG, _SLEEP_STATE, _FIRST_TOKEN_SECONDS, _PREEMPTIONS),
+    *(_PROMPT_LENGTHS, _OUTPUT_LENGTHS),
 )
 
 _MOST_DIGITS = 12
@@ -39,20 +44,14 @@ _NO_COUNTERS = (
 )
 
 
-def _read(prefix: str, gauges: When, whole: Page) -> PageReading:
-    page = whole.without_prefix(prefix)
+def _read(page: Page, gauges: When = When.EACH_STEP, *, surely_vllm: bool = True) -> PageReading:
     # The releases that count a finished request's computed tokens schedule a step ahead by default.
     steps_in_prefill = 2 if page.has(_PREFILL_TOKENS) else 1
     timing = UpdateTiming(When.AT_FIRST_TOKEN, When.EACH_STEP, gauges, steps_in_prefill)
     # A Ray node's page has every replica on the node, each with ranks of its own.
-    replicas = page.split(_RUNNING, "WorkerId")
-    parts = {
-        f"{replica}/{rank}" if len(replicas) > 1 else rank: part
-        for replica, of_replica in replicas.items()
-        for rank, part in of_replica.split(_RUNNING, "engine").items()
-    }
+    parts = {rank: part for rank, part, _, _ in page.ranks(_RUNNING, "WorkerId", "engine")}
     # Only V0 has no `engine` label. A NIM may hold another engine under vLLM's names.
-    v0 = bool(prefix) and None in parts and not page.has(_PROMPTS_BY_SOURCE)
+    v0 = surely_vllm and None in parts and not page.has(_PROMPTS_BY_SOURCE)
     ranks = tuple(_rank(rank, part, timing, len(parts), v0) for rank, part in parts.items())
     counted = page.has(_GENERATED) and page.has(_PROMPTS, _PROMPTS_BY_SOURCE)
     # A generating model gives every request that finishes at least one token.
@@ -73,7 +72,6 @@ def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bo
     asleep = page.optional(_SLEEP_STATE, sleep_state="awake") == 0
     computed = page.total(_PROMPTS_BY_SOURCE, source="local_compute")
     finished = page.optional(*_FINISHED)
-    kv_usage = page.optional(*_KV_USAGE)
     return RankReading(
         rank=rank,
         running=0.0 if asleep else page.total(_RUNNING),
@@ -84,7 +82,7 @@ def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bo
         admitted_tokens_total=_cache_misses(page) if computed is None else None,
         token_gap_seconds_total=page.optional(*_GAP_SECONDS),
         token_gaps_total=page.optional(*_GAPS),
-        kv_usage_ratio=kv_usage if kv_usage is None or kv_usage <= 1 else None,
+        kv_usage_ratio=page.fraction(*_KV_USAGE),
         kv_capacity_tokens=_kv_capacity_tokens(page, ranks),
         finished_total=finished,
         timing=timing,
@@ -94,6 +92,12 @@ def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bo
         read_bytes_total=page.optional(_READ_BYTES),
         # V0 computes prompts in steps of their own, some of them together and some beside decode.
         prefill_steps_total=finished / 2 if v0 and finished is not None else None,
+        first_token_seconds_total=page.optional(_FIRST_TOKEN_SECONDS),
+        preemptions_total=page.optional(_PREEMPTIONS),
+        prefix_hit_tokens_total=page.optional(_CACHE_HITS),
+        prefix_query_tokens_total=page.optional(_CACHE_QUERIES),
+        finished_prompt_tokens_total=page.optional(_PROMPT_LENGTHS),
+        finished_output_tokens_total=page.optional(_OUTPUT_LENGTHS),
     )
 
 
@@ -114,15 +118,15 @@ def _kv_capacity_tokens(page: Page, ranks: int) -> float | None:
     return (figure("num_gpu_blocks") * figure("block_size") or None) if ranks == 1 else None
 
 
-def _reader(kind: str, prefix: str, gauges: When = When.EACH_STEP) -> Reader:
-    names = tuple(prefix + name for name in _NAMES)
-    return Reader(kind, (prefix + _RUNNING,), names, functools.partial(_read, prefix, gauges))
-
-
-READER = _reader("vllm", "vllm:")
-NIM_READER = _reader("nim", "")
-# Ray kept vLLM's colon until it moved to OpenTelemetry.
-RAY_READERS = (
-    _reader("ray_vllm", "ray_vllm_", When.PERIODICALLY),
-    _reader("ray_vllm_legacy", "ray_vllm:", When.PERIODICALLY),
+_read_ray = functools.partial(_read, gauges=When.PERIODICALLY)
+READERS = (
+    # OpenTelemetry pipelines may turn the colon into an underscore, and KServe adds its own name.
+    *(
+        Reader("vllm", (_RUNNING,), _NAMES, _read, prefix)
+        for prefix in ("vllm:", "vllm_", "kserve_vllm:")
+    ),
+    # Ray kept vLLM's colon until it moved to OpenTelemetry.
+    Reader("ray_vllm", (_RUNNING,), _NAMES, _read_ray, "ray_vllm_"),
+    Reader("ray_vllm_legacy", (_RUNNING,), _NAMES, _read_ray, "ray_vllm:"),
 )
+NIM_READER = Reader("nim", (_RUNNING,), _NAMES, functools.partial(_read, surely_vllm=False))

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from gpu_regime.core.advice.by_regime import STARVED, Advice
 
+RAISE_BATCH_LIMIT = "Raise the batch limit"
+KV_ROOM = "Give the KV cache more memory"
 _GRAPHS = "Make sure that CUDA graphs are on"
 _BATCH = "Larger batches"
 _WEIGHTS = "Quantise the weights"
@@ -39,7 +41,7 @@ _HELPS = {
 }
 
 # By the beginning of a line, which also finds the lines that the roofline computes.
-_ANY_BATCH = (_BATCH, "Twice the batch", "Batch ")
+_ANY_BATCH = (RAISE_BATCH_LIMIT, _BATCH, "Twice the batch", "Batch ")
 _ANY_WEIGHTS = (_WEIGHTS, "Weights and arithmetic", _PRECISION)
 _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
     "vllm": {
@@ -47,6 +49,7 @@ _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
         _ANY_BATCH: "--max-num-seqs",
         _ANY_WEIGHTS: "--quantization",
         (_KV,): "--kv-cache-dtype fp8",
+        (KV_ROOM,): "--gpu-memory-utilization, --kv-cache-dtype fp8",
         (_SPECULATION,): "--speculative-config",
         (_PARALLELISM,): "--tensor-parallel-size, --data-parallel-size",
         (_OFFLOAD,): "no --cpu-offload-gb",
@@ -58,6 +61,7 @@ _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
         _ANY_BATCH: "--max-running-requests",
         _ANY_WEIGHTS: "--quantization",
         (_KV,): "--kv-cache-dtype fp8_e4m3",
+        (KV_ROOM,): "--mem-fraction-static, --kv-cache-dtype fp8_e4m3",
         (_SPECULATION,): "--speculative-algorithm",
         (_PARALLELISM,): "--tp-size, --dp-size",
         (_OFFLOAD,): "no --cpu-offload-gb",
@@ -69,6 +73,7 @@ _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
         _ANY_BATCH: "--max-batch-total-tokens",
         _ANY_WEIGHTS: "--quantize",
         (_KV,): "--kv-cache-dtype fp8_e4m3fn",
+        (KV_ROOM,): "--cuda-memory-fraction",
         (_SPECULATION,): "--speculate",
         (_PARALLELISM,): "--num-shard",
         (_CHUNKS,): "--max-batch-prefill-tokens",
@@ -76,11 +81,17 @@ _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
     "llamacpp": {
         _ANY_BATCH: "--parallel",
         (_KV,): "--cache-type-k, --cache-type-v",
+        (KV_ROOM,): "--ctx-size",
         (_SPECULATION,): "--model-draft",
         (_PARALLELISM,): "--split-mode none",
         (_OFFLOAD,): "--gpu-layers, and no --cpu-moe",
         (_PREFIXES,): "--cache-prompt",
         (_CHUNKS,): "--ubatch-size",
+    },
+    "trtllm": {
+        _ANY_BATCH: "--max_batch_size",
+        (KV_ROOM,): "--kv_cache_free_gpu_memory_fraction",
+        (_CHUNKS,): "--max_num_tokens",
     },
 }
 
@@ -92,10 +103,10 @@ def for_serving(advice: Advice) -> Advice:
 
 
 def with_flags(advice: Advice, engine_kind: str | None) -> Advice:
+    return replace(advice, helps=tuple(flagged(step, engine_kind) for step in advice.helps))
+
+
+def flagged(step: str, engine_kind: str | None) -> str:
     flags = _FLAGS.get(engine_kind or "", {})
-
-    def flagged(line: str) -> str:
-        flag = next((flag for starts, flag in flags.items() if line.startswith(starts)), None)
-        return f"{line} ({flag})" if flag else line
-
-    return replace(advice, helps=tuple(map(flagged, advice.helps)))
+    flag = next((flag for starts, flag in flags.items() if step.startswith(starts)), None)
+    return f"{step} ({flag})" if flag else step

@@ -69,6 +69,16 @@ class Deltas(Struct):
         return bool(self.steps or self.tokens or self.new_step or self.has_prompt)
 
     @property
+    def begun(self) -> float:
+        """The requests that had their first token. About as many begin as finish."""
+        return (self.finished if self.first_tokens is None else self.first_tokens) or 0.0
+
+    @property
+    def decoded_tokens(self) -> float | None:
+        """Each request's first token comes from its prefill, and each gap ends in a token."""
+        return None if self.tokens is None else max(self.tokens - self.begun, self.gaps or 0.0)
+
+    @property
     def has_prompt(self) -> bool:
         return bool(self.prompt_tokens or self.prefill_seconds)
 
@@ -89,7 +99,10 @@ def deltas_between(before: RankReading, after: RankReading) -> Deltas | None:
     old, new = before.admitted_tokens_total, after.admitted_tokens_total
     deltas.append(None if old is None or new is None else max(0.0, new - old))
     deltas.append(before.latest_step_seconds != after.latest_step_seconds)
-    return Deltas(*deltas)
+    found = Deltas(*deltas)
+    if after.timing.prompts is not When.AT_FIRST_TOKEN:
+        found.first_tokens = None  # they are counted at another moment than the prompts are
+    return found
 
 
 def in_flight(reading: RankReading) -> bool:

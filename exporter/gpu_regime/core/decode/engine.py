@@ -8,6 +8,8 @@ from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
 from gpu_regime.core.decode.rank import Limits, Rank
 from gpu_regime.core.decode.records import DecodeInput
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
+from gpu_regime.core.sums import total
+from gpu_regime.core.traffic import TrafficTotals, ratio
 
 # A hung kernel, such as a collective that waits for a dead rank, keeps a GPU 100% busy but moves
 # almost no memory; a large GEMM reads 20-32%. Above this the engine may be inside one long prefill,
@@ -66,7 +68,7 @@ class Engine:
         # A page that could show a stall can also tell a pause from a gap.
         ratios = [] if self.stalled is None else [each.requests_ratio for each in ranks]
         # Any GPU may be the least busy rank's.
-        least = min([ratio or 0.0 for ratio in ratios], default=None)
+        least = min([each or 0.0 for each in ratios], default=None)
         self.requests_ratio = None if ratios.count(None) == len(ratios) else least
         return self._status(target.id, fault, limits)
 
@@ -110,8 +112,11 @@ class Engine:
     def _status(self, engine_id: str, fault: str | None, limits: Limits) -> EngineStatus:
         good = self.good
         kind, model_name = (good.kind, good.model_name) if good else (None, None)
+        traffic = {name: each.meter.totals for name, each in self._ranks.items()}
+        if self.role is Role.PREFILL or (good and good.from_leader):
+            traffic = {}
         if not (self.up and good):
-            return EngineStatus(engine_id, False, kind, model_name, fault)
+            return EngineStatus(engine_id, False, kind, model_name, fault, traffic=traffic)
         if self.contradictory:
             return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
@@ -119,6 +124,9 @@ class Engine:
         unpriced = [period for each in self._ranks.values() for period in each.unpriced]
         final = _Means(periods)  # only the step time rests on the price of prompts
         means = _Means(periods + unpriced) if unpriced else final
+        recent = total((each.meter.recent() for each in self._ranks.values()), TrafficTotals())
+        seconds = recent.seconds / max(1, len(self._ranks))
+        shortages = (each.meter.shortage(None) for each in self._ranks.values())
         return EngineStatus(
             engine_id,
             True,
@@ -127,8 +135,8 @@ class Engine:
             stalled=self.stalled,
             sampled_at=good.at,
             steps_total=self._steps_total if self._ranks and _counts_steps(good) else None,
-            running=_total([each.running for each in good.ranks]),
-            waiting=_total([each.waiting for each in good.ranks]),
+            running=total((each.running for each in good.ranks), None),
+            waiting=total((each.waiting for each in good.ranks), None),
             batch_size=means.batch,
             step_seconds=final.step_seconds,
             steps_per_second=means.steps_per_second,
@@ -136,6 +144,15 @@ class Engine:
             tokens_per_request_step=means.tokens_per_request_step,
             ranks=max(1, len(good.ranks)),
             read_bytes_per_second=means.read_bytes_per_second,
+            inter_token_seconds=ratio(recent.inter_token_seconds, recent.tokens),
+            first_token_seconds=ratio(recent.first_token_seconds, recent.first_tokens),
+            tokens_per_second=ratio(recent.tokens, seconds),
+            requests_per_second=ratio(recent.requests, seconds),
+            preemptions_per_second=ratio(recent.preemptions, seconds),
+            kv_usage_ratio=ratio(recent.kv_usage_seconds, recent.seconds),
+            prefix_hit_ratio=ratio(recent.prefix_hit_tokens, recent.prefix_query_tokens),
+            shortage=None if self.stalled else next(filter(None, shortages), None),
+            traffic=traffic,
         )
 
 
@@ -169,11 +186,6 @@ class _Means:
         self.tokens_per_request_step = tokens / token_steps if token_steps else None
         # vLLM leaves its byte counter at 0 unless it is asked to keep it.
         self.read_bytes_per_second = read_bytes / seconds if read_bytes else None
-
-
-def _total(values: list[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
 
 
 def _counts_steps(sample: EngineSample) -> bool:

@@ -64,6 +64,7 @@ class GpuCounters:
         self._dram_seen_at: float | None = None
         self._dram = DecodeDram()
         self._was_active = False
+        self._engine_ids: tuple[str, ...] = ()
 
     def step(
         self,
@@ -77,6 +78,10 @@ class GpuCounters:
         own = [engines[name] for name in gpu.engine_ids if name in engines]
         timed = [engine for engine in own if not engine.no_phase]
         by_role = not timed and Role.DECODE in (gpu.role, *(engine.role for engine in own))
+        if gpu.engine_ids != self._engine_ids:
+            # A new pod must not inherit the dram% of the one that it replaces.
+            self._engine_ids = gpu.engine_ids
+            self._recent.clear()
         if _has_dram(gpu):
             self._dram_seen_at = now
         blindness, reason = self._blindness(now, gpu, own, by_role, limits)
@@ -204,7 +209,8 @@ class GpuCounters:
         steps = None if old.steps is None else old.steps + scaled_steps
         new = BatchTotals(old.seconds + seconds, old.dram_seconds + dram * seconds, steps)
         self._by_batch = self._by_batch | {label: new}
-        self._recent.append(_Judged(end, seconds, dram * seconds))
+        if gpu.engine_ids == self._engine_ids:
+            self._recent.append(_Judged(end, seconds, dram * seconds))
 
 
 def _bucket(batch: float | None) -> str:

@@ -153,7 +153,7 @@ class Measurer:
             gained = (after.kv_used_tokens or 0.0) - (before.kv_used_tokens or 0.0)
             tokens = max(tokens, gained - steps * batch)
         timed = timed_step_seconds(after, deltas) if timing.token_gaps is When.EACH_STEP else None
-        prompts = (deltas.finished if deltas.first_tokens is None else deltas.first_tokens) or 0.0
+        prompts = deltas.begun
         price.count(steps, prompts, tokens)
         if timed and deltas.finished and deltas.finished_prefill_seconds:
             computed = deltas.finished_prefill_tokens

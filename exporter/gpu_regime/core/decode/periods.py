@@ -113,15 +113,10 @@ def count_steps(
     # An engine's own timing of its prefill covers at least one pass over the weights.
     period.prefill_steps = deltas.prefill_steps or float(bool(deltas.prefill_seconds))
     period.tokens_per_request_step = after.tokens_per_request_step
-    if deltas.tokens and deltas.gaps and after.timing.token_gaps is When.EACH_STEP:
-        # Each request's first token comes from its prefill. About as many begin as finish.
-        begun = deltas.finished if deltas.first_tokens is None else deltas.first_tokens
-        period.tokens_per_request_step = max(1.0, (deltas.tokens - (begun or 0.0)) / deltas.gaps)
-    used = after.kv_used_tokens
-    if used is None and after.kv_usage_ratio and after.kv_capacity_tokens:
-        used = after.kv_usage_ratio * after.kv_capacity_tokens
-    if used and after.running:
-        period.context_tokens = used / max(1.0, after.running)
+    if deltas.decoded_tokens and deltas.gaps and after.timing.token_gaps is When.EACH_STEP:
+        period.tokens_per_request_step = deltas.decoded_tokens / deltas.gaps
+    if after.cached_tokens and after.running:
+        period.context_tokens = after.cached_tokens / max(1.0, after.running)
 
 
 def divide_time(

@@ -10,6 +10,7 @@ from gpu_regime.core.decode.deltas import Deltas, deltas_between, in_flight, is_
 from gpu_regime.core.decode.late_prompts import UnreportedPrompts
 from gpu_regime.core.decode.measurer import Measurer
 from gpu_regime.core.decode.periods import ScrapePeriod, steps_and_batch
+from gpu_regime.core.decode.traffic import TrafficMeter
 from gpu_regime.core.engines import RankReading, When
 
 # How long a period waits for the report of a prompt that ran in it: 3 s is some 45,000 tokens of a
@@ -49,6 +50,7 @@ class Rank:
         self.requests_ratio: float | None = None
         # The periods that wait for a better price. Their steps and batch are known already.
         self.unpriced: tuple[ScrapePeriod, ...] = ()
+        self.meter = TrafficMeter()
         self._measurer = Measurer()
         self._final: deque[ScrapePeriod] = deque()
         self._pending: deque[ScrapePeriod] = deque()
@@ -87,8 +89,12 @@ class Rank:
         worked = deltas.worked
         self._measurer.correct(at - (start or last).at, last.reading, reading, deltas)
         watched = start is not None and at - last.at <= limits.longest_gap_seconds
+        if at - last.at <= limits.longest_gap_seconds:
+            self.meter.add(last.at, at, last.reading, reading)
         # vLLM counts no step while it works through a lone prompt, but its cache fills.
-        filling = (reading.kv_usage_ratio or 0.0) > (last.reading.kv_usage_ratio or 0.0)
+        filling = reading.timing.prompts is When.AT_FIRST_TOKEN and (
+            (reading.kv_usage_ratio or 0.0) > (last.reading.kv_usage_ratio or 0.0)
+        )
         if worked or filling or not (in_flight(last.reading) and in_flight(reading)):
             self._quiet_seconds = 0.0
         elif watched:

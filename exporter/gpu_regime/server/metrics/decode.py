@@ -3,7 +3,7 @@
 from gpu_regime.core.decode.records import DecodeHealth
 from gpu_regime.core.roofline.models import LiveRoofline
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.metrics.spec import Metric, by_label, joinable, of_gpu
+from gpu_regime.server.metrics.spec import Metric, by_label, joinable, of_gpu, of_node
 from gpu_regime.server.node_report import NodeReport
 
 
@@ -28,6 +28,19 @@ def _engine_decode(field: str, text: str) -> Metric:
             (batch,): getattr(each, field) for batch, each in decode.tokens_by_batch.items()
         },
         ("batch",),
+    )
+
+
+def _traffic(field: str, text: str) -> Metric:
+    return of_node(
+        f"traffic_{field}_total",
+        text,
+        lambda report: {
+            (engine.id, rank): getattr(each, field)
+            for engine in report.snapshot.engines
+            for rank, each in engine.traffic.items()
+        },
+        ("engine_id", "rank"),
     )
 
 
@@ -139,6 +152,32 @@ METRICS = (
         _serving,
         lambda gpu: {(engine.id,): engine.step_seconds for engine in gpu.engines},
         ("engine_id",),
+    ),
+    _traffic(
+        "seconds", "Time in which this scheduler was read. The other traffic counters cover it."
+    ),
+    _traffic(
+        "inter_token_seconds",
+        "Time that requests spent between tokens, with the prefill that interrupts them. "
+        "Over traffic_tokens_total it is the inter-token latency that users get.",
+    ),
+    _traffic("tokens", "Tokens generated, without each request's first."),
+    _traffic("steps", "Steps by the engine's own count, which several API servers inflate."),
+    _traffic("request_steps", "Decode steps, summed over requests."),
+    _traffic("prompt_tokens", "Prompt tokens computed, so without prefix-cache hits."),
+    _traffic("requests", "Requests finished."),
+    _traffic("first_token_seconds", "Time to first token, summed over requests."),
+    _traffic("first_tokens", "Requests that have had their first token."),
+    _traffic("preemptions", "Running requests that were sent back to the queue."),
+    _traffic("prefix_hit_tokens", "Prompt tokens found in the prefix cache."),
+    _traffic("prefix_query_tokens", "Prompt tokens looked up in the prefix cache."),
+    _traffic("running_seconds", "Time weighted by the running requests."),
+    _traffic("waiting_seconds", "Time weighted by the waiting requests."),
+    _traffic("kv_usage_seconds", "Time weighted by the share of the KV cache in use."),
+    _traffic("cached_token_seconds", "Time weighted by the tokens in the KV cache."),
+    _traffic(
+        "finished_context_tokens",
+        "Finished requests' prompts and half their output. Over the requests it is the context.",
     ),
     of_gpu(
         "roofline_intensity_flops_per_byte",
