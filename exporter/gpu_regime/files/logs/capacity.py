@@ -47,11 +47,11 @@ class LateCapacityCheck:
 def needs_late_check(place: int, columns: list[Column], rows: Sequence[Sequence[str]]) -> bool:
     memory, _ = _ratios([size(cell) for cell in {cells[place] for cells in rows}], [100.0])
     is_silent = not any(each > _LEAST_TELLING_RATIO for each in memory)
-    return (
-        is_silent
-        and len(rows) > _ROWS_TO_DECIDE
-        and plain_name(columns[place]) not in _TOOLS_TITLES
-    )
+    return is_silent and len(rows) > _ROWS_TO_DECIDE and not _is_a_tools(columns[place])
+
+
+def _is_a_tools(column: Column) -> bool:
+    return plain_name(column) in _TOOLS_TITLES or "dcgm_fi_" in column.title.casefold()
 
 
 def note_capacity(column: Column, why: str, reading: LogPass) -> None:
@@ -71,7 +71,7 @@ def why_not_traffic(place: int, columns: list[Column], rows: Sequence[Sequence[s
     at_rest = [own for own, gpu in pairs if gpu == 0]
     if len(at_rest) >= _LEAST_ROWS and median(at_rest) > _MOST_RESTING_RATIO:
         return "stays high at rest"
-    if plain_name(columns[place]) in _TOOLS_TITLES:
+    if _is_a_tools(columns[place]):
         return None
     used = figures(ColumnRole.MEMORY_USED)
     totals = figures(ColumnRole.MEMORY_TOTAL) or [

@@ -40,9 +40,13 @@ _PER_SECOND = ("", "/s", "_s", "/sec", "_sec", "_per_s", "_per_sec", "_per_secon
 # For each of our units: its name, and the factor from each unit that a log may state. A bare
 # number is in DCGM's unit.
 _UNITS = {
-    Unit.MHZ: ("MHz", {"mhz": 1.0, "ghz": 1e3, "hz": 1e-6}),
+    Unit.MHZ: ("MHz", {"mhz": 1.0, "ghz": 1e3, "hz": 1e-6, "hertz": 1e-6}),
     Unit.WATTS: ("watts", {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "kw": 1e3}),
-    Unit.JOULES: ("joules", {"j": 1.0, "mj": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6}),
+    Unit.JOULES: (
+        "joules",
+        dict.fromkeys(("j", "joules", "joules_total"), 1.0)
+        | {"mj": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6},
+    ),
     Unit.BYTES_PER_SECOND: (
         "bytes a second",
         {unit + rate: factor for unit, factor in _BYTE_UNITS.items() for rate in _PER_SECOND},
@@ -290,8 +294,7 @@ def _bare_number(cell: str) -> float:
 
 
 def _stated_full(column: Column) -> float | None:
-    # DCGM_FI_DEV_GPU_UTIL_RATIO is the new name of a field that has always held percent.
-    is_device_field = "_dev_" in column.title.casefold()
-    if column.unit in PERCENT_UNITS or (is_device_field and column.unit in ("", "ratio")):
+    # DCGM's device fields hold percent unless their name ends in _RATIO.
+    if column.unit in PERCENT_UNITS or ("_dev_" in column.title.casefold() and not column.unit):
         return 100.0
     return 1.0 if column.unit in _RATIO_UNITS else None

@@ -68,14 +68,14 @@ _ROLE_TITLES = {
         gpumemoryused memusage memoryusage memallocated memoryallocated""",
     ColumnRole.MEMORY_FREE: "memfree memoryfree freemem freememory fbfree vramfree gpumemfree",
     ColumnRole.MEMORY_TOTAL: """memtotal memorytotal totalmem totalmemory fbtotal vramtotal
-        gpumemtotal gpumemorytotal memcapacity memorycapacity gpumemorycapacity""",
+        gpumemtotal gpumemorytotal memcapacity memorycapacity gpumemorycapacity fbcapacity""",
 }
 # dcgm-exporter's label for each title that names a GPU's owner.
 _OWNER_LABELS = {
     "pod": "pod",
-    "podname": "pod",
+    "podname": "pod_name",
     "namespace": "namespace",
-    "podnamespace": "namespace",
+    "podnamespace": "pod_namespace",
     "exportedpod": "exported_pod",
     "exportednamespace": "exported_namespace",
     "hpcjob": "hpc_job",
@@ -99,8 +99,9 @@ _PREFIX = re.compile(r"(?:nvidiasmi|dcgm(?:fi)?)?(?:dev(?!ice)|prof)?(?:pipe)?")
 _REASON_PREFIX = re.compile(r"clocks(?:event|throttle)reasons")
 _BRACKETED_UNIT = re.compile(r"[\[(]([^\[\]()]*)[\])]$")
 _TRAILING_UNIT = re.compile(
-    r"(?:[\s_.-]+(pct|percent(?:age)?|perc|ratio|frac|fraction|watts?|m?w|m?hz|c|celsius|[mun]?s|secs?|"
-    r"seconds|(?:bytes|[kmg]i?b)(?:[_/]s(?:ec)?|_per_s(?:ec(?:ond)?)?|ps)?)|\s*(%))$"
+    r"(?:[\s_.-]+(pct|percent(?:age)?|perc|ratio|frac|fraction|watts?|m?w|m?hz|hertz|c|celsius|"
+    r"joules(?:_total)?|[mun]?s|secs?|seconds|"
+    r"(?:bytes|[kmg]i?b)(?:[_/]s(?:ec)?|_per_s(?:ec(?:ond)?)?|ps)?)|\s*(%))$"
 )
 _LONGEST_TITLE = 200
 PERCENT_UNITS = frozenset({"%", "pct", "percent", "percentage", "perc", "gpm:%", "0-100"})

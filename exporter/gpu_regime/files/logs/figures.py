@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import call, itemgetter
 
+from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, TWO_UNITS, busy_ratio_of
 from gpu_regime.core.readings import Values
 from gpu_regime.core.signals import Signal
 from gpu_regime.files.logs.capacity import (
@@ -11,9 +12,9 @@ from gpu_regime.files.logs.capacity import (
     note_capacity,
     why_not_traffic,
 )
-from gpu_regime.files.logs.cells import CellError, FigureParser, Memo, Scale
+from gpu_regime.files.logs.cells import CellError, FigureParser, Memo, Scale, size
 from gpu_regime.files.logs.columns import Column
-from gpu_regime.files.logs.rows import COUNTERS, MEMORY_BUSY, THROTTLE, LogPass, quoted
+from gpu_regime.files.logs.rows import COUNTERS, GPU_BUSY, MEMORY_BUSY, THROTTLE, LogPass, quoted
 
 # Of the first rows' cells. With more, remembering each cell's figure costs more than it saves.
 _MOST_DISTINCT_CELLS = 1200
@@ -26,6 +27,10 @@ class RowFigures:
         self, columns: list[Column], first_rows: Sequence[Sequence[str]], reading: LogPass
     ) -> None:
         signals = _signals(columns, first_rows, reading)
+        titles = [column.title.upper() for column in columns]
+        self._two_units = _TwoUnits(titles, first_rows) if TWO_UNITS in titles else None
+        if self._two_units:
+            del signals[titles.index(TWO_UNITS)]
         counters, utilisation = Scale(reading, "counters", 1), Scale(reading, "utilisation", 100)
         seen: dict[Scale, list[float]] = {counters: [], utilisation: []}
         self._parsers: list[Callable[[str], float | None]] = []
@@ -45,7 +50,8 @@ class RowFigures:
             for place, signal in signals.items()
             if signal is MEMORY_BUSY and needs_late_check(place, columns, first_rows)
         ][:1]
-        self._is_simple = len(set(self._names)) == len(self._names) and not self._late_checks
+        is_checked = self._late_checks or self._two_units
+        self._is_simple = len(set(self._names)) == len(self._names) and not is_checked
 
     def of(self, cells: Sequence[str]) -> Values:
         """Raises CellError."""
@@ -62,7 +68,29 @@ class RowFigures:
                 values[name] = int(earlier) | int(value)
         for check in self._late_checks:
             values[MEMORY_BUSY.name] = check.checked(values[MEMORY_BUSY.name], cells)
+        if self._two_units and values.get(GPU_BUSY.name) is None:
+            values[GPU_BUSY.name] = self._two_units.busy_ratio(cells, values)
         return values
+
+
+class _TwoUnits:
+    """Reads DCGM_FI_DEV_GPU_UTIL_RATIO, which holds percent or a ratio depending on the release."""
+
+    def __init__(self, titles: list[str], first_rows: Sequence[Sequence[str]]) -> None:
+        self._place = titles.index(TWO_UNITS)
+        self._signs = [place for place, title in enumerate(titles) if title in ONLY_SINCE_4_9]
+        self._sizes = Memo(size)
+        seen = {self._sizes[cells[self._place]] for cells in first_rows}
+        has_percent = any(1 < each <= 100 for each in seen)
+        self._one_is_full = not has_percent and any(0 < each < 1 for each in seen)
+
+    def busy_ratio(self, cells: Sequence[str], beside: Values) -> float | None:
+        cell = cells[self._place]
+        figure = self._sizes[cell]
+        if "%" in cell:
+            return GPU_BUSY.valid(figure / 100)
+        is_ratio = any(self._sizes[cells[place]] >= 0 for place in self._signs)
+        return busy_ratio_of(figure, beside, is_ratio or (figure == 1 and self._one_is_full))
 
 
 def picker(places: list[int]) -> Callable[[Sequence[str]], Sequence[str]]:
