@@ -91,16 +91,6 @@ def test_the_daemon_times_its_ticks_its_sources_and_its_reloads(tmp_path):
     assert first.value(loaded) < slow.value(loaded) <= time.time()
 
 
-def test_a_node_with_nothing_to_scrape_loads_no_http_client(tmp_path):
-    with FakeDriver(tmp_path) as driver:
-        env = driver.env | {"PYTHONPROFILEIMPORTTIME": "1"}
-        with Daemon(tmp_path, env=env) as daemon:
-            daemon.wait_for(lambda each: each.total("gpu_up"), "a sample")
-    imports = daemon.log_path.read_text()
-    assert "gpu_regime.system.http" in imports
-    assert "aiohttp" not in imports
-
-
 def test_the_daemon_reports_its_own_process(tmp_path):
     with Daemon(tmp_path, "--demo") as daemon:
         values = {each.name: each.value for each in daemon.metrics().samples}

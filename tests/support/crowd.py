@@ -10,7 +10,8 @@ import threading
 UNFINISHED_HEAD = b"GET /metrics HTTP/1.1\r\n" + b"".join(
     b"X-%d: %s\r\n" % (number, b"a" * 8000) for number in range(120)
 )
-UNREAD_REPLIES = b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n" * 1000
+# Under the limit on a request's size, so that they are answered.
+UNREAD_REPLIES = b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n" * 900
 # Seven TLS records of a ClientHello that announces 128 KiB, for which OpenSSL sets room aside.
 UNFINISHED_HELLO = b"".join(
     b"\x16\x03\x01\x40\x00" + start.ljust(1 << 14, b"\0")

@@ -19,7 +19,7 @@ from gpu_regime.core.gpus import Counters, Gpu, GpuSample, MigInstance, NvmlRepo
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.server.node_report import Mode
-from gpu_regime.server.web.routes import Routes
+from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 from tests.support.demo import demo_observations, last_report
 
@@ -117,8 +117,8 @@ class Served:
         self.report = report
         self.url = None
         self._tls, self._prefix = tls, prefix
-        verifies = bool(tls and tls.client_ca_file)
-        self._routes = Routes(lambda: self.report, needs_client_certificate=verifies)
+        routes = node_routes(lambda: self.report)
+        self._routes = {prefix + path: route for path, route in routes.items()}
         self._address = "127.0.0.1:0"
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
@@ -138,7 +138,7 @@ class Served:
         """Again after `stop`, at the same address."""
 
         async def start():
-            self._server = HttpServer(self._handle)
+            self._server = HttpServer(self._routes)
             return await self._server.start(ListenAddress(self._address), self._tls)
 
         origin = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
@@ -153,9 +153,3 @@ class Served:
                     await task
 
         asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
-
-    def _handle(self, request):
-        if self._prefix:
-            inside = request.path.startswith(f"{self._prefix}/")
-            request = replace(request, path=request.path[len(self._prefix) :] if inside else "/no")
-        return self._routes.handle(request)

@@ -74,7 +74,7 @@ class WorkloadSettings(Section, frozen=True):
             raise ValueError("give a namespace, a workload or a model to match")
         if {self.role, self.threshold, self.token_time_target, self.baseline_since} == {None}:
             raise ValueError("give a threshold or a role, a token_time_target or a baseline_since")
-        if self.token_time_target == 0:
+        if self.token_time_target is not None and self.token_time_target <= 0:
             raise ValueError("token_time_target must be longer than 0s")
 
     def matches(self, namespace: str | None, workload: str | None, model: str | None) -> bool:

@@ -21,7 +21,7 @@ from gpu_regime.server.narration import Narrator
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.server.supervision import cancel, supervise
 from gpu_regime.server.trend.keeper import Trends
-from gpu_regime.server.web.routes import Routes
+from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock
 
@@ -96,8 +96,7 @@ class App:
     async def run(self, listen: ListenAddress | None) -> None:
         """Until told to stop. If the tick fails, clocks are restored and its error is raised."""
         web, tester = self._reloader.configuration.settings.web, self._feed.tester
-        verifies_clients = bool(web.tls and web.tls.client_ca_file)
-        server = HttpServer(Routes(self.report, needs_client_certificate=verifies_clients).handle)
+        server = HttpServer(node_routes(self.report))
         testing = supervise("clock test", tester.run, self._clock) if tester else None
         reloading = supervise("reload", self._reload_on_request, self._clock)
         watching = supervise("config watch", self._reload_on_change, self._clock)

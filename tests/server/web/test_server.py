@@ -13,19 +13,16 @@ from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
 from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.web import connection, streams
+from gpu_regime.server.web import connection
 from gpu_regime.server.web import server as server_module
-from gpu_regime.server.web.routes import Routes
+from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 
 
 @contextlib.asynccontextmanager
-async def serving(address="127.0.0.1:0", tls=None):
-    verifies = bool(tls and tls.client_ca_file)
-    routes = Routes(
-        lambda: NodeReport(Mode.LIVE, Snapshot(0, 0)), needs_client_certificate=verifies
-    )
-    with contextlib.closing(HttpServer(routes.handle)) as server:
+async def serving(address="127.0.0.1:0", tls=None, report=None):
+    routes = node_routes(report or (lambda: NodeReport(Mode.LIVE, Snapshot(0, 0))))
+    with contextlib.closing(HttpServer(routes)) as server:
         yield int((await server.start(ListenAddress(address), tls)).rpartition(":")[2])
 
 
@@ -101,23 +98,13 @@ async def test_200_idle_and_half_sent_connections_hold_up_no_scrape(tmp_path, se
             assert await status(port, context=context) == 200
 
 
-async def test_handshakes_take_turns_and_none_is_dropped_for_waiting(tmp_path, monkeypatch):
-    certificates, rounds, begun_in = Certificates(tmp_path), 0, []
-    wrap, context = ssl.SSLContext.wrap_bio, certificates.client()
-
-    def noting_the_round(self, *buffers, server_side, **options):
-        begun_in.extend([rounds] * server_side)
-        return wrap(self, *buffers, server_side=server_side, **options)
-
-    monkeypatch.setattr(ssl.SSLContext, "wrap_bio", noting_the_round)
+async def test_more_clients_at_once_than_the_limit_are_all_answered(tmp_path, monkeypatch):
+    certificates = Certificates(tmp_path)
+    context = certificates.client()
     monkeypatch.setattr(server_module, "MOST_CONNECTIONS", 40)
     async with serving(tls=certificates.tls) as port:
-        statuses = asyncio.gather(*(status(port, "/healthz", context) for _ in range(50)))
-        while not statuses.done():
-            rounds += 1
-            await asyncio.sleep(0)
-    assert statuses.result() == [200] * 50
-    assert max(map(begun_in.count, begun_in)) <= streams._HANDSHAKES_PER_ROUND
+        statuses = await asyncio.gather(*(status(port, "/healthz", context) for _ in range(50)))
+    assert statuses == [200] * 50
 
 
 async def test_past_the_limit_the_address_with_most_connections_loses_its_oldest(monkeypatch):
@@ -137,6 +124,7 @@ async def test_past_the_limit_the_address_with_most_connections_loses_its_oldest
 
 
 GET = b"GET /healthz HTTP/1.1\r\nHost: x\r\n"
+POST = GET.replace(b"GET", b"POST")
 LAST = GET + b"Connection: close\r\n\r\n"
 
 
@@ -144,15 +132,26 @@ LAST = GET + b"Connection: close\r\n\r\n"
     ("sent", "statuses"),
     [
         (GET + b"\r\n" + LAST, [200, 200]),
-        (b"GET /healthz HTTP/1.0\n\n", [200]),
+        (b"GET /healthz HTTP/1.0\r\n\r\n", [200]),
         (LAST.replace(b"/healthz", b"http://node/%68ealthz?x=1"), [200]),
         (LAST.replace(b"Host", b"Cookie: " + b"a" * 30_000 + b"\r\nHost"), [200]),
         (GET + b"Cookie: " + b"a" * 33_000, [431]),
-        (GET + b"A: b\r\n" * 128 + b"\r\n", [431]),
-        (GET.replace(b"GET", b"POST") + b"Content-Length: %d\r\n\r\n" % len(LAST) + LAST, [405]),
+        (GET + (b"A: " + b"a" * 4000 + b"\r\n") * 9, [431]),
+        (GET + b"A: b\r\n" * 128 + b"\r\n", [400]),
+        (POST + b"Content-Length: %d\r\n\r\n" % len(LAST) + LAST + LAST, [405, 200]),
         (b"\x16\x03\x01\x02\x00", [400]),
     ],
-    ids=["two", "http-1.0", "proxy", "cookie", "long", "many", "body", "tls-to-plain"],
+    ids=[
+        "two",
+        "http-1.0",
+        "proxy",
+        "cookie",
+        "long",
+        "long-in-all",
+        "many",
+        "body",
+        "tls-to-plain",
+    ],
 )
 async def test_each_request_is_answered_or_refused_and_the_connection_ends(sent, statuses):
     async with serving() as port:
@@ -160,7 +159,7 @@ async def test_each_request_is_answered_or_refused_and_the_connection_ends(sent,
         with contextlib.closing(writer):
             writer.write(sent)
             replies = await reader.read()
-    assert [int(each) for each in re.findall(rb"HTTP/1.1 (\d+)", replies)] == statuses
+    assert [int(each) for each in re.findall(rb"HTTP/1.[01] (\d+)", replies)] == statuses
 
 
 async def test_a_client_that_sends_nothing_is_dropped(monkeypatch):
@@ -171,9 +170,8 @@ async def test_a_client_that_sends_nothing_is_dropped(monkeypatch):
             assert await reader.read() == b""
 
 
-async def test_a_defect_in_a_route_is_a_500_and_is_logged(monkeypatch):
-    monkeypatch.setattr(Routes, "handle", lambda *_: 1 / 0)
-    async with serving() as port:
+async def test_a_defect_in_a_route_is_a_500_and_is_logged():
+    async with serving(report=lambda: 1 / 0) as port:
         with capture_logs() as logged:
             assert await status(port) == 500
     assert [each["event"] for each in logged] == ["cannot answer a request"]

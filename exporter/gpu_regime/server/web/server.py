@@ -1,67 +1,62 @@
-"""The listening socket, and the bound on how many connections clients can hold.
+"""A read-only HTTP server, with a bound on how many connections clients can hold.
 
 We accept connections ourselves. asyncio's server reports one only after its TLS handshake, too late
 to count a client that stays silent.
 """
 
 import asyncio
-import itertools
 import os
 import resource
 import socket
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import structlog
+from aiohttp import web
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
-from gpu_regime.server.web.connection import Connection, Handler
-from gpu_regime.server.web.streams import TlsServer
+from gpu_regime.server.web.connection import Connection
+from gpu_regime.server.web.responses import Route, text_response
 from gpu_regime.server.web.tls import Certificates
-from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.faults import FaultLog
 
 log = structlog.get_logger()
 
+# Open to the kubelet, which has no client certificate.
+_PROBES = ("/healthz", "/readyz")
 # A few scrapers, probes and browsers need a dozen. Each can cost 200 KiB in a TLS handshake.
 MOST_CONNECTIONS = 128
 # Whatever clients do, the rest of the descriptors stay free for sampling and for unlocking clocks.
 _SHARE_OF_DESCRIPTORS = 0.25
-# When the server is full, a client has 12 steps to send its first request, and again to read the
-# reply, before a newer one takes its place. Steps grow longer when we are slow ourselves. They set
-# the pace of a flood: 1,000 waiting connections pass in about 0.4 s.
-_GRACE_STEPS = 12
-_GRACE_STEP_SECONDS = 0.004
+# When the server is full it pauses, and a client keeps its place for this many pauses. Unlike a
+# fixed time, they grow longer when we are slow ourselves.
+_GRACE_PAUSES = 12
+_PAUSE_SECONDS = 0.003
 # Connections that the kernel holds until we accept them. Past it, a client waits a second to retry.
 _BACKLOG = 2048
-# Few enough that a round of the event loop stays short, and a tick is not held up.
-_ACCEPTS_PER_ROUND = 24
 # The kernel's buffers count against a container's memory, and would grow to megabytes each.
 _KERNEL_BUFFER_BYTES = {socket.SO_RCVBUF: 16 << 10, socket.SO_SNDBUF: 64 << 10}
-_FIRST_RETRY_SECONDS = 0.05
-_LONGEST_RETRY_SECONDS = 1.0
-
-
-class _Client(NamedTuple):
-    task: asyncio.Task[None]
-    connection: Connection
+_RETRY_SECONDS = 0.1
 
 
 class HttpServer:
-    def __init__(self, handle: Handler) -> None:
-        self._handle = handle
-        self._tls: TlsServer | None = None
+    def __init__(self, routes: Mapping[str, Route]) -> None:
+        self._routes = routes
+        self._needs_client_certificate = False
+        self._certificates: Certificates | None = None
         self._accepting: asyncio.Task[None] | None = None
-        self._clients: dict[str, list[_Client]] = {}  # by address, oldest first
+        self._pauses = 0
+        # By address and oldest first, each with the count of pauses when it was accepted.
+        self._clients: dict[str, dict[asyncio.Task[None], int]] = {}
 
     async def start(self, address: ListenAddress, tls: ServerTls | None) -> str:
         """The URL at which it now listens. Raises InputError."""
-        self._tls = TlsServer(await Certificates.load(tls)) if tls else None
+        self._certificates = await Certificates.load(tls) if tls else None
+        self._needs_client_certificate = bool(tls and tls.client_ca_file)
         listening = _bind(address)
         listening.setblocking(False)
         # Connections inherit these options.
-        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option, size in _KERNEL_BUFFER_BYTES.items():
             listening.setsockopt(socket.SOL_SOCKET, option, size)
         listening.listen(_BACKLOG)
@@ -75,61 +70,67 @@ class HttpServer:
             self._accepting.cancel()
         for clients in self._clients.values():
             for client in clients:
-                client.task.cancel()
+                client.cancel()
+
+    def _handle(self, request: web.BaseRequest) -> web.Response:
+        guarded = self._needs_client_certificate and request.path not in _PROBES
+        if guarded and not request.get_extra_info("peercert"):
+            return text_response(403, "a client certificate is required")
+        if request.path not in self._routes:
+            listed = ", ".join(path for path in self._routes if "." not in path)
+            return text_response(404, f"not found; the routes are {listed}")
+        if request.method not in ("GET", "HEAD"):
+            return text_response(405, "every route is read-only", Allow="GET, HEAD")
+        return self._routes[request.path](request)
 
     async def _accept(self, listening: socket.socket) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         most = min(MOST_CONNECTIONS, int(_SHARE_OF_DESCRIPTORS * descriptors))
         faults = FaultLog("listener")
-        backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         while True:
-            for _ in range(_ACCEPTS_PER_ROUND):
-                try:
-                    link, address = await asyncio.get_running_loop().sock_accept(listening)
-                except ConnectionError:
-                    continue
-                except OSError as error:
-                    faults.report("accept", error.strerror)
-                    await asyncio.sleep(backoff.next_seconds())
-                    continue
-                faults.report("accept", None)
-                backoff.reset()
-                self._admit(link, address[0])
-                await self._shrink_to(most)
+            try:
+                link, address = await asyncio.get_running_loop().sock_accept(listening)
+            except ConnectionError:
+                continue
+            except OSError as error:
+                faults.report("accept", error.strerror)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            faults.report("accept", None)
+            self._admit(link, address[0])
+            await self._shrink_to(most)
+            # One client in each round of the event loop, so that handshakes do not hold up a tick.
             await asyncio.sleep(0)
 
     def _admit(self, link: socket.socket, address: str) -> None:
-        connection = Connection(link, self._tls, self._handle)
-        client = _Client(asyncio.create_task(connection.serve(), name="connection"), connection)
-        self._clients.setdefault(address, []).append(client)
+        serving = Connection(self._handle).serve(link, self._certificates)
+        client = asyncio.create_task(serving, name="connection")
+        self._clients.setdefault(address, {})[client] = self._pauses
 
-        def ended(task: asyncio.Task[None]) -> None:
+        def ended(_: object) -> None:
             link.close()
             self._forget(address, client)
-            if not task.cancelled() and task.exception():
-                log.error("a connection failed", exc_info=task.exception())
+            if not client.cancelled() and client.exception():
+                log.error("a connection failed", exc_info=client.exception())
 
-        client.task.add_done_callback(ended)
+        client.add_done_callback(ended)
 
     async def _shrink_to(self, most: int) -> None:
-        """Close connections of the address that has most, so that a flood displaces itself."""
+        """Close the oldest of the address that has most, so that a flood displaces itself."""
         while sum(map(len, self._clients.values())) > most:
             address = max(self._clients, key=lambda each: len(self._clients[each]))
-            for client in self._clients[address]:
-                if client.connection.answered or client.connection.grace_steps_used >= _GRACE_STEPS:
-                    client.task.cancel()
-                    self._forget(address, client)
-                    break
+            oldest, accepted_at_pause = next(iter(self._clients[address].items()))
+            if self._pauses - accepted_at_pause >= _GRACE_PAUSES:
+                oldest.cancel()
+                self._forget(address, oldest)
             else:
-                await asyncio.sleep(_GRACE_STEP_SECONDS)
-                for client in itertools.chain(*self._clients.values()):
-                    client.connection.use_grace_step()
+                await asyncio.sleep(_PAUSE_SECONDS)
+                self._pauses += 1
 
-    def _forget(self, address: str, client: _Client) -> None:
-        if client in (clients := self._clients.get(address, [])):
-            clients.remove(client)
-            if not clients:
-                del self._clients[address]
+    def _forget(self, address: str, client: asyncio.Task[None]) -> None:
+        clients = self._clients.get(address, {})
+        if clients.pop(client, None) is not None and not clients:
+            del self._clients[address]
 
 
 def _bind(address: ListenAddress) -> socket.socket:

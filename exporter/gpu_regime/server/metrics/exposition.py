@@ -1,0 +1,65 @@
+"""Metrics as prometheus_client writes them, for the node's daemon and for the fleet's service."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from prometheus_client import Metric, ProcessCollector, exposition
+from prometheus_client.openmetrics import exposition as openmetrics
+
+from gpu_regime.terminal.printable import printable
+
+OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+# Finer than any source, and short enough for a person to read the page.
+_DECIMALS = 6
+# An image's name with its tag and digest fits.
+LONGEST_LABEL_CHARACTERS = 512
+_HASH_CHARACTERS = 12
+
+# A label of None is written as empty, and a value of None leaves the series out.
+Series: TypeAlias = tuple[Mapping[str, str | None], float | None]
+
+process = ProcessCollector(registry=None).collect
+
+
+def family(name: str, text: str, series: Iterable[Series]) -> Metric:
+    """A name that ends in _total is a counter, and any other is a gauge."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    metric = Metric(name.removesuffix("_total"), text, kind)
+    for labels, value in series:
+        if value is not None:
+            bounded = {label: _bounded(each or "") for label, each in labels.items()}
+            metric.add_sample(name, bounded, round(value, _DECIMALS))
+    return metric
+
+
+def content_type_for(accept: str) -> str:
+    chosen = exposition.choose_encoder(accept)[1]
+    return OPENMETRICS if chosen.startswith("application/openmetrics-text") else PLAIN_TEXT
+
+
+def write(families: Iterable[Metric], content_type: str = PLAIN_TEXT) -> bytes:
+    if content_type == OPENMETRICS:
+        return openmetrics.generate_latest(_Collector(families))  # type: ignore[no-untyped-call,no-any-return]
+    return exposition.generate_latest(_Collector(families))
+
+
+class _Collector:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return (each for each in self._families if each.samples)
+
+
+def _bounded(value: str) -> str:
+    """Other people's text as a label's value: not too long, and with no control characters.
+
+    A value that had to change ends in a hash of the original, so that two never become one series.
+    """
+    if len(value) <= LONGEST_LABEL_CHARACTERS and value.isprintable():
+        return value
+    shown = printable(value[:LONGEST_LABEL_CHARACTERS])
+    digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:_HASH_CHARACTERS]
+    return f"{shown[: LONGEST_LABEL_CHARACTERS - _HASH_CHARACTERS - 1]}~{digest}"
