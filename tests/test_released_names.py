@@ -1,10 +1,11 @@
-"""A program written against any release works with every later one."""
+"""A program that follows the docs of any release works with every later one."""
 
 from pathlib import Path
 
 from tests.support.public_names import public_names
 
-# Each release adds its names to this file. No line is ever taken out.
+# Each release adds the names that its docs show. Taking one out needs an upgrade step in the
+# changelog.
 RELEASED = Path(__file__).with_name("released-names.txt")
 
 

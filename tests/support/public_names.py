@@ -1,4 +1,4 @@
-"""Lists what users may rely on. `python -m tests.support.public_names` prints a name a line."""
+"""The names that exist now. `python -m tests.support.public_names` prints one on each line."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from msgspec import inspect
 import gpu_regime
 from gpu_regime.cli import COMMANDS, main
 from gpu_regime.core.settings import Settings
+from gpu_regime.server.web.routes import node_routes
 
 PACKAGE = Path(gpu_regime.__file__).parent
 ROOT = PACKAGE.parents[1]
@@ -104,7 +105,7 @@ def public_names():
         *_deployment(),
         *(f"setting {key}" for key in setting_keys(inspect.type_info(Settings))),
         *(f"api {key}" for key in documented_api_keys()),
-        *(f"route {each}" for each in re.findall(r'"(/[\w/]*)": self\._', source)),
+        *(f"route {each}" for each in node_routes(lambda: None)),
         *(f"annotation {each}" for each in re.findall(r'name="(gpu-regime/[\w-]+)"', source)),
     }
 

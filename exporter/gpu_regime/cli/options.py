@@ -1,6 +1,23 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
+
+from gpu_regime.core.scalars import ListenAddress
+
+
+def listen_option(text: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--listen",
+        metavar="HOST:PORT",
+        type=ListenAddress.parse,
+        envvar="GPU_REGIME_LISTEN",
+        show_envvar=True,
+        help=text,
+    )
+
 
 config_option = click.option(
     "--config",

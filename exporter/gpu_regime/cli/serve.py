@@ -9,7 +9,7 @@ from collections.abc import Callable
 import click
 from click.core import ParameterSource
 
-from gpu_regime.cli.options import config_option
+from gpu_regime.cli.options import config_option, listen_option
 from gpu_regime.core.scalars import ListenAddress
 
 
@@ -42,14 +42,7 @@ def _restore_clocks(context: click.Context) -> None:
 
 @click.command(cls=_Serve)
 @config_option
-@click.option(
-    "--listen",
-    metavar="HOST:PORT",
-    type=ListenAddress.parse,
-    envvar="GPU_REGIME_LISTEN",
-    show_envvar=True,
-    help="Overrides web.listen, whose default is :10940.",
-)
+@listen_option("Overrides web.listen, whose default is :10940.")
 @click.option(
     "--demo",
     is_flag=True,

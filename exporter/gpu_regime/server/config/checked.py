@@ -31,6 +31,11 @@ def load(path: str | None) -> Configuration:
         raise file.locate(error) from None
 
 
+def load_settings(path: str | None) -> Configuration:
+    """For a program that is not on the node, and so lacks the files that the engines name."""
+    return Configuration() if path is None else Configuration(read_config(path).settings)
+
+
 def _resolve(settings: Settings) -> Configuration:
     for index, rule in enumerate(settings.gpus):
         _check_selectors(f"gpus[{index}].match", rule.match)

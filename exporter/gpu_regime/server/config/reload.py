@@ -1,6 +1,7 @@
 """Keeps the configuration in step with its file. A bad file leaves the old one in force."""
 
 import time
+from collections.abc import Callable
 
 import structlog
 from msgspec import structs
@@ -20,8 +21,11 @@ KEYS_NEEDING_RESTART = ("state_dir", "web", "kubernetes", "slurm")
 
 
 class Reloader:
-    def __init__(self, path: str | None) -> None:
+    def __init__(
+        self, path: str | None, load: Callable[[str | None], Configuration] = load
+    ) -> None:
         self._path = path
+        self._load = load
         self._seen = self._loaded = file_version(path)
         self.configuration = load(path)
         self.successful = True
@@ -47,7 +51,7 @@ class Reloader:
             return False
         try:
             self._seen = self._loaded = await self._version()
-            new = await in_thread(_LOAD_SECONDS, load, self._path)
+            new = await in_thread(_LOAD_SECONDS, self._load, self._path)
         except (InputError, TimeoutError) as error:
             self.successful = False
             log.error("config not reloaded; the old settings stay", cause=str(error) or _BLOCKED)
