@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from gpu_regime.collectors.engines.page import Page, PageReading, Reader
 from gpu_regime.core.engines import RankReading, Role, UpdateTiming, When
 
-_RUNNING = "num_running_reqs"
-_WAITING = "num_queue_reqs"
-_TOKENS = "realtime_tokens_total"
-_PASSES = "cuda_graph_passes_total"
-_KV_USED = "num_used_tokens"
-_KV_USAGE = "token_usage"
-_RETRACTED = "num_retracted_requests_total"  # SGLang's word for preempted
-_ACCEPT_LENGTH = "spec_accept_length"
+RUNNING = "num_running_reqs"
+WAITING = "num_queue_reqs"
+TOKENS = "realtime_tokens_total"
+PASSES = "cuda_graph_passes_total"
+KV_USED = "num_used_tokens"
+KV_USAGE = "token_usage"
+RETRACTED = "num_retracted_requests_total"  # SGLang's word for preempted
+ACCEPT_LENGTH = "spec_accept_length"
 # These come from the HTTP front end, which knows nothing of ranks.
-_FINISHED = ("num_requests_total", "num_aborted_requests_total")
-_GAP_SECONDS = "inter_token_latency_seconds_sum"
-_GAPS = "inter_token_latency_seconds_count"
-_FIRST_TOKEN_SECONDS = "time_to_first_token_seconds_sum"
-_FIRST_TOKENS = "time_to_first_token_seconds_count"
+FINISHED = ("num_requests_total", "num_aborted_requests_total")
+GAP_SECONDS = "inter_token_latency_seconds_sum"
+GAPS = "inter_token_latency_seconds_count"
+FIRST_TOKEN_SECONDS = "time_to_first_token_seconds_sum"
+FIRST_TOKENS = "time_to_first_token_seconds_count"
 
 # Every GPU of a tensor- or pipeline-parallel group may report the same work, and each priority its
 # part of the total, whose own priority is "".
@@ -34,39 +34,38 @@ _NO_COUNTERS = (
 def _read(page: Page) -> PageReading:
     return PageReading(
         # The router's page has every worker behind it.
-        tuple(_rank(*each) for each in page.ranks(_RUNNING, "worker_addr", "dp_rank")),
-        page.label(_RUNNING, "model_name"),
-        None if page.has(_TOKENS) else _NO_COUNTERS,
-        _ROLES.get(page.label(_RUNNING, "engine_type")),
+        tuple(_rank(*each) for each in page.ranks(RUNNING, "worker_addr", "dp_rank")),
+        page.label(RUNNING, "model_name"),
+        None if page.has(TOKENS) else _NO_COUNTERS,
+        _ROLES.get(page.label(RUNNING, "engine_type")),
     )
 
 
 def _rank(rank: str | None, part: Page, page: Page, ranks: int) -> RankReading:
-    first = min(part.label_sets(_RUNNING), key=_order)
+    first = min(part.label_sets(RUNNING), key=_order)
     one = {name: first[name] for name in _COPIES if name in first}
     # A mode has no series until it is first used.
-    passes = [part.total(_PASSES, mode=f"decode_{way}", **one) for way in ("cuda_graph", "none")]
+    passes = [part.total(PASSES, mode=f"decode_{way}", **one) for way in ("cuda_graph", "none")]
     computed, hits = (
-        part.total(_TOKENS, mode=mode, **one) or 0.0
-        for mode in ("prefill_compute", "prefill_cache")
+        part.total(TOKENS, mode=mode, **one) or 0.0 for mode in ("prefill_compute", "prefill_cache")
     )
     return RankReading(
         rank=rank,
-        running=part.total(_RUNNING, **one),
-        waiting=part.optional(_WAITING, **one),
-        steps_total=sum(each or 0.0 for each in passes) if part.has(_PASSES) else None,
-        generated_tokens_total=part.total(_TOKENS, mode="decode", **one) or 0.0,
+        running=part.total(RUNNING, **one),
+        waiting=part.optional(WAITING, **one),
+        steps_total=sum(each or 0.0 for each in passes) if part.has(PASSES) else None,
+        generated_tokens_total=part.total(TOKENS, mode="decode", **one) or 0.0,
         prefill_tokens_total=computed,
-        token_gap_seconds_total=page.optional(_GAP_SECONDS),
-        token_gaps_total=page.optional(_GAPS),
-        kv_usage_ratio=part.fraction(_KV_USAGE, **one),
-        kv_used_tokens=part.optional(_KV_USED, **one),
-        finished_total=page.sum_of(*_FINISHED),
-        tokens_per_request_step=max(1.0, part.optional(_ACCEPT_LENGTH, **one) or 1.0),
+        token_gap_seconds_total=page.optional(GAP_SECONDS),
+        token_gaps_total=page.optional(GAPS),
+        kv_usage_ratio=part.fraction(KV_USAGE, **one),
+        kv_used_tokens=part.optional(KV_USED, **one),
+        finished_total=page.sum_of(*FINISHED),
+        tokens_per_request_step=max(1.0, part.optional(ACCEPT_LENGTH, **one) or 1.0),
         timing=_TIMING,
-        first_tokens_total=page.optional(_FIRST_TOKENS),
-        first_token_seconds_total=page.optional(_FIRST_TOKEN_SECONDS),
-        preemptions_total=part.optional(_RETRACTED, **one) or 0.0,
+        first_tokens_total=page.optional(FIRST_TOKENS),
+        first_token_seconds_total=page.optional(FIRST_TOKEN_SECONDS),
+        preemptions_total=part.optional(RETRACTED, **one) or 0.0,
         prefix_hit_tokens_total=hits,
         prefix_query_tokens_total=hits + computed,
         front_end_share=1 / ranks,
@@ -78,10 +77,10 @@ def _order(labels: Mapping[str, str]) -> list[tuple[int, str]]:
 
 
 _NAMES = (
-    *(_WAITING, _TOKENS, _PASSES, _KV_USED, _KV_USAGE, _ACCEPT_LENGTH, _RETRACTED, *_FINISHED),
-    *(_GAP_SECONDS, _GAPS, _FIRST_TOKEN_SECONDS, _FIRST_TOKENS),
+    *(WAITING, TOKENS, PASSES, KV_USED, KV_USAGE, ACCEPT_LENGTH, RETRACTED, *FINISHED),
+    *(GAP_SECONDS, GAPS, FIRST_TOKEN_SECONDS, FIRST_TOKENS),
 )
 # SGLang's router, and some OpenTelemetry pipelines, turn the colon into an underscore.
 READERS = tuple(
-    Reader("sglang", (_RUNNING,), _NAMES, _read, prefix) for prefix in ("sglang:", "sglang_")
+    Reader("sglang", (RUNNING,), _NAMES, _read, prefix) for prefix in ("sglang:", "sglang_")
 )

@@ -3,15 +3,15 @@
 from gpu_regime.collectors.engines.page import Page, PageReading, Reader
 from gpu_regime.core.engines import RankReading, UpdateTiming, When
 
-_RUNNING = "tgi_batch_current_size"
-_WAITING = "tgi_queue_size"
-_REQUESTS = "tgi_request_count"
-_SUCCEEDED = "tgi_request_success"
-_FAILED = "tgi_request_failure"
-_LENGTHS = ("tgi_request_input_length_sum", "tgi_request_generated_tokens_sum")
-_CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
+RUNNING = "tgi_batch_current_size"
+WAITING = "tgi_queue_size"
+REQUESTS = "tgi_request_count"
+SUCCEEDED = "tgi_request_success"
+FAILED = "tgi_request_failure"
+LENGTHS = ("tgi_request_input_length_sum", "tgi_request_generated_tokens_sum")
+CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
 # The first is the whole call, and so holds the host's work around the forward pass.
-_SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
+SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
 
 _TIMING = UpdateTiming(prompts=When.LATE)
 _NO_TIMINGS = (
@@ -22,27 +22,27 @@ _NO_TIMINGS = (
 
 def _read(page: Page) -> PageReading:
     # A prompt is counted when it arrives. Over a few requests' time, that makes no difference.
-    prompts, outputs = map(page.optional, _LENGTHS)
+    prompts, outputs = map(page.optional, LENGTHS)
     # No series exists until it first moves.
     rank = RankReading(
-        running=page.total(_RUNNING) or 0.0,
-        waiting=page.optional(_WAITING) or 0.0,
-        steps_total=page.total(*_CALLS, method="decode") or 0.0,
-        finished_total=page.sum_of(_SUCCEEDED, _FAILED),
-        prefill_seconds_total=page.total(*_SECONDS, method="prefill") or 0.0,
-        decode_seconds_total=page.total(*_SECONDS, method="decode") or 0.0,
+        running=page.total(RUNNING) or 0.0,
+        waiting=page.optional(WAITING) or 0.0,
+        steps_total=page.total(*CALLS, method="decode") or 0.0,
+        finished_total=page.sum_of(SUCCEEDED, FAILED),
+        prefill_seconds_total=page.total(*SECONDS, method="prefill") or 0.0,
+        decode_seconds_total=page.total(*SECONDS, method="decode") or 0.0,
         timing=_TIMING,
-        prefill_steps_total=page.total(*_CALLS, method="prefill") or 0.0,
+        prefill_steps_total=page.total(*CALLS, method="prefill") or 0.0,
         finished_prompt_tokens_total=prompts,
         finished_output_tokens_total=outputs,
     )
-    untimed = (page.total(_SUCCEEDED) or rank.steps_total) and not page.has(*_SECONDS)
+    untimed = (page.total(SUCCEEDED) or rank.steps_total) and not page.has(*SECONDS)
     return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)
 
 
 READER = Reader(
     "tgi",
-    (_RUNNING, _WAITING, _REQUESTS, *_CALLS),
-    (_SUCCEEDED, _FAILED, *_SECONDS, *_LENGTHS),
+    (RUNNING, WAITING, REQUESTS, *CALLS),
+    (SUCCEEDED, FAILED, *SECONDS, *LENGTHS),
     _read,
 )
