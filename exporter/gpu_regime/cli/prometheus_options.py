@@ -5,8 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
@@ -14,9 +13,12 @@ from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import Duration
 from gpu_regime.fleet.prometheus.server import Server, server_at
+from gpu_regime.fleet.prometheus.server import TimeRange as TimeRange
+from gpu_regime.system.textfiles import read_text
 
 _WEEKS = re.compile(r"(\d{1,4})w", re.ASCII)
 _UNIX_TIME = re.compile(r"\d{9,10}(\.\d+)?|\d{13}", re.ASCII)
+_LONGEST_PASSWORD = 65536
 _SERVER_OPTIONS = {
     "--prometheus": ("URL", "Any server with Prometheus's API, with its path prefix if any."),
     "--selector": ("MATCHERS", "Labels that every series must have, as in 'cluster=\"prod\"'."),
@@ -29,11 +31,6 @@ _SERVER_OPTIONS = {
     "--key-file": ("FILE", "The key for --cert-file."),
     "--timeout": ("DURATION", "The longest wait for one query.  [default: 60s]"),
 }
-
-
-class TimeRange(NamedTuple):
-    start: float  # Unix time
-    end: float
 
 
 def server_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -126,6 +123,6 @@ def _timeout_seconds(text: str) -> float:
 def _password(path: str) -> str:
     """The path is not quoted, in case someone gave the password itself."""
     try:
-        return Path(path).read_text("utf-8-sig", "replace").rstrip("\r\n")
-    except OSError as error:
-        raise InputError(f"cannot read --password-file: {error.strerror}") from None
+        return read_text(path, _LONGEST_PASSWORD).rstrip("\r\n")
+    except InputError as error:
+        raise InputError(str(error).replace(path, "--password-file", 1)) from None

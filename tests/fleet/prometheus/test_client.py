@@ -2,8 +2,12 @@
 
 import asyncio
 import base64
+import html
+import json
 import ssl
+from urllib.parse import quote
 
+import numpy as np
 import pytest
 import trustme
 from aiohttp import web
@@ -12,7 +16,7 @@ from aiohttp.test_utils import RawTestServer
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.prometheus.client import MOST_IN_FLIGHT, Client, all_of
-from gpu_regime.fleet.prometheus.failures import RefusedError, TooLargeError, UnansweredError
+from gpu_regime.fleet.prometheus.failures import TooLargeError, UnansweredError
 from gpu_regime.fleet.prometheus.server import matcher, parse_selector, server_at
 from gpu_regime.system.clock import Clock
 from tests.support.waiting import free_port
@@ -58,7 +62,7 @@ def failure(status, text):
 async def refusal(url, **options):
     with pytest.raises(InputError) as caught:
         async with Client(server_at(url, **options), NotedWaits()) as client:
-            await client.names()
+            await client.held(["up"])
     return str(caught.value)
 
 
@@ -106,7 +110,7 @@ async def test_prefix_login_and_headers_reach_the_server(serve, tmp_path):
             await client.instant("up", 5)
     assert (seen[0].path, dict(seen[0].query)) == (
         "/prom/api/v1/query",
-        {"dedup": "true", "query": "up", "time": "5"},
+        {"dedup": "true", "query": "up", "time": "5", "max_source_resolution": "0s"},
     )
     assert base64.b64decode(seen[0].headers["Authorization"][6:]).decode() == "me:pässword"
     assert seen[0].headers["X-Scope-OrgID"] == "a"
@@ -121,7 +125,7 @@ async def test_a_private_certificate_needs_its_authority(serve, tmp_path):
     url = await serve(lambda _: web.json_response({"data": ["up"]}), ssl=context)
     assert "--ca-file" in await refusal(url)
     async with Client(server_at(url, tls=ClientTls(str(tmp_path / "ca.pem")))) as client:
-        assert await client.names() == {"up"}
+        assert await client.held(["up", "down"]) == {"up"}
 
 
 @pytest.mark.parametrize(
@@ -129,6 +133,7 @@ async def test_a_private_certificate_needs_its_authority(serve, tmp_path):
     [
         ({"status": 401, "text": "no org id"}, "X-Scope-OrgID"),
         ({"status": 403}, "refused the login"),
+        ({"status": 403, "text": '{"message":"Missing Authentication Token"}'}, "signing proxy"),
         ({"status": 404}, "path prefix"),
         ({"text": "\n<!DOCTYPE html><title>Sign in</title>"}, "login page"),
         ({"text": "# HELP up\nup 1"}, "is an exporter"),
@@ -146,7 +151,7 @@ async def test_a_closed_port_fails_at_once():
     clock = NotedWaits()
     with pytest.raises(InputError, match=r"cannot be reached .* port-forward"):
         async with Client(server_at(f"127.0.0.1:{free_port()}"), clock) as client:
-            await client.names()
+            await client.held(["up"])
     assert clock.waits == []
 
 
@@ -169,6 +174,65 @@ async def test_secrets_that_the_server_repeats_are_blanked_out(serve, tmp_path):
         assert message.count("***") == 2
         assert "s3cret" not in message
     assert "s3cret" not in await refusal(url, bearer_token_file="s3cret-word")
+
+
+@pytest.mark.parametrize("escaped", [str, quote, json.dumps, html.escape, str.upper])
+@pytest.mark.parametrize("status", [200, 400, 302])
+async def test_cookies_and_tokens_in_the_query_are_blanked_out_in_any_form(serve, escaped, status):
+    def repeat(request):
+        query = request.rel_url.raw_query_string
+        said = escaped(f"{query} {request.query['token']} {request.headers['Cookie']}")
+        said += f" cut short: {request.cookies['session'][:12]}... pin {request.cookies['pin']}"
+        if status == 200:
+            return matrix(request, warnings=[said])
+        return web.Response(status=status, text=said, headers={"Location": f"/{quote(said)}"})
+
+    url = await serve(repeat) + "?token=zq1%2Fzq2%26zq3%3D&zq4bare"
+    server = server_at(url, headers=["Cookie: session=zq5aaaaaaaazq6; pin=zq7; other=zq8/zq9"])
+    async with Client(server, NotedWaits()) as client:
+        try:
+            await client.instant("up", 1)
+            (shown,) = client.warnings
+        except InputError as error:
+            shown = str(error)
+    assert "***" in shown
+    assert "zq" not in shown.lower()
+
+
+async def test_the_first_query_asks_only_for_our_names_within_the_selector(serve):
+    seen = []
+    url = await serve(lambda request: seen.append(request) or web.json_response({"data": ["a_b"]}))
+    async with Client(server_at(url, selector="cluster=eu")) as client:
+        assert await client.held(["A_B", "C"], 1, 2) == {"A_B"}
+        assert client.select("A_B") == 'a_b{cluster="eu"}'
+    assert seen[0].query["match[]"] == '{__name__=~"A_B|C|a_b|c",cluster="eu"}'
+
+
+async def test_a_store_that_cannot_list_its_names_in_time_is_asked_for_each(serve):
+    def answer(request):
+        return asyncio.Event().wait() if "label" in request.path else matrix(request)
+
+    async with Client(server_at(await serve(answer), timeout_seconds=0.5)) as client:
+        assert await client.held(["a", "b"]) == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    "reply", [{"status": 404}, {"status": 408}, {"status": 422}, {"text": '{"status":"succ'}]
+)
+async def test_one_bad_reply_in_mid_run_is_tried_again(serve, reply):
+    replies = [None, reply, None, None]
+    url = await serve(lambda r: web.Response(**each) if (each := replies.pop(0)) else matrix(r))
+    async with Client(server_at(url), NotedWaits()) as client:
+        await client.instant("up", 1)
+        assert (await client.table("up", range(10, 30, 10))).values.tolist() == [[10, 20]]
+
+
+async def test_a_table_has_nan_for_what_is_absent_or_not_finite(serve):
+    values = [[10, "1e3"], [30, "NaN"], [40, "-Inf"], [50.001, "-2"], [70, "9"]]
+    url = await serve(lambda _: web.json_response({"data": {"result": [{"values": values}]}}))
+    async with Client(server_at(url)) as client:
+        table = await client.table("up", range(10, 60, 10))
+    np.testing.assert_array_equal(table.values, [[1000, np.nan, np.nan, np.nan, -2]])
 
 
 async def test_overload_is_retried_with_growing_waits(serve):
@@ -197,12 +261,12 @@ async def test_a_range_is_split_until_it_fits_and_joined_in_order(serve):
         return matrix(request)
 
     times = range(0, 250_000, 10)
-    async with Client(server_at(await serve(answer))) as client:
+    async with Client(server_at(await serve(answer)), NotedWaits()) as client:
         (series,) = await client.range("up", times)
         assert series.points == [(at, at) for at in times]
         with pytest.raises(TooLargeError):
             await client.range("huge", times)
-        with pytest.raises(RefusedError, match="parse error"):
+        with pytest.raises(UnansweredError, match="parse error"):
             await client.range("broken", times)
 
 

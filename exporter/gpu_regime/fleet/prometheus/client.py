@@ -3,12 +3,13 @@
 import asyncio
 import ssl
 import urllib.request
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Self, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import aiohttp
 import msgspec
+import numpy as np
 
 from gpu_regime import __version__
 from gpu_regime.collectors.query_result import QueryError, ReplyError, TimeSeries, parse_reply
@@ -16,12 +17,15 @@ from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.prometheus import failures
 from gpu_regime.fleet.prometheus.failures import (
+    RefusedError,
     TimedOutError,
     TooLargeError,
     UnansweredError,
     UnreachableError,
 )
+from gpu_regime.fleet.prometheus.redaction import without_secrets
 from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.table import Table, parse_table, side_by_side
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.http import FetchError, authorization
@@ -32,14 +36,19 @@ MOST_IN_FLIGHT = 3
 MOST_POINTS = 10_000
 LARGEST_REPLY_BYTES = 32 << 20
 # Until the server has answered once, a failure is likelier a wrong address than a busy server.
-FIRST_CONTACT_SECONDS = 8.0
-_FIRST_CONTACT_SHARE = 0.1  # of a long --timeout
 _FIRST_CONTACT_ATTEMPTS = 4
 _ATTEMPTS = 5
 _CONNECT_SECONDS = 5.0
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 30.0
 _MOST_WARNINGS = 5
+_LONGEST_QUOTE = 300
+_LONGEST_TEXT_SEARCHED = 20_000
+# So that a request stays under the 8 KB that proxies allow.
+_NAMES_IN_A_QUERY = 40
+# Thanos would answer a long step from downsampled blocks, which hold no single samples. Other
+# servers ignore this parameter.
+_RAW_SAMPLES = {"max_source_resolution": "0s"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _T = TypeVar("_T")
@@ -59,6 +68,9 @@ class Client:
         self._slots = asyncio.Semaphore(MOST_IN_FLIGHT)
         self._secrets = set(server.secrets)
         self._answered = False
+        self._spellings: dict[str, str] = {}
+        # A resolution in the user's own URL stands.
+        self._given = _RAW_SAMPLES.keys() & parse_qs(server.parameters).keys()
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -72,41 +84,84 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def names(self, start: float | None = None, end: float | None = None) -> set[str]:
-        """The metrics that the server holds, at any time or roughly within the range."""
+    async def held(
+        self, names: Collection[str], start: float | None = None, end: float | None = None
+    ) -> set[str]:
+        """Those of these metrics that the server holds, at any time or roughly within the range.
+
+        Azure Monitor gives names in lower case, and `select` then uses that spelling.
+        """
         span: dict[str, object] = {} if start is None else {"start": start, "end": end}
-        try:
-            return await self._get("label/__name__/values", span, _names)
-        except TooLargeError:
-            if not (span and self._answered):
-                raise
-            return await self.names()
+        ordered, listed = sorted(names), set[str]()
+        for first in range(0, len(ordered), _NAMES_IN_A_QUERY):
+            some = ordered[first : first + _NAMES_IN_A_QUERY]
+            choices = "|".join(dict.fromkeys((*some, *map(str.lower, some))))
+            query = span | {"match[]": self.server.select("", f'__name__=~"{choices}"')}
+            try:
+                listed |= await self._get("label/__name__/values", query, _names)
+            except TooLargeError:
+                # A store too large to list still answers quickly for a metric that it lacks.
+                await self.instant("vector(1)", end or 0)
+                return set(names)
+        lower = {name: name.lower() for name in names if name not in listed}
+        self._spellings |= {name: each for name, each in lower.items() if each in listed}
+        return {name for name in names if lower.get(name, name) in listed}
+
+    async def names(self, start: float | None = None, end: float | None = None) -> set[str]:
+        span: dict[str, object] = {} if start is None else {"start": start, "end": end}
+        return await self._get("label/__name__/values", span, _names)
+
+    def select(self, name: str, *matchers: str) -> str:
+        """A PromQL selector for the metric as the server spells it, within --selector."""
+        return self.server.select(self.spelling(name), *matchers)
+
+    def spelling(self, name: str) -> str:
+        return self._spellings.get(name, name)
 
     async def instant(self, query: str, at: float) -> list[TimeSeries]:
-        return await self._get("query", {"query": query, "time": at}, self._series)
+        return await self._get("query", {"query": query, "time": at, **_RAW_SAMPLES}, self._series)
 
-    async def range(self, query: str, times: range) -> list[TimeSeries]:
+    async def table(self, query: str, times: range) -> Table:
         """The query at each of these Unix times, in as many requests as the server needs.
 
         Make the times multiples of their step, or a caching front end will move them.
         """
+
+        def read(body: bytes) -> Table:
+            try:
+                table, warnings = parse_table(body, times)
+            except (ValueError, RecursionError):
+                self._series(body)
+                raise failures.from_wrong_body(body) from None
+            self._note(warnings)
+            return table
+
         if not times:
-            return []
+            return Table([], np.empty((0, 0)))
         if len(times) <= MOST_POINTS:
             span = {"query": query, "start": times[0], "end": times[-1], "step": times.step}
             try:
-                return await self._get("query_range", span, self._series, len(times) > 1)
+                return await self._get("query_range", span | _RAW_SAMPLES, read, len(times) > 1)
             except TooLargeError:
                 if len(times) == 1:
                     raise
         half = len(times) // 2
         # One half after the other, so that a query which fails at any size gives up soon.
-        return _joined([await self.range(query, part) for part in (times[:half], times[half:])])
+        return side_by_side([await self.table(query, x) for x in (times[:half], times[half:])])
+
+    async def range(self, query: str, times: range) -> list[TimeSeries]:
+        """The same as series of points."""
+        return [
+            TimeSeries(
+                labels, [(at, x) for at, x in zip(times, row.tolist(), strict=True) if x == x]
+            )
+            for labels, row in zip(*await self.table(query, times), strict=True)
+        ]
 
     async def _get(
         self,
         route: str,
-        query: dict[str, object],
+        query: Mapping[str, object],
         read: Callable[[bytes], _T],
         can_split: bool = False,
     ) -> _T:
@@ -118,9 +173,12 @@ class Client:
                 attempts += 1
                 try:
                     answer = read(await self._request(route, query))
-                except InputError as error:
+                except InputError as failure:
+                    # The address and the login have worked, so the fault may pass.
+                    passing = self._answered and isinstance(failure, RefusedError)
+                    error = UnansweredError(str(failure)) if passing else failure
                     if not self._is_worth_retrying(error, attempts, can_split):
-                        raise type(error)(self._safe(f"{self.server.url} {error}")) from None
+                        raise type(error)(f"{self.server.url} {error}") from None
                     asked = getattr(error, "retry_after_seconds", 0.0)
                     wait = min(max(backoff.next_seconds(), asked), _LONGEST_WAIT_SECONDS)
                     await self._clock.sleep(wait)
@@ -137,12 +195,10 @@ class Client:
             return attempts < _ATTEMPTS
         return attempts < _FIRST_CONTACT_ATTEMPTS and not isinstance(error, UnreachableError)
 
-    async def _request(self, route: str, query: dict[str, object]) -> bytes:
-        server = self.server
-        seconds = server.timeout_seconds
-        if not self._answered:
-            seconds = min(seconds, max(FIRST_CONTACT_SECONDS, seconds * _FIRST_CONTACT_SHARE))
-        parameters = "&".join(filter(None, (server.parameters, urlencode(query))))
+    async def _request(self, route: str, query: Mapping[str, object]) -> bytes:
+        server, seconds = self.server, self.server.timeout_seconds
+        own = {name: value for name, value in query.items() if name not in self._given}
+        parameters = "&".join(filter(None, (server.parameters, urlencode(own))))
         try:
             async with self._session.get(
                 f"{server.url}/api/v1/{route}?{parameters}",
@@ -158,7 +214,7 @@ class Client:
                 failure = TooLargeError(f"{failure}. Check the address, or raise --timeout.")
             raise failure from None
         if response.status != 200:
-            failure = failures.from_reply(response, body)
+            failure = failures.from_reply(response, body, self._quoted)
             # Only the right server would speak of its limits.
             self._answered |= isinstance(failure, UnansweredError) and response.status < 500
             raise failure
@@ -172,7 +228,7 @@ class Client:
         except FetchError as error:
             # Someone may have given the token itself in place of its file.
             cause = str(error).replace(self.server.bearer_token_file, "--bearer-token-file")
-            raise failures.RefusedError(f"was not asked: {cause}") from None
+            raise RefusedError(f"was not asked: {cause}") from None
         # The file may hold the header's whole value.
         token = header["Authorization"].split()[-1]
         self._secrets.add(token)
@@ -182,22 +238,24 @@ class Client:
         try:
             reply = parse_reply(body)
         except QueryError as error:
-            raise UnansweredError(f"failed a query: {error}") from None
+            raise UnansweredError(f"failed a query: {self._quoted(str(error))}") from None
         except ReplyError:
             raise failures.from_wrong_body(body) from None
-        for warning in map(self._safe, reply.warnings):
-            # Prometheus's remarks on a query's style do not mean that data is missing.
-            is_new = warning not in self.warnings and not warning.startswith("PromQL info")
-            if is_new and len(self.warnings) < _MOST_WARNINGS:
-                self.warnings.append(warning)
+        self._note(reply.warnings)
         return reply.series
 
-    def _safe(self, text: str) -> str:
-        head = self.server.url if text.startswith(self.server.url) else ""
-        text = text.removeprefix(head)
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return head + text
+    def _note(self, warnings: Iterable[str]) -> None:
+        # Prometheus's remarks on a query's style do not mean that data is missing.
+        for warning in (self._quoted(x) for x in warnings if not x.startswith("PromQL info")):
+            if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+                self.warnings.append(warning)
+
+    def _quoted(self, text: str) -> str:
+        """The server's own words on one short line. They are cut only once they hold no secret."""
+        words = " ".join(without_secrets(text[:_LONGEST_TEXT_SEARCHED], self._secrets).split())
+        if len(text) > _LONGEST_TEXT_SEARCHED:
+            return words[:_LONGEST_QUOTE]
+        return words[-_LONGEST_QUOTE:]
 
 
 async def all_of(requests: Iterable[Awaitable[_T]]) -> list[_T]:
@@ -216,16 +274,6 @@ def _names(body: bytes) -> set[str]:
         return set(msgspec.json.decode(body, type=_Names).data or ())
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise failures.from_wrong_body(body) from None
-
-
-def _joined(parts: Iterable[list[TimeSeries]]) -> list[TimeSeries]:
-    joined: dict[frozenset[tuple[str, str]], TimeSeries] = {}
-    for part in parts:
-        for series in part:
-            first = joined.setdefault(frozenset(series.labels.items()), series)
-            if first is not series:
-                first.points.extend(series.points)
-    return list(joined.values())
 
 
 async def _bounded_body(response: aiohttp.ClientResponse) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from urllib.parse import urljoin, urlsplit
 
 import aiohttp
@@ -14,7 +15,7 @@ _OVER_A_LIMIT = re.compile(
     r"too many|too large|too long|exceed|limit|more than|not enough memory|timed out|timeout",
     re.IGNORECASE,
 )
-_LONGEST_QUOTE = 300
+_AMAZON = re.compile(r"amazonaws\.com|Missing Authentication Token|SigV4|'Credential' parameter")
 _LOGINS = "--bearer-token-file, --username with --password-file, or --header"
 _PREFIXES = (
     "Give the address up to /api/v1, with its path prefix: Mimir's is /prometheus, and a "
@@ -46,19 +47,28 @@ class UnreachableError(UnansweredError):
     """No connection could be made."""
 
 
-def from_reply(response: aiohttp.ClientResponse, body: bytes) -> InputError:
-    """For any status but 200."""
+def from_reply(
+    response: aiohttp.ClientResponse, body: bytes, quoted: Callable[[str], str]
+) -> InputError:
+    """For any status but 200. `quoted` makes the server's own words fit to print."""
     status, said = response.status, _said(body)
-    answer = f"HTTP {status}: {said}" if said else f"HTTP {status}"
+    answer = f"HTTP {status}: {quoted(said)}" if said.strip() else f"HTTP {status}"
     if 300 <= status < 400:
-        return _redirect(response)
+        return _redirect(response, quoted)
+    if status == 403 and (
+        "x-amzn-RequestId" in response.headers or _AMAZON.search(f"{response.url.host} {said}")
+    ):
+        return RefusedError(
+            f"refused the login ({answer}). Amazon's service needs requests signed with SigV4: "
+            "run a signing proxy such as aws-sigv4-proxy, and give --prometheus its address."
+        )
     if status in (401, 403, 407):
         tenant = " Mimir and Cortex need --header 'X-Scope-OrgID: TENANT'." * ("org id" in said)
         return RefusedError(f"refused the login ({answer}). Check {_LOGINS}.{tenant}")
     if status in (404, 405) or "unsupported path" in said:
         return RefusedError(f"has no Prometheus API there (HTTP {status}). {_PREFIXES}")
-    if status in (413, 504) or (status != 429 and _OVER_A_LIMIT.search(said)):
-        kind = TimedOutError if status >= 500 else TooLargeError
+    if status in (408, 413, 504) or (status != 429 and _OVER_A_LIMIT.search(said)):
+        kind = TimedOutError if status >= 500 or status == 408 else TooLargeError
         return kind(f"would not run so large a query ({answer}). A --selector would narrow it.")
     if status == 429 or status >= 500:
         after = response.headers.get("Retry-After", "")
@@ -101,11 +111,11 @@ def from_exception(error: Exception, timeout_seconds: float) -> InputError:
     )
 
 
-def _redirect(response: aiohttp.ClientResponse) -> RefusedError:
+def _redirect(response: aiohttp.ClientResponse, quoted: Callable[[str], str]) -> RefusedError:
     """Following it could hand the login to another host. Its query may hold a secret too."""
     try:
         parts = urlsplit(urljoin(str(response.url), response.headers.get("Location", "")))
-        place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quoted(parts.path)}"
     except ValueError:
         place = "another address"
     prefix, api, _ = place.partition("/api/v1/")
@@ -119,16 +129,11 @@ def _is_html(body: bytes) -> bool:
 
 
 def _said(body: bytes) -> str:
-    """The server's own words, on one line."""
-    if _is_html(body):
-        return ""
-    text = body[: 8 * _LONGEST_QUOTE].decode(errors="replace")
+    """The server's own words."""
     try:
         parse_reply(body)
     except QueryError as error:
-        text = str(error)
+        return str(error)
     except ReplyError:
         pass
-    # Cut between words, so that a secret which the server repeats stays whole and is blanked out.
-    words = " ".join(text.split())
-    return words if len(words) <= _LONGEST_QUOTE else words[-_LONGEST_QUOTE:].partition(" ")[2]
+    return "" if _is_html(body) else body.decode(errors="replace")

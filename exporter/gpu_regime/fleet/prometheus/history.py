@@ -140,7 +140,7 @@ class HistoryReader:
         engines = {}
         try:
             if client:
-                await self._nodes.owners.look_up(client, self._plan.names, pods, times)
+                await self._nodes.owners.look_up(client, pods, times[0] - times.step, times[-1])
             if nodes:
                 answers = await _answers(store.engine_points, self._engine_names, times)
                 engines = engine_series.by_pod(answers)

@@ -20,6 +20,16 @@ _POD_LABELS = (
     ("kubernetes_namespace", "kubernetes_pod_name"),
     ("k8s_namespace_name", "k8s_pod_name"),
 )
+POD_LABELS = tuple(dict.fromkeys(name for pair in _POD_LABELS for name in pair))
+# Every label by which dcgm-exporter's series may name the owner of a GPU.
+OWNER_LABELS = (
+    "hpc_job",
+    *(
+        prefix + name
+        for prefix in ("", "exported_")
+        for name in ("namespace", "pod", "container", "pod_namespace", "pod_name", "container_name")
+    ),
+)
 
 
 class PodKey(NamedTuple):
@@ -35,7 +45,9 @@ def cluster_of(labels: Mapping[str, str]) -> str | None:
 def pod_of(labels: Mapping[str, str]) -> PodKey | None:
     for namespace, pod in _POD_LABELS:
         if labels.get(pod):
-            space = labels.get(namespace) or labels.get("namespace", "")
+            # Only the labels that clash with the target's are renamed, and that may be this alone.
+            space = labels.get("exported_namespace") or labels.get(namespace)
+            space = space or labels.get("namespace", "")
             return PodKey(cluster_of(labels), space, labels[pod])
     return None
 

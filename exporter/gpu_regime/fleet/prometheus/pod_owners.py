@@ -1,8 +1,8 @@
 """Each pod's workload and revision: from kube-state-metrics where it knows, else from the name."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller, workload_of_pod
 from gpu_regime.fleet.prometheus.client import Client, all_of
@@ -15,11 +15,15 @@ _OWNERS_OF = {
     "Job": ("kube_job_owner", "job_name"),
 }
 _NOBODY = ("", "<none>", "Node")
+# Azure Monitor gives the values of labels in lower case.
+_KINDS = {kind.lower(): kind for kind in (*_OWNERS_OF, *_NOBODY)}
 # So that a request stays under the 8 KB that proxies allow, and names need no escaping.
 _NAMES_IN_A_QUERY = 50
 _OBJECT_NAME = re.compile(r"[a-z0-9.-]{1,100}")
 # A pod shows in kube-state-metrics a little before or after it shows on a GPU.
 _MARGIN_SECONDS = 600
+
+_T = TypeVar("_T")
 
 
 class PodOwners:
@@ -35,21 +39,38 @@ class PodOwners:
         return leader or name
 
     async def look_up(
-        self, client: Client, metrics: Collection[str], pods: Iterable[PodKey], times: range
+        self, client: Client, pods: Iterable[PodKey], start: float, end: float
     ) -> None:
-        """Asks only about these pods, since a cluster has many that hold no GPU."""
-        if _POD_OWNER not in metrics:
-            return
+        """Asks only about the pods that are new to it, since most of a cluster's hold no GPU."""
         new = {pod for pod in pods if pod not in self._known}
-        owners = await _owners(client, _POD_OWNER, "pod", new, times)
+        if not new or not await client.held([_POD_OWNER], start - _MARGIN_SECONDS, end):
+            return
+        owners = await _owners(client, _POD_OWNER, "pod", new, start, end)
         tops: dict[PodKey, tuple[str, str]] = {}
         for kind, (metric, label) in _OWNERS_OF.items():
             asked = {pod._replace(name=name) for pod, (of, name) in owners.items() if of == kind}
-            if metric in metrics:
-                tops |= await _owners(client, metric, label, asked, times)
+            tops |= await _owners(client, metric, label, asked, start, end)
         for pod, (kind, name) in owners.items():
             top = tops.get(pod._replace(name=name)) if kind in _OWNERS_OF else None
             self._known[pod] = _workload(pod.name, kind, name, top)
+
+
+def of_pod(by_pod: Mapping[PodKey, _T], pod: PodKey) -> _T | None:
+    """The series that one exporter gives may lack the cluster's label that another's have."""
+    return by_pod.get(pod, by_pod.get(pod._replace(cluster=None)))
+
+
+def name_matchers(label: str, objects: Iterable[PodKey]) -> Iterator[str]:
+    """Matchers that between them select these Kubernetes objects."""
+    names = sorted({each.name for each in objects if _OBJECT_NAME.fullmatch(each.name)})
+    for first in range(0, len(names), _NAMES_IN_A_QUERY):
+        yield f'{label}=~"{"|".join(names[first : first + _NAMES_IN_A_QUERY])}"'
+
+
+def object_of(labels: Mapping[str, str], label: str) -> PodKey:
+    """The object that a series of kube-state-metrics describes."""
+    namespace = labels.get("exported_namespace") or labels.get("namespace", "")
+    return PodKey(cluster_of(labels), namespace, labels.get(label, ""))
 
 
 def _workload(pod: str, kind: str, name: str, top: tuple[str, str] | None) -> WorkloadName:
@@ -62,41 +83,26 @@ def _workload(pod: str, kind: str, name: str, top: tuple[str, str] | None) -> Wo
         return WorkloadName(name)
     if kind == "Job":
         return WorkloadName(top[1])
-    # Knative makes a Deployment for each revision, and only the name shows the service.
-    if top[1] == f"{guess.name}-{guess.revision}-deployment":
+    # Knative and Dynamo make a Deployment for each revision, and only its name shows the service.
+    if guess.revision and top[1].startswith(f"{guess.name}-{guess.revision}"):
         return guess
     return WorkloadName(top[1], name.removeprefix(f"{top[1]}-"))
 
 
 async def _owners(
-    client: Client, metric: str, label: str, objects: Collection[PodKey], times: range
+    client: Client, metric: str, label: str, objects: Collection[PodKey], start: float, end: float
 ) -> dict[PodKey, tuple[str, str]]:
     """The kind and name of each object's controller."""
-    names = iter(sorted({each.name for each in objects if _OBJECT_NAME.fullmatch(each.name)}))
-    window = duration(times[-1] - times[0] + times.step + 2 * _MARGIN_SECONDS)
-    selectors = []
-    while batch := list(islice(names, _NAMES_IN_A_QUERY)):
-        selectors.append(client.server.select(metric, f'{label}=~"{"|".join(batch)}"'))
+    window, server = duration(end - start + 2 * _MARGIN_SECONDS), client.server.for_any_owner()
     answers = await all_of(
-        client.instant(f"max_over_time({each}[{window}])", times[-1] + _MARGIN_SECONDS)
-        for each in selectors
-    )
-    found = {
-        _key(series.labels, label): (
-            series.labels.get("owner_kind", ""),
-            series.labels.get("owner_name", ""),
+        client.instant(
+            f"max_over_time({server.select(metric, some)}[{window}])", end + _MARGIN_SECONDS
         )
-        for answer in answers
-        for series in answer
-        if series.labels.get("owner_is_controller") != "false"
-    }
-    return {
-        each: owner
-        for each in objects
-        if (owner := found.get(each) or found.get(each._replace(cluster=None)))
-    }
-
-
-def _key(labels: Mapping[str, str], label: str) -> PodKey:
-    namespace = labels.get("exported_namespace") or labels.get("namespace", "")
-    return PodKey(cluster_of(labels), namespace, labels.get(label, ""))
+        for some in name_matchers(label, objects)
+    )
+    found = {}
+    for labels, _ in (series for answer in answers for series in answer):
+        if labels.get("owner_is_controller") != "false":
+            kind = labels.get("owner_kind", "")
+            found[object_of(labels, label)] = _KINDS.get(kind, kind), labels.get("owner_name", "")
+    return {each: owner for each in objects if (owner := of_pod(found, each))}

@@ -4,12 +4,14 @@ import base64
 import json
 import re
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
+from gpu_regime.fleet.prometheus.labels import OWNER_LABELS
 
 # What people copy along with the address, from a browser or from another tool's settings.
 _COPIED_TAIL = re.compile(r"/(api/v1(/(query|query_range))?|graph|query|vmui(/.*)?)$")
@@ -19,8 +21,11 @@ _MATCHER = re.compile(
     r"""("(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[^\s,"'{}]+)\s*(?:,|$)""",
     re.ASCII,
 )
-# A shorter value, such as a tenant called 1, would blank out parts of every message.
-_SHORTEST_SECRET = 4
+
+
+class TimeRange(NamedTuple):
+    start: float  # Unix time
+    end: float
 
 
 class Server(Struct, frozen=True):
@@ -40,6 +45,11 @@ class Server(Struct, frozen=True):
         """A PromQL selector for the metric, within the user's own selector."""
         inside = ",".join((*matchers, *self.matchers))
         return f"{name}{{{inside}}}" if inside else name
+
+    def for_any_owner(self) -> Self:
+        """Without the part of the user's selector that picks pods, namespaces or jobs."""
+        kept = (x for x in self.matchers if re.split("[=!]", x)[0] not in OWNER_LABELS)
+        return structs.replace(self, matchers=tuple(kept))
 
 
 def server_at(
@@ -64,10 +74,13 @@ def server_at(
         raise InputError(
             "give only one login: a bearer token, a user and password, or an Authorization header"
         )
+    # A cookie header and a query each hold several values, and a server may repeat any one.
+    fields = [*parameters.split("&"), *(x for _, value in sent for x in re.split("[;,&]", value))]
+    values = [field.partition("=")[2].strip("=") or field for field in fields]
     secrets = [
+        *(value.split()[-1].strip("\"'") for value in values if value.strip()),
         *(value.split()[-1] for _, value in sent),
         *(login[1:] if login else ()),
-        *(unquote(each.partition("=")[2]) for each in parameters.split("&")),
     ]
     return Server(
         base,
@@ -77,7 +90,7 @@ def server_at(
         tls,
         parse_selector(selector),
         timeout_seconds,
-        tuple(each for each in secrets if len(each) >= _SHORTEST_SECRET),
+        tuple({*secrets, *map(unquote, secrets)}),
     )
 
 

@@ -8,6 +8,8 @@ from gpu_regime.core.profile.records import Profile, ProfileKey
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.roofline.records import Gain
+from gpu_regime.fleet.curve import load
+from gpu_regime.fleet.curve.records import Assessment, Limit, Range
 
 JSON_VERSION = 1
 # An earlier time is not a date, but counts from the start of a log that has none.
@@ -53,6 +55,8 @@ class Period(Struct, frozen=True):
     unallocated_gpu_hours: float = 0.0
     decode_dram_active_ratio: float | None = None
     token_seconds: float | None = None
+    gap_gpu_hours: float = 0.0  # the part of its hours in which no kernel ran
+    inter_token_seconds: float | None = None
 
 
 class RevisionRow(Struct, frozen=True):
@@ -63,6 +67,18 @@ class RevisionRow(Struct, frozen=True):
     decode_dram_active_ratio: float | None
     token_seconds: float | None  # a request's wait for each token
     batch_size: float | None
+    inter_token_seconds: float | None = None
+    current: bool = True  # it held a GPU when the workload was last seen
+
+
+class CapacityRow(Struct, frozen=True):
+    token_time_target_seconds: float
+    target_is_default: bool  # none was given, so it is twice the workload's median
+    requests_per_second: float  # for one replica
+    requests_per_second_range: Range
+    limit: Limit
+    replicas_needed_at_peak: int
+    spare_gpu_hours: float | None
 
 
 class WorkloadRow(Struct, frozen=True, kw_only=True):
@@ -88,8 +104,32 @@ class WorkloadRow(Struct, frozen=True, kw_only=True):
     gains: tuple[Gain, ...] = ()  # the largest first
     gpu_models: tuple[str, ...]
     models: tuple[str, ...]
-    revisions: tuple[RevisionRow, ...]  # the oldest first
-    periods: tuple[Period, ...]
+    revisions: tuple[RevisionRow, ...]  # the oldest first, and the current ones last
+    periods: tuple[Period, ...]  # only those in which it held a GPU
+    period_seconds: float = 0.0
+    start: float = 0.0  # of the range, or of its own logs
+    end: float = 0.0
+    gpus: float | None = None  # the mean number, while it held any
+    # On replicas that the traffic did not need. None of these hours is also reclaimable.
+    spare_gpu_hours: float | None = None
+    spare_cost: float | None = None
+    inter_token_seconds: float | None = None  # what users get, with the prefill that interrupts
+    first_token_seconds: float | None = None
+    cost_per_million_tokens: float | None = None
+    energy_kwh_per_million_tokens: float | None = None
+    capacity: CapacityRow | None = None
+    # One for each model and GPU model, the busiest first. They are left out of the JSON.
+    assessments: tuple[tuple[load.WorkloadKey, Assessment], ...] = ()
+
+    @property
+    def saving_gpu_hours(self) -> float:
+        """An upper bound."""
+        return self.reclaimable_gpu_hours + (self.spare_gpu_hours or 0.0)
+
+    @property
+    def saving_cost(self) -> float | None:
+        cost = self.reclaimable_cost
+        return None if cost is None else cost + (self.spare_cost or 0.0)
 
     @property
     def title(self) -> str:
@@ -110,6 +150,39 @@ class Alert(Struct, frozen=True):
         return "/".join(filter(None, (self.cluster, self.namespace, self.workload)))
 
 
+class NamespaceRow(Struct, frozen=True):
+    cluster: str | None
+    namespace: str | None
+    gpu_hours: float
+    reclaimable_gpu_hours: float
+    spare_gpu_hours: float | None
+    cost: float | None
+    reclaimable_cost: float | None
+    spare_cost: float | None
+    energy_kwh: float | None
+
+
+class HostRow(Struct, frozen=True):
+    host: str | None
+    gpus: int
+    idle_gpus: int
+
+
+class LogRow(Struct, frozen=True, kw_only=True):
+    """One file, or several that hold different metrics of the same GPUs, in its own time."""
+
+    name: str
+    start: float  # seconds from 0 unless it is dated
+    end: float
+    dated: bool
+    snapshot: bool  # one reading, which holds no duration
+    gpus: int
+    idle_gpus: int  # idle for all but moments of the log
+    hosts: tuple[HostRow, ...]
+    period_seconds: float
+    periods: tuple[Period, ...]
+
+
 class FleetReport(Struct, frozen=True, kw_only=True):
     version: int = JSON_VERSION
     source: str
@@ -127,8 +200,16 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     reclaimable_cost: float | None
     energy_kwh: float | None
     hours: dict[Regime, float]  # of all workloads
-    workloads: tuple[WorkloadRow, ...]  # the most reclaimable hours first
+    workloads: tuple[WorkloadRow, ...]  # the largest saving first, in money where it is known
     would_have_fired: tuple[Alert, ...]
     quiet_values: str | None  # YAML for the config or the chart
     data_gaps: tuple[DataGap, ...]
-    periods: tuple[Period, ...]
+    periods: tuple[Period, ...]  # only those that have data
+    covered_seconds: float = 0.0  # the part of the range in which any GPU was seen
+    gpus: int | None = None  # distinct ones
+    spare_gpu_hours: float | None = None
+    spare_cost: float | None = None
+    currency: str | None = None  # the sign or code that was typed with a price
+    prices: dict[str, float] = {}  # for an hour of each GPU model that has one
+    namespaces: tuple[NamespaceRow, ...] = ()  # the largest first
+    logs: tuple[LogRow, ...] = ()  # empty for a server

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpu_regime.cli.prometheus_options import TimeRange
 from gpu_regime.collectors.engines.readers import read_series, series_names
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.profiler import Profiler
@@ -19,7 +18,7 @@ from gpu_regime.files.played import Played, play_all
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.engine_series import EngineReaders
 from gpu_regime.fleet.prometheus.history import HistoryReader, Progress, read_server
-from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.server import Server, TimeRange
 from gpu_regime.fleet.prometheus.survey import QueryPlan, times_within, unround_step
 from gpu_regime.fleet.report.known_models import deployments_in
 from gpu_regime.fleet.report.records import EARLIEST_DATE, DataGap, History

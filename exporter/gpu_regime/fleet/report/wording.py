@@ -24,6 +24,13 @@ def amount(value: float | None) -> str:
     return f"{value:.{min(1 - math.floor(math.log10(value)), 5)}f}"
 
 
+def money(value: float | None, report: FleetReport) -> str:
+    currency = report.currency
+    if value is None or currency is None:
+        return amount(value)
+    return f"{amount(value)} {currency}" if currency.isalpha() else f"{currency}{amount(value)}"
+
+
 def count(value: float | None) -> str:
     if value is None:
         return ABSENT
