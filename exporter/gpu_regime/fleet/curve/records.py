@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gpu_regime.core.queueing import Shortage
+
 Range = tuple[float, float]
 
 
@@ -112,16 +114,6 @@ class Capacity(Struct, frozen=True):
     replicas_needed_at_peak: int
     spare_gpu_hours: float | None
     by_hour: tuple[HourlyNeed, ...]
-
-
-class Shortage(StrEnum):
-    """Why requests queue."""
-
-    CAPACITY = "capacity"
-    BATCH_LIMIT = "batch_limit"  # with room to spare in the KV cache and the latency
-    KV_CACHE = "kv_cache"
-    UNEVEN = "uneven"  # some replicas queue while others have room
-    SLOWER = "slower"  # it would keep up at its usual speed
 
 
 class Saturation(Struct, frozen=True):

@@ -1,0 +1,104 @@
+"""How often the pager is right: on real servers' recordings, and on simulated ones under real load.
+
+python -m benchmarks.slowdowns [recordings] [faults] [healthy] [--seed N]
+"""
+
+import argparse
+from collections import Counter
+
+import numpy as np
+
+from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.curve.judge import judge
+from gpu_regime.fleet.curve.load import Expectations, Replica
+from tests.support import serving_recordings, traces
+from tests.support.serving_simulator import FAULTS, MODELS, Simulated, slowed
+
+RUNS = 10  # for each model, fault and trace
+WORKLOADS = 50
+PAGE_SECONDS = 900
+
+
+def pages(*loads, now=None):
+    replicas = [Replica(str(number), load) for number, load in enumerate(loads)]
+    return assess(replicas, now or loads[0].end[-1], Expectations()).slowdowns
+
+
+def recordings(_):
+    print("| server | minutes | pages unchanged | pages with steps 25% longer |\n|---|---|---|---|")
+    for name, counters in serving_recordings.unchanged().items():
+        load = counters.load()
+        starts = np.linspace(counters.at[0] + 3600, counters.at[-1] - 900, 5)
+        caught = sum(
+            any(page.paged_at > start for page in pages(counters.stretched(start, 1.25).load()))
+            for start in starts
+        )
+        print(f"| {name} | {len(load)} | {len(pages(load))} | {caught} of {len(starts)} |")
+    for name, (before, after) in serving_recordings.known_changes().items():
+        found = judge(before, after)
+        print(f"{name}: {found.outcome}, {found.ratio or np.nan:.2f}, {found.cause}")
+
+
+def faults(seed):
+    """Each is a quarter slower at like load, after one to three hours at a quarter to half load."""
+    random = np.random.default_rng(seed)
+    print("| fault | model | paged | within 15 minutes | causes |\n|---|---|---|---|---|")
+    for fault in FAULTS:
+        for model, costs in MODELS.items():
+            if fault == "fewer_tokens" and not costs.drafts:
+                continue
+            delays, causes = [], Counter()
+            for trace in (traces.azure(), traces.mooncake()) * RUNS:
+                lengths = trace[1]
+                rate = random.uniform(0.25, 0.5) * traces.highest_rate(costs, lengths)
+                server = Simulated(costs, random.integers(1 << 30))
+                traces.replay(server, trace, random.integers(60, 180), rate, random)
+                changed, server.costs = server.now, slowed(costs, fault, 1.25, rate, lengths)
+                traces.replay(server, trace, 60, rate, random)
+                found = [each for each in pages(server.load()) if each.paged_at > changed]
+                delays.append(found[0].paged_at - changed if found else np.inf)
+                causes.update(str(each.judgement.cause) for each in found[:1])
+            paged, soon = np.isfinite(delays).sum(), np.less_equal(delays, PAGE_SECONDS).sum()
+            print(f"| {fault} | {model} | {paged} of {len(delays)} | {soon} | {dict(causes)} |")
+
+
+def healthy_server(number, seed):
+    """Two weeks of ServeGen's rates and lengths, whose peaks take 40 to 100% of one replica."""
+    random = np.random.default_rng([seed, number])
+    costs = [*MODELS.values()][number % len(MODELS)]
+    rates, means = traces.servegen(("m-large", "m-mid", "m-small")[number // len(MODELS) % 3])
+    shift = random.integers(len(rates))
+    rates, means = np.roll(rates, shift), np.roll(means, shift, axis=0)
+    shape = traces.azure()[1] / traces.azure()[1].mean(axis=0)
+    work = rates * (means[:, 0] + (1 + costs.drafts) * means[:, 1])
+    busiest = np.argsort(work)[-len(work) // 100]
+    highest = traces.highest_rate(costs, shape * means[busiest])
+    rates = rates * random.uniform(0.4, 1) * highest / rates[busiest]
+    server = Simulated(costs, random.integers(1 << 30), lengths=shape)
+    for rate, mean in zip(rates, means, strict=True):
+        server.run(10, rate, scale=mean)
+    return server
+
+
+def healthy(seed):
+    paged = 0
+    for number in range(WORKLOADS):
+        found = pages(healthy_server(number, seed).load())
+        paged += bool(found)
+        for each in found:
+            print(f"workload {number}: {each.judgement.reason}")
+    print(f"{paged} of {WORKLOADS} healthy workloads paged in two weeks")
+
+
+def main():
+    parts = {each.__name__: each for each in (recordings, faults, healthy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=[*parts])
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for name in arguments.parts:
+        parts[name](arguments.seed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""All that the curve says about one workload, from its history alone."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.curve.baseline import (
+    GONE_SECONDS,
+    HOUR,
+    LEAST_BASELINE_WINDOWS,
+    STRETCH_WINDOWS,
+    Revision,
+    Walk,
+    baseline_seconds,
+)
+from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of, model_of
+from gpu_regime.fleet.curve.judge import Reference, judge_steps
+from gpu_regime.fleet.curve.load import Expectations, Load, Replica
+from gpu_regime.fleet.curve.plot import plot_of
+from gpu_regime.fleet.curve.records import (
+    Assessment,
+    Capacity,
+    Judgement,
+    Outcome,
+    Plot,
+    RevisionVerdict,
+)
+from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
+from gpu_regime.fleet.curve.siblings import slow_replicas
+from gpu_regime.fleet.curve.steady import mean_of, mix_of
+from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
+
+_NO_BASELINE = "It has no baseline yet: that takes an hour of history with traffic in it."
+_TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."
+_LEAST_CAPACITY_SECONDS = 19 * 60.0
+_SIBLING_SECONDS = 900.0
+
+
+def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) -> Assessment:
+    """Every window of the last two hours should be there. Older ones may be a sample."""
+    replicas = _within(replicas, -math.inf, now)
+    judged = _within(replicas, expectations.baseline_since or -math.inf, now)
+    load = Load.joined(each.load for each in replicas)
+    walk = Walk(judged, steps_of([each.load for each in judged]), now)
+    serving = [each for each in walk.revisions if each.serving]
+    verdicts = [_verdict(walk, each, judged, now) for each in serving]
+    lasting = [each.slowdown for each in verdicts if each.slowdown]
+
+    main = _main_revision(walk, serving)
+    model = capacity = plot = None
+    no_capacity: str | None = _TOO_SHORT
+    known = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
+    if main and baseline_seconds(known) >= _LEAST_CAPACITY_SECONDS:
+        model = _model(walk, main, Reference(known), judged, expectations)
+        try:
+            capacity, no_capacity = capacity_of(model, replicas, load, now), None
+        except NoCapacityError as error:
+            no_capacity = str(error)
+        plot = _plot(walk, main, known, model, judged, load, capacity)
+    saturated, saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
+
+    references = [each.reference for each in serving if each.reference]
+    siblings = walk.steps.end > now - _SIBLING_SECONDS
+    recent = load.between(now - RECENT_SECONDS, now)
+    with np.errstate(all="ignore"):
+        latency = mean_of(recent.decoding / recent.tokens_per_second, recent.tokens_per_second)
+    return Assessment(
+        at=now,
+        baseline_seconds=max((baseline_seconds(each.steps) for each in references), default=0),
+        no_baseline=None if references and len(references) == len(serving) else _NO_BASELINE,
+        revisions=tuple(verdicts),
+        slow_replicas=tuple(
+            found
+            for each in serving
+            for found in slow_replicas(judged, walk.steps[each.rows & siblings])
+        ),
+        slowdowns=tuple(sorted((*walk.ended, *lasting), key=lambda each: each.paged_at)),
+        saturated=saturated,
+        saturation=saturation,
+        capacity=capacity,
+        no_capacity=no_capacity,
+        inter_token_seconds=_known(latency),
+        first_token_seconds=_known(mean_of(recent.first_token_seconds, recent.requests_per_second)),
+        requests_per_second=_known(
+            mean_of(recent.requests_per_second, recent.seconds)
+            * len(recent)
+            / max(len(np.unique(recent.end)), 1)
+        ),
+        plot=plot,
+    )
+
+
+def _within(replicas: Sequence[Replica], start: float, end: float) -> list[Replica]:
+    cut = (replace(each, load=each.load.between(start, end)) for each in replicas)
+    return [each for each in cut if len(each.load)]
+
+
+def _stretch(steps: Steps, revision: Revision, now: float) -> Steps:
+    """Its last windows, as long as they are of the last hour and of its present time in service."""
+    rows = revision.rows & (steps.end > max(now - HOUR, revision.returned_before(now)))
+    times = np.unique(steps.end[rows])[-STRETCH_WINDOWS:]
+    return steps[rows & (steps.end >= times.min(initial=np.inf))]
+
+
+def _verdict(
+    walk: Walk, revision: Revision, replicas: Sequence[Replica], now: float
+) -> RevisionVerdict:
+    steps, reference, slowdown = walk.steps, revision.reference, revision.slowdown
+    stretch = _stretch(steps, revision, now)
+    if slowdown:
+        stretch = stretch[stretch.end > slowdown.since]
+    against_baseline = (
+        reference.judge(stretch) if reference else Judgement(Outcome.CANNOT_TELL, _NO_BASELINE)
+    )
+    if reference and slowdown and against_baseline.outcome is Outcome.SLOWER:
+        # More windows tell the cause better than those that raised the page.
+        slow = steps[revision.rows & (steps.end > max(slowdown.since, now - HOUR))]
+        against_baseline = reference.explained(against_baseline, slow)
+        advice = wording.first_step(against_baseline.cause, after_rollout=slowdown.after_rollout)
+        slowdown = replace(slowdown, judgement=against_baseline, first_step=advice)
+
+    against_others = against_baseline
+    beside = [each.rows for each in walk.revisions if each.serving and each is not revision]
+    if beside:
+        others = steps[np.any(beside, axis=0) & (steps.end > now - HOUR)]
+        found = judge_steps(others, stretch)
+        if found.outcome is not Outcome.CANNOT_TELL or not reference:
+            against_others = found
+    pods = {
+        each.pod or each.name
+        for each in replicas
+        if each.revision == revision.name and each.load.end[-1] > now - GONE_SECONDS
+    }
+    return RevisionVerdict(
+        revision.name, len(pods), revision.first_seen, against_baseline, against_others, slowdown
+    )
+
+
+def _main_revision(walk: Walk, serving: Sequence[Revision]) -> Revision | None:
+    """The one with the most windows of late, which capacity is worked out for."""
+    if not len(walk.steps):
+        return None
+    late = walk.steps.end > walk.steps.end[-1] - RECENT_SECONDS
+    return max(serving or walk.revisions, key=lambda each: np.count_nonzero(each.rows & late))
+
+
+def _model(
+    walk: Walk,
+    revision: Revision,
+    known: Reference,
+    replicas: Sequence[Replica],
+    expectations: Expectations,
+) -> Model:
+    own = walk.steps[revision.rows]
+    since = revision.slowdown.since if revision.slowdown else -math.inf
+    latest = own[own.end > max(since, own.end.max(initial=0) - HOUR)]
+    # A revision that is slower or faster than the curve has less or more capacity than it says.
+    ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
+    return model_of(
+        known.curve,
+        ratio if len(latest) >= LEAST_BASELINE_WINDOWS or revision.slowdown else 1.0,
+        Load.joined(each.load for each in replicas if each.revision == revision.name),
+        quantile(known.steps.inter_token_seconds),
+        expectations.token_time_target_seconds,
+    )
+
+
+def _plot(
+    walk: Walk,
+    revision: Revision,
+    known: Steps,
+    model: Model,
+    replicas: Sequence[Replica],
+    load: Load,
+    capacity: Capacity | None,
+) -> Plot:
+    steps, reference = walk.steps, revision.reference
+    recent = steps[steps.end > steps.end[-1] - _SIBLING_SECONDS]
+    mix = mix_of(load.between(steps.end[-1] - HOUR, steps.end[-1]))
+    return plot_of(
+        reference.curve if reference else model.curve,
+        mix,
+        reference.steps if reference else known,
+        recent,
+        [each.revision for each in replicas],
+        max(model.rates(mix).decoding, 1) if capacity else None,
+    )
+
+
+def _known(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,237 @@
+"""Walks through a workload's history as the pager would have: what was healthy, and what paged.
+
+The walk keeps nothing between calls, so a service that restarts gives the same answers.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
+from gpu_regime.fleet.curve.load import Column, Mask, Replica
+from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome, Slowdown
+from gpu_regime.fleet.curve.steps import Steps
+
+HOUR, DAY = 3600.0, 86400.0
+# A little under an hour, as an hour of history has its first and last window inside it.
+LEAST_BASELINE_SECONDS = 55 * 60.0
+LEAST_BASELINE_WINDOWS = 12
+_LONGEST_BASELINE_SECONDS = 7 * DAY
+# A stretch is the last windows of a revision, however long it took to have that many.
+STRETCH_WINDOWS = 12
+_SLOW_SHARE = 0.75  # of a stretch's windows, so that a few bad minutes page nobody
+_FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
+# A revision has left once others have served without it for this long.
+GONE_SECONDS = 180.0
+# With no others, it may only be restarting, or Prometheus may have lost it.
+_GONE_ALONE_SECONDS = 1200.0
+# The curve is fitted again whenever the history has grown by about half.
+_REFIT_SECONDS_RANGE = (1800.0, 32 * HOUR)
+_ROLLOUT_WINDOWS = 5
+
+
+class Revision(Struct, eq=False):
+    name: str | None
+    rows: Mask  # its windows, among the workload's steps
+    first_seen: float
+    last_seen: float
+    left_at: Column  # each time that it stopped serving, and then infinity
+    own_since: float | None = None  # since then it has been its own baseline
+    slowdown: Slowdown | None = None
+    judged_until: float = -math.inf
+    reference: Reference | None = None
+
+    @property
+    def serving(self) -> bool:
+        return self.last_seen not in self.left_at
+
+    def returned_before(self, at: float) -> float:
+        """The last time that it had stopped serving."""
+        return float(self.left_at[self.left_at < at].max(initial=-np.inf))
+
+
+class Walk:
+    def __init__(self, replicas: Sequence[Replica], steps: Steps, now: float) -> None:
+        self.steps = steps
+        self.revisions = _revisions(replicas, steps, now)
+        self.ended: list[Slowdown] = []
+        # When each window may enter a baseline.
+        self._healthy_from = steps.end.copy()
+        if not len(steps):
+            return
+        began = steps.end[0] - steps.seconds[0]
+        start = began + LEAST_BASELINE_SECONDS
+        while start < now:
+            period = np.clip(
+                HOUR * 2 ** (math.log2((start - began) / HOUR) // 1), *_REFIT_SECONDS_RANGE
+            )
+            end = min((start // period + 1) * period, now)
+            for revision in self.revisions:
+                if revision.first_seen < end and (revision.last_seen > start or revision.slowdown):
+                    self._follow(revision, start, end)
+            start = end
+
+    def healthy(self, revision: Revision, at: float, *, with_new_loads: bool = False) -> Mask:
+        """The windows that a revision is held to at this time."""
+        end = self.steps.end
+        healthy = self._healthy_from <= at + DAY * with_new_loads
+        healthy &= end > at - _LONGEST_BASELINE_SECONDS
+        own = healthy & revision.rows
+        if revision.own_since is not None:
+            return own & (end > revision.own_since)
+        if own.any() and np.ptp(end[own]) >= DAY:
+            return own
+        before = end[healthy & (end <= revision.first_seen)]
+        for older in self.revisions[: self.revisions.index(revision)] if len(before) else ():
+            rows = healthy & older.rows & (end > (older.own_since or -math.inf))
+            if rows.any() and end[rows][-1] > before[-1] - DAY:
+                own |= rows
+        return own
+
+    def _follow(self, revision: Revision, start: float, end: float) -> None:
+        baseline = self.steps[self.healthy(revision, start)]
+        if baseline_seconds(baseline) < LEAST_BASELINE_SECONDS:
+            revision.reference = None
+            self._admit_a_first_hour(revision, start, end)
+            return
+        revision.reference = reference = Reference(baseline)
+        rows = np.flatnonzero(revision.rows & (self.steps.end <= end))
+        times = np.unique(self.steps.end[rows])
+        first = times.searchsorted(start, side="right")
+        if first < len(times):
+            rows = rows[self.steps.end[rows] >= times[max(int(first) - STRETCH_WINDOWS, 0)]]
+            ratios = reference.ratios(self.steps[rows])
+            self._hold_out(rows, ratios, start)
+            revision.judged_until = max(revision.judged_until, start)
+            by_time = ratios.by_time()
+            while self._next_change(revision, reference, by_time):
+                pass
+        if slowdown := revision.slowdown:
+            self._healthy_from[self._rows(revision, slowdown.since, end)] = np.inf
+            until, ending = _latest_end(revision, slowdown)
+            if until < end:
+                self._end(revision, until, ending)
+                self._follow(revision, until, end)
+
+    def _rows(self, revision: Revision, start: float, end: float) -> Mask:
+        return revision.rows & (self.steps.end > start) & (self.steps.end <= end)
+
+    def _admit_a_first_hour(self, revision: Revision, start: float, end: float) -> None:
+        """Where traffic began late or is sparse, judging starts as soon as there is enough."""
+        times = np.unique(self.steps.end[self.healthy(revision, end)])
+        if len(times) >= LEAST_BASELINE_WINDOWS:
+            enough = times[LEAST_BASELINE_WINDOWS - 1 :]
+            enough = enough[(enough >= times[0] + LEAST_BASELINE_SECONDS) & (enough > start)]
+            if len(enough) and enough[0] < end:
+                self._follow(revision, enough[0], end)
+
+    def _hold_out(self, rows: np.ndarray, ratios: Ratios, start: float) -> None:
+        """A slow window is never healthy. One at a new load is, after a day with no page."""
+        new = ratios.end > start
+        self._healthy_from[rows[new & (ratios.likely >= SLOWER_RATIO)]] += DAY
+        self._healthy_from[rows[new & (ratios.least >= SLOWER_RATIO)]] = np.inf
+
+    def _next_change(self, revision: Revision, reference: Reference, ratios: Ratios) -> bool:
+        """Finds the next time at which a page begins or is fixed."""
+        slowdown = revision.slowdown
+        shown = ratios.likely < _FIXED_RATIO if slowdown else ratios.least >= _FIXED_RATIO
+        counts = np.convolve(shown, np.ones(STRETCH_WINDOWS))[: len(shown)]
+        enough = counts >= _SLOW_SHARE * STRETCH_WINDOWS
+        for last in np.flatnonzero(enough & (ratios.end > revision.judged_until)):
+            at, stretch = (
+                float(ratios.end[last]),
+                slice(max(last + 1 - STRETCH_WINDOWS, 0), last + 1),
+            )
+            if slowdown and at > _latest_end(revision, slowdown)[0]:
+                break
+            found = reference.weigh(ratios.rows(stretch))
+            revision.judged_until = at
+            if slowdown and found.outcome in (Outcome.SAME, Outcome.FASTER):
+                self._end(revision, at, Ending.FIXED)
+                return True
+            if not slowdown and found.outcome is Outcome.SLOWER:
+                returned = revision.returned_before(at)
+                served = ratios.rows(slice(ratios.end.searchsorted(returned, "right"), last + 1))
+                first_slow = served.end[_onset(served.likely)]
+                self._begin(revision, reference, float(first_slow), at, found)
+                return True
+        return False
+
+    def _begin(
+        self, revision: Revision, reference: Reference, first: float, at: float, found: Judgement
+    ) -> None:
+        end = self.steps.end
+        slow = self.steps[revision.rows & (end >= first) & (end <= at)]
+        found = reference.explained(found, slow)
+        returned = revision.returned_before(at)
+        earlier = len(np.unique(end[self._rows(revision, returned, first)]))
+        after_rollout = revision is not self.revisions[0] and earlier <= _ROLLOUT_WINDOWS
+        revision.slowdown = Slowdown(
+            revision=revision.name,
+            since=first - float(slow.seconds[0]),
+            paged_at=at,
+            judgement=found,
+            after_rollout=after_rollout,
+            first_step=wording.first_step(found.cause, after_rollout=after_rollout),
+        )
+
+    def _end(self, revision: Revision, at: float, ending: Ending) -> None:
+        if slowdown := revision.slowdown:
+            self._healthy_from[self._rows(revision, slowdown.since, at)] = np.inf
+            if ending is Ending.EXPIRED:
+                rows = self._rows(revision, slowdown.since, np.inf)
+                self._healthy_from[rows] = self.steps.end[rows]
+                revision.own_since = slowdown.since
+            self.ended.append(replace(slowdown, until=at, ending=ending))
+        revision.slowdown, revision.judged_until = None, at
+
+
+def baseline_seconds(baseline: Steps) -> float:
+    """Its span, and 0 where it has too few windows to fit."""
+    if np.count_nonzero(np.diff(baseline.end)) + 1 < LEAST_BASELINE_WINDOWS:
+        return 0.0
+    return float(baseline.end[-1] - baseline.end[0] + baseline.seconds[0])
+
+
+def _latest_end(revision: Revision, slowdown: Slowdown) -> tuple[float, Ending]:
+    # On the hour, so that it stays put when older history is read at fewer times.
+    expiry = math.ceil(slowdown.since / HOUR) * HOUR + DAY
+    left = float(revision.left_at[revision.left_at >= slowdown.paged_at][0])
+    return (
+        (left, Ending.REMOVED)
+        if left < expiry
+        else (max(expiry, slowdown.paged_at), Ending.EXPIRED)
+    )
+
+
+def _onset(ratios: Column) -> int:
+    """Where the last run of mostly slow windows starts."""
+    votes = np.where(ratios >= _FIXED_RATIO, 1, -1)
+    return len(votes) - 1 - int(np.cumsum(votes[::-1]).argmax())
+
+
+def _revisions(replicas: Sequence[Replica], steps: Steps, now: float) -> list[Revision]:
+    """The oldest first."""
+    revisions = []
+    all_times = np.unique(np.concatenate([[], *(each.load.end for each in replicas)]))
+    for name in dict.fromkeys(each.revision for each in replicas):
+        loads = [each.load for each in replicas if each.revision == name]
+        times = np.unique(np.concatenate([load.end for load in loads]))
+        # The last time at which any revision was seen, before each of this one's next windows.
+        others = all_times[all_times.searchsorted(np.append(times[1:], np.inf)) - 1]
+        left = others - times >= GONE_SECONDS
+        left[-1] |= now - times[-1] >= _GONE_ALONE_SECONDS
+        revisions.append(
+            Revision(
+                name=name,
+                rows=np.array([each.revision == name for each in replicas])[steps.replica],
+                first_seen=min(float(load.end[0] - load.seconds[0]) for load in loads),
+                last_seen=float(times[-1]),
+                left_at=np.append(times[left], np.inf),
+            )
+        )
+    return sorted(revisions, key=lambda each: (each.first_seen, each.name or ""))

@@ -1,0 +1,92 @@
+"""Why a stretch is slower: which term of the curve grew, and what the GPU shows."""
+
+import numpy as np
+
+from gpu_regime.fleet.curve.fit import CACHED, FIXED, PROMPT, Curve, fit_terms
+from gpu_regime.fleet.curve.load import Column
+from gpu_regime.fleet.curve.records import Cause
+from gpu_regime.fleet.curve.steps import Steps, quantile
+
+_THROTTLED_RATIO = 0.25  # more of the time than in the reference
+_FEWEST_WINDOWS = 6
+# One explanation is named when it is this many times as likely as the others, as a logarithm.
+_CLEAR_EVIDENCE = 3.0
+# The first token is this much later, beside the step, when prompts have become slower.
+_LATER_FIRST_TOKEN_RATIO = 1.15
+
+
+def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
+    terms = curve.terms(stretch.batch, stretch.context_tokens, stretch.prompt_tokens)
+    expected = terms @ curve.rivals[0]
+    step_ratio = quantile(stretch.step_seconds / expected)
+    if curve.tokens_per_step[1] / quantile(stretch.tokens_per_step) > step_ratio:
+        return Cause.FEWER_TOKENS
+    usually_throttled = np.nan_to_num(quantile(reference.throttled_ratio))
+    if quantile(stretch.throttled_ratio) > usually_throttled + _THROTTLED_RATIO:
+        return Cause.THROTTLING
+
+    bytes_ratio = _bytes_ratio(curve, reference, stretch, terms)
+    more_bytes = bytes_ratio - 1 > (step_ratio - 1) / 2
+    every_step, attention, prefill = _evidence(terms, stretch.step_seconds, expected)
+    first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
+    if more_bytes or first_token_ratio < 1:
+        prefill = -np.inf
+    elif first_token_ratio > _LATER_FIRST_TOKEN_RATIO:
+        prefill += 2 * _CLEAR_EVIDENCE
+    if prefill > max(every_step, attention) + _CLEAR_EVIDENCE:
+        return Cause.PREFILL
+    if attention > max(every_step, prefill) + _CLEAR_EVIDENCE:
+        return Cause.ATTENTION
+    if more_bytes:
+        return Cause.MORE_BYTES
+    if np.isnan(bytes_ratio) or prefill > every_step:
+        return Cause.SLOWER_STEPS
+    return Cause.GAPS
+
+
+def _evidence(terms: Column, measured: Column, expected: Column) -> tuple[float, float, float]:
+    """The log-likelihoods that the time was added to every step, cached token or prompt token."""
+    if len(measured) < _FEWEST_WINDOWS:
+        return 0, 0, 0
+    added = 1 - expected / measured
+
+    def likelihood(term: Column) -> float:
+        share = term / measured
+        if not share.any():
+            return -np.inf
+        left = added - share * (added @ share) / (share @ share)
+        return float(-min(len(left), 30) / 2 * np.log(np.mean(left**2) + 1e-5))
+
+    every_step = max(likelihood(terms[:, FIXED]), likelihood(expected))
+    return every_step, likelihood(terms[:, CACHED]), likelihood(terms[:, PROMPT])
+
+
+def _bytes_ratio(curve: Curve, reference: Steps, stretch: Steps, terms: Column) -> float:
+    """The bytes that a step reads, over the reference's at like load."""
+    known = reference[np.isfinite(reference.dram_seconds)]
+    if len(known) < _FEWEST_WINDOWS / 2:
+        return np.nan
+    seen = curve.terms(known.batch, known.context_tokens, known.prompt_tokens)
+    rivals, _, _ = fit_terms(seen, known.dram_seconds)
+    return quantile(stretch.dram_seconds / (terms @ rivals[0]))
+
+
+def _first_token_ratio(curve: Curve, reference: Steps, stretch: Steps, terms: Column) -> float:
+    """How much more the time to first token has grown than the step, where nothing queues."""
+
+    def own_terms(steps: Steps, step_seconds: Column) -> Column:
+        # A request waits for a step or two, and then for its own prompt.
+        unused = np.zeros(len(steps))
+        return np.array((unused, step_seconds, unused, unused, steps.request_prompt_tokens)).T
+
+    def shown(steps: Steps) -> np.ndarray:
+        return (steps.first_token_seconds * steps.request_prompt_tokens > 0) & ~(steps.waiting >= 1)
+
+    known = reference[shown(reference)]
+    if len(known) < _FEWEST_WINDOWS:
+        return np.nan
+    rivals, _, _ = fit_terms(own_terms(known, known.step_seconds), known.first_token_seconds)
+    expected_step = terms @ curve.rivals[0]
+    with np.errstate(all="ignore"):
+        later = stretch.first_token_seconds / (own_terms(stretch, expected_step) @ rivals[0])
+    return quantile((later * expected_step / stretch.step_seconds)[shown(stretch)])

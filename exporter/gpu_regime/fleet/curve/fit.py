@@ -1,0 +1,177 @@
+"""The curve: step = fixed + a x batch + b x sqrt(batch) + c x cached tokens + d x prompt tokens.
+
+A history seldom settles all five terms. So the curve keeps every choice of terms that fits about
+as well as the best one, and its range is their spread. The range widens beyond the loads seen.
+"""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from gpu_regime.fleet.curve.load import Column, Mask
+from gpu_regime.fleet.curve.steps import Steps, quantile
+
+FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
+_CHOICES = np.array(list(product((1.0, 0.0), repeat=5))[:-1])
+_MOST_ROWS = 2000
+# A window is an outlier at four times the median error, which is 2.7 standard deviations.
+_OUTLIER_ERRORS = 4
+_LEAST_OUTLIER_RATIO = 0.05
+# A rival may add this many times one window's squared error: about two standard deviations. A
+# server's speed wanders for minutes, so more windows than this tell no more about a term.
+_RIVAL_ERRORS = 4
+_MOST_INDEPENDENT_ROWS = 100
+_LEAST_ERROR_RATIO = 0.01
+# Less than this in a step costs too little to count as another load: requests, cached tokens and
+# prompt tokens.
+_NEGLIGIBLE = np.array([1.0, 10_000.0, 16.0])
+_DIRECTIONS = np.array(list(product((0.0, 1.0, 4.0), repeat=3))[1:]).T
+# Beyond the loads seen, the range grows as a power of how far beyond. With traffic that has been
+# served before, only slower steps can have made the larger batch, so it hardly grows. More traffic
+# may meet a cliff, such as the largest CUDA graph, or the corner of the roofline.
+_SEEN_TRAFFIC_POWER = 0.1
+_MORE_TRAFFIC_POWER = 0.5
+_MORE_TRAFFIC_RATIO = 1.1
+_LOWER_POWER = 0.15
+# What the range allows for where an engine hides its contexts, or its prompts.
+_NO_CONTEXT_RATIO = 1.1
+_NO_PROMPTS_RATIO = 1.05
+
+
+class Estimate(NamedTuple):
+    """Step times in seconds, one for each load."""
+
+    low: Column
+    likely: Column
+    high: Column
+
+
+class Curve(Struct, frozen=True, eq=False):
+    rivals: Column  # a row of five coefficients for each fit that is good enough, the best first
+    error_ratio: float  # the median
+    tokens_per_step: tuple[float, float]  # a low value and the median
+    context_tokens: float  # the median, or NaN where the engine shows none
+    prompt_tokens_per_request_step: float  # likewise
+    heaviest: Column  # a row of batch, cached and prompt tokens for each of the largest steps seen
+    busiest: Column  # the same for each second, at the highest traffic seen
+    lightest: Column  # the least of each
+
+    def terms(self, batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:
+        return _terms(
+            batch,
+            _or_usual(context_tokens, self.context_tokens),
+            _or_usual(prompt_tokens, self.prompt_tokens_per_request_step * batch),
+        )
+
+    def beyond(self, terms: Column) -> Column:
+        """How many times the nearest load seen each of these is, and 1 for a load within them."""
+        return _excess(_work(terms), self.heaviest)
+
+    def at(self, steps: Steps) -> Estimate:
+        """What these windows' steps should have taken."""
+        terms = self.terms(steps.batch, steps.context_tokens, steps.prompt_tokens)
+        work, times = _work(terms), terms @ self.rivals.T
+        beyond = _excess(work, self.heaviest)
+        more_traffic = _excess(work / steps.step_seconds[:, None], self.busiest)
+        # A server with a queue is offered more traffic than it serves.
+        more_traffic[steps.waiting >= 1] = _MORE_TRAFFIC_RATIO
+        power = np.interp(
+            more_traffic, (1, _MORE_TRAFFIC_RATIO), (_SEEN_TRAFFIC_POWER, _MORE_TRAFFIC_POWER)
+        )
+        under = np.maximum((self.lightest / work).max(axis=1), 1)
+        hidden = np.where(
+            np.isnan(steps.context_tokens + self.context_tokens), _NO_CONTEXT_RATIO, 1
+        ) * np.where(
+            np.isnan(steps.prompt_tokens + self.prompt_tokens_per_request_step),
+            _NO_PROMPTS_RATIO,
+            1,
+        )
+        return Estimate(
+            low=times.min(axis=1) / (beyond * under) ** _LOWER_POWER,
+            likely=times[:, 0],
+            high=times.max(axis=1) * beyond**power * under**_SEEN_TRAFFIC_POWER * hidden,
+        )
+
+
+def fit(steps: Steps) -> Curve:
+    if len(steps) > _MOST_ROWS:
+        steps = steps[np.linspace(0, len(steps) - 1, _MOST_ROWS).astype(np.intp)]
+    context, prompts = quantile(steps.context_tokens), quantile(steps.prompt_tokens / steps.batch)
+    terms = _terms(
+        steps.batch,
+        _or_usual(steps.context_tokens, context),
+        _or_usual(steps.prompt_tokens, prompts * steps.batch),
+    )
+    rivals, inliers, error = fit_terms(terms, steps.step_seconds)
+    work = _work(terms[inliers])
+    return Curve(
+        rivals=rivals,
+        error_ratio=error,
+        tokens_per_step=(quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)),
+        context_tokens=context,
+        prompt_tokens_per_request_step=prompts,
+        heaviest=_extremes(work),
+        busiest=_extremes(work / steps.step_seconds[inliers, None]),
+        lightest=work.min(axis=0),
+    )
+
+
+def fit_terms(terms: Column, measured: Column) -> tuple[Column, Mask, float]:
+    """Fits on relative error, and again without outliers: the rivals, inliers and median error."""
+    relative = terms / measured[:, None]
+    inliers, error = np.ones(len(measured), dtype=np.bool_), 0.0
+    for _ in range(2):
+        errors = np.abs(np.log(relative @ _rivals(relative[inliers])[0]))
+        error = quantile(errors)
+        inliers = errors <= max(_OUTLIER_ERRORS * error, _LEAST_OUTLIER_RATIO)
+        if inliers.all():
+            break
+    return _rivals(relative[inliers]), inliers, error
+
+
+def _rivals(relative: Column) -> Column:
+    """Non-negative least squares against 1. With five terms, every choice of them can be tried."""
+    count = len(relative)
+    squares = relative.T @ relative / count
+    scale = np.sqrt(squares.diagonal())
+    shown = scale > 0
+    scale = np.where(shown, scale, 1)
+    choices = _CHOICES[(shown >= _CHOICES).all(axis=1)]
+    squares, sums = squares / np.outer(scale, scale), relative.mean(axis=0) / scale
+    # The small diagonal keeps a system solvable where a term is left out, or two always agree.
+    systems = squares * choices[:, :, None] * choices[:, None, :] + 1e-10 * np.eye(5)
+    solved = np.linalg.solve(systems, (sums * choices)[:, :, None])[:, :, 0]
+    solved = solved[(solved >= 0).all(axis=1)]
+    losses = 1 - 2 * solved @ sums + ((solved @ squares) * solved).sum(axis=1)
+    order = np.argsort(losses)
+    freedom = max(min(count - 5, _MOST_INDEPENDENT_ROWS), 1)
+    slack = max(losses[order[0]], _LEAST_ERROR_RATIO**2) * _RIVAL_ERRORS / freedom
+    rivals: Column = solved[order[losses[order] <= losses[order[0]] + slack]] / scale
+    return rivals
+
+
+def _terms(batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:
+    columns = (np.ones(len(batch)), batch, np.sqrt(batch), batch * context_tokens, prompt_tokens)
+    return np.array(columns).T
+
+
+def _or_usual(values: Column, usual: Column | float) -> Column:
+    """A figure that the reference never had is left out, and one that a window lacks is usual."""
+    return np.where(usual == usual, np.where(values == values, values, usual), 0)
+
+
+def _work(terms: Column) -> Column:
+    work: Column = terms[:, (BATCH, CACHED, PROMPT)] + _NEGLIGIBLE
+    return work
+
+
+def _extremes(points: Column) -> Column:
+    return points.take(np.unique((np.log(points) @ _DIRECTIONS).argmax(axis=0)), axis=0)
+
+
+def _excess(points: Column, seen: Column) -> Column:
+    ratios = points.T[:, None, :] / seen.T[:, :, None]
+    excess: Column = np.maximum(ratios.max(axis=0).min(axis=0), 1)
+    return excess

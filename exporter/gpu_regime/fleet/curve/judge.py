@@ -1,0 +1,118 @@
+"""The one measure of "slower": a stretch's inter-token latency over a reference curve's."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.curve.causes import cause_of
+from gpu_regime.fleet.curve.fit import fit
+from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.records import Judgement, Outcome
+from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
+
+# Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
+SLOWER_RATIO = 1.15
+FEWEST_WINDOWS = 3
+# How far a median may be off, in median errors of one window over the root of their number. It
+# is two standard errors.
+_MEDIAN_ERRORS = 3.7
+# A level at which the reference itself spent this share of its time is one of its normal ones.
+_USUAL_SHARE = 0.1
+
+
+class Ratios(NamedTuple):
+    """Measured inter-token latency over the curve's, for each window or each time."""
+
+    end: Column
+    least: Column  # over the top of the curve's range
+    likely: Column
+    most: Column
+    measured_seconds: Column
+
+    def rows(self, chosen: slice | np.ndarray) -> "Ratios":
+        return Ratios(*(column[chosen] for column in self))
+
+    def by_time(self) -> "Ratios":
+        """Replicas are as slow as the median one. Of two, that is the faster."""
+        order = np.lexsort((self.likely, self.end))
+        firsts = np.flatnonzero(np.diff(self.end, prepend=-np.inf))
+        counts = np.diff(firsts, append=len(order))
+        return self.rows(order[firsts + (counts - 1) // 2])
+
+
+class Reference:
+    """Healthy windows and their curve."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        self.curve = fit(steps)
+
+    def ratios(self, stretch: Steps) -> Ratios:
+        low, likely, high = self.curve.at(stretch)
+        low_gain, gain = self.curve.tokens_per_step
+        measured = stretch.inter_token_seconds
+        return Ratios(
+            end=stretch.end,
+            least=measured * low_gain / high,
+            likely=measured * gain / likely,
+            most=measured * gain / low,
+            measured_seconds=measured,
+        )
+
+    def judge(self, stretch: Steps, slower_ratio: float = SLOWER_RATIO) -> Judgement:
+        return self.explained(self.weigh(self.ratios(stretch).by_time(), slower_ratio), stretch)
+
+    def weigh(self, ratios: Ratios, slower_ratio: float = SLOWER_RATIO) -> Judgement:
+        """The outcome for ratios by time, as yet with no cause."""
+        count = len(ratios.end)
+        if count < FEWEST_WINDOWS:
+            return Judgement(Outcome.CANNOT_TELL, wording.too_short("It", count, FEWEST_WINDOWS))
+        least, ratio, most = map(quantile, (ratios.least, ratios.likely, ratios.most))
+        own_error = quantile(np.abs(np.log(ratios.likely / ratio)))
+        margin = math.exp(
+            _MEDIAN_ERRORS
+            * math.hypot(
+                max(own_error, self.curve.error_ratio) / math.sqrt(count),
+                self.curve.error_ratio / math.sqrt(len(self.steps)),
+            )
+        )
+        low, high = least / margin, most * margin
+        # The median must pass the threshold, and chance must not account for half of the way.
+        halfway = math.sqrt(slower_ratio)
+        if least >= slower_ratio and low > halfway and low > self._usual_high:
+            outcome = Outcome.SLOWER
+        elif most <= 1 / slower_ratio and high < 1 / halfway:
+            outcome = Outcome.FASTER
+        elif most < slower_ratio and high < slower_ratio * halfway:
+            outcome = Outcome.SAME
+        else:
+            outcome = Outcome.CANNOT_TELL
+        measured = quantile(ratios.measured_seconds)
+        found = Judgement(outcome, "", ratio, (low, high), None, measured, measured / ratio)
+        return replace(found, reason=wording.reason(found, unseen=most / least > margin))
+
+    def explained(self, found: Judgement, stretch: Steps) -> Judgement:
+        if found.outcome is not Outcome.SLOWER:
+            return found
+        found = replace(found, cause=cause_of(self.curve, self.steps, stretch))
+        return replace(found, reason=wording.reason(found))
+
+    @cached_property
+    def _usual_high(self) -> float:
+        return quantile(self.ratios(self.steps).by_time().least, 1 - _USUAL_SHARE)
+
+
+def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) -> Judgement:
+    """Either load may join several replicas, if their windows end at the same times."""
+    return judge_steps(steps_of([reference]), steps_of([stretch]), slower_ratio)
+
+
+def judge_steps(reference: Steps, stretch: Steps, slower_ratio: float = SLOWER_RATIO) -> Judgement:
+    if len(reference) < FEWEST_WINDOWS:
+        reason = wording.too_short("What it is compared with", len(reference), FEWEST_WINDOWS)
+        return Judgement(Outcome.CANNOT_TELL, reason)
+    return Reference(reference).judge(stretch, slower_ratio)

@@ -1,0 +1,76 @@
+"""Whether a workload's requests queue for want of capacity, and what it is short of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpu_regime.core import queueing
+from gpu_regime.core.queueing import Shortage
+from gpu_regime.fleet.curve.capacity import Model
+from gpu_regime.fleet.curve.load import Load, Replica
+from gpu_regime.fleet.curve.records import Saturation, Slowdown
+from gpu_regime.fleet.curve.steady import mix_of
+from gpu_regime.fleet.curve.steps import quantile
+
+RECENT_SECONDS = 300.0
+# A limit is in the way when a batch this much larger would still meet the latency target.
+_ROOM_RATIO = 1.25
+# Replicas with no queue have room when they run less than this share of the others' batch.
+_UNEVEN_RATIO = 0.6
+
+
+def saturation_of(
+    replicas: Sequence[Replica], now: float, model: Model | None, slowdown: Slowdown | None
+) -> tuple[bool | None, Saturation | None]:
+    recent = [(each, each.load.between(now - RECENT_SECONDS, now)) for each in replicas]
+    shown = [(each, load) for each, load in recent if np.isfinite(load.waiting).any()]
+    if not shown:
+        return None, None
+    queued = [(each, load) for each, load in shown if _queues(load)]
+    if not queued:
+        return False, None
+    waiting = sum(quantile(load.waiting) for _, load in shown)
+    replica, load = max(queued, key=lambda each: quantile(each[1].waiting))
+    running = quantile(load.running)
+    with_room = sum(
+        quantile(other.running) < _UNEVEN_RATIO * running and len(other) == len(load)
+        for _, other in shown
+        if not _queues(other)
+    )
+    if with_room >= len(queued):
+        reason = (
+            f"Requests are spread unevenly: they queue on {len(queued)} of {len(shown)} replicas, "
+            f"such as {replica.name}, while {with_room} have room."
+        )
+        advice = "Route to the replica with the fewest requests, and check for sticky sessions."
+        return True, Saturation(Shortage.UNEVEN, reason, advice, waiting)
+    if slowdown:
+        reason = f"Requests queue while the workload is slower. {slowdown.judgement.reason}"
+        return True, Saturation(Shortage.SLOWER, reason, slowdown.first_step, waiting)
+    shortage = (
+        queueing.why_queued(
+            waiting=quantile(load.waiting),
+            running=running,
+            most_running=quantile(load.running, 1),
+            requests_per_second=quantile(load.requests_per_second),
+            kv_usage_ratio=quantile(load.kv_usage_ratio),
+            preemptions_per_second=quantile(load.preemptions_per_second),
+            has_room=_has_room(model, load),
+        )
+        or Shortage.CAPACITY
+    )
+    advice = queueing.first_step(shortage, replica.engine)
+    return True, Saturation(shortage, queueing.REASONS[shortage], advice, waiting)
+
+
+def _queues(load: Load) -> bool:
+    """For most of the time, so that one burst is no shortage."""
+    return len(load) > 1 and queueing.is_queueing(
+        quantile(load.waiting, 0.25), quantile(load.requests_per_second)
+    )
+
+
+def _has_room(model: Model | None, load: Load) -> bool | None:
+    if model is None or not np.nansum(load.tokens_per_second) > 0:
+        return None
+    return model.has_room(mix_of(load), _ROOM_RATIO * quantile(load.running))

@@ -1,0 +1,38 @@
+"""Finds the replicas that are slower than the others of their revision."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
+from gpu_regime.fleet.curve.load import Replica
+from gpu_regime.fleet.curve.records import Outcome, SlowReplica
+from gpu_regime.fleet.curve.steps import Steps, quantile
+
+# Only a replica whose users wait this much longer than the median one's is looked into.
+_SUSPECT_RATIO = 1.1
+_FEWEST_WINDOWS = 8
+
+
+def slow_replicas(replicas: Sequence[Replica], recent: Steps) -> Iterator[SlowReplica]:
+    """`recent` has the last minutes of one revision, so a change to all of it is no difference."""
+    latency = recent.inter_token_seconds
+    usual = {each: quantile(latency[recent.replica == each]) for each in np.unique(recent.replica)}
+    if len(usual) < 2:
+        return
+    limit = _SUSPECT_RATIO * sorted(usual.values())[(len(usual) - 1) // 2]
+    suspects = [each for each, seconds in usual.items() if seconds > limit]
+    siblings = recent[~np.isin(recent.replica, suspects)]
+    if not suspects or len(siblings) < FEWEST_WINDOWS:
+        return
+    reference = Reference(siblings)
+    for position in suspects:
+        own = recent[recent.replica == position]
+        if (
+            len(own) >= _FEWEST_WINDOWS
+            and (found := reference.judge(own)).outcome is Outcome.SLOWER
+        ):
+            replica = replicas[position]
+            advice = wording.replica_first_step(found.cause)
+            yield SlowReplica(replica.name, replica.revision, replica.node, found, advice)

@@ -1,0 +1,97 @@
+"""From a window's rates to its mean step: how long it took, and what was in it."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from gpu_regime.fleet.curve.load import Column, Load, Mask
+
+# With fewer tokens than this, a window's mean is that of a few steps.
+_FEWEST_TOKENS = 30
+# No engine is faster or slower than this, so such a window comes from a counter's fault.
+_STEP_SECONDS_RANGE = (1e-4, 60.0)
+
+
+class Steps(Struct, frozen=True, eq=False):
+    """A table with a row for each window that has enough decode to measure, in order of time."""
+
+    end: Column
+    seconds: Column  # of the window
+    replica: NDArray[np.intp]  # its position among the loads that the table was made from
+    step_seconds: Column
+    tokens_per_step: Column
+    batch: Column
+    context_tokens: Column
+    prompt_tokens: Column  # in a step
+    request_prompt_tokens: Column  # in a request
+    first_token_seconds: Column
+    waiting: Column
+    dram_seconds: Column  # of a step, at full bandwidth
+    throttled_ratio: Column
+
+    def __len__(self) -> int:
+        return len(self.end)
+
+    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Self:
+        chosen = rows if isinstance(rows, slice) else np.arange(len(self))[rows]
+        return type(self)(*(column[chosen] for column in structs.astuple(self)))
+
+    def rows_between(self, start: float, end: float) -> slice:
+        """The windows that end after `start`, and no later than `end`."""
+        return slice(*self.end.searchsorted((start, end), side="right"))
+
+    @property
+    def inter_token_seconds(self) -> Column:
+        return self.step_seconds / self.tokens_per_step
+
+
+@np.errstate(all="ignore")
+def steps_of(loads: Sequence[Load]) -> Steps:
+    tables = map(structs.astuple, (*loads, Load.of([])))
+    load = Load(*(np.concatenate(each, dtype=np.float64) for each in zip(*tables, strict=True)))
+    gain = np.where(np.isfinite(load.tokens_per_step), np.fmax(load.tokens_per_step, 1), 1)
+    step = load.decoding / load.tokens_per_second * gain
+    # Requests that come in bursts share their steps with more others than the window's mean says.
+    busy = np.where(load.steps_per_second > 0, np.minimum(load.steps_per_second * step, 1), 1)
+    batch = np.maximum(load.decoding / busy, 1)
+    # Under random arrivals a request meets prompts at their mean rate, and in a burst at more.
+    crowding = np.fmax((batch - 1) / load.decoding, 1)
+    steps = Steps(
+        end=load.end,
+        seconds=load.seconds,
+        replica=np.repeat(np.arange(len(loads)), np.array([*map(len, loads)], dtype=np.intp)),
+        step_seconds=step,
+        tokens_per_step=gain,
+        batch=batch,
+        context_tokens=_known(load.context_tokens, load.context_tokens > 0),
+        prompt_tokens=_known(
+            load.prompt_tokens_per_second * step * crowding, load.prompt_tokens_per_second >= 0
+        ),
+        request_prompt_tokens=_known(load.prompt_tokens_per_second / load.requests_per_second),
+        first_token_seconds=load.first_token_seconds,
+        waiting=load.waiting,
+        dram_seconds=_known(load.dram_active_ratio * step / busy, load.dram_active_ratio > 0),
+        throttled_ratio=load.throttled_ratio,
+    )
+    usable = np.flatnonzero(
+        (load.tokens_per_second * load.seconds >= _FEWEST_TOKENS)
+        & (step > _STEP_SECONDS_RANGE[0])
+        & (step < _STEP_SECONDS_RANGE[1])
+    )
+    return steps[usable[np.argsort(load.end[usable], kind="stable")]]
+
+
+def quantile(values: Column, share: float = 0.5) -> float:
+    """Of the values that are known, and NaN if none is. NumPy's own costs ten times as much."""
+    known = np.sort(values[values == values])
+    if not len(known):
+        return np.nan
+    position = share * (len(known) - 1)
+    return float(known[int(position)] + known[int(np.ceil(position))]) / 2
+
+
+def _known(values: Column, valid: Mask | bool = True) -> Column:
+    return np.where(np.isfinite(values) & valid, values, np.nan)
