@@ -16,6 +16,7 @@ from tests.support.clock import FakeClock
 from tests.support.waiting import LIMIT_SECONDS, eventually
 
 VLLM_PAGE = Scheduler().page()
+PROBES = ["/prometheus/metrics", "/v1/models", "/metrics"]
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ async def test_a_url_with_no_path_is_probed_once(poll):
         await poll(target(url))
         (sample,) = await poll(target(url))
     assert sample.kind == "vllm"
-    assert paths(requests) == ["/prometheus/metrics", "/metrics", "/metrics"]
+    assert paths(requests) == [*PROBES, "/metrics"]
 
 
 async def test_a_nim_is_found_at_its_own_path(poll):
@@ -96,7 +97,7 @@ async def test_a_nim_is_found_at_its_own_path(poll):
         await poll(target(url))
         (sample,) = await poll(target(url))
     assert (sample.kind, sample.no_phase) == ("nim", None)
-    assert paths(requests) == ["/prometheus/metrics", "/metrics", "/v1/metrics", "/v1/metrics"]
+    assert paths(requests) == [*PROBES, "/v1/metrics", "/v1/metrics"]
 
 
 async def test_a_page_is_read_through_a_redirect(poll):
@@ -140,12 +141,26 @@ async def test_the_json_queue_of_trtllm_serve_is_not_read_while_it_has_a_prometh
     assert set(paths(requests)) == {"/prometheus/metrics"}
 
 
+@pytest.mark.parametrize("path", ["", "/metrics", "/metrics/"])
+async def test_trtllm_serve_keeps_its_queue_although_it_has_no_prometheus_path(poll, path):
+    pages = {"/metrics": "[]", "/v1/models": '{"data":[{"id":"m","owned_by":"tensorrt_llm"}]}'}
+    async with server(pages) as (url, requests):
+        samples = [each for _ in range(20) for each in await poll(target(url + path))]
+        assert all("return_perf_metrics" in each.fault for each in samples)
+        pages["/prometheus/metrics"] = "trtllm_request_success_total 1\n"
+        samples = [each for _ in range(6) for each in await poll(target(url + path))]
+    assert samples[-1].kind == "trtllm"
+    assert set(paths(requests)) == {"/prometheus/metrics", "/v1/models"}
+
+
 @pytest.mark.parametrize("path", ["", "/metrics"])
-async def test_a_json_queue_is_drained_once_at_most(poll, path):
+async def test_a_json_queue_of_an_unknown_server_is_read_once_at_most(poll, clock, path):
     pages = {"/metrics": '[{"iter": 1}]'}
     async with server(pages) as (url, requests):
         samples = [each for _ in range(20) for each in await poll(target(url + path))]
         assert all("return_perf_metrics" in each.fault for each in samples)
+        clock.now += 86_400
+        await poll(target(url + path))
         pages["/prometheus/metrics"] = "trtllm_request_success_total 1\n"
         samples = [each for _ in range(6) for each in await poll(target(url + path))]
     assert samples[-1].kind == "trtllm"
@@ -208,7 +223,7 @@ async def test_named_ranks_share_one_scrape_and_each_sees_only_itself(poll):
         samples = await poll(*(target(f"{url}/metrics", name=f"r{n}", rank=n) for n in range(3)))
     assert [[rank.rank for rank in each.ranks] for each in samples] == [["0"], ["1"], []]
     assert samples[2].fault == "the page has no data-parallel rank 2"
-    assert len(requests) == 1
+    assert paths(requests).count("/metrics") == 1
 
 
 async def test_an_engine_behind_tls_gets_the_token_that_is_in_the_file_now(poll, tmp_path):
@@ -222,7 +237,8 @@ async def test_an_engine_behind_tls_gets_the_token_that_is_in_the_file_now(poll,
             (sample,) = await poll(target(f"{url}/metrics", tls=tls, bearer_token_file=str(token)))
             assert sample.kind == "vllm"
         (untrusted,) = await poll(target(f"{url}/metrics", bearer_token_file=str(token)))
-    assert [each.headers["Authorization"] for each in requests] == ["Bearer first", "Bearer second"]
+    tokens = [each.headers["Authorization"] for each in requests if each.path == "/metrics"]
+    assert tokens == ["Bearer first", "Bearer second"]
     assert "TLS failed" in untrusted.fault
 
 
@@ -240,9 +256,17 @@ async def test_a_target_with_a_pause_between_scrapes_is_read_no_more_often(poll)
     async with server({"/metrics": VLLM_PAGE}) as (url, requests):
         worker = target(f"{url}/metrics", scrape_seconds=3)
         assert [len(await poll(worker)) for _ in range(7)] == [1, 0, 0, 1, 0, 0, 1]
-        assert len(requests) == 3
+        assert paths(requests).count("/metrics") == 3
 
 
 async def test_a_target_with_no_address_gives_its_fault_only_if_it_is_an_engine(poll):
     assert await poll(target(fault="no port", tentative=True)) == ()
     assert [each.fault for each in await poll(target(fault="no port"))] == ["no port"]
+
+
+@pytest.mark.parametrize("has_own_page", [False, True])
+async def test_a_worker_knows_whether_it_reads_its_leader(poll, has_own_page):
+    pages = {"/metrics": VLLM_PAGE}
+    async with server(pages if has_own_page else {}) as (own, _), server(pages) as (leader, _):
+        (sample,) = await poll(target(own, leader, leader_urls=1))
+    assert (sample.kind, sample.from_leader) == ("vllm", not has_own_page)

@@ -1,6 +1,7 @@
 """One engine's address: finds the URL at which it answers, and scrapes it."""
 
 import contextlib
+import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,8 +14,10 @@ from gpu_regime.system.http import Fetcher, FetchError
 
 # A loaded vLLM can take 2 s to answer. Counters further apart than 5 s are of no use to us.
 TIMEOUT_SECONDS = 5.0
-# In this order, because trtllm-serve's /metrics is a queue of JSON records: whoever reads it takes
-# them from whoever should have had them.
+# trtllm-serve's /metrics is a queue of JSON records, and reading it takes them from whoever should
+# have had them. So no /metrics is read until the server's list of models has shown whose it is.
+_MODELS_PATH = "/v1/models"
+_TRTLLM_OWNER = re.compile(rb'"owned_by"\s*:\s*"tensorrt_llm"')
 _TRTLLM_PATH = "/prometheus/metrics"
 _USUAL_PATH = "/metrics"
 _NIM_PATH = "/v1/metrics"
@@ -26,8 +29,6 @@ _FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 4.0
 _LONGEST_TENTATIVE_RETRY_SECONDS = 60.0
 _FAILURES_BEFORE_BACKING_OFF = 3
-# Having once drained that queue, we leave it alone for this long.
-_AVOID_JSON_SECONDS = 3600.0
 
 _JSON = (
     "the page is JSON, not Prometheus metrics: for trtllm-serve, "
@@ -53,7 +54,7 @@ class Endpoint:
         self._fetcher = fetcher
         self._clock = clock
         self._found: str | None = None
-        self._avoided_until: dict[str, float] = {}
+        self._json_urls: set[str] = set()  # never read again, in case they are such a queue
         self._failures = 0
         longest = _LONGEST_TENTATIVE_RETRY_SECONDS if address.tentative else _LONGEST_RETRY_SECONDS
         self._backoff = Backoff(_FIRST_RETRY_SECONDS, longest)
@@ -92,41 +93,66 @@ class Endpoint:
 
     async def _probe(self, url: str) -> EngineSample:
         parts = urlsplit(url)
+
+        def at(path: str) -> str:
+            return parts._replace(path=path).geturl()
+
         bare = parts.path in ("", "/")
-        usual = parts._replace(path=_USUAL_PATH).geturl() if bare else url
-        avoided = self._clock.monotonic() < self._avoided_until.get(usual, 0.0)
-        if bare or avoided:
-            try:
-                return await self._read(parts._replace(path=_TRTLLM_PATH).geturl())
-            except FetchError as error:
-                if error.status is None:
-                    self._avoided_until.pop(usual, None)  # that server has gone
-                if error.status not in _NOT_THERE:
-                    raise
-            except EmptyPageError:
-                raise  # trtllm-serve, before its first request
-            except PageError:
-                pass  # some servers give their front page for every unknown path
-        if avoided:
+        if not bare and parts.path.rstrip("/") != _USUAL_PATH:
+            return await self._read(url)
+        if bare and (sample := await self._read_if_there(at(_TRTLLM_PATH))):
+            return sample
+        usual = at(_USUAL_PATH) if bare else url
+        if usual in self._json_urls or await self._is_trtllm(at(_MODELS_PATH)):
+            if not bare and (sample := await self._read_if_there(at(_TRTLLM_PATH))):
+                return sample
             raise PageError(_JSON)
         try:
             return await self._read(usual)
         except (FetchError, PageError) as error:
             absent = error.status in _NOT_THERE if isinstance(error, FetchError) else True
-            if bare and absent and usual not in self._avoided_until:
+            if bare and absent and usual not in self._json_urls:
                 with contextlib.suppress(FetchError, PageError):
-                    return await self._read(parts._replace(path=_NIM_PATH).geturl())
+                    return await self._read(at(_NIM_PATH))
+            raise
+
+    async def _read_if_there(self, url: str) -> EngineSample | None:
+        try:
+            return await self._read(url)
+        except FetchError as error:
+            if error.status not in _NOT_THERE:
+                raise
+        except EmptyPageError:
+            raise  # trtllm-serve, before its first request
+        except PageError:
+            pass  # some servers give their front page for every unknown path
+        return None
+
+    async def _is_trtllm(self, models_url: str) -> bool:
+        try:
+            return bool(_TRTLLM_OWNER.search(await self._get(models_url)))
+        except FetchError as error:
+            if error.status is None:
+                raise
+            return False
+
+    async def _get(self, url: str) -> bytes:
+        address = self._address
+        try:
+            return await self._fetcher.get(
+                url, TIMEOUT_SECONDS, bearer_token_file=address.bearer_token_file, tls=address.tls
+            )
+        except FetchError as error:
+            if error.status is None:
+                self._found = None  # what answers here next may be another engine
             raise
 
     async def _read(self, url: str) -> EngineSample:
-        body = await self._fetcher.get(
-            url,
-            TIMEOUT_SECONDS,
-            bearer_token_file=self._address.bearer_token_file,
-            tls=self._address.tls,
-        )
+        if url in self._json_urls:
+            raise PageError(_JSON)
+        body = await self._get(url)
         if not self.answered and body[:64].lstrip().startswith(b"["):
-            self._avoided_until[url] = self._clock.monotonic() + _AVOID_JSON_SECONDS
+            self._json_urls.add(url)
             raise PageError(_JSON)
         # A busy engine makes us wait first and reads its counters last.
         sample = read_page(body, self._clock.monotonic())
