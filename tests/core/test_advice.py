@@ -48,4 +48,7 @@ def test_the_docs_show_the_table_as_it_is():
         for each in ADVICE.values()
     ]
     expected = [f"| {' | '.join(row)} |" for row in rows]
-    assert [line for line in lines if line.startswith("| `")] == expected
+    shown = [line for line in lines if line.startswith("| `")]
+    decode = (ROOT / "docs" / "how-it-works" / "decode.md").read_text().splitlines()
+    shown += [line for line in decode if line.startswith("| `queue_")]
+    assert sorted(shown) == sorted(expected)

@@ -6,6 +6,7 @@ from gpu_regime.core.advice.guidance import advice_and_gains
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Counters, Gpu, GpuKey
+from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.regime.evidence import best_evidence
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import decide
@@ -63,6 +64,23 @@ def test_a_low_dram_warning_never_advises_moving_fewer_bytes():
     advice, _ = advice_and_gains(replace(gpu, threshold_ratio=0.95))
     text = " ".join((advice.title, *advice.helps))
     assert not [word for word in ("fewer bytes", "uantis", "context") if word in text]
+
+
+@pytest.mark.parametrize(
+    ("shortage", "step"),
+    [
+        (Shortage.CAPACITY, "Add replicas"),
+        (Shortage.BATCH_LIMIT, "--max-num-seqs"),
+        (Shortage.KV_CACHE, "--gpu-memory-utilization"),
+    ],
+)
+def test_a_server_whose_requests_queue_is_not_told_to_quantise(shortage, step):
+    gpu = snapshots(demo_observations(15))[-1].gpus[0]
+    gpu = replace(gpu, engines=(replace(gpu.engines[0], shortage=shortage),))
+    advice, gains = advice_and_gains(gpu)
+    assert step in advice.helps[0]
+    assert not gains
+    assert not [tip for tip in advice.helps if "uantis" in tip]
 
 
 def named(works, hot=(), **more):

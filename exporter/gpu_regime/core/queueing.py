@@ -2,7 +2,8 @@
 
 from enum import StrEnum
 
-from gpu_regime.core.advice.for_engines import KV_ROOM, RAISE_BATCH_LIMIT, flagged
+from gpu_regime.core.advice.by_regime import ADVICE
+from gpu_regime.core.advice.for_engines import flagged
 
 # At random arrivals some request often waits for a step or two. A queue counts once it holds a
 # whole request on average, and a request waits in it for this long.
@@ -29,20 +30,13 @@ class Shortage(StrEnum):
     SLOWER = "slower"  # it would keep up at its usual speed
 
 
-REASONS = {
-    Shortage.CAPACITY: "Out of capacity: requests arrive faster than they can be served",
-    Shortage.BATCH_LIMIT: "At the batch limit, with room to spare: requests wait for a slot",
-    Shortage.KV_CACHE: "Out of KV cache: requests wait for memory, or are preempted",
-}
+QUEUE_ADVICE = {each: ADVICE[f"queue_{each}"] for each in Shortage if f"queue_{each}" in ADVICE}
+REASONS = {shortage: advice.title for shortage, advice in QUEUE_ADVICE.items()}
 
 
 def first_step(shortage: Shortage, engine_kind: str | None) -> str:
-    """For the shortages in REASONS."""
-    if shortage is Shortage.BATCH_LIMIT:
-        return flagged(RAISE_BATCH_LIMIT, engine_kind)
-    if shortage is Shortage.KV_CACHE:
-        return f"{flagged(KV_ROOM, engine_kind)}, or add replicas"
-    return "Add replicas, or send less traffic"
+    """For the shortages that one scheduler can show."""
+    return flagged(QUEUE_ADVICE[shortage].helps[0], engine_kind)
 
 
 def is_queueing(waiting: float, requests_per_second: float | None) -> bool:

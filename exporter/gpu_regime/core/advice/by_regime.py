@@ -21,6 +21,9 @@ _NOT_FOR_COMPUTE = (
     "Fusing element-wise kernels",
 )
 _NOT_FOR_LATENCY = ("Quantisation", "A GPU with more FLOPs or more bandwidth")
+RAISE_BATCH_LIMIT = "Raise the batch limit"
+KV_ROOM = "Give the KV cache more memory"
+_ADD_REPLICAS = "Add replicas, or send less traffic"
 _PROFILE = "A timeline (Nsight Systems), or a profile read with gpu-regime kernels"
 
 _TABLE = (
@@ -172,6 +175,25 @@ _TABLE = (
         ),
         ("Tuning from figures taken while the clocks are held down",),
     ),
+    # While an engine's requests queue, these three take the place of the regime's advice.
+    Advice(
+        "queue_capacity",
+        "Out of capacity: requests arrive faster than they can be served",
+        (_ADD_REPLICAS, "Check that the balancer spreads requests evenly over the replicas"),
+        ("A higher batch limit", "A longer queue, or longer timeouts"),
+    ),
+    Advice(
+        "queue_batch_limit",
+        "At the batch limit, with room to spare: requests wait for a slot",
+        (RAISE_BATCH_LIMIT, _ADD_REPLICAS),
+        ("More memory for the KV cache",),
+    ),
+    Advice(
+        "queue_kv_cache",
+        "Out of KV cache: requests wait for memory, or are preempted",
+        (KV_ROOM, _ADD_REPLICAS, "More GPUs for each replica, or shorter contexts"),
+        ("A higher batch limit",),
+    ),
     # Only a profile of single kernels can show these two.
     Advice(
         "short",
@@ -214,8 +236,8 @@ _LIKELY_COMPUTE = replace(
     ADVICE["compute"], title="Likely compute-bound: do cheaper arithmetic, or less"
 )
 _CLOSE_GAPS = "Shorten the time with no kernel running: waits for input data or for the host"
-# The lines about changes whose gain the roofline computes. Where the model is known, the computed
-# lines take their place, so that the advice never contradicts the arithmetic.
+# The tips about changes whose gain the roofline computes. Where the model is known, the computed
+# gains take their place, so that the advice never contradicts the arithmetic.
 COMPUTED_LINES = frozenset(
     {
         *_NOT_FOR_MEMORY,

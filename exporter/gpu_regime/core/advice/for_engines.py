@@ -1,14 +1,12 @@
 """Advice for someone who runs an inference engine: its own settings, and no tips for kernels.
 
-The flags are those of vLLM 0.35, SGLang 1.0, TGI 3 and llama-server, from their argument lists.
+The flags are those of vLLM 0.35, SGLang 1.0, TGI 3, llama-server and trtllm-serve.
 """
 
 from msgspec.structs import replace
 
-from gpu_regime.core.advice.by_regime import STARVED, Advice
+from gpu_regime.core.advice.by_regime import KV_ROOM, RAISE_BATCH_LIMIT, STARVED, Advice
 
-RAISE_BATCH_LIMIT = "Raise the batch limit"
-KV_ROOM = "Give the KV cache more memory"
 _GRAPHS = "Make sure that CUDA graphs are on"
 _BATCH = "Larger batches"
 _WEIGHTS = "Quantise the weights"
@@ -40,7 +38,7 @@ _HELPS = {
     "latency_transfers": (_OFFLOAD, "Check what loads KV cache from the host or the network"),
 }
 
-# By the beginning of a line, which also finds the lines that the roofline computes.
+# Flags are found by the beginning of a tip, which also finds the tips that the roofline computes.
 _ANY_BATCH = (RAISE_BATCH_LIMIT, _BATCH, "Twice the batch", "Batch ")
 _ANY_WEIGHTS = (_WEIGHTS, "Weights and arithmetic", _PRECISION)
 _FLAGS: dict[str, dict[tuple[str, ...], str]] = {
@@ -107,6 +105,7 @@ def with_flags(advice: Advice, engine_kind: str | None) -> Advice:
 
 
 def flagged(step: str, engine_kind: str | None) -> str:
+    """With the engine's own flag for it, where one is known."""
     flags = _FLAGS.get(engine_kind or "", {})
     flag = next((flag for starts, flag in flags.items() if step.startswith(starts)), None)
     return f"{step} ({flag})" if flag else step

@@ -5,6 +5,7 @@ from gpu_regime.core.advice.by_regime import ADVICE, Advice, advise
 from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.gpus import THROTTLE_REASONS
 from gpu_regime.core.ownership import owner_of
+from gpu_regime.core.queueing import QUEUE_ADVICE, Shortage
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.records import Gain
 from gpu_regime.core.snapshot import GpuStatus
@@ -25,10 +26,12 @@ def is_decode_low(gpu: GpuStatus) -> bool | None:
 
 def current_advice(gpu: GpuStatus, throttled: bool | None = None) -> Advice | None:
     """The row of the general table. `throttled` stands in for the latest sample's state."""
+    throttled = is_held_back(gpu) if throttled is None else throttled
+    if (shortage := _shortage(gpu)) and not throttled:
+        return QUEUE_ADVICE[shortage]
     if gpu.verdict is None:
         return None
     kv_dominates = gpu.roofline.kv_dominates if gpu.roofline else None
-    throttled = is_held_back(gpu) if throttled is None else throttled
     advice = advise(gpu.verdict, throttled=throttled, kv_dominates=kv_dominates)
     # Moving fewer bytes would lower dram% further, so it is no answer to a low one.
     if advice and advice.id.startswith("memory") and is_decode_low(gpu):
@@ -36,10 +39,10 @@ def current_advice(gpu: GpuStatus, throttled: bool | None = None) -> Advice | No
     return advice
 
 
-def current_gains(gpu: GpuStatus) -> tuple[Gain, ...]:
-    """Empty unless the GPU decodes a known model."""
+def _current_gains(gpu: GpuStatus) -> tuple[Gain, ...]:
+    """Empty unless the GPU decodes a known model. While requests queue, tuning can wait."""
     roofline = gpu.roofline
-    if roofline is None or roofline.deployment is None or roofline.regime is None:
+    if not (roofline and roofline.deployment and roofline.regime) or _shortage(gpu):
         return ()
     return gains(roofline.deployment, roofline.step_seconds)
 
@@ -48,7 +51,7 @@ def advice_and_gains(
     gpu: GpuStatus, throttled: bool | None = None
 ) -> tuple[Advice | None, tuple[Gain, ...]]:
     """As current_advice, for this GPU's engine, and in the order of the gains where known."""
-    advice, computed = current_advice(gpu, throttled), current_gains(gpu)
+    advice, computed = current_advice(gpu, throttled), _current_gains(gpu)
     if advice is None:
         return None, computed
     low = is_decode_low(gpu)
@@ -66,3 +69,7 @@ def gains_to_offer(computed: tuple[Gain, ...], *, dram_is_low: bool) -> list[Gai
 
 def is_held_back(gpu: GpuStatus) -> bool:
     return gpu.sample is not None and device.is_held_back(gpu.sample)
+
+
+def _shortage(gpu: GpuStatus) -> Shortage | None:
+    return next((engine.shortage for engine in gpu.engines if engine.shortage), None)
