@@ -114,6 +114,9 @@ class TrtllmServe(_Engine):
 
     def on_step(self, step):
         self.totals.update(prefill=step.prompt_tokens, finished=len(step.finished), steps=1)
+        for each in step.finished:
+            self.totals["output"] += each.generated
+            self.totals["decode_seconds"] += each.last_token_at - each.first_token_at
         if step.finished:
             self.gauges = self.totals + Counter(
                 running=self.scheduler.running,
@@ -132,6 +135,8 @@ class TrtllmServe(_Engine):
             ("trtllm_num_context_requests", rank, gauges["context"]),
             ("trtllm_num_generation_requests", rank, gauges["generation"]),
             ("trtllm_prefill_batch_tokens_sum", rank, gauges["prefill"]),
+            ("trtllm_generation_tokens_total", "", gauges["output"]),
+            ("trtllm_request_decode_time_seconds_sum", "", gauges["decode_seconds"]),
         ]
         return lines([("trtllm_model_config_info", "", 1), *(rows if gauges else ())])
 

@@ -148,6 +148,7 @@ class EngineSample(Struct, frozen=True):
     no_phase: str | None = None  # one sentence: why this page cannot show the phase, and the fix
     ignored: tuple[str, ...] = ()  # what was wrong with each figure that was left out
     from_leader: bool = False  # it came from one of the target's `leader_urls`
+    closed_requests_total: float | None = None  # by the HTTP server, so with those that aborted
 
 
 class EngineStatus(Struct, frozen=True):
@@ -170,6 +171,8 @@ class EngineStatus(Struct, frozen=True):
     tokens_per_request_step: float | None = None  # above 1 under speculative decoding
     ranks: int = 1
     read_bytes_per_second: float | None = None  # for each GPU, by the engine's own estimate
+    prompt_tokens_total: float | None = None  # computed
+    prefill_cost_seconds: float | None = None  # what one prompt token adds to a step
     # What users get, over the last minute. Rates are those of all ranks together.
     inter_token_seconds: float | None = None  # with the prefill that interrupts it
     first_token_seconds: float | None = None

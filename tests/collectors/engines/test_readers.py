@@ -1,5 +1,6 @@
 import math
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -32,6 +33,26 @@ PAGES = [busy_page(engine) for engine in ENGINES]
 def test_each_engine_is_told_from_its_metrics_alone():
     kinds = ["vllm", "vllm", "sglang", "tgi", "llamacpp", "trtllm", "triton"]
     assert [(read(page).kind, read(page).no_phase) for page in PAGES] == [(k, None) for k in kinds]
+
+
+@pytest.mark.parametrize(
+    ("page", "old", "new"),
+    [(PAGES[0], "vllm:", "vllm_"), (PAGES[0], "vllm:", "kserve_vllm:"), (PAGES[2], "g:", "g_")],
+    ids=["vllm_", "kserve_vllm:", "sglang_"],
+)
+def test_another_spelling_of_an_engines_names_reads_the_same(page, old, new):
+    assert read(page.replace(old, new)) == read(page)
+
+
+def test_each_worker_behind_sglangs_router_is_read_apart():
+    page = Path(__file__).with_name("sglang-underscore.prom").read_text()
+    assert (read(page).kind, read(page).no_phase, read(page).ranks[0].running) == (
+        "sglang",
+        None,
+        8,
+    )
+    both = "".join(page.replace("{", f'{{worker_addr="{name}",') for name in "ab")
+    assert [each.running for each in read(both).ranks] == [8, 8]
 
 
 @pytest.mark.parametrize(

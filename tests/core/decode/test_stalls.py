@@ -2,7 +2,7 @@ import pytest
 
 from gpu_regime.core.engines import EngineSample, RankReading
 from tests.standins.vllm import Scheduler, Traffic, stalled, steady
-from tests.support.decode import TrackedGpu
+from tests.support.decode import TrackedGpu, sample_of
 
 
 def hold(tracked, seconds, *ranks, dram=0.0):
@@ -63,3 +63,33 @@ def test_time_that_was_not_watched_does_not_make_a_stall(ticks_after):
     hold(tracked, 3, reading)
     tracked.now += 600
     assert hold(tracked, ticks_after, reading).stalled is False
+
+
+def frozen_vllm(closed_at, busy_ratio=0.0):
+    """Eight requests decode for 10 s, and then the page stays as it is but for closed requests."""
+    tracked, scheduler = TrackedGpu("engine"), Scheduler(steady(output_tokens=40_000))
+    for second in range(1, 121):
+        scheduler.advance(min(second, 10))
+        closed = sum(at <= second for at in closed_at)
+        page = (
+            f'{scheduler.page()}http_requests_total{{handler="/tokenize",status="2xx"}} {second}\n'
+        )
+        page += f'http_requests_total{{handler="/v1/completions",status="2xx"}} {closed}\n'
+        tracked.tick(second, [sample_of(page, second)], gpm_dram_ratio=0, busy_ratio=busy_ratio)
+    return tracked
+
+
+@pytest.mark.parametrize("closed_at", [[10] * 8, [10] * 4 + [11] * 4, [12] * 8])
+def test_gauges_that_stay_up_after_every_client_has_aborted_are_no_stall(closed_at):
+    tracked = frozen_vllm(closed_at)
+    assert (tracked.health.stalled, tracked.status.running) == (False, 0)
+    assert tracked.health.busy_seconds < 13
+
+
+@pytest.mark.parametrize(
+    ("closed_at", "busy_ratio"),
+    [([], 0), ([10] * 7, 0), ([40] * 8, 0), ([10] * 8 + [60], 0), ([10] * 8, 1)],
+    ids=["all wait", "one waits", "they time out", "a new request fails", "the GPU spins"],
+)
+def test_a_hang_is_a_stall_whatever_its_clients_do(closed_at, busy_ratio):
+    assert frozen_vllm(closed_at, busy_ratio).health.stalled

@@ -59,6 +59,7 @@ def read_series(series: Mapping[str, list[Series]], at: float) -> EngineSample:
                 reading.ranks,
                 role=dynamo.role(page, signs) or reading.role,
                 no_phase=reading.no_phase,
+                closed_requests_total=vllm.closed_requests(page) if reader.kind == "vllm" else None,
                 ignored=tuple(sorted(page.ignored)),
             )
     raise PageError("the page has no metrics of a known engine")
@@ -66,4 +67,5 @@ def read_series(series: Mapping[str, list[Series]], at: float) -> EngineSample:
 
 @functools.cache
 def _picker() -> Picker:
-    return Picker((name for reader in READERS for name in reader.series()), finite_only=False)
+    names = (name for reader in READERS for name in reader.series())
+    return Picker((*names, vllm.HTTP_REQUESTS), finite_only=False)

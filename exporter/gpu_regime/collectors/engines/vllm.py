@@ -37,6 +37,10 @@ _NAMES = (
     *(PROMPT_LENGTHS, OUTPUT_LENGTHS),
 )
 
+# This one is the HTTP server's, and has no prefix. It is read from a live page only.
+HTTP_REQUESTS = "http_requests_total"
+_GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+
 _MOST_DIGITS = 12
 _NO_COUNTERS = (
     "This vLLM page does not count both prompt and generated tokens: "
@@ -99,6 +103,12 @@ def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bo
         finished_prompt_tokens_total=page.optional(PROMPT_LENGTHS),
         finished_output_tokens_total=page.optional(OUTPUT_LENGTHS),
     )
+
+
+def closed_requests(page: Page) -> float:
+    """Requests for tokens whose connection has ended. A client that aborts counts as a 2xx."""
+    counts = (page.optional(HTTP_REQUESTS, handler=path, status="2xx") for path in _GENERATING)
+    return sum(filter(None, counts))
 
 
 def _cache_misses(page: Page) -> float | None:

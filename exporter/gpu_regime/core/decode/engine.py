@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpu_regime.core.decode import work
+from gpu_regime.core.decode.aborts import AbortWatch
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
 from gpu_regime.core.decode.rank import Limits, Rank
@@ -16,8 +19,11 @@ from gpu_regime.core.traffic import TrafficTotals, ratio
 # and gets this many times `decode.stall_after` to come out of it.
 _WORKING_DRAM_RATIO = 0.05
 _LONG_PREFILL_PATIENCE = 4
+_HUNG_BUSY_RATIO = 0.9
 # Batch size and step time follow the window, up to this: their cost grows with its length.
 _LONGEST_MEAN_SECONDS = 60.0
+# With this share of the time in prefill, even twice the batch adds under a fifth to the throughput.
+_MOST_PREFILL_WITH_ROOM = 2 / 3
 
 
 class Engine:
@@ -33,6 +39,7 @@ class Engine:
         self.final_until = 0.0
         self.new_tokens_per_gpu = 0.0  # since the tick before
         self._ranks: dict[str | None, Rank] = {}
+        self._aborts = AbortWatch()
         self._steps_total = 0.0
 
     @property
@@ -51,9 +58,12 @@ class Engine:
         for sample in samples:
             self.latest = sample
             if sample.fault is None:
-                self.good = sample
+                readings = self._aborts.true_ranks(sample)
+                # A GPU that stays busy with no step to show is hung, whatever the clients did.
+                hung = any((gpu.busy_ratio or 0.0) > _HUNG_BUSY_RATIO for gpu in gpus)
+                self.good = sample if hung else replace(sample, ranks=readings)
                 self.role = target.role or _shared_role(gpus) or sample.role
-                tokens += self._add(sample, gpus, limits)
+                tokens += self._add(self.good, gpus, limits)
         self.new_tokens_per_gpu = tokens / max(1, len(gpus) + target.gpus_elsewhere)
         ranks = self._ranks.values()
         self.final_until = min([each.finalise(now, limits) for each in ranks], default=now)
@@ -112,6 +122,7 @@ class Engine:
     def _status(self, engine_id: str, fault: str | None, limits: Limits) -> EngineStatus:
         good = self.good
         kind, model_name = (good.kind, good.model_name) if good else (None, None)
+        ranks = self._ranks.values()
         traffic = {name: each.meter.totals for name, each in self._ranks.items()}
         if self.role is Role.PREFILL or (good and good.from_leader):
             traffic = {}
@@ -120,13 +131,14 @@ class Engine:
         if self.contradictory:
             return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
-        periods = [period for each in self._ranks.values() for period in each.since(start)]
-        unpriced = [period for each in self._ranks.values() for period in each.unpriced]
+        periods = [period for each in ranks for period in each.since(start)]
+        unpriced = [period for each in ranks for period in each.unpriced]
         final = _Means(periods)  # only the step time rests on the price of prompts
         means = _Means(periods + unpriced) if unpriced else final
-        recent = total((each.meter.recent() for each in self._ranks.values()), TrafficTotals())
+        recent = total((each.meter.recent() for each in ranks), TrafficTotals())
         seconds = recent.seconds / max(1, len(self._ranks))
-        shortages = (each.meter.shortage(None) for each in self._ranks.values())
+        has_room = False if means.prefill_share > _MOST_PREFILL_WITH_ROOM else None
+        shortages = (each.meter.shortage(has_room) for each in ranks)
         return EngineStatus(
             engine_id,
             True,
@@ -135,6 +147,10 @@ class Engine:
             stalled=self.stalled,
             sampled_at=good.at,
             steps_total=self._steps_total if self._ranks and _counts_steps(good) else None,
+            prompt_tokens_total=total((each.meter.totals.prompt_tokens for each in ranks), None),
+            prefill_cost_seconds=max(
+                filter(None, (each.prefill_cost for each in ranks)), default=None
+            ),
             running=total((each.running for each in good.ranks), None),
             waiting=total((each.waiting for each in good.ranks), None),
             batch_size=means.batch,
@@ -161,10 +177,11 @@ class _Means:
 
     def __init__(self, periods: Sequence[ScrapePeriod]) -> None:
         seconds = all_steps = read_bytes = steps = decode = timed_steps = batch = 0.0
-        context = context_steps = tokens = token_steps = 0.0
+        context = context_steps = tokens = token_steps = prefill = 0.0
         for period in periods:
             seconds += period.end - period.start
             all_steps += period.steps
+            prefill += 0.0 if period.prefill_is_guessed else period.prefill_seconds
             read_bytes += period.read_bytes or 0.0
             if not (period.timed and period.decode_seconds):
                 continue
@@ -179,6 +196,7 @@ class _Means:
             if period.tokens_per_request_step is not None:
                 tokens += period.steps * period.tokens_per_request_step
                 token_steps += period.steps
+        self.prefill_share = prefill / seconds if seconds else 0.0
         self.batch = batch / steps if steps else None
         self.step_seconds = decode / timed_steps if timed_steps else None
         self.steps_per_second = all_steps / seconds if steps else None

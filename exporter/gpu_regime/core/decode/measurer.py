@@ -31,7 +31,7 @@ class Measurer:
     def __init__(self) -> None:
         self.usual_step_seconds: float | None = None  # of decode alone
         self.prompts = UnreportedPrompts()
-        self._price = PromptPrice()
+        self.cost = PromptPrice()
         self._steps_overcounted = False
         self._unfilled_seconds = 0.0
         self._crowded_scrapes = 0
@@ -119,10 +119,10 @@ class Measurer:
     def awaits_price(self, period: ScrapePeriod, now: float) -> bool:
         """The first prices can be several times too high, so a period with many prompts waits."""
         much = period.prefill_seconds > periods.MOST_ASSUMED_PREFILL_SHARE * period.busy_seconds
-        return much and period.tokens_to_price > 0 and self._price.is_being_learnt(now)
+        return much and period.tokens_to_price > 0 and self.cost.is_being_learnt(now)
 
     def _price_again(self, earlier: Sequence[ScrapePeriod]) -> None:
-        if (price := self._price.neighbours_price) is None:
+        if (price := self.cost.neighbours_price) is None:
             return
         for each in earlier:
             if each.tokens_to_price:
@@ -145,7 +145,7 @@ class Measurer:
         never_empty: bool,
     ) -> float:
         """The seconds that the period's prompts took, for an engine that does not say."""
-        price, timing = self._price, after.timing
+        price, timing = self.cost, after.timing
         steps, batch = periods.steps_and_batch(before, after, deltas)
         tokens = deltas.prompt_tokens or 0.0
         if timing.prompts is When.AT_REQUEST_END:

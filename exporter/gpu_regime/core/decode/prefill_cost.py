@@ -57,6 +57,14 @@ class Load(NamedTuple):
     batch: float
 
 
+def tokens_worth_a_step(batch: float, ridge: float = DEFAULT_RIDGE) -> float:
+    """The prompt tokens that are assumed to take as long as one decode step.
+
+    This was fitted on vLLM with Llama-2-7B on an H100, at batch 1, 32 and 128.
+    """
+    return ridge / 2 + 2 * batch
+
+
 class PromptPrice:
     def __init__(self) -> None:
         self._latest: Load | None = None
@@ -160,13 +168,9 @@ class PromptPrice:
     def assume(
         self, seconds: float, steps: float, tokens: float, batch: float, ridge: float
     ) -> None:
-        """Take a decode step to cost as much as ridge / 2 + 2 x batch prompt tokens.
-
-        That was fitted on vLLM with Llama-2-7B on an H100, at batch 1, 32 and 128.
-        """
         self._busy_seconds = _KEPT_SHARE * self._busy_seconds + seconds
         self._work_tokens = (
-            _KEPT_SHARE * self._work_tokens + tokens + steps * (ridge / 2 + 2 * batch)
+            _KEPT_SHARE * self._work_tokens + tokens + steps * tokens_worth_a_step(batch, ridge)
         )
         self._periods += 1
         # Once the sums are steady it never rises, so that slower steps do not raise it.

@@ -62,6 +62,10 @@ class Rank:
         self._fell_at = self._contradicted_at = -math.inf
 
     @property
+    def prefill_cost(self) -> float | None:
+        return self._measurer.cost.seconds_per_token
+
+    @property
     def stuck_seconds(self) -> float | None:
         """How long requests have gone with no progress. None where the page could not show it."""
         gauges = self.reading.timing.gauges

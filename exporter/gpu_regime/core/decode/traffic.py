@@ -52,7 +52,8 @@ class TrafficMeter:
         if not marks:
             return None
         queued = increase(marks[0].totals, self.totals)
-        if (seconds := queued.seconds) < _LASTING_SECONDS:
+        moving = queued.tokens or queued.prompt_tokens  # else it has stalled, or the page is stale
+        if (seconds := queued.seconds) < _LASTING_SECONDS or not moving:
             return None
         return why_queued(
             waiting=(queued.waiting_seconds or 0.0) / seconds,
@@ -84,6 +85,7 @@ def traffic_between(
     share = after.front_end_share
     prompts = rise("finished_prompt_tokens_total", share)
     outputs = rise("finished_output_tokens_total", share)
+    computed = (deltas.admitted_tokens, deltas.prompt_tokens, prompts)  # the most exact first
     tokens: float | None
     if (inter_token := rise("finished_decode_seconds_total", share)) is not None:
         tokens = max(0.0, (outputs or 0.0) - share * (deltas.finished or 0.0))
@@ -96,7 +98,7 @@ def traffic_between(
         tokens,
         deltas.steps,
         request_steps,
-        deltas.prompt_tokens if deltas.admitted_tokens is None else deltas.admitted_tokens,
+        next((each for each in computed if each is not None), None),
         rise("finished_total", share),
         rise("first_token_seconds_total", share),
         rise("first_tokens_total", share),
