@@ -1,12 +1,15 @@
 import csv
 import re
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import replace
 
 from gpu_regime.clock_test.judging import verdict
 from gpu_regime.clock_test.judging.plan import LOW_CLOCK_RATIO
 from gpu_regime.clock_test.judging.verdict import MeasuredPhase, RateSource
+from tests.support.clock_rig import Card, Engine, Rig
 from tests.support.components import recordings
 
 BASE = MeasuredPhase(100, 2000)
@@ -131,3 +134,58 @@ def test_the_docs_table_of_dram_against_sensitivity():
         band = max(floor for floor in (0, 40, 60, 80) if dram >= floor)
         counts[band][(sensitivity > verdict.INSENSITIVE) + (sensitivity >= verdict.SENSITIVE)] += 1
     assert counts == {0: [0, 1, 42], 40: [2, 0, 4], 60: [9, 6, 4], 80: [11, 1, 0]}
+
+
+@dataclass(eq=False)
+class PromptedEngine(Engine):
+    """Its steps take 20 ms, and each prompt token adds 0.1 ms."""
+
+    cost: float | None = None
+    prompt_tokens: float = 0.0
+
+    def status(self):
+        figures = {"prompt_tokens_total": self.prompt_tokens, "prefill_cost_seconds": self.cost}
+        return replace(super().status(), **figures)
+
+
+async def memory_bound_result(tmp_path, prefill_share, cost=1e-4, counted=True):
+    """`prefill_share` is given the seconds for which the clock has been low, or None."""
+    engine, low_seconds = PromptedEngine(cost=cost), 0
+    async with Rig(tmp_path, Card(0, sensitivity=0, dram=0.8, engines=(engine,))) as rig:
+        for _ in range(200):
+            low_seconds += bool(rig.card.lock_mhz)
+            share = prefill_share(low_seconds if rig.card.lock_mhz else None)
+            engine.steps_per_second = 50 * (1 - share)
+            engine.prompt_tokens += counted * share / 1e-4
+            await rig.tick()
+            if rig.status.results:
+                break
+        return await rig.result()
+
+
+@pytest.mark.parametrize("cost", [1e-4, None], ids=["learnt", "assumed"])
+@pytest.mark.parametrize(("usual", "low"), [(0, 0.15), (0.1, 0.25), (0, 0.25), (0.08, 0)])
+async def test_prompts_that_come_or_go_with_the_low_clock_are_load_that_moved(
+    tmp_path, usual, low, cost
+):
+    result = await memory_bound_result(tmp_path, lambda at: usual if at is None else low, cost)
+    assert (result.verdict, result.cause) == ("inconclusive", "load_moved")
+    assert "The load moved" in result.reason
+    assert (result.sensitivity, result.energy_saving_ratio) == (None, None)
+
+
+async def test_a_burst_that_no_counter_shows_is_load_that_moved(tmp_path):
+    result = await memory_bound_result(tmp_path, lambda at: 0.3 * ((at or 0) > 12), counted=False)
+    assert (result.verdict, result.cause) == ("inconclusive", "load_moved")
+
+
+async def test_steady_prompts_leave_the_verdict_as_it_is(tmp_path):
+    result = await memory_bound_result(tmp_path, lambda at: 0.2 if at is None else 0.22)
+    assert (result.verdict, result.confidence) == ("memory", "high")
+
+
+def test_a_few_more_prompts_that_carry_a_verdict_over_its_threshold_are_load_that_moved():
+    base = MeasuredPhase(100, 2000, 16, 10, 1e-5)
+    low = replace(low_for(0.38), batch=16, prompt_tokens=40)
+    assert judge(base, low, dram=0.8).cause == "load_moved"
+    assert judge(base, replace(low, prompt_tokens=10), dram=0.8).verdict == "mixed"

@@ -11,6 +11,7 @@ from gpu_regime.core.gpus import THROTTLE_REASONS
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus
+from gpu_regime.core.traffic import ratio
 
 # Two spans between them, so that a phase has halves to compare.
 FEWEST_TICKS = 3
@@ -38,6 +39,8 @@ class EnginePoint(Struct, frozen=True):
     at: float
     steps_total: float
     running: float
+    prompt_tokens_total: float | None = None
+    prefill_cost_seconds: float | None = None
 
 
 class PhaseSample(Struct, frozen=True):
@@ -86,7 +89,13 @@ def tick_of(at: float, statuses: Sequence[GpuStatus]) -> PhaseSample | None:
     engines = {
         engine.id: None
         if engine.sampled_at is None or engine.steps_total is None or engine.running is None
-        else EnginePoint(engine.sampled_at, engine.steps_total, engine.running)
+        else EnginePoint(
+            engine.sampled_at,
+            engine.steps_total,
+            engine.running,
+            engine.prompt_tokens_total,
+            engine.prefill_cost_seconds,
+        )
         for engine in engines_of(statuses)
     }
     return PhaseSample(at, gpus, engines)
@@ -162,7 +171,17 @@ def measure(phase: Phase, source: RateSource) -> MeasuredPhase | None:
         )
         return MeasuredPhase(rate, clock)
     points = engine_points(phase.ticks, next(iter(phase.ticks[0].engines), ""))
-    return MeasuredPhase(steps_per_second(points), clock, _mean(point.running for point in points))
+    batch = _mean(point.running for point in points)
+    cost = points[-1].prefill_cost_seconds if points else None
+    return MeasuredPhase(steps_per_second(points), clock, batch, _prompt_tokens(points), cost)
+
+
+def _prompt_tokens(points: Sequence[EnginePoint]) -> float | None:
+    """In each step."""
+    if not points or None in (points[0].prompt_tokens_total, points[-1].prompt_tokens_total):
+        return None
+    tokens = (points[-1].prompt_tokens_total or 0.0) - (points[0].prompt_tokens_total or 0.0)
+    return ratio(tokens, points[-1].steps_total - points[0].steps_total)
 
 
 def counters(phase: Phase) -> tuple[float | None, float | None]:

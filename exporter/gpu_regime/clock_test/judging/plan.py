@@ -19,6 +19,8 @@ LOW_CLOCK_RATIO = 0.75
 _GEFORCE_WORKING_CLOCK_RATIO = 0.85
 # With gaps in the work, pipes x clock read 0.31 and 0.80 for jobs whose true sensitivity is 0.
 _PIPES_BUSY_RATIO = 0.9
+# A burst that slows one half of the low phase by this much moves the sensitivity by 0.25.
+_MOST_LOW_DRIFT_RATIO = 0.15
 
 
 class Plan(Struct, frozen=True):
@@ -73,6 +75,10 @@ def conclude(
         dram_ratio=dram,
         finished_at=finished_at,
     )
+    # A burst that no counter shows, such as a prompt that has not ended, makes the halves differ.
+    if result.sensitivity is not None and _drift(settled[1], chosen.source) > _MOST_LOW_DRIFT_RATIO:
+        reason = "The load moved: the rate was not steady at the low clock."
+        result = verdict.doubted(result, "load_moved", reason)
     rates = [first.rate, low.rate, second.rate]
     return {
         uuid: energy.added_to(result, rates, [phases.power_watts(each, uuid) for each in settled])
@@ -162,11 +168,21 @@ def _live_source(baseline: Phase, settings: Settings) -> tuple[RateSource, float
     raise StopError(Reason.NO_RATE, f"no single engine counted enough steps, and {lack}")
 
 
+def _drift(phase: Phase, source: RateSource) -> float:
+    """Between the rates of its two halves."""
+    if source is RateSource.COMMAND or len(phase.ticks) < phases.FEWEST_TICKS:
+        return 0.0
+    early, late = (phases.measure(half, source) for half in phase.halves())
+    return (
+        verdict.gap(early.rate, late.rate) if early and late and early.rate and late.rate else 0.0
+    )
+
+
 def _check_steady(baseline: Phase, source: RateSource) -> None:
     early, late = (phases.measure(half, source) for half in baseline.halves())
     if not (early and late and early.rate and late.rate):
         raise StopError(Reason.UNSTEADY, "the work paused during the baseline")
     if verdict.gap(early.batch or 0, late.batch or 0) > verdict.BATCH_TOLERANCE_RATIO:
         raise StopError(Reason.UNSTEADY, "the engine's batch moved during the baseline")
-    if (drift := verdict.gap(early.rate, late.rate)) > verdict.BASELINE_TOLERANCE_RATIO:
+    if (drift := _drift(baseline, source)) > verdict.BASELINE_TOLERANCE_RATIO:
         raise StopError(Reason.UNSTEADY, f"the rate moved by {drift:.0%} during the baseline")

@@ -7,17 +7,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.clock_test.records import ClockTestResult
+from gpu_regime.core.decode.prefill_cost import tokens_worth_a_step
 from gpu_regime.core.regime.records import Confidence, Regime
 
 # At 75% of the clock, A100 DGEMM reads 0.98 and STREAM 0.00; mixed solvers read 0.5 to 0.6.
 SENSITIVE = 0.65
 INSENSITIVE = 0.35
-# The classic rule's line between a busy unit and an unused one.
+# The classic rule's threshold between a busy unit and an unused one.
 BUSY_RATIO = 0.4
-# Baselines this far apart move the sensitivity by 0.14: under half the gap between the two lines.
+# Baselines this far apart move the sensitivity by 0.14, under half the width of the mixed band.
 BASELINE_TOLERANCE_RATIO = 0.08
 # A step's time is partly proportional to its batch, so this adds an error of the same order.
 BATCH_TOLERANCE_RATIO = 0.1
+# Prompts that add this share to a step move the sensitivity by 0.17.
+PROMPT_TOLERANCE_RATIO = 0.05
 # We ask for 75%. Above this, noise in the rate would swamp the change.
 MOVED_CLOCK_RATIO = 0.9
 # A clock explains sensitivities from 0 to 1; recorded steady work reads from -0.16 to 1.15.
@@ -39,6 +42,8 @@ class MeasuredPhase(Struct, frozen=True):
     rate: float | None
     clock_mhz: float  # achieved, not requested
     batch: float | None = None
+    prompt_tokens: float | None = None  # in each step
+    prefill_cost_seconds: float | None = None  # of one such token
 
 
 def gap(one: float, other: float) -> float:
@@ -91,6 +96,16 @@ def judge(
     if not PLAUSIBLE[0] <= sensitivity <= PLAUSIBLE[1]:
         return doubted(result, "load_moved", f"{seen}, which the clock cannot explain.")
     verdict, cause, meaning = _read(sensitivity, pipes_ratio, dram_ratio)
+    added = _added_by_prompts(first, low, second)
+    # The prefill cost may be only assumed, so the verdict must also stand if it is twice as high.
+    without = sensitivity + math.log1p(max(2 * added, -0.5)) / math.log(clock_ratio)
+    if abs(added) > PROMPT_TOLERANCE_RATIO or _read(without, pipes_ratio, dram_ratio)[0] != verdict:
+        return doubted(
+            result,
+            "load_moved",
+            f"The load moved: {'more' if added > 0 else 'fewer'} prompts came at the low clock, "
+            f"which alone changes a step by about {abs(added):.0%}.",
+        )
     guessed = source is RateSource.PIPES or (verdict == Regime.COMPUTE and pipes_ratio is None)
     return replace(
         result,
@@ -102,6 +117,16 @@ def judge(
             Confidence.LOW if guessed or verdict == INCONCLUSIVE else Confidence.HIGH
         ).value,
     )
+
+
+def _added_by_prompts(first: MeasuredPhase, low: MeasuredPhase, second: MeasuredPhase) -> float:
+    """What the low phase's surplus of prompts adds to a step, as a share of the baselines' step."""
+    if first.prompt_tokens is None or low.prompt_tokens is None or second.prompt_tokens is None:
+        return 0.0
+    usual = (first.prompt_tokens + second.prompt_tokens) / 2
+    if second.prefill_cost_seconds and second.rate:
+        return (low.prompt_tokens - usual) * second.prefill_cost_seconds * second.rate
+    return (low.prompt_tokens - usual) / (usual + tokens_worth_a_step(first.batch or 1.0))
 
 
 def doubted(result: ClockTestResult, cause: str, reason: str) -> ClockTestResult:
