@@ -1,0 +1,1 @@
+"""Reads what each replica served from Prometheus, for `fleet`, `compare` and `report`."""

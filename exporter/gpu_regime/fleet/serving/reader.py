@@ -1,0 +1,92 @@
+"""Which windows to read, and the calls that read them."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from gpu_regime.fleet.prometheus.client import Client
+from gpu_regime.fleet.prometheus.pod_gpus import gpus_of_pods
+from gpu_regime.fleet.prometheus.pod_owners import PodOwners
+from gpu_regime.fleet.serving import own_series
+from gpu_regime.fleet.serving.engine_series import read_engines
+from gpu_regime.fleet.serving.engines import ENGINES
+from gpu_regime.fleet.serving.figures import Windows
+from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
+from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, gpu_tracks, merged
+
+WINDOW_SECONDS = 60
+# Up to each age, the seconds from one window that is read to the next. Each step divides the
+# next, so that as time passes windows are only dropped, and never have to be read again.
+_STEPS = ((2 * 3600, WINDOW_SECONDS), (26 * 3600, 600), (np.inf, 3600))
+# For 2,500 engines this many windows make replies of a few megabytes.
+_WINDOWS_AT_ONCE = 75
+_NAMES = frozenset(
+    name
+    for figures in (own_series.FIGURES, *(engine.figures.values() for engine in ENGINES))
+    for figure in figures
+    for name in figure.names
+)
+
+
+def history_times(start: float, end: float) -> list[range]:
+    """The ends of the windows that stand for this time, oldest first.
+
+    They are multiples of their step, so that whoever asks at one time reads the same windows.
+    """
+    spans: list[range] = []
+    last = newest = int(end // WINDOW_SECONDS * WINDOW_SECONDS)
+    for age, step in _STEPS:
+        before = int(max(start + WINDOW_SECONDS - 1, newest - age))
+        spans.insert(0, range((before // step + 1) * step, last + 1, step))
+        last = min(before, last)
+    return [each for each in spans if each]
+
+
+def in_pieces(times: Iterable[range]) -> Iterator[range]:
+    for ends in times:
+        yield from (ends[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(ends), _WINDOWS_AT_ONCE))
+
+
+async def windows_of(client: Client, ends: range, seconds: int) -> Windows:
+    return Windows(client, ends, seconds, await client.held(_NAMES, ends[0] - seconds, ends[-1]))
+
+
+async def read_tracks(
+    client: Client,
+    ends: range,
+    seconds: int = WINDOW_SECONDS,
+    instances: Collection[str | None] = (None,),
+) -> Tracks:
+    """With `instances`, the engines and daemons at other addresses may be left out."""
+    windows = (await windows_of(client, ends, seconds)).of_instances(instances)
+    tracks = await read_engines(windows)
+    tracks |= await own_series.read_own(windows, tracks)
+    places = {key.place for key in tracks if isinstance(key, Scheduler)}
+    gpus = await gpus_of_pods(client, ends, seconds) if any(x.pod for x in places) else {}
+    for (cluster, namespace, pod), each in gpus.items():
+        owner = Gpus(Place(cluster, namespace or None, pod, None), None, each.gpu_model, each.node)
+        figures = each.gpus, each.dram_active_ratio, each.throttled_ratio
+        tracks |= gpu_tracks(owner, ends, each.gpus > 0, *figures)
+    # Most of a fleet's pods may be training jobs.
+    places |= {each._replace(cluster=None) for each in places}
+    return {k: each for k, each in tracks.items() if places & {k.place, leader_of(k.place)}}
+
+
+async def look_up_owners(client: Client, owners: PodOwners, tracks: Tracks) -> None:
+    if ends := [at for each in tracks.values() for at in each.end[[0, -1]].tolist()]:
+        pods = {pod for key in tracks if (pod := key.place.pod_key)}
+        await owners.look_up(client, pods, min(ends), max(ends))
+
+
+async def read_replicas(
+    client: Client,
+    times: Iterable[range],
+    seconds: int = WINDOW_SECONDS,
+    owners: PodOwners | None = None,
+    instances: Collection[str | None] = (None,),
+) -> Workloads:
+    """The windows that end at these times, such as `history_times` gives. Raises InputError."""
+    parts = [await read_tracks(client, ends, seconds, instances) for ends in in_pieces(times)]
+    tracks, owners = merged(parts), owners or PodOwners()
+    await look_up_owners(client, owners, tracks)
+    return workloads_of(tracks, owners.name_of)

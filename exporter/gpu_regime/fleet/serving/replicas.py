@@ -1,0 +1,140 @@
+"""Gives each scheduler its GPUs, its revision and its workload."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpu_regime.collectors.pod_names import WorkloadName
+from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
+from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.serving.copies import Served, distinct
+from gpu_regime.fleet.serving.totals import first_known
+from gpu_regime.fleet.serving.tracks import OWN_DECODE, Gpus, Place, Scheduler, Track, Tracks
+
+Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
+_Held: TypeAlias = list[tuple[Gpus, Track]]
+
+
+def leader_of(place: Place) -> Place | None:
+    """A worker of a LeaderWorkerSet is named after its leader, whose engine uses its GPUs."""
+    found = re.fullmatch(r"(.+-\d+)-\d+", place.pod or "")
+    return place._replace(pod=found[1]) if found else None
+
+
+def workloads_of(tracks: Tracks, name_of: Callable[[PodKey], WorkloadName]) -> Workloads:
+    served = distinct({key: each for key, each in tracks.items() if isinstance(key, Scheduler)})
+    places = {each.place for each in served}
+    # A worker's daemon counts the decode of its leader's engine again.
+    served = [x for x in served if x.key.source != OWN_DECODE or leader_of(x.place) not in places]
+    places = {each.place for each in served}
+    held: dict[Place, _Held] = defaultdict(list)
+    for key in sorted((key for key in tracks if isinstance(key, Gpus)), key=str):
+        held[key.place].append((key, tracks[key]))
+    workers = Counter(leader_of(place) for place in held if place not in places)
+    neighbours = defaultdict(list)
+    for each in served:
+        neighbours[each.place].append(each)
+
+    found = []
+    for each in served:
+        at_place = held.get(each.place) or held.get(each.place._replace(cluster=None), [])
+        pod = each.place.pod_key
+        guess = name_of(pod) if pod else WorkloadName(each.key.job or each.key.engine or "engine")
+        pods = 1 + workers[each.place]
+        found += [
+            (guess.name, *x) for x in _parts(each, guess, at_place, neighbours[each.place], pods)
+        ]
+    return _grouped(found)
+
+
+def _parts(
+    served: Served, guess: WorkloadName, held: _Held, neighbours: list[Served], pods: int
+) -> Iterator[tuple[bool, WorkloadKey, Replica]]:
+    """One for each revision that it ran, with whether the daemon gave the workload's name."""
+    key, place = served.key, served.place
+    held = [each for each in held if each[0].model in (key.model, None)] or held
+    load = _with_gpu_figures(served.load, held)
+    named = [each for each in held if each[0].workload] or held
+    for gpus, part in _by_owner(load, named).items():
+        # Ranks, and engines that the daemon cannot tell apart, have equal parts of the GPUs.
+        sharing = sum(
+            len(each.load.between(part.end[0] - 1, part.end[-1])) > 0
+            for each in neighbours
+            if not (gpus and gpus.model) or each.key.model == key.model
+        )
+        name = place.pod or key.place.address or ""
+        own = gpus or Gpus(place, None, None, None)
+        yield (
+            bool(own.workload),
+            WorkloadKey(
+                place.cluster, place.namespace, own.workload or guess.name, key.model, own.gpu_model
+            ),
+            Replica(
+                _name(name, key, neighbours),
+                part,
+                own.revision or guess.revision,
+                name,
+                own.node or key.node,
+                key.engine,
+                own.gpus and own.gpus * pods / sharing,
+            ),
+        )
+
+
+def _name(place: str, key: Scheduler, neighbours: list[Served]) -> str:
+    others = [each.key for each in neighbours if each.key != key and each.key.model == key.model]
+    rank = key.rank if any(each.rank != key.rank for each in others) else None
+    instance = key.instance if any(each.rank == key.rank for each in others) else None
+    return "/".join(filter(None, (place, instance, rank)))
+
+
+def _with_gpu_figures(load: Load, held: _Held) -> Load:
+    for _, track in sorted(held, key=lambda each: not each[0].workload):
+        places = np.searchsorted(track.end, load.end).clip(max=len(track.end) - 1)
+        rows = np.where(track.end[places] == load.end, track.rows[:, places], np.nan)
+        known = {
+            x: first_known(getattr(load, x), row) for x, row in zip(track.names, rows, strict=True)
+        }
+        load = replace(load, **known)
+    return load
+
+
+def _by_owner(load: Load, held: _Held) -> dict[Gpus | None, Load]:
+    """A window with no GPU series has the owner of the last that had them, or else the first."""
+    owners: dict[tuple[str | None, ...], list[tuple[Gpus, Track]]] = defaultdict(list)
+    for each in held:
+        owners[each[0].workload, each[0].revision, each[0].gpu_model].append(each)
+    # While a GPU's series come or go, its pod seems to have fewer for a moment.
+    usual = [max(some, key=lambda each: len(each[1].end))[0] for some in owners.values()]
+    if len(usual) < 2:
+        return {usual[0] if usual else None: load}
+    ends = [np.concatenate([track.end for _, track in some]) for some in owners.values()]
+    times, which = np.concatenate(ends), np.repeat(range(len(ends)), [*map(len, ends)])
+    order = np.argsort(times, kind="stable")
+    of_window = which[order][(np.searchsorted(times[order], load.end, "right") - 1).clip(0)]
+    return {usual[n]: load[of_window == n] for n in np.unique(of_window)}
+
+
+def _grouped(found: list[tuple[str, bool, WorkloadKey, Replica]]) -> Workloads:
+    """A replica with no GPU series joins its siblings, so that a workload keeps its key."""
+    names = {(*key[:2], guess): key.workload for guess, named, key, _ in found if named}
+    named = [
+        (key if is_named else key._replace(workload=names.get(key[:3], key.workload)), replica)
+        for _, is_named, key, replica in found
+    ]
+    # The GPU model that its own revision has, or else its workload. It must be the only one.
+    models: dict[tuple[object, ...], set[str]] = defaultdict(set)
+    for key, replica in named:
+        if key.gpu_model:
+            models[key[:4]].add(key.gpu_model)
+            models[key[:4], replica.revision].add(key.gpu_model)
+    workloads: Workloads = defaultdict(list)
+    for key, replica in named:
+        likely = models.get((key[:4], replica.revision)) or models[key[:4]]
+        gpu_model = key.gpu_model or (min(likely) if len(likely) == 1 else None)
+        workloads[key._replace(gpu_model=gpu_model)].append(replica)
+    return dict(workloads)
