@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from gpu_regime.collectors.dcgm.scraper import DcgmReader
 from gpu_regime.collectors.metrics_parser import PageError
 from gpu_regime.core.gpus import Counters, DcgmSample, GpuKey
 from gpu_regime.system.http import Fetcher, FetchError
-from tests.standins.dcgm import NEW_NAMES, OLD_NAMES, FakeDcgm
+from tests.standins.dcgm import FIELDS, RELEASES, FakeDcgm
 from tests.support.clock import FakeClock
 from tests.support.components import recordings
 
@@ -30,16 +31,32 @@ class Scraper:
 @pytest.fixture
 async def scraper(request):
     fetcher = Fetcher()
-    with FakeDcgm(names=getattr(request, "param", OLD_NAMES)) as dcgm:
+    with FakeDcgm(release=getattr(request, "param", "4.8")) as dcgm:
         yield Scraper(dcgm, fetcher)
         await fetcher.close()
 
 
-@pytest.mark.parametrize("scraper", [OLD_NAMES, NEW_NAMES], ids=["old", "new"], indirect=True)
+@pytest.mark.parametrize("scraper", RELEASES, indirect=True)
 async def test_every_counter_is_read_under_either_name(scraper):
     values = {name: (number + 1) / 10 for number, name in enumerate(Counters.__struct_fields__)}
     scraper.dcgm.set("GPU-a", **values)
     assert await scraper.read() == (DcgmSample(GpuKey("GPU-a"), Counters(**values), REFRESH),)
+
+
+@pytest.mark.parametrize("scraper", RELEASES, indirect=True)
+async def test_owners_are_read_from_a_page_without_profiling(scraper):
+    scraper.dcgm.set("GPU-a", pods=["chat-0"], used_mib=500)
+    with pytest.raises(PageError):
+        await scraper.read()
+    assert [each.pod for each in scraper._reader.owners["GPU-a"]] == ["chat-0"]
+
+
+async def test_the_series_with_no_pod_is_the_whole_gpu_wherever_it_stands(scraper):
+    series = [("", 0.9), (',pod="a"', 0.1), (',pod="b"', 0.2)]
+    for order in itertools.permutations(series):
+        lines = (f'DCGM_FI_PROF_DRAM_ACTIVE{{UUID="GPU-a"{pod}}} {value}\n' for pod, value in order)
+        scraper.dcgm.page = "".join(lines).encode()
+        assert (await scraper.read())[0].counters.dram == 0.9
 
 
 async def test_mig_instances_are_apart_and_the_copies_for_a_shared_gpus_pods_are_one(scraper):
@@ -128,7 +145,7 @@ async def test_a_real_exporters_page_gives_its_eight_idle_gpus(scraper):
 
 LINES = st.builds(
     'DCGM_FI_PROF_{}{{UUID="{}",GPU_I_ID="{}"}} {}'.format,
-    st.sampled_from([*OLD_NAMES.values(), *NEW_NAMES.values()]),
+    st.sampled_from([name[5:] for names in FIELDS.values() for name, _ in names if "PROF" in name]),
     st.text("ab", max_size=1),
     st.text("01-²x", max_size=2) | st.just("9" * 5000),
     st.floats(-1, 2) | st.floats(),

@@ -2,6 +2,7 @@
 
 from msgspec.structs import astuple, replace
 
+from gpu_regime.core.energy_meter import EnergyMeter
 from gpu_regime.core.gpus import (
     THROTTLE_FAULTS,
     THROTTLE_REASONS,
@@ -11,7 +12,6 @@ from gpu_regime.core.gpus import (
 )
 from gpu_regime.core.regime.evidence import is_gpm_silent, plausible_watts
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
-from gpu_regime.core.signals import Unit
 
 # One hung GPU costs the others a new worker, which takes a second or two on a busy node.
 _GRACE_INTERVALS = 3
@@ -20,7 +20,6 @@ _SHORTEST_GRACE_SECONDS = 3.0
 _GPM_SILENT_SECONDS = 2.5
 GPM_SILENT = "it reads 0 while kernels run"
 
-_HIGHEST_WATTS = Unit.WATTS.value
 _POWER_CAP = THROTTLE_REASONS["power_cap"]
 
 
@@ -43,6 +42,7 @@ def _may_work(sample: GpuSample) -> bool:
 
 class DeviceTracker:
     def __init__(self) -> None:
+        self.gpu_name: str | None = None
         self.sample: GpuSample | None = None  # None while the GPU is down
         self.seconds: float | None = None  # that this tick's sample stands for, if it has one
         self.after_gap = False  # what came before this tick's sample no longer describes the GPU
@@ -50,7 +50,7 @@ class DeviceTracker:
         self.totals = DeviceTotals()
         self._answered_at = float("-inf")
         self._gpm_silent_seconds = 0.0
-        self._unmetered_seconds = 0.0  # since the energy meter last moved
+        self._meter = EnergyMeter()
 
     @property
     def has_gpm(self) -> bool:
@@ -67,7 +67,7 @@ class DeviceTracker:
         self, sample: GpuSample | None, dcgm_links: Links | None, now: float, interval: float
     ) -> None:
         elapsed = now - self._answered_at
-        # Half an interval less, so that jitter does not decide a tick that falls on the line.
+        # Half an interval less, so that jitter does not decide a tick that is just in time.
         late = elapsed - interval / 2
         self.after_gap = late > _SHORTEST_GRACE_SECONDS and late > _GRACE_INTERVALS * interval
         before = None if self.after_gap else self.sample
@@ -83,7 +83,8 @@ class DeviceTracker:
             self._gpm_silent_seconds = (self._gpm_silent_seconds + seconds) * is_gpm_silent(sample)
         links = self.links = _best_links(sample, dcgm_links)
         totals, mask = self.totals, sample.throttle_mask
-        joules = self._joules(before, sample, seconds)
+        meter = (before.energy_joules if before else None, sample.energy_joules)
+        joules = self._meter.joules(*meter, plausible_watts(sample, self.gpu_name), seconds)
         held_back = mask and is_held_back(sample) and _may_work(sample)
         throttled = totals.throttled_seconds
         if mask is not None and (mask or not throttled):
@@ -98,25 +99,9 @@ class DeviceTracker:
             _with_traffic(totals.link_bytes, links, seconds) if links else totals.link_bytes,
         )
 
-    def _joules(self, before: GpuSample | None, sample: GpuSample, seconds: float) -> float | None:
-        """From the GPU's own meter where it has one, since power readings miss what is between."""
-        if before and before.energy_joules and sample.energy_joules:
-            metered = sample.energy_joules - before.energy_joules
-            # DCGM repeats a reading until its next refresh, and the meter then makes up for that.
-            span = self._unmetered_seconds + seconds
-            self._unmetered_seconds = 0.0 if metered else span
-            # The meter starts again with the driver.
-            if 0 <= metered <= _HIGHEST_WATTS * span:
-                return metered
-        watts = plausible_watts(sample)
-        return None if watts is None else watts * seconds
-
 
 def _best_links(sample: GpuSample, dcgm: Links | None) -> Links | None:
-    """Without GPM the sample's rates are from NVML's byte counters.
-
-    Those for PCIe wrap at 4.3 GB, so a busy link reads low, and DCGM's rates are better.
-    """
+    """Without GPM the sample's rates are from NVML's byte counters, which seldom cover PCIe."""
     own = sample.links
     if own is None or dcgm is None:
         return own or dcgm

@@ -24,7 +24,13 @@ from gpu_regime.core.gpus import (
     MigInstance,
     NvmlReport,
 )
-from gpu_regime.core.regime.evidence import best_evidence, estimated_dram_ratio, is_gpm_silent
+from gpu_regime.core.regime.evidence import (
+    best_evidence,
+    draws_working_power,
+    estimated_dram_ratio,
+    is_gpm_silent,
+    is_working,
+)
 from gpu_regime.core.regime.recent import RegimeHistory
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.tracker import RegimeTracker
@@ -87,6 +93,7 @@ class Pipeline:
             self._last_sample_time = observation.wall_time
         for key, slot in self.slots.items():
             _measure(slot, dcgm.get(key))
+        _doubt_resting_instances([slot for slot in self.slots.values() if slot.instance])
 
         inputs = [
             _decode_input(slot, dcgm.get(slot.key), slot.key.uuid in under_test)
@@ -152,6 +159,7 @@ class Pipeline:
         self._devices = {gpu.uuid: self._devices.get(gpu.uuid) or DeviceTracker() for gpu in gpus}
         before, self.slots = self.slots, {}
         for gpu in gpus:
+            self._devices[gpu.uuid].gpu_name = gpu.name
             peaks = peaks_for(gpu, settings.gpu_peaks)
             for key, instance in zip(keys_of(gpu), gpu.mig_instances or [None], strict=True):
                 old = before.get(key)
@@ -234,10 +242,22 @@ def _measure(slot: Slot, dcgm: DcgmSample | None) -> None:
     whole, gpm = _readings(slot)
     links = slot.device.links if whole else None
     counters = dcgm.counters if dcgm else None
-    evidence = best_evidence(whole, gpm, counters, links, slot.gpu.max_sm_clock_mhz)
+    evidence = best_evidence(whole, gpm, counters, links, slot.gpu)
     if slot.instance and evidence and evidence.source is Source.DCGM and _may_differ(slot.gpu):
         evidence = replace(evidence, doubtful=True)
     slot.evidence = evidence
+
+
+def _doubt_resting_instances(slots: list[Slot]) -> None:
+    """If no MIG instance accounts for its GPU's power, the counters of any of them may be wrong."""
+    explained = {
+        slot.key.uuid for slot in slots if slot.evidence is None or is_working(slot.evidence)
+    }
+    for slot in slots:
+        sample, evidence = slot.device.sample, slot.evidence
+        if sample and evidence and slot.key.uuid not in explained:
+            working = draws_working_power(sample, slot.gpu.name)
+            slot.evidence = replace(evidence, draws_working_power=working)
 
 
 def _may_differ(gpu: Gpu) -> bool:

@@ -43,15 +43,17 @@ async def test_links_come_from_gpm_and_energy_from_the_field_values(sampling):
         assert sample.energy_joules == 1234.5
 
 
-async def test_without_gpm_links_are_the_growth_of_the_drivers_totals(sampling):
+@pytest.mark.parametrize("bits", [32, 64])
+async def test_without_gpm_links_are_the_growth_of_totals_that_cannot_have_wrapped(sampling, bits):
+    start, moved = (1 << bits - 20), 12_000_000_000 if bits == 32 else 1 << 20
     async with sampling([A100]) as node:
-        node.gpus[0].set(pcie_transmitted_bytes=(1 << 32) - 1024, nvlink_received_bytes=0)
+        node.gpus[0].set(pcie_transmitted_bytes=start, nvlink_received_bytes=0)
         await node.sample_where(lambda each: each.links)
-        # The PCIe total wraps, having grown by as much as NVLink's.
-        node.gpus[0].set(pcie_transmitted_bytes=(1 << 20) - 1024, nvlink_received_bytes=1 << 20)
-        sample = await node.sample_where(lambda each: each.links.nvlink_receive)
-        assert sample.links.pcie_transmit == sample.links.nvlink_receive
-        assert (await node.all_read()).samples[0].links == Links(0, nvlink_receive=0)
+        node.gpus[0].set(
+            pcie_transmitted_bytes=(start + moved) % (1 << bits), nvlink_received_bytes=1 << 20
+        )
+        links = (await node.sample_where(lambda each: each.links.nvlink_receive)).links
+        assert links.pcie_transmit == (None if bits == 32 else links.nvlink_receive)
 
 
 async def test_a_gpm_error_comes_with_the_sample(sampling):

@@ -39,6 +39,10 @@ def clocked(busy, memory, watts, mhz):
     return replace(nvml(busy, memory, watts, 250), sm_clock_mhz=mhz, max_sm_clock_mhz=1530)
 
 
+def hbm(busy, memory, watts, mhz):
+    return replace(nvml(busy, memory, watts), memory_clock_mhz=mhz)
+
+
 def gpm(busy, sm_active, pipe, dram):
     return Counters(busy, sm_active, dram, pipe, 0.0, 0.0, 0.0, 0.0)
 
@@ -158,8 +162,11 @@ def test_efficient_kernels_with_time_between_them_may_be_light_traffic():
         pytest.param(nvml(1, 0.0, 38, 70), "unknown", id="tiny kernels on a small card"),
         pytest.param(nvml(1, 0.12, 170, 600), "unknown", id="nccl spin"),
         pytest.param(nvml(0.69, 0.19, 206, 700), "latency", id="eager decode"),
-        pytest.param(nvml(1, 0.08, 630), "compute", id="no limit, high draw"),
-        pytest.param(nvml(1, 0.58, 690), "compute", id="no limit, training"),
+        pytest.param(nvml(1, 0.08, 390), "compute", id="no limit, high draw"),
+        pytest.param(hbm(1, 0.58, 690, 2619), "compute", id="no limit, training on an H100"),
+        pytest.param(hbm(1, 0.58, 690, 3996), "unknown", id="no limit, decode on a B200"),
+        pytest.param(nvml(1, 0.58, 690), "unknown", id="no limit, either of those"),
+        pytest.param(nvml(1, 0.3, 1150), "compute", id="no limit, gemm on a Blackwell"),
         pytest.param(nvml(1, 0.12, 170), "unknown", id="no limit, nccl spin"),
         pytest.param(nvml(1, 0.35, 69), "compute", id="no limit, gemm on a small card"),
         pytest.param(nvml(1, 0.02, 69, mask=0x4), "compute", id="no limit, but capped"),

@@ -209,7 +209,7 @@ def test_samples_a_millisecond_apart_give_the_same_mean_from_a_few_rows():
 def test_sparse_requests_are_not_judged_by_a_dcgm_mean_over_their_pauses():
     mean = Counters(graphics=0.2, tensor=0.02, dram=0.146)
     cycle = [nvml(0, 0, dcgm=mean)] * 12 + [nvml(1, 0.95, dcgm=mean)] * 3
-    assert changes(cycle * 3) == ["idle", "memory"] * 3
+    assert changes(cycle * 3) == ["unknown", "memory"] + ["idle", "memory"] * 2
 
 
 def test_the_engine_tells_pauses_from_gaps():

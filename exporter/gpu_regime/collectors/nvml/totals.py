@@ -9,7 +9,8 @@ from gpu_regime.core.signals import SIGNALS, Group, Signal
 
 # As a scope, this asks for the sum over all NVLinks.
 _ALL_LINKS = 0xFFFFFFFF
-# The PCIe counters have 32 bits, so a busy link wraps them every few seconds.
+# A PCIe counter of 32 bits can wrap many times between two reads, and its value does not show how
+# often. So a PCIe rate is given only once the counter has shown that it is wider than that.
 _PCIE_WRAP_BYTES = 1 << 32
 # An answer's type, status and value. pynvml would run Python code for each field that is read.
 _ANSWER = struct.Struct(f"{pynvml.c_nvmlFieldValue_t.valueType.offset}xII8s")
@@ -59,11 +60,10 @@ class TotalsReader:
             if not is_link:
                 fields[signal.name] = signal.valid(total)
                 continue
+            if "pcie" in signal.name and total < _PCIE_WRAP_BYTES:
+                continue
             self._before[signal.name] = total
             if signal.name in before and 0 < span <= self.longest_span_seconds:
-                moved = total - before[signal.name]
-                if moved < 0 and "pcie" in signal.name and before[signal.name] < _PCIE_WRAP_BYTES:
-                    moved += _PCIE_WRAP_BYTES
-                # Any other total that has fallen gives a negative rate, which is not valid.
-                rates[signal.name] = signal.valid(moved / span)
+                # A total that has fallen gives a negative rate, which is not valid.
+                rates[signal.name] = signal.valid((total - before[signal.name]) / span)
         return {**fields, "links": rates} if rates else fields

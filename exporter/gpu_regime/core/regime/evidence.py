@@ -2,7 +2,9 @@
 
 from msgspec.structs import astuple, replace
 
-from gpu_regime.core.gpus import THROTTLE_REASONS, Counters, GpuSample, Links
+from gpu_regime.core.gpus import THROTTLE_REASONS, Counters, Gpu, GpuSample, Links
+from gpu_regime.core.regime.power import is_working_power, may_be_blackwell
+from gpu_regime.core.regime.power_limits import stock_limit_watts
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.rule import LOW_RATIO, WORKING_BUSY_RATIO, runs_kernels
 
@@ -13,12 +15,15 @@ DRAM_PER_MEMORY_BUSY = 0.77
 DISAGREEMENT_RATIO = 0.30
 # A GPU overshoots its power limit for moments, by up to a fifth. Beyond this the reading is wrong.
 HIGHEST_POWER_RATIO = 1.5
+# An idle GPU's pipes and DRAM read 0.0% to 0.1%. A launch-bound LSTM reads 0.2% to 0.3%.
+TRACE_OF_WORK_RATIO = 0.0015
 
 _POWER_OR_HEAT = sum(
     THROTTLE_REASONS[each] for each in ("power_cap", "thermal", "hardware_slowdown")
 )
 _NO_SAMPLE = GpuSample("")
 _NO_COUNTERS = Counters()
+_NO_GPU = Gpu("", 0)
 
 
 def estimated_dram_ratio(sample: GpuSample) -> float | None:
@@ -31,10 +36,18 @@ def estimated_dram_ratio(sample: GpuSample) -> float | None:
     return DRAM_PER_MEMORY_BUSY * sample.memory_busy_ratio
 
 
-def plausible_watts(sample: GpuSample) -> float | None:
-    """Laptops report ten times their limit now and then."""
-    watts, limit = sample.power_watts, sample.power_limit_watts
+def plausible_watts(sample: GpuSample, gpu_name: str | None = None) -> float | None:
+    """Some GPUs report ten times their limit now and then."""
+    watts, limit = sample.power_watts, sample.power_limit_watts or stock_limit_watts(gpu_name)
     return None if watts and limit and watts > HIGHEST_POWER_RATIO * limit else watts
+
+
+def draws_working_power(sample: GpuSample, gpu_name: str | None) -> bool:
+    """A lowered power limit does not lower what a GPU draws at rest, so the stock one counts."""
+    stock = sample.default_power_limit_watts or stock_limit_watts(gpu_name) or 0.0
+    limit = max(stock, sample.power_limit_watts or 0.0)
+    has_busy_time = sample.gpu_busy_ratio is not None
+    return is_working_power(plausible_watts(sample, gpu_name), limit, has_busy_time=has_busy_time)
 
 
 def is_gpm_silent(sample: GpuSample) -> bool:
@@ -48,7 +61,7 @@ def best_evidence(
     gpm: Counters | None,
     dcgm: Counters | None,
     links: Links | None = None,
-    max_sm_clock_mhz: float | None = None,
+    gpu: Gpu = _NO_GPU,
 ) -> Evidence | None:
     """The best source that describes this interval, or None if none says anything of it."""
     sample = sample or _NO_SAMPLE
@@ -67,9 +80,9 @@ def best_evidence(
                 all_pipes = False
             elif compute_ratio is None or pipe > compute_ratio:
                 compute_ratio = pipe
-    watts, limit = plausible_watts(sample), sample.power_limit_watts
-    default = sample.default_power_limit_watts
-    clock, highest = sample.sm_clock_mhz, max_sm_clock_mhz or sample.max_sm_clock_mhz
+    watts, limit = plausible_watts(sample, gpu.name), sample.power_limit_watts
+    default = sample.default_power_limit_watts or (None if limit else stock_limit_watts(gpu.name))
+    clock, highest = sample.sm_clock_mhz, gpu.max_sm_clock_mhz or sample.max_sm_clock_mhz
     encoder, decoder = sample.encoder_busy_ratio, sample.decoder_busy_ratio
     evidence = Evidence(
         source,
@@ -82,11 +95,27 @@ def best_evidence(
         watts,
         doubtful,
         stock_power_ratio=watts / default if watts and default and default != limit else None,
+        may_be_blackwell=not (limit or default)
+        and may_be_blackwell(watts, sample.memory_clock_mhz),
         throttled=(sample.throttle_mask or 0) & _POWER_OR_HEAT != 0,
         clock_ratio=min(clock / highest, 1.0) if clock and highest else None,
         video_ratio=_larger(encoder, decoder) if encoder else decoder,
+        draws_working_power=draws_working_power(sample, gpu.name),
     )
+    if not runs_kernels(evidence) and _counters_show_work(evidence, gpm or dcgm):
+        evidence = replace(evidence, counters_show_work=True)
     return evidence if links is None else _with_links(evidence, links)
+
+
+def _counters_show_work(evidence: Evidence, counters: Counters | None) -> bool:
+    """Light use of DRAM or a pipe counts only where nothing measures the time that kernels ran."""
+    highest = max(filter(None, astuple(counters or _NO_COUNTERS)), default=0.0)
+    if evidence.busy_ratio is not None:
+        return highest >= WORKING_BUSY_RATIO
+    if evidence.sm_active_ratio is not None:
+        # No pipe can be busier than the SMs, so SM activity was written as 0 and not measured.
+        return highest >= WORKING_BUSY_RATIO or (evidence.compute_ratio or 0) >= TRACE_OF_WORK_RATIO
+    return max(highest, evidence.dram_ratio or 0.0) >= TRACE_OF_WORK_RATIO
 
 
 def _with_links(evidence: Evidence, links: Links) -> Evidence:

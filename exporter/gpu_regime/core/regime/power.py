@@ -20,9 +20,18 @@ AT_POWER_LIMIT_RATIO = 0.90
 THROTTLED_CLOCK_RATIO = 0.5
 # A T4 draws 32 W of its 70 W with nothing running, so a share of the limit is not enough.
 LEAST_ARITHMETIC_WATTS = 45.0
-# With no limit known, only a draw that would be high for a large GPU says anything. This one asks
-# for 270 W or more, where launch-bound work on an H100 stays near 210 W.
+# With neither the limit nor the model known, only a draw that would be high for a large GPU says
+# anything. This limit asks for 270 W or more, and launch-bound work on an H100 stays near 210 W.
 LARGE_LIMIT_WATTS = 600.0
+# Decode on Blackwell draws as much as training on an H100, so a draw above an A100's limit is taken
+# against the highest limit of all, unless the memory clock is not that of Blackwell's HBM.
+A100_LIMIT_WATTS = 400.0
+HIGHEST_LIMIT_WATTS = 1400.0
+BLACKWELL_MEMORY_MHZ = (3900, 4100)
+# A GPU that draws more than this share of its stock limit plus these watts is not at rest. With a
+# model loaded, a T4 rests at 32 W of 70 W, an A40 at 80 W of 300 W and an H100 at 150 W of 700 W.
+WORKING_POWER_RATIO = 0.35
+WORKING_POWER_EXTRA_WATTS = 30.0
 # Last of all, a GPU that is never without a kernel and streams operands is likelier in GEMMs (up
 # to 37% DRAM) than in tiny kernels (up to 14%). That does not hold if a pipe is seen in light use.
 ALWAYS_BUSY_RATIO = 0.95
@@ -30,19 +39,38 @@ OPERAND_DRAM_RATIOS = (0.15, 0.40)
 UNUSED_PIPE_RATIO = 0.01
 
 
+def may_be_blackwell(watts: float | None, memory_clock_mhz: float | None) -> bool:
+    lowest, highest = BLACKWELL_MEMORY_MHZ
+    if memory_clock_mhz:
+        return lowest <= memory_clock_mhz <= highest
+    return (watts or 0.0) > A100_LIMIT_WATTS
+
+
+def is_working_power(watts: float | None, limit: float, *, has_busy_time: bool) -> bool:
+    """With a limit of 0, which is unknown, it takes more to overrule a measured busy time."""
+    limit = limit or (HIGHEST_LIMIT_WATTS if has_busy_time else A100_LIMIT_WATTS)
+    return (watts or 0.0) > WORKING_POWER_RATIO * limit + WORKING_POWER_EXTRA_WATTS
+
+
 def looks_like_arithmetic(evidence: Evidence, dram: float, slack: float) -> bool:
-    """`slack` moves each line in favour of yes."""
+    """`slack` moves each threshold in favour of yes."""
     busy, watts = evidence.busy_ratio, evidence.power_watts
     if busy is None or busy < ARITHMETIC_BUSY_RATIO - slack:
         return False
     needed = ARITHMETIC_POWER_RATIO + POWER_PER_DRAM_RATIO * dram - slack
     enough_watts = watts is None or watts >= LEAST_ARITHMETIC_WATTS
     if evidence.power_ratio is not None:
-        # A limit that is not reached has no effect on the draw, so a changed one is no yardstick.
+        # A limit that is not reached has no effect on the draw, so the default one counts.
         capped = evidence.power_ratio >= AT_POWER_LIMIT_RATIO - slack
         ratio = evidence.power_ratio if capped else _of_stock_limit(evidence)
         return enough_watts and _at_full_clock(evidence, ratio) >= needed
-    if (evidence.throttled and enough_watts) or (watts or 0.0) >= needed * LARGE_LIMIT_WATTS:
+    if evidence.throttled and enough_watts:
+        return True
+    if evidence.stock_power_ratio is not None:
+        return enough_watts and _at_full_clock(evidence, evidence.stock_power_ratio) >= needed
+    if evidence.may_be_blackwell:
+        return (watts or 0.0) >= needed * HIGHEST_LIMIT_WATTS
+    if (watts or 0.0) >= needed * LARGE_LIMIT_WATTS:
         return True
     least, most = OPERAND_DRAM_RATIOS
     return (

@@ -12,6 +12,7 @@ from gpu_regime.core.regime.rule import (
     gap_ratio,
     is_inferred,
     is_mostly_video,
+    is_rest_in_doubt,
 )
 
 # Smaller shares of pauses or waits are not worth a clause.
@@ -114,6 +115,12 @@ _CAUSES = {
 
 
 def _unknown(evidence: Evidence) -> str:
+    if is_rest_in_doubt(evidence):
+        sign = "its counters show activity"
+        if evidence.draws_working_power:
+            watts = evidence.power_watts
+            sign = f"it draws {watts:.0f} W" if watts else "its GPU draws the power of one at work"
+        return f"It is not idle, since {sign}, but no label fits while {_activity(evidence)}"
     if evidence.dram_ratio is None:
         return f"DRAM activity is not reported, and it is not enough that {_activity(evidence)}"
     other = "latency" if evidence.dram_ratio < LOW_RATIO else "memory"
@@ -126,7 +133,7 @@ def _unknown(evidence: Evidence) -> str:
 
 def _kernels(evidence: Evidence) -> str:
     if evidence.busy_ratio is None:
-        return "Busy time is not reported"
+        return f"Busy time is not reported{_power(evidence) * evidence.draws_working_power}"
     return f"Kernels run {evidence.busy_ratio:.0%} of the time{_power(evidence)}"
 
 
@@ -162,7 +169,8 @@ def _activity(evidence: Evidence) -> str:
         return f"kernels run {evidence.busy_ratio:.0%} of the time"
     if evidence.sm_active_ratio is not None:
         return f"SMs are {_percent(evidence.sm_active_ratio)} active"
-    return f"the busiest counter reads {evidence.dram_ratio or evidence.compute_ratio or 0.0:.0%}"
+    highest = max(evidence.dram_ratio or 0.0, evidence.compute_ratio or 0.0)
+    return f"the busiest counter reads {_percent(highest)}"
 
 
 def _power(evidence: Evidence) -> str:

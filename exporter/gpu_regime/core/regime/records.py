@@ -46,7 +46,9 @@ class Evidence(Struct, frozen=True):
     power_watts: float | None = None
     doubtful: bool = False  # contradicted by NVML, or from intervals that work only partly filled
     in_flight: bool = False  # an engine had requests throughout, so gaps are not pauses
-    stock_power_ratio: float | None = None  # draw over the default limit, where another is set
+    # The draw over the default limit, where another limit is set or none is reported.
+    stock_power_ratio: float | None = None
+    may_be_blackwell: bool = False  # by its draw or memory clock, if its model is unknown
     throttled: bool = False  # by power or heat
     clock_ratio: float | None = None  # the SM clock over its highest
     video_ratio: float | None = None  # the busier of the video encoder and decoder
@@ -55,6 +57,9 @@ class Evidence(Struct, frozen=True):
     c2c_rate: float | None = None
     pcie_receive_rate: float | None = None
     pcie_transmit_rate: float | None = None
+    # Either of these keeps a GPU that shows no kernels from being called idle.
+    draws_working_power: bool = False
+    counters_show_work: bool = False
     # The rest is only known of a mean.
     # Under 1 where an engine showed pauses between requests. The ratios above are then those of the
     # time with requests, and what was measured is each of them times this.

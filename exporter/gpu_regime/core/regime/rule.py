@@ -13,8 +13,8 @@ ROOF_RATIO = 0.70  # one axis over this and the other low: bound by that axis
 BALANCED_RATIO = 0.60  # both over this: balanced
 LOW_RATIO = 0.40  # both under this: latency
 
-# How far past a line the figures must go to end a label, outside the corners. Ten-second means of
-# steady serving and training move by two or three points.
+# Hysteresis: outside the corners, figures must pass a threshold by this much to end a label.
+# Ten-second means of steady serving and training move by two or three points.
 HOLD_RATIO = 0.03
 
 # Loading a model, a desktop or a health probe keeps a GPU a few percent busy; a loop of tiny
@@ -74,6 +74,8 @@ def decide(evidence: Evidence, held: Regime | None = None) -> Regime:
         at_limit = (evidence.power_ratio or 0.0) >= AT_POWER_LIMIT_RATIO - slack
         full = HALF_SM_RATIO if at_limit else FULL_SM_RATIO
         return Regime.COMPUTE if sm_active > full - slack and dram < LOW_RATIO + slack else regime
+    if regime is Regime.LATENCY and evidence.busy_ratio is None and evidence.draws_working_power:
+        return Regime.UNKNOWN  # a pipe that is not measured may be what draws the power
     highest_dram = CLEARLY_MEMORY_RATIO if compute is None else LOW_RATIO
     if dram < highest_dram + slack and looks_like_arithmetic(evidence, dram, slack):
         return Regime.COMPUTE
@@ -88,9 +90,16 @@ def runs_kernels(evidence: Evidence) -> bool | None:
         return busy >= WORKING_BUSY_RATIO or (sm_active or 0.0) >= WORKING_BUSY_RATIO
     if sm_active is not None:
         return sm_active >= WORKING_SM_RATIO
-    if evidence.dram_ratio is None and evidence.compute_ratio is None:
-        return None
-    return max(evidence.dram_ratio or 0.0, evidence.compute_ratio or 0.0) >= WORKING_BUSY_RATIO
+    if max(evidence.dram_ratio or 0.0, evidence.compute_ratio or 0.0) >= WORKING_BUSY_RATIO:
+        return True
+    # All work uses DRAM, but one quiet pipe says nothing of the others.
+    return None if evidence.dram_ratio is None else False
+
+
+def is_rest_in_doubt(evidence: Evidence) -> bool:
+    """Whether no kernels show, although power or another counter says that the GPU works."""
+    says_otherwise = evidence.draws_working_power or evidence.counters_show_work
+    return says_otherwise and not runs_kernels(evidence)
 
 
 def gap_ratio(evidence: Evidence) -> float | None:

@@ -64,7 +64,7 @@ def _waits(verdict: Verdict) -> bool:
 
 
 def _leads(verdict: Verdict, other: Verdict) -> bool:
-    """GPUs that do the same work can fall on either side of the line between two labels."""
+    """GPUs that do the same work can fall on either side of the threshold between two labels."""
     one, two = verdict.evidence, other.evidence
     if one is None or two is None:
         return False

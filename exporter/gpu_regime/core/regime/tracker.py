@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpu_regime.core.regime.evidence import is_working, with_shares_times
 from gpu_regime.core.regime.records import Evidence, Regime, Source, Verdict
-from gpu_regime.core.regime.rule import HOLD_RATIO, WORKING_BUSY_RATIO, decide
+from gpu_regime.core.regime.rule import HOLD_RATIO, WORKING_BUSY_RATIO, decide, is_rest_in_doubt
 from gpu_regime.core.regime.verdict import explain
 from gpu_regime.core.regime.waits import Waits
 from gpu_regime.core.regime.window import Window
@@ -26,6 +26,9 @@ FULL_RATIO = 0.9
 
 # A sample with another label casts doubt on the window's if an axis is this far from its mean.
 DEPARTURE_RATIO = 0.10
+
+# DCGM's means may show work for two of its refresh periods after the work has ended.
+COUNTERS_LAG_SECONDS = 65.0
 
 # Ticks are never exactly an interval long, and three of 0.999 s must count as 3 s.
 _JITTER = 0.97
@@ -47,6 +50,7 @@ class RegimeTracker:
         self._judged_at = self._judge_by = self._span_seconds = 0.0
         self._waits = Waits()
         self._rested = False  # in the sample before
+        self._doubted_seconds = 0.0  # for which the present rest has shown signs of work
         self._whole: tuple[Evidence, float, float] | None = None  # that one, if taken as all work
 
     def add(
@@ -87,7 +91,7 @@ class RegimeTracker:
                 self.settled &= agrees or not self._departs(evidence)
         else:
             self._waits.add_rest(evidence, seconds)
-            self._add_rest(evidence, window_seconds)
+            self._add_rest(evidence, seconds, window_seconds)
         return self.regime
 
     def verdict(self) -> Verdict:
@@ -98,7 +102,7 @@ class RegimeTracker:
         return explain(self.regime, basis, settled=self.settled)
 
     def _is_light_work_going_on(self, evidence: Evidence) -> bool:
-        """Work that is near the line between work and rest does not end by dipping under it."""
+        """Work near the threshold between work and rest does not end by dipping under it."""
         if self.regime is Regime.IDLE or self.basis is None:
             return False
         busy = (self.basis.busy_ratio or 0.0, evidence.busy_ratio or 0.0)
@@ -111,8 +115,10 @@ class RegimeTracker:
             self.regime, self.basis = Regime.UNKNOWN, None
             self._waits.reset()
 
-    def _add_rest(self, evidence: Evidence, window_seconds: float) -> None:
+    def _add_rest(self, evidence: Evidence, seconds: float, window_seconds: float) -> None:
         span = window_seconds * _JITTER
+        doubted = self._is_doubted(evidence)
+        self._doubted_seconds = (self._doubted_seconds * self._rested + seconds) * doubted
         if self._whole is not None:
             self._window.retract()
             self._add_edge(*self._whole)
@@ -127,7 +133,15 @@ class RegimeTracker:
         rested = self._now - self._worked_at >= REST_SHARE * span
         blip = self._worked_seconds < START_SHARE * span
         if rested or blip or self.regime is Regime.IDLE or self.basis is None:
-            self.regime, self.basis, self.settled = Regime.IDLE, evidence, True
+            # One stray reading does not end idleness.
+            stray = self.regime is Regime.IDLE and self._doubted_seconds < START_SHARE * span
+            if not (doubted and stray):
+                self.regime = Regime.UNKNOWN if doubted else Regime.IDLE
+                self.basis, self.settled = evidence, True
+
+    def _is_doubted(self, rest: Evidence) -> bool:
+        may_lag = rest.busy_ratio is not None and self._now - self._worked_at < COUNTERS_LAG_SECONDS
+        return is_rest_in_doubt(rest) and (rest.draws_working_power or not may_lag)
 
     def _add_work(
         self,
@@ -197,7 +211,7 @@ class RegimeTracker:
 
     def _is_worth_holding(self, mean: Evidence) -> bool:
         """A label from NVML's estimates gives way to counters at once."""
-        if self.basis is None or self.regime is Regime.IDLE:
+        if self.basis is None or self.regime is Regime.IDLE or is_rest_in_doubt(self.basis):
             return False
         return self.basis.source is not Source.NVML or mean.source is Source.NVML
 

@@ -34,7 +34,7 @@ _UNSETTLED = "The work has just begun or changed, and the window does not show i
 _ESTIMATED = "The label rests on an estimate, since NVML gives only busy times and power."
 _DOUBTFUL = "The sources disagree, or the samples hold pauses as well as work."
 _UNMEASURED = "A counter that could change the label is not measured."
-_CLOSE = "The figures lie close to the line between two regimes."
+_CLOSE = "The figures lie close to the threshold between two regimes."
 _PAUSES = "The time between kernels may be light traffic, and only an engine could say."
 
 
