@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -117,7 +118,6 @@ def test_a_signal_arrives_once_from_the_keyboard_for_the_group_or_for_us_alone(d
         terminal.expect("ready")
         os.write(terminal.keyboard, b"\x03")
         terminal.expect("got SIGINT")
-        # Signals are passed on in turn, so this one shows that the one before has been dealt with.
         terminal.process.send_signal(signal.SIGTERM)
         terminal.expect("got SIGINT\r\ngot SIGTERM\r\n")
         os.killpg(terminal.process.pid, signal.SIGINT)
@@ -126,6 +126,15 @@ def test_a_signal_arrives_once_from_the_keyboard_for_the_group_or_for_us_alone(d
         assert terminal.process.wait(LIMIT_SECONDS) == 0
         terminal.expect("")
         assert terminal.screen.count("got") == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGWINCH, signal.SIGPWR, signal.SIGRTMIN + 3])
+def test_the_command_is_the_process_that_was_started_so_any_signal_is_its_own(driver, number):
+    script = f"trap 'echo trapped; exit' {number:d}; echo pid $$; while :; do sleep 0.1; done"
+    with Terminal("--", "sh", "-c", script) as terminal:
+        terminal.expect(f"pid {terminal.process.pid}\r\n")
+        terminal.process.send_signal(number)
+        terminal.expect("trapped")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGPIPE])
@@ -154,6 +163,66 @@ def test_the_command_inherits_what_it_would_without_us(driver, tmp_path):
         result = run("--", "sh", "-c", script, **options)
     assert sorted(result.stdout.splitlines()) == sorted(direct.splitlines())
     assert "Broken pipe" not in result.stderr
+
+
+@pytest.mark.parametrize("setting", ["trap '' PIPE HUP INT;", "<&- >&-", "2>&-"])
+def test_ignored_signals_and_closed_streams_stay_so(driver, tmp_path, setting):
+    job = "exec 3>seen; grep SigIgn /proc/$$/status >&3 & ls /proc/$$/fd >&3 & wait"
+    seen = []
+    for launcher in ("env", f"{GPU_REGIME} run --"):
+        script = f"{setting} {launcher} sh -c {shlex.quote(job)}; exit"
+        subprocess.run(["sh", "-c", script], capture_output=True, check=True)
+        seen.append(sorted((tmp_path / "seen").read_text().splitlines()))
+    assert seen[0] == seen[1]
+
+
+def test_the_command_has_no_child_that_it_did_not_start(driver):
+    result = run("--", sys.executable, "-c", "import os; os.waitpid(-1, os.WNOHANG)")
+    assert "ChildProcessError" in result.stderr
+
+
+def test_what_the_command_closes_is_closed(driver):
+    ours, theirs = os.pipe()
+    job = f"exec >&- {theirs}>&-; cat >/dev/null"
+    command = [GPU_REGIME, "run", "--", "bash", "-c", job]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, pass_fds=[theirs], **streams) as process:
+        os.close(theirs)
+        for descriptor in (process.stdout.fileno(), ours):
+            assert select.select([descriptor], [], [], LIMIT_SECONDS)[0]
+            assert os.read(descriptor, 1) == b""
+        assert process.poll() is None
+        process.communicate()
+    os.close(ours)
+
+
+def test_the_commands_pythonpath_is_not_ours(driver, tmp_path):
+    for name in ("click", "yaml", "signal", "pynvml", "rich"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(99)")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = run(*until_recorded(8, "echo $PYTHONPATH"), env=environment)
+    assert (result.returncode, result.stdout) == (0, f"{tmp_path}\n")
+    assert "compute" in result.stderr
+
+
+def test_the_json_file_holds_the_verdict_before_the_command_ends(driver):
+    result = run("--json-file", "out.json", *until_recorded(12, "mv out.json taken; cat taken"))
+    assert [each["regime"] for each in json.loads(result.stdout)["gpus"]] == ["compute", "memory"]
+
+
+def test_json_for_a_pipe_is_written_once(driver):
+    result = run("--json-file", "/dev/stdout", *until_recorded(8))
+    assert len(json.loads(result.stdout)["gpus"]) == 2
+
+
+def test_as_a_containers_first_process_it_passes_signals_on_and_stays_for_the_verdict(driver):
+    container = ("unshare", "--pid", "--fork", "--mount-proc")
+    if subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("a pid namespace cannot be made here")
+    job = "trap 'exit 9' TERM; kill 1; while :; do sleep 0.1; done"
+    result = run(*until_recorded(8, job), launcher=(*container, GPU_REGIME))
+    assert result.returncode == 9
+    assert "compute" in result.stderr
 
 
 def test_with_no_driver_the_command_runs_and_one_line_says_why(driver, tmp_path):

@@ -1,5 +1,8 @@
 """The gpu-regime command. Each subcommand is the `command` of the module named after it."""
 
+import gpu_regime.files.run.own_imports  # noqa: F401 - it must come before any other import
+
+# isort: split
 import contextlib
 import errno
 import importlib

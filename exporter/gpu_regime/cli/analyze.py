@@ -1,6 +1,5 @@
 """gpu-regime analyze: what limited each GPU in a log or a recording."""
 
-import json
 from collections.abc import Sequence
 
 import click
@@ -9,10 +8,11 @@ from gpu_regime.cli.options import columns_option, sample_interval_option
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.summary import Summary, summarize
-from gpu_regime.files.analyze.json_output import document
-from gpu_regime.files.analyze.text_output import render
+from gpu_regime.files.analyze.json_output import as_json
+from gpu_regime.files.analyze.text_output import text_parts
 from gpu_regime.files.played import play_all
 from gpu_regime.system.textfiles import Progress, display_name
+from gpu_regime.terminal.drawing import show
 from gpu_regime.terminal.progress import reading_progress
 
 
@@ -20,9 +20,9 @@ from gpu_regime.terminal.progress import reading_progress
 @click.argument("paths", metavar="LOG...", nargs=-1, required=True)
 @sample_interval_option
 @columns_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with ratios from 0 to 1.")
+@click.option("--json", "wants_json", is_flag=True, help="Print JSON, with ratios from 0 to 1.")
 def command(
-    paths: tuple[str, ...], sample_interval: float | None, columns: str | None, as_json: bool
+    paths: tuple[str, ...], sample_interval: float | None, columns: str | None, wants_json: bool
 ) -> None:
     """Tell what limited each GPU in a log.
 
@@ -33,10 +33,10 @@ def command(
     """
     with reading_progress() as progress:
         summary, notes = analyze(paths, sample_interval, progress, columns)
-    if as_json:
-        click.echo(json.dumps(document(summary, notes), indent=2))
+    if wants_json:
+        click.echo(as_json(summary, notes))
     else:
-        click.echo(render(", ".join(map(display_name, paths)), summary, notes))
+        show(text_parts(", ".join(map(display_name, paths)), summary, notes))
 
 
 def analyze(

@@ -14,7 +14,7 @@ def check_writable(path: str) -> None:
     target = Path(os.path.realpath(path))
     if not os.path.isdir(target.parent):  # noqa: PTH112 - Path's raises without permission
         raise InputError(f"{path}: cannot write: there is no folder {Path(path).parent}")
-    needed = [path] if _is_stream(path) else filter(os.path.exists, (target, target.parent))
+    needed = [path] if is_stream(path) else filter(os.path.exists, (target, target.parent))
     if os.path.isdir(path) or not all(os.access(each, os.W_OK) for each in needed):  # noqa: PTH112
         raise InputError(f"{path}: cannot write: it is a folder, or not ours to write")
 
@@ -24,7 +24,7 @@ def write_whole(path: str, content: str) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".gpu-regime-{secrets.token_hex(8)}")
     try:
-        if _is_stream(path):
+        if is_stream(path):
             with Path(path).open("a", encoding="utf-8", errors="replace") as stream:
                 stream.write(content)
             return
@@ -42,7 +42,7 @@ def write_whole(path: str, content: str) -> None:
             draft.unlink()
 
 
-def _is_stream(path: str) -> bool:
+def is_stream(path: str) -> bool:
     """A pipe, a device or an open descriptor is written to, and must never be replaced."""
     is_special = os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
     return is_special or path.startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))

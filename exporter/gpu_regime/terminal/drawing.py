@@ -29,22 +29,27 @@ def text(words: Cell, style: str = "") -> Text:
     return Text(printable(words).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
+def line(*pieces: Cell) -> Text:
+    """Never wrapped, as it may be a command to copy or something that a script looks for."""
+    return Text.assemble(*map(text, pieces), no_wrap=True, overflow="ignore")
+
+
 def table(titles: Sequence[str], rows: Iterable[Sequence[Cell]], alignments: str) -> Table:
     """`alignments` has a < or a > for each column. A title may have several lines.
 
     On a narrow screen the cells that are aligned left fold, and the figures stay whole.
     """
-    drawn = Table(box=None, pad_edge=False, header_style="dim")
+    grid = Table(box=None, pad_edge=False, header_style="dim")
     for title, side in zip(titles, alignments, strict=True):
-        drawn.add_column(
+        grid.add_column(
             Text("\n").join(map(text, title.split("\n"))),
             justify="right" if side == ">" else "left",
             no_wrap=side == ">",
             overflow="fold",
         )
     for row in rows:
-        drawn.add_row(*map(text, row))
-    return drawn
+        grid.add_row(*map(text, row))
+    return grid
 
 
 def fields(rows: Iterable[Sequence[Cell]], indent: int = 2, label_width: int = 0) -> Padding:
@@ -63,12 +68,17 @@ def console(*, stderr: bool = False, widest: int = WIDEST) -> Console:
     return made
 
 
-def show(parts: Iterable[RenderableType], on: Console | None = None) -> None:
-    """Print each part on lines of its own. An empty string is a blank line."""
-    on = on or console()
+def drawn(parts: Iterable[RenderableType], on: Console) -> str:
+    """Each part on lines of its own. An empty string is a blank line."""
     with on.capture() as captured:
         for part in parts:
-            on.print(text(part) if isinstance(part, str) else part, crop=False)
+            is_line = isinstance(part, Text) and part.no_wrap
+            on.print(text(part) if isinstance(part, str) else part, crop=False, soft_wrap=is_line)
     # Tables pad their lines, which would wrap when pasted somewhere narrower.
-    on.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    return "".join(f"{each.rstrip()}\n" for each in captured.get().splitlines())
+
+
+def show(parts: Iterable[RenderableType], on: Console | None = None) -> None:
+    on = on or console()
+    on.file.write(drawn(parts, on))
     on.file.flush()

@@ -1,5 +1,6 @@
 """What `gpu-regime analyze --json` prints."""
 
+import json
 from typing import Any
 
 from gpu_regime.core.profile.records import Sums
@@ -19,14 +20,15 @@ from gpu_regime.files.logs.ticks import MADE_UP_UUID_PREFIX
 JSON_VERSION = 1
 
 
-def document(summary: Summary, notes: list[str]) -> dict[str, Any]:
-    return {
+def as_json(summary: Summary, notes: list[str]) -> str:
+    document = {
         "version": JSON_VERSION,
         "span_seconds": round(summary.span_seconds, 3),
         "gpus": [_gpu_document(gpu) for gpu in summary.gpus],
         "workloads": [_workload_document(each) for each in summary.workloads],
         "notes": notes,
     }
+    return json.dumps(document, indent=2)
 
 
 def _gpu_document(summary: GpuSummary) -> dict[str, Any]:

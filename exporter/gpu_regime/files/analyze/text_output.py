@@ -1,10 +1,12 @@
 """What `gpu-regime analyze` prints for a person."""
 
 import math
-import textwrap
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
-import click
+from rich.console import RenderableType
+from rich.text import Text
 
 from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.core.profile.records import ProfileKey, Sums
@@ -17,13 +19,13 @@ from gpu_regime.core.profile.totals import (
     token_seconds,
     token_totals,
 )
+from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.ticks import MADE_UP_UUID_PREFIX
-from gpu_regime.terminal.printable import printable
+from gpu_regime.terminal.advice import advice_text
+from gpu_regime.terminal.drawing import fields, line, text
 
-_WIDTH = 96
 _TIMELINE_CELLS = 64
-_LABEL_WIDTH = 12
 _MOST_GPUS_NAMED = 16
 _LEAST_LINK_RATE_SHOWN = 1e8  # bytes a second
 # Letters carry the meaning, so that a pipe or a pasted report loses nothing with the colours.
@@ -32,68 +34,70 @@ _MARKS = {
     Regime.MEMORY: ("M", "blue"),
     Regime.BALANCED: ("B", "green"),
     Regime.LATENCY: ("L", "yellow"),
-    Regime.IDLE: (".", None),
-    Regime.UNKNOWN: ("?", None),
+    Regime.IDLE: (".", ""),
+    Regime.UNKNOWN: ("?", ""),
 }
 _LEGEND = "C compute, M memory, B balanced, L latency, . idle, ? unknown, blank not logged"
 
 
-def render(name: str, summary: Summary, notes: list[str]) -> str:
+def text_parts(name: str, summary: Summary, notes: list[str]) -> Iterator[RenderableType]:
     cells = max(min(_TIMELINE_CELLS, round(summary.span_seconds)), 1)
     cell_seconds = summary.span_seconds / cells
-    lines = [f"{printable(name)}: {_duration(summary.span_seconds)}"]
-    lines += (f"Note: {printable(note)}" for note in notes)
-    several_nodes = len({each.gpu.node for each in summary.gpus}) > 1
+    yield line(f"{name}: {_duration(summary.span_seconds)}")
+    yield from (line(f"Note: {note}") for note in notes)
     for gpu in summary.gpus:
-        lines += ["", *_gpu(gpu, cells, cell_seconds)]
-    lines += ["", f"Timeline, {_duration(cell_seconds)} a mark: {_LEGEND}"]
+        yield from ("", _gpu_heading(gpu), _fields(_gpu_fields(gpu)))
+        yield line("  timeline  |", *_timeline(gpu, cells, cell_seconds), "|")
+    yield from ("", line(f"Timeline, {_duration(cell_seconds)} a mark: {_LEGEND}"))
     for workload in summary.workloads:
-        lines += ["", *_workload(workload)]
-    # The GPUs of one node mostly do the same work, so each advice is given once.
+        yield from ("", _workload_heading(workload), _fields(_workload_fields(workload)))
+    yield from _advice(summary.gpus)
+
+
+def _advice(gpus: Sequence[GpuSummary]) -> Iterator[RenderableType]:
+    """The GPUs of one node mostly do the same work, so each advice is given once."""
+    several_nodes = len({each.gpu.node for each in gpus}) > 1
     advised: dict[Advice, list[str]] = defaultdict(list)
-    for gpu in summary.gpus:
+    for gpu in gpus:
         if gpu.advice is not None:
             advised[gpu.advice].append(_number(gpu, with_node=several_nodes))
     for advice, numbers in advised.items():
         more = len(numbers) - _MOST_GPUS_NAMED
         named = ", ".join(numbers[:_MOST_GPUS_NAMED]) + (f" and {more} more" if more > 0 else "")
-        lines += ["", click.style(f"{advice.title} (GPU {named})", bold=True)]
-        lines += _points("helps", advice.helps) + _points("will not", advice.will_not_help)
-    return "\n".join(lines)
+        yield from ("", advice_text(advice, f"GPU {named}"))
 
 
-def _gpu(summary: GpuSummary, cells: int, cell_seconds: float) -> list[str]:
+def _gpu_heading(summary: GpuSummary) -> Text:
     gpu, verdict = summary.gpu, summary.verdict
     identity = gpu.uuid.removeprefix(MADE_UP_UUID_PREFIX).removeprefix(f"{gpu.node}-")
     names = [each for each in (gpu.name, identity) if each and each != str(gpu.index)]
-    title = f"GPU {_number(summary, with_node=True)}" + (
-        f" ({printable(', '.join(names))})" if names else ""
-    )
-    label = click.style(verdict.regime, fg=_MARKS[verdict.regime][1], bold=True)
+    title = f"GPU {_number(summary, with_node=True)}" + (f" ({', '.join(names)})" if names else "")
     source = f", from {verdict.source}" if verdict.source else ""
-    lines = [f"{title}: {label}, {verdict.confidence} confidence{source}"]
-    lines += _field("why", verdict.reason)
-    lines += _field("straggler", summary.straggler or "")
-    lines += _field("workload", ", ".join(dict.fromkeys(map(_name, summary.owners))))
-    lines += _sums(summary.sums)
-    throttled = [
+    return line(f"{title}: ", _label(verdict.regime), f", {verdict.confidence} confidence{source}")
+
+
+def _gpu_fields(summary: GpuSummary) -> Iterator[tuple[str, str]]:
+    yield "why", summary.verdict.reason
+    yield "straggler", summary.straggler or ""
+    yield "workload", ", ".join(dict.fromkeys(map(_name, summary.owners)))
+    yield from _sums(summary.sums)
+    throttled = (
         f"{reason.replace('_', ' ')} {_duration(seconds)}"
         for reason, seconds in summary.sums.device.throttled_seconds.items()
         if seconds
-    ]
-    lines += _field("throttled", ", ".join(throttled))
-    return [*lines, f"{'  timeline':<{_LABEL_WIDTH}}|{_timeline(summary, cells, cell_seconds)}|"]
+    )
+    yield "throttled", ", ".join(throttled)
 
 
-def _workload(summary: WorkloadSummary) -> list[str]:
-    key, regime = summary.key, summary.verdict.regime
+def _workload_heading(summary: WorkloadSummary) -> Text:
+    key = summary.key
     gpus = f"{summary.gpus} GPU{'s' * (summary.gpus > 1)}"
     about = filter(None, (key.revision and f"revision {key.revision}", key.model, gpus))
-    label = click.style(regime, fg=_MARKS[regime][1], bold=True)
-    lines = [
-        f"Workload {_name(key)} ({printable(', '.join(about))}): {label}",
-        *_sums(summary.sums),
-    ]
+    return line(f"Workload {_name(key)} ({', '.join(about)}): ", _label(summary.verdict.regime))
+
+
+def _workload_fields(summary: WorkloadSummary) -> Iterator[tuple[str, str]]:
+    yield from _sums(summary.sums)
     tokens = token_totals(summary.sums)
     step, token, rate = step_seconds(tokens), token_seconds(tokens), summary.tokens_per_second
     speeds = (
@@ -101,68 +105,56 @@ def _workload(summary: WorkloadSummary) -> list[str]:
         token and f"{token * 1000:.1f} ms a token",
         rate and f"{rate:,.0f} tokens a second",
     )
-    return lines + _field("speed", ", ".join(each for each in speeds if each))
+    yield "speed", ", ".join(each for each in speeds if each)
 
 
-def _sums(sums: Sums) -> list[str]:
+def _sums(sums: Sums) -> Iterator[tuple[str, str]]:
     seconds = regime_seconds(sums)
     if not (total := sum(seconds.values())):
-        return []
+        return
     longest_first = sorted(seconds.items(), key=lambda each: -each[1])
-    shares = (f"{key} {_duration(s)} ({s / total:.0%})" for key, s in longest_first if s)
-    lines = _field("time", ", ".join(shares))
+    shares = (f"{key} {_duration(s)} ({percent(s / total)})" for key, s in longest_first if s)
+    yield "time", ", ".join(shares)
     if (dram := decode_dram_ratio(sums)) is not None:
         judged = _duration(decode_totals(sums).seconds)
-        lines += _field("decode", f"DRAM at {dram:.0%} over {judged} judged")
-    links = [
+        yield "decode", f"DRAM at {percent(dram)} over {judged} judged"
+    links = (
         f"{name.replace('_', ' ')} {each / total / 1e9:.3g} GB/s"
         for name, each in sums.device.link_bytes.items()
         if each / total >= _LEAST_LINK_RATE_SHOWN
-    ]
-    lines += _field("links", ", ".join(links))
+    )
+    yield "links", ", ".join(links)
     if joules := sums.device.joules:
-        energy = f"{joules / 3.6e6:,.1f} kWh" if joules >= 3.6e6 else f"{joules / 3600:.3g} Wh"
-        lines += _field("energy", energy)
-    return lines
+        yield "energy", scaled(joules / 3600, {"kWh": 1e3, "Wh": 1, "mWh": 1e-3})
+
+
+def _fields(rows: Iterable[tuple[str, str]]) -> RenderableType:
+    return fields((row for row in rows if row[1]), label_width=len("throttled"))
+
+
+def _label(regime: Regime) -> Text:
+    return text(regime, f"bold {_MARKS[regime][1]}")
 
 
 def _name(key: ProfileKey) -> str:
-    return printable("/".join(filter(None, (key.namespace, key.workload))))
+    return "/".join(filter(None, (key.namespace, key.workload)))
 
 
-def _timeline(summary: GpuSummary, cells: int, cell_seconds: float) -> str:
+def _timeline(summary: GpuSummary, cells: int, cell_seconds: float) -> Iterator[Text]:
     seconds: list[dict[Regime, float]] = [defaultdict(float) for _ in range(cells)]
     for span in summary.timeline:
         start, end, regime = span.start, span.end, span.regime
         for cell in range(int(start / cell_seconds), min(math.ceil(end / cell_seconds), cells)):
             overlap = min(end, (cell + 1) * cell_seconds) - max(start, cell * cell_seconds)
             seconds[cell][regime] += overlap
-    marks = (_MARKS[max(each, key=each.__getitem__)] if each else (" ", None) for each in seconds)
-    return "".join(click.style(mark, fg=colour) if colour else mark for mark, colour in marks)
+    marks = (_MARKS[max(each, key=each.__getitem__)] if each else (" ", "") for each in seconds)
+    return (text(mark * len([*run]), colour) for (mark, colour), run in groupby(marks))
 
 
 def _number(summary: GpuSummary, *, with_node: bool) -> str:
     gpu, instance = summary.gpu, summary.gpu_instance_id
-    node = f" on {printable(gpu.node)}" if with_node and gpu.node else ""
+    node = f" on {gpu.node}" if with_node and gpu.node else ""
     return str(gpu.index) + ("" if instance is None else f" MIG {instance}") + node
-
-
-def _field(label: str, text: str, bullet: str = "") -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        break_on_hyphens=False,
-        initial_indent=f"  {label}".ljust(_LABEL_WIDTH) + bullet,
-        subsequent_indent=" " * (_LABEL_WIDTH + len(bullet)),
-    )
-
-
-def _points(label: str, points: tuple[str, ...]) -> list[str]:
-    return [
-        line
-        for place, point in enumerate(points)
-        for line in _field("" if place else label, point, "- ")
-    ]
 
 
 def _duration(seconds: float) -> str:
