@@ -43,6 +43,24 @@ async def test_a_log_plays_at_its_own_pace_and_then_starts_over(tmp_path):
     assert played[-1].last_sample_time == clock.wall()
 
 
+async def test_starting_over_invents_no_bursts(tmp_path):
+    (tmp_path / "log").write_text("gpu_util,mem_util\n" + "100,97\n" * 4 + "0,0\n" * 7)
+    played, _ = await replay(tmp_path / "log", 66)
+    verdicts = [each.gpus[0].verdict for each in played]
+    assert verdicts == verdicts[:11] * 6
+    assert "latency" not in {each.regime for each in verdicts}
+
+
+async def test_the_notes_say_that_it_loops_and_has_no_timestamps(tmp_path):
+    (tmp_path / "log").write_text("gpu_util\n" + "100\n" * 7)
+    source = Replay(str(tmp_path / "log"), Reloader(None), RacingClock())
+    assert "no timestamps" in source.notes()[1]
+    observations = source.observations()
+    for _ in range(8):
+        await anext(observations)
+    assert "starts over when it ends, every 7 s" in source.notes()[0]
+
+
 async def test_a_slow_log_loses_none_of_its_time(tmp_path):
     played, _ = await replay(smi_log(tmp_path / "log", range(0, 300, 15)), 20)
     assert played[-1].gpus[0].state_seconds["memory"] == pytest.approx(20 * 15)

@@ -61,4 +61,4 @@ def analyze(
     summary = summarize(Profiler(by_gpu=True).add_all(played.ticks))
     if not summary.gpus:
         raise InputError(f"{played.name}: holds no samples of any GPU")
-    return summary, played.notes()
+    return summary, played.notes_on_samples()

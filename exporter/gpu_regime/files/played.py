@@ -8,6 +8,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs import Log, open_logs
+from gpu_regime.files.logs.timestamps import LOCAL_TIME_NOTE
 from gpu_regime.files.recording.format import is_recording, read_recording
 from gpu_regime.system.textfiles import Progress, display_name, read_pieces, whole_lines
 
@@ -19,6 +20,10 @@ class Played(NamedTuple):
     notes: Callable[[], list[str]]  # what was assumed or left out; complete once all is read
     is_recording: bool
     name: str
+
+    def notes_on_samples(self) -> list[str]:
+        """For a reader that uses only the time between samples."""
+        return [note for note in self.notes() if note != LOCAL_TIME_NOTE]
 
 
 def play(

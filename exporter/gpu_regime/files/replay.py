@@ -1,6 +1,6 @@
 """Plays a GPU log or a recording at its own pace, over and over."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 import structlog
@@ -16,6 +16,11 @@ from gpu_regime.system.clock import Clock
 
 log = structlog.get_logger()
 
+# After a gap of this many intervals and seconds the pipeline judges each GPU afresh. Otherwise the
+# end of one round and the start of the next would pass for work that comes in bursts.
+_GAP_INTERVALS = 5
+_LEAST_GAP_SECONDS = 5.0
+
 
 class Replay(GpuSource):
     def __init__(self, path: str, reloader: Reloader, clock: Clock) -> None:
@@ -24,32 +29,44 @@ class Replay(GpuSource):
         self._path = path
         self._reloader = reloader
         self._clock = clock
+        self._file_notes: Callable[[], list[str]] = list
+        self._round_seconds: float | None = None
         # So that a file that is no log is refused before anything listens.
         next(self._play_once())
+
+    def notes(self) -> tuple[str, ...]:
+        length = f", every {self._round_seconds:,.0f} s" if self._round_seconds else ""
+        return (
+            f"It starts over when it ends{length}, and each round is judged afresh.",
+            *(f"Note: {note}." for note in self._file_notes()),
+        )
 
     async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
         log.info("replaying a file: no GPU is being read", file=self._path)
         at = due = self._clock.monotonic()
         while True:
-            before = None
+            before, began = None, due
             for observation, settings in self._play_once():
                 step = settings.interval if before is None else observation.at - before
+                is_seam = before is None and self._round_seconds is not None
+                at += max(_GAP_INTERVALS * step, _LEAST_GAP_SECONDS) if is_seam else step
                 before = observation.at
-                at += step
                 # Nobody wants to sit through the night that a log skips.
                 now = self._clock.monotonic()
                 due = max(due + min(step, LONGEST_INTERVAL_SECONDS), now)
                 await self._clock.sleep(due - now)
                 yield _moved(observation, at, self._clock.wall()), settings
+            self._round_seconds = due - began
             log.debug("the replay starts over")
 
     def _play_once(self) -> Iterator[tuple[Observation, Settings]]:
-        played = play(self._path, lambda: self._reloader.configuration.settings).ticks
-        head = next(played, None)
+        played = play(self._path, lambda: self._reloader.configuration.settings)
+        self._file_notes = played.notes_on_samples
+        head = next(played.ticks, None)
         if head is None:
             raise InputError(f"{self._path}: holds no samples")
         yield head
-        yield from played
+        yield from played.ticks
 
 
 def _moved(observation: Observation, at: float, wall_time: float) -> Observation:

@@ -20,6 +20,10 @@ class GpuSource(Protocol):
         """Why only a new container would help, if that is so."""
         return None
 
+    def notes(self) -> tuple[str, ...]:
+        """Whole sentences on what a replayed file does not hold."""
+        return ()
+
     def read_seconds(self) -> dict[str, float | None]:
         """How long the latest read of each source took."""
         return {}

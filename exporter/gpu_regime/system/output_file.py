@@ -10,10 +10,10 @@ from typing import Self
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.system.blocking import in_thread
-from gpu_regime.system.gunzip import GZIP_WBITS
 
 # How long closing waits for a reader that has stopped reading.
 _CLOSE_SECONDS = 1.0
+_GZIP_WBITS = zlib.MAX_WBITS | 16
 
 
 class OutputFile:
@@ -24,7 +24,7 @@ class OutputFile:
 
     def __init__(self, path: str) -> None:
         self._name = "standard output" if path == "-" else path
-        self._deflater = zlib.compressobj(wbits=GZIP_WBITS) if path.endswith(".gz") else None
+        self._deflater = zlib.compressobj(wbits=_GZIP_WBITS) if path.endswith(".gz") else None
         self._writing = threading.Lock()
         if path == "-" and sys.stdout is None:
             raise InputError("standard output is closed")

@@ -1,6 +1,7 @@
 """Opens text as people save it: UTF-8 or UTF-16, any line ending, gzipped, or piped in as `-`."""
 
 import codecs
+import gzip
 import io
 import os
 import stat
@@ -10,19 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import BinaryIO, TypeAlias, cast
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.system.gunzip import Gunzip
 
-# Called now and then with the bytes read so far and the file's size, which a pipe does not have.
+# Called now and then with the bytes read so far and the file's size. A pipe reports nothing.
 Progress: TypeAlias = Callable[[int, int | None], None]
 
 LONGEST_LINE_CHARACTERS = 1 << 20
 # One line of a recording holds a whole tick: about 0.3 MB for each engine with 512 ranks.
 LONGEST_JSON_LINE_CHARACTERS = 16 << 20
 _CHUNK = 1 << 16
+_LINES_BETWEEN_PROGRESS = 256
 _GZIP_MAGIC = b"\x1f\x8b"
+# A whole gzip stream ends in its length, which has at most this many zero bytes.
+_MOST_FINAL_ZEROS = 3
 # By their first bytes: what people hand over in place of text, and might be half read as text.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
@@ -30,8 +33,6 @@ _OTHER_FORMATS = {
     b"\xfd7zX": "compressed with xz; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
     b"BZh9": "compressed with bzip2; unpack it first",
-    codecs.BOM_UTF32_LE: "text in UTF-32; save it as UTF-8",
-    codecs.BOM_UTF32_BE: "text in UTF-32; save it as UTF-8",
 }
 
 
@@ -50,7 +51,7 @@ def file_version(path: str | None) -> tuple[int, ...] | None:
 
 def read_text(path: str, limit_characters: int) -> str:
     """A whole small file. A larger one is refused without being read to its end."""
-    with _open(path, None, errors="strict") as stream:
+    with _open(path, errors="strict") as (_, stream):
         text = stream.read(limit_characters + 1)
     if len(text) > limit_characters:
         raise InputError(f"{display_name(path)}: over the limit of {limit_characters:,} characters")
@@ -98,8 +99,16 @@ def whole_lines(name: str, pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _pieces(path: str, progress: Progress | None) -> Iterator[str]:
-    with _open(path, progress, errors="replace") as stream, suppress(EOFError):
-        yield from iter(partial(stream.readline, LONGEST_LINE_CHARACTERS), "")
+    with _open(path, errors="replace") as (file, stream), suppress(EOFError):
+        pieces = iter(partial(stream.readline, LONGEST_LINE_CHARACTERS), "")
+        if not (progress and path != "-" and file.seekable()):
+            yield from pieces
+            return
+        size = os.fstat(file.fileno()).st_size
+        for number, piece in enumerate(pieces):
+            if number % _LINES_BETWEEN_PROGRESS == 0:
+                progress(file.tell(), size)
+            yield piece
 
 
 class _Rereadable:
@@ -116,37 +125,27 @@ class _Rereadable:
             self._progress = self._progress or progress
 
 
-class _Counted(io.RawIOBase):
-    """Reports progress, and fills each read so that a slow pipe's first bytes can be sniffed."""
+class _Unpadded(io.RawIOBase):
+    """A file without the zeros that a crash can leave at its end. gzip would take them for data."""
 
-    def __init__(self, stream: IO[bytes], progress: Progress | None) -> None:
-        self._stream = stream
-        self._progress = progress
-        self._position = 0
-        self._size = _size(stream)
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        start, size = file.tell(), file.seek(0, os.SEEK_END)
+        end, tail = size, b""
+        while end > start and not tail:
+            length = min(_CHUNK, end - start)
+            end = file.seek(end - length)
+            tail = file.read(length).rstrip(b"\0")
+        end += len(tail)
+        self._end = end if size - end > _MOST_FINAL_ZEROS else size
+        file.seek(start)
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        if self._progress:
-            self._progress(self._position, self._size)
-        return len(data)
-
-
-def _size(stream: IO[bytes]) -> int | None:
-    try:
-        status = os.fstat(stream.fileno())
-    except OSError:
-        return None
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
+    def read(self, size: int = _CHUNK) -> bytes:
+        return self._file.read(min(size, self._end - self._file.tell()))
 
 
 @contextmanager
-def _open(path: str, progress: Progress | None, errors: str) -> Iterator[io.TextIOWrapper]:
+def _open(path: str, errors: str) -> Iterator[tuple[BinaryIO, io.TextIOWrapper]]:
     name = display_name(path)
     if "\0" in path:
         raise InputError(f"{name}: a file's name cannot hold a null byte")
@@ -155,28 +154,32 @@ def _open(path: str, progress: Progress | None, errors: str) -> Iterator[io.Text
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
-            stream: io.BufferedReader[io.RawIOBase]
-            stream = io.BufferedReader(_Counted(raw, progress), _CHUNK)
-            if stream.peek(2).startswith(_GZIP_MAGIC):
-                stream = io.BufferedReader(Gunzip(stream), _CHUNK)
+            if _is_device(raw):
+                raise InputError(f"{name}: this is a device, and a file is needed")
+            file = io.BufferedReader(cast("io.RawIOBase", raw), _CHUNK)
+            stream: io.BufferedReader[io.RawIOBase] | gzip.GzipFile = file
+            if file.peek(2).startswith(_GZIP_MAGIC):
+                stream = gzip.GzipFile(
+                    mode="rb", fileobj=_Unpadded(file) if file.seekable() else file
+                )
             head = stream.peek(4)[:4]
             if head in _OTHER_FORMATS:
                 raise InputError(f"{name}: this is {_OTHER_FORMATS[head]}")
-            yield io.TextIOWrapper(stream, _encoding(head), errors)
+            is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            yield file, io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors)
     except UnicodeError:
         raise InputError(f"{name}: not text in UTF-8 or UTF-16; save it as UTF-8") from None
-    except (zlib.error, EOFError) as error:
+    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
         raise InputError(f"{name}: damaged gzip data ({error})") from None
     except OSError as error:
         raise InputError(f"{name}: {error.strerror or error}") from None
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, ASCII in UTF-16 has a zero in every other byte.
-    if head[1::2] == b"\0\0" and 0 not in head[::2]:
-        return "utf-16-le"
-    if head[::2] == b"\0\0" and 0 not in head[1::2]:
-        return "utf-16-be"
-    return "utf-8-sig"
+def _is_device(file: BinaryIO) -> bool:
+    """Such as /dev/zero, which never ends. A terminal and /dev/null are read like files."""
+    try:
+        status = os.fstat(file.fileno())
+    except io.UnsupportedOperation:
+        return False
+    is_special = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
+    return is_special and status.st_rdev != Path(os.devnull).stat().st_rdev and not file.isatty()

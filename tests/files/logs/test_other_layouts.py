@@ -15,7 +15,7 @@ def table(header, row, count=12):
 
 
 @pytest.mark.parametrize("fractions", [("", ""), (".1", ".4"), (".10", ".12", ".13", ".15")])
-def test_hosts_that_share_a_gpu_number_get_a_note(fractions):
+def test_hosts_that_share_a_gpu_number_and_agree_get_a_note(fractions):
     def rows(second):
         return "\n".join(f"{stamp(second)}{each},{gpu},97" for each in fractions for gpu in (0, 1))
 
@@ -29,9 +29,29 @@ def test_one_host_with_uneven_times_gets_no_note(seed):
     assert read(text)[1] == ""
 
 
-def test_two_models_under_one_number_get_a_note():
-    _, notes = read("index,name,gpu_util\n0,A100,97\n0,L4,0\n")
-    assert '"L4" was taken as the same GPU as "A100"' in notes
+@pytest.mark.parametrize(
+    ("step", "offsets"),
+    [(1, (0, 0)), (5, (0, 0)), (1, (0.1, 0.4)), (1, (0, 0.5)), (10, (0.1, 0.2, 3.3))],
+)
+def test_hosts_that_share_a_gpu_number_and_differ_are_never_averaged(step, offsets):
+    def rows(at):
+        return "\n".join(f"{START + at * step + o},0,{97 * (n > 0)}" for n, o in enumerate(offsets))
+
+    text = table("time,gpu,gpu_util", rows)
+    with pytest.raises(InputError, match=r"line 2: each round has \d different rows.* hostname"):
+        read(text)
+    assert read(text, sample_interval_seconds=1)[0]
+
+
+def test_evenly_spaced_hosts_are_told_by_their_temperatures_and_otherwise_noted():
+    with pytest.raises(InputError, match="temperature or power limit jumps"):
+        read(table("gpu,gpu_util,temperature.gpu", lambda _: "0,97,71\n0,0,33"))
+    text = table("gpu,gpu_util,temperature.gpu", lambda _: "0,97,61\n0,0,60")
+    assert "if they come from several hosts" in read(text)[1]
+
+
+def test_two_models_under_one_number_are_two_gpus():
+    assert busy(read("index,name,gpu_util\n0,A100,97\n0,L4,0\n")[0]) == [[0.97, 0]]
 
 
 @pytest.mark.parametrize("title", ["server", "machine", "node_id", "host_ip"])

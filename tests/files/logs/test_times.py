@@ -1,3 +1,4 @@
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -71,6 +72,64 @@ def test_a_time_of_day_with_no_colons_is_no_count_of_seconds(start, step, spell)
 @pytest.mark.parametrize("rows", [35, 60, 160])
 def test_a_count_of_seconds_is_no_time_of_day(start, step, rows):
     assert offsets([start + n * step for n in range(rows)]) == [n * step for n in range(rows)]
+
+
+@pytest.mark.parametrize(
+    "days", ["Feb 28,Mar  1", "Feb 28,Feb 29,Mar  1", "Dec 31,Jan  1", "Sun Feb 28,Mon Mar 1"]
+)
+def test_a_date_with_no_year_moves_on_by_one_day(days):
+    times = [f"{day} 12:00:00" for day in days.split(",")]
+    assert offsets(times) == [86400 * n for n in range(len(times))]
+    assert next(log_of(times).observations).wall_time < 1e9
+
+
+@pytest.fixture
+def in_new_york(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EST5EDT,M3.2.0,M11.1.0")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("title", "cell", "hour"),
+    [
+        ("time", "2026/03/04 10:00:00", 15),
+        ("time", "Wed Mar  4 10:00:00 EST 2026", 15),
+        ("time", "4 mars 2026 10:00:00 +0100", 9),
+        ("time", "04.03.2026 10:00:00", 15),
+        ("time", "20260304_100000", 15),
+        ("time", "20260304T100000Z", 10),
+        ("time", "2026-03-04T10:00:00Z", 10),
+        ("time_utc", "2026-03-04 10:00:00", 10),
+    ],
+)
+def test_a_time_with_no_zone_is_local_like_that_of_since(in_new_york, title, cell, hour):
+    log = log_of([cell], title)
+    assert next(log.observations).wall_time == datetime(2026, 3, 4, hour, tzinfo=UTC).timestamp()
+    assert ("local time" in " ".join(log.notes())) == (hour == 15)
+
+
+def test_the_start_of_summer_time_is_no_gap(in_new_york):
+    assert offsets(["2026/03/08 01:59:59", "2026/03/08 03:00:00"]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("later", "month"),
+    [
+        ("04/03/2026", None),
+        ("06/05/2026", None),
+        ("05/03/2026", 3),
+        ("04/04/2026", 4),
+        ("14/03/2026", 3),
+    ],
+)
+def test_day_and_month_are_never_guessed(later, month):
+    log = log_of(["04/03/2026 12:00:00", "04/03/2026 12:00:01", f"{later} 12:00:02"])
+    start = datetime.fromtimestamp(next(log.observations).wall_time, UTC)
+    assert (start.month if start.year == 2026 else None) == month
+    assert ("may be 2026-03-04 or 2026-04-03" in " ".join(log.notes())) == (month is None)
 
 
 def test_a_change_of_zone_is_no_jump():

@@ -7,8 +7,9 @@ from itertools import chain, islice, pairwise
 from statistics import median_low
 
 from gpu_regime.files.logs.cells import CellError
+from gpu_regime.files.logs.days import is_calendar_word
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, LogPass, Row
-from gpu_regime.files.logs.timestamps import MONTHS, TimeParser
+from gpu_regime.files.logs.timestamps import TimeParser
 
 _DATE_LINE = re.compile(
     r"[\s=#*>\[\"'-]*+(?:(?:current |system )?(?:time ?stamp|time|date)\s*+[:=]?\s*+)?"
@@ -19,15 +20,15 @@ _TIME = re.compile(r"\d:\d\d(?::\d\d| [AP]M)|^1\d{9}(?:\.\d+|\d{3})?$")
 _DATE = re.compile(r"\d[-/.]\d+[-/.]\d|[A-Za-z]{3} +\d|\d{4}\D")
 _WORD = re.compile(r"[A-Za-z]+")
 _ZONE = re.compile(r"[A-Z]{1,4}T|UTC|MSK|WIB|[TZ]|[APap][Mm]")
-_NAMES = frozenset({*MONTHS, "mon", "tue", "wed", "thu", "fri", "sat", "sun"})
 _LONGEST_LINE = 200
 
 
 class DateLines:
     """Follows the dates of one log."""
 
-    def __init__(self) -> None:
-        self._parser = TimeParser("", [])
+    def __init__(self, reading: LogPass) -> None:
+        self.reading = reading
+        self._parser = TimeParser(None, [], reading)
         self._fullness = 0
         self.time: float | None = None  # of the latest
 
@@ -37,7 +38,7 @@ class DateLines:
         if not found or not _TIME.search(found[1]):
             return False
         words = _WORD.findall(found[1])
-        if not all(word[:3].casefold() in _NAMES or _ZONE.fullmatch(word) for word in words):
+        if not all(is_calendar_word(word) or _ZONE.fullmatch(word) for word in words):
             return False
         # A job may print a time of day or a long number, which is no date beside real ones.
         fullness = 1 if ":" not in found[1] else 2 if _DATE.search(found[1]) else 0

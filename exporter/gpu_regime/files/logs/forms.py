@@ -94,7 +94,7 @@ def read_rows(
     def stripped(part: Iterator[Line]) -> Iterator[Line]:
         return without_prefix(part, prefix) if prefix else part
 
-    dates = DateLines()
+    dates = DateLines(reading)
     if isinstance(form, Form):
         if form is _QUERY_ANSWER:
             starts = (at for at, line in enumerate(seen) if line[1].lstrip()[:1] in ("{", "["))

@@ -10,6 +10,8 @@ from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # Shorter runs come from text in UTF-16 that was appended to the file.
 _NUL_RUN = "\0" * 4
+# A file has an end however many NUL bytes it holds, but a pipe need not.
+_MOST_NULS_IN_A_PIPE = 1 << 27
 
 
 class Prefix(NamedTuple):
@@ -42,7 +44,7 @@ _PREFIXES = (
 
 def cleaned(texts: Iterable[str], reading: LogPass) -> Iterator[Line]:
     """A line over the limit comes in pieces, which only JSON may do."""
-    number = 0
+    number = nuls = 0
     in_json = False
     for text in texts:
         number += not in_json
@@ -50,6 +52,10 @@ def cleaned(texts: Iterable[str], reading: LogPass) -> Iterator[Line]:
             is_cut = len(text) >= LONGEST_LINE_CHARACTERS and not text.endswith("\n")
             # A crash, or logrotate's copytruncate, leaves a run of NUL bytes of any length.
             if "\0" in text:
+                nuls += text.count("\0")
+                if nuls > _MOST_NULS_IN_A_PIPE and isinstance(texts, Iterator):
+                    limit = f"{_MOST_NULS_IN_A_PIPE:,} NUL bytes in a pipe"
+                    raise reading.error(None, f"over the limit of {limit}; give the file's name")
                 reading.note_once("the file holds NUL bytes, which were left out")
                 text = _without_nul(text)  # noqa: PLW2901
             if is_cut and text and not in_json and text.lstrip()[:1] not in ("{", "["):

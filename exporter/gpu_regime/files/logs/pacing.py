@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, pairwise
-from statistics import fmean, median_low
+from statistics import median_low
 
+from gpu_regime.files.logs.mixed_hosts import check_one_host
 from gpu_regime.files.logs.rows import (
     LOOKAHEAD_ROWS,
     MOST_GPUS_A_NODE,
@@ -19,9 +20,6 @@ DEFAULT_INTERVAL_SECONDS = 1.0
 _BURST_SHARE = 0.25
 # A spreadsheet shows, and so saves, a date and time without its seconds.
 _MINUTE_SECONDS = 60.0
-# Uneven steps between a GPU's rows show several hosts once their pattern has come this often.
-_LEAST_ROUNDS = 4
-_MOST_HOSTS = 16
 
 
 def pace(
@@ -55,13 +53,10 @@ def pace(
             reading.note("interval", "--sample-interval was not used: the log has its own times")
         if interval == _MINUTE_SECONDS and len({row[1:3] for row in first}) < len(first):
             reading.note("minutes", "the times have no seconds: each minute's rows were averaged")
-        elif (size := _rows_a_round(first)) > 1:
-            reading.note(
-                "rounds",
-                f"each round has {size} rows of one GPU number, which were taken as one GPU; "
-                "if they come from several hosts, add a hostname column",
-            )
+        else:
+            check_one_host(first, interval, given_interval is not None, reading)
         return interval, chain(first, rows)
+    check_one_host(first, None, given_interval is not None, reading)
     interval = given_interval or DEFAULT_INTERVAL_SECONDS
     if given_interval is None and len({row[2] for row in first}) < len(first):
         reading.note("interval", "no timestamps: taken as 1 s a sample (see --sample-interval)")
@@ -76,27 +71,6 @@ def _steps(rows: list[Row]) -> list[float]:
             times[entity].append(time)
     steps = (round(later - early, 6) for each in times.values() for early, later in pairwise(each))
     return [step for step in steps if step > 0]
-
-
-def _rows_a_round(rows: list[Row]) -> int:
-    """How many rows one GPU has in a round. Hosts that append to one file each have a GPU 0."""
-    entity = rows[0][2]
-    times = [time or 0.0 for _, time, each, _, _ in rows if each == entity]
-    if entity.uuid or len(times) < _LEAST_ROUNDS:
-        return 1
-    if (repeats := median_low(Counter(times).values())) > 1 or not any(time % 1 for time in times):
-        return repeats
-    steps = [later - early for early, later in pairwise(times)]
-
-    def unevenness(size: int) -> float:
-        """How much a step differs from the one `size` rows on. The largest are gaps."""
-        changes = sorted(abs(one - other) for one, other in zip(steps, steps[size:], strict=False))
-        return fmean(changes[: len(changes) - len(changes) // 20])
-
-    if (usual := unevenness(1)) < _BURST_SHARE * median_low(steps):
-        return 1
-    sizes = range(2, min(_MOST_HOSTS, len(steps) // _LEAST_ROUNDS) + 1)
-    return next((size for size in sizes if unevenness(size) < _BURST_SHARE * usual), 1)
 
 
 def _burst_size(rows: list[Row]) -> int:

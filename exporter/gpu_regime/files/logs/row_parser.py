@@ -57,7 +57,7 @@ class _RowParser:
         self._dates = dates
         self._pick_time = picker(places)
         stamps = [" ".join(self._pick_time(cells)) for cells in first_rows]
-        self._times = TimeParser(columns[places[-1]].unit if places else "", stamps)
+        self._times = TimeParser(columns[places[-1]] if places else None, stamps, dates.reading)
         self._identity = [
             place
             for place, column in enumerate(columns)

@@ -33,7 +33,6 @@ from gpu_regime.files.logs.rows import (
     LogPass,
     Owners,
     Row,
-    quoted,
 )
 
 # Faster logs are averaged to the daemon's own pace: at 50 ms every launch gap looks like idleness.
@@ -41,6 +40,8 @@ TICK_SECONDS = 1.0
 # What stands in for a UUID in a log that has none.
 MADE_UP_UUID_PREFIX = "log-"
 
+# A MIG instance's row repeats these figures of its whole GPU.
+_OF_WHOLE_GPU = ("power_watts", "power_limit_watts", "energy_joules")
 _NOT_AVERAGED = (Unit.BITS, Unit.JOULES)
 _MOST_SAMPLES_A_TICK = 2000
 
@@ -109,6 +110,7 @@ class _Gpus:
         self._reading = reading
         self._seconds = seconds
         self._by_uuid: dict[str, Gpu] = {}
+        self._models: dict[str, str] = {}
         self._by_key: dict[GpuKey, _Tracked] = {}
         self._on_host: Counter[str | None] = Counter()
         # Both are None after a change, and otherwise the same object from tick to tick.
@@ -120,6 +122,9 @@ class _Gpus:
     def add(self, entity: Entity, line: int) -> _Tracked:
         place = entity.label if entity.number is None else str(entity.number)
         made_up = MADE_UP_UUID_PREFIX + "-".join(filter(None, (entity.host, place or "0")))
+        name = entity.name if entity.instance is None else None
+        if name and self._models.setdefault(made_up, name) != name:
+            made_up += f"-{name}"  # Another model is another host's GPU.
         key = GpuKey(entity.uuid or made_up, entity.instance)
         self.known[entity] = tracked = self._by_key.setdefault(key, _Tracked(key, entity))
         if len(self._by_key) > MOST_GPUS or len(self.known) > 10 * MOST_GPUS:
@@ -129,12 +134,6 @@ class _Gpus:
             index = self._on_host[entity.host] if entity.number is None else entity.number
             gpu = Gpu(key.uuid, index, entity.name, node=entity.host)
             self._on_host[entity.host] += 1
-        elif gpu.name and entity.name and gpu.name != entity.name and not gpu.mig_enabled:
-            self._reading.note(
-                "models",
-                f"line {line}: {quoted(entity.name)} was taken as the same GPU as "
-                f"{quoted(gpu.name)}; add a hostname or uuid column to tell them apart",
-            )
         if entity.instance is not None:
             profiles = {each.gpu_instance_id: each.profile for each in gpu.mig_instances}
             profiles[entity.instance] = entity.profile or profiles.get(entity.instance)
@@ -171,7 +170,7 @@ class _Gpus:
                     figures = {**figures, MEMORY_BUSY.name: None}
                 samples[uuid] = sample_of(uuid, figures, counters if gpu.from_gpm else None)
             elif uuid not in samples:
-                samples[uuid] = GpuSample(uuid)
+                samples[uuid] = sample_of(uuid, {name: figures.get(name) for name in _OF_WHOLE_GPU})
         report = NvmlReport(self._gpus, (*samples.values(),))
         return Observation(at, wall_time, report, (*dcgm,), cluster=self._cluster)
 

@@ -1,21 +1,21 @@
-"""From the many spellings of a time to seconds.
-
-Only the time between rows is used, so a time with no zone is taken as UTC, and 01/02/2026 may stay
-ambiguous: when the date changes, the reading that moves it forward least is the right one.
-"""
+"""From the many spellings of a time to seconds."""
 
 import re
-from contextlib import suppress
-from datetime import date
+from datetime import UTC, datetime
 from itertools import pairwise
 from statistics import median
 
-from gpu_regime.files.logs.cells import CellError, number
-from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, quoted
+from gpu_regime.files.logs.cells import CellError, Memo, number
+from gpu_regime.files.logs.columns import Column
+from gpu_regime.files.logs.days import SERIAL_DAYS, SERIAL_UNIX_DAY, Days
+from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, LogPass, quoted
+
+LOCAL_TIME_NOTE = "the times give no offset from UTC, and were read as local time; TZ sets its zone"
 
 _DAY_SECONDS = 86400.0
 _HOUR_SECONDS = 3600.0
-_UNIX_DAY = date(1970, 1, 1).toordinal()
+# Every change of a zone's offset falls on a quarter of an hour.
+_ZONE_STEP_SECONDS = 900
 _UNIT_SECONDS = {
     spelling: seconds
     for seconds, spellings in (
@@ -30,9 +30,6 @@ _UNIT_SECONDS = {
 }
 # Unix time in seconds passes this in the year 5138, and in milliseconds it did so in 1973.
 _MOST_UNIX_SECONDS = 1e11
-# A spreadsheet counts days from 1899-12-30. These are the years 2009 to 2064.
-_SERIAL_DAYS = (40000.0, 60000.0)
-_SERIAL_UNIX_DAY = 25569
 _MOST_SERIAL_STEP_DAYS = 0.005
 _LONGEST_TIME = 80
 _CELLS_TRIED = 50
@@ -42,13 +39,13 @@ _SAME_START_SECONDS = 60.0
 
 _CLOCK = re.compile(
     r"(?<![\d:+])(\d{1,2}):(\d\d)(?::(\d\d))?(?:[.,:](\d+))? ?(?:([ap])(?:\.?m\.?)?(?![a-z]))?"
-    r" ?(?:z|utc|gmt)? ?(?:([-+])(\d\d):?(\d\d)?)?",
+    r" ?(?P<utc>z|utc|gmt)? ?(?:(?P<sign>[-+])(\d\d):?(\d\d)?)?",
     re.ASCII,
 )
 # A date and a time as in a file's name: 20260314-100000, 2026-03-14_10-00-00 or 260314100000.
 _COMPACT = re.compile(
     r"(?:20)?(\d\d)[-_.:]?(0[1-9]|1[0-2])[-_.:]?([0-3]\d)[t_ .:-]?"
-    r"([0-2]\d)[-_.]?([0-5]\d)[-_.]?([0-6]\d)(\.\d+)?z?",
+    r"([0-2]\d)[-_.]?([0-5]\d)[-_.]?([0-6]\d)(\.\d+)?(z?)",
     re.ASCII,
 )
 # A time of day as `date +%H%M%S` writes it. Its leading zeros may have been dropped.
@@ -60,14 +57,16 @@ _DATED = re.compile(
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[t ]\d\d?:\d\d:\d\d(?:[.,]\d+)? ?(?:z|utc|[ap]m|[-+][\d:]+)?",
     re.ASCII,
 )
-MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 
 class TimeParser:
     """Reads one log's times in order."""
 
-    def __init__(self, unit: str, first_cells: list[str]) -> None:
-        self._factor = _UNIT_SECONDS.get(unit)
+    def __init__(self, column: Column | None, first_cells: list[str], reading: LogPass) -> None:
+        self._reading = reading
+        self._factor = _UNIT_SECONDS.get(column.unit) if column else None
+        self._is_utc = bool(column and re.search("utc|gmt", column.title.casefold()))
+        self._offsets = Memo(_local_offset)
         self._serial = self._factor is None and _are_serial_days(first_cells)
         # A count of nanoseconds can have the digits of a date by chance, but not in every row.
         self._may_be_compact = self._factor is None and _are_mostly(_COMPACT, first_cells)
@@ -75,9 +74,8 @@ class TimeParser:
         self._text: str | None = None
         self._seconds = 0.0
         self._whole: tuple[str | None, float] = (None, 0.0)
-        self._date_text = ""
-        self._readings: dict[str, int] = {}  # of the latest date, by the order of its parts
-        self._day = 0
+        clocks = (_CLOCK.search(cell[:_LONGEST_TIME].casefold()) for cell in first_cells)
+        self._days = Days([_date_in(each) for each in clocks if each], reading)
         self._wrapped = 0.0
         self._first_time_of_day: float | None = None
         self._may_start_again = False
@@ -115,16 +113,13 @@ class TimeParser:
         if ":" not in text:
             if not (compact := self._may_be_compact and _COMPACT.fullmatch(text)):
                 return self._from_number(cell)
-            text = "20{}{}{} {}:{}:{}{}".format(*compact.groups(""))
+            text = "20{}{}{} {}:{}:{}{}{}".format(*compact.groups(""))
         match = _CLOCK.search(text)
         if match is None:
             raise _not_a_time(cell)
         seconds, period = _time_of_day(match, cell)
-        date_text = f"{text[: match.start()]} {text[match.end() :]}".strip()
-        if date_text:
-            if date_text != self._date_text:
-                self._turn_to(date_text, cell)
-            return self._day * _DAY_SECONDS + seconds
+        if date_text := _date_in(match):
+            return self._on_day(date_text, seconds, bool(match["utc"] or match["sign"]), cell)
         if self._first_time_of_day is None:
             self._first_time_of_day = seconds
         elif self._may_start_again and abs(seconds - self._first_time_of_day) < _SAME_START_SECONDS:
@@ -145,26 +140,33 @@ class TimeParser:
         if value is None or (unit and unit not in _UNIT_SECONDS):
             raise _not_a_time(cell)
         if self._serial:
-            return round((value - _SERIAL_UNIX_DAY) * _DAY_SECONDS, 3)
+            return self._local(round((value - SERIAL_UNIX_DAY) * _DAY_SECONDS, 3))
         value = unix_seconds(value * (_UNIT_SECONDS.get(unit) or self._factor or 1.0))
         if abs(value) > _MOST_UNIX_SECONDS:
             raise _not_a_time(cell)
         return value
 
-    def _turn_to(self, date_text: str, cell: str) -> None:
-        readings = _readings(date_text)
-        if not readings:
+    def _on_day(self, date_text: str, seconds: float, has_zone: bool, cell: str) -> float:
+        if (day := self._days.day(date_text)) is None:
             raise _not_a_time(cell)
-        steps = [
-            day - self._readings[order]
-            for order, day in readings.items()
-            if order in self._readings
-        ]
-        if steps:
-            self._day += min(steps, key=lambda step: (step < 0, abs(step)))
-        else:
-            self._day = next(iter(readings.values()))
-        self._date_text, self._readings = date_text, readings
+        seconds += day * _DAY_SECONDS
+        return seconds if has_zone or not self._days.are_known else self._local(seconds)
+
+    def _local(self, seconds: float) -> float:
+        """nvidia-smi and spreadsheets write local time, and `report --since` takes it too."""
+        if not self._is_utc and (offset := self._offsets[seconds // _ZONE_STEP_SECONDS]):
+            self._reading.note_once(LOCAL_TIME_NOTE)
+            return seconds - offset
+        return seconds
+
+
+def _local_offset(steps: float) -> float:
+    """How far local time is ahead of UTC when the clock shows this time."""
+    shown = steps * _ZONE_STEP_SECONDS
+    try:
+        return shown - datetime.fromtimestamp(shown, UTC).replace(tzinfo=None).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return 0.0
 
 
 def unix_seconds(value: float) -> float:
@@ -177,7 +179,7 @@ def unix_seconds(value: float) -> float:
 
 def _time_of_day(match: re.Match[str], cell: str) -> tuple[float, float]:
     """The seconds that the clock shows, less its zone, and the period at which it wraps."""
-    first, second, third, fraction, half, sign, zone_hours, zone_minutes = match.groups()
+    first, second, third, fraction, half, _, sign, zone_hours, zone_minutes = match.groups()
     part = float(f"0.{fraction}") if fraction else 0.0
     if third is None and fraction:  # a spreadsheet shows 01:17:36.754 as 17:36.8
         return int(first) * 60 + int(second) + part, _HOUR_SECONDS
@@ -191,25 +193,8 @@ def _time_of_day(match: re.Match[str], cell: str) -> tuple[float, float]:
     return minutes * 60 + seconds + part, _DAY_SECONDS
 
 
-def _readings(text: str) -> dict[str, int]:
-    """Each day since 1970 that the text could mean."""
-    parts = re.findall(r"[0-9]+", text)
-    if len(parts) == 1 and _SERIAL_DAYS[0] < int(parts[0]) < _SERIAL_DAYS[1]:
-        return {"serial": int(parts[0]) - _SERIAL_UNIX_DAY}
-    if len(parts) == 1 and len(parts[0]) == 8:
-        parts = [parts[0][:4], parts[0][4:6], parts[0][6:]]
-    named = [index + 1 for index, month in enumerate(MONTHS) if month in text]
-    orders: tuple[str, ...] = ("mdy", "dmy", "ymd")
-    if named:
-        # With no year, as syslog and `ts` write it, any leap year will do.
-        parts, orders = [str(named[0]), *parts, "2000"][:3], ("mdy", "myd")
-    readings = {}
-    for order in orders if len(parts) == len("ymd") else ():
-        year, month, day = (int(parts[order.index(letter)]) for letter in "ymd")
-        with suppress(ValueError, OverflowError):
-            moment = date(year + 2000 if year < 100 else year, month, day)
-            readings[order] = moment.toordinal() - _UNIX_DAY
-    return readings
+def _date_in(clock: re.Match[str]) -> str:
+    return f"{clock.string[: clock.start()]} {clock.string[clock.end() :]}".strip()
 
 
 def are_dated(cells: list[str]) -> bool:
@@ -247,7 +232,7 @@ def _are_serial_days(cells: list[str]) -> bool:
     except CellError:
         return False
     step = abs(values[-1] - values[0]) / max(len(set(cells)) - 1, 1)
-    return _SERIAL_DAYS[0] < values[0] < _SERIAL_DAYS[1] and 0 < step < _MOST_SERIAL_STEP_DAYS
+    return SERIAL_DAYS[0] < values[0] < SERIAL_DAYS[1] and 0 < step < _MOST_SERIAL_STEP_DAYS
 
 
 def _not_a_time(cell: str) -> CellError:
