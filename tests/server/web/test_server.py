@@ -131,18 +131,18 @@ LAST = GET + b"Connection: close\r\n\r\n"
 @pytest.mark.parametrize(
     ("sent", "statuses"),
     [
-        (GET + b"\r\n" + LAST, [200, 200]),
+        (GET + b"\r\n" + LAST, [200]),
         (b"GET /healthz HTTP/1.0\r\n\r\n", [200]),
         (LAST.replace(b"/healthz", b"http://node/%68ealthz?x=1"), [200]),
         (LAST.replace(b"Host", b"Cookie: " + b"a" * 30_000 + b"\r\nHost"), [200]),
         (GET + b"Cookie: " + b"a" * 33_000, [431]),
         (GET + (b"A: " + b"a" * 4000 + b"\r\n") * 9, [431]),
         (GET + b"A: b\r\n" * 128 + b"\r\n", [400]),
-        (POST + b"Content-Length: %d\r\n\r\n" % len(LAST) + LAST + LAST, [405, 200]),
+        (POST + b"Content-Length: %d\r\n\r\n" % len(LAST) + LAST + LAST, [405]),
         (b"\x16\x03\x01\x02\x00", [400]),
     ],
     ids=[
-        "two",
+        "pipelined",
         "http-1.0",
         "proxy",
         "cookie",

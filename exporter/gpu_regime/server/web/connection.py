@@ -5,6 +5,7 @@ import asyncio.sslproto
 import contextlib
 import socket
 from collections.abc import Callable
+from typing import TypeAlias
 
 import structlog
 from aiohttp import web
@@ -29,8 +30,37 @@ _NEXT_REQUEST_SECONDS = 120.0
 asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
 
-class Connection(web.RequestHandler):
-    def __init__(self, handle: Callable[[web.BaseRequest], web.Response]) -> None:
+Handler: TypeAlias = Callable[[web.BaseRequest], web.Response]
+
+
+async def serve(link: socket.socket, certificates: Certificates | None, handle: Handler) -> None:
+    """Answer until the client leaves, errs or runs out of time."""
+    # A client's faults are not ours, and must not fill the log.
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_FIRST_REQUEST_SECONDS) as deadline:
+            await _first_byte(link)
+            context = await certificates.newest() if certificates else None
+            transport, protocol = await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: _Protocol(handle, deadline), link, ssl=context
+            )
+            try:
+                await protocol.ended.wait()
+            finally:
+                transport.abort()
+
+
+async def _first_byte(link: socket.socket) -> None:
+    """Until then a client costs no parser and no TLS state."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(link, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(link)
+
+
+class _Protocol(web.RequestHandler):
+    def __init__(self, handle: Handler, deadline: asyncio.Timeout) -> None:
         super().__init__(
             web.Server(self._answer),
             loop=asyncio.get_running_loop(),
@@ -39,29 +69,21 @@ class Connection(web.RequestHandler):
             max_line_size=_LARGEST_REQUEST_BYTES,
             auto_decompress=False,
         )
+        self.ended = asyncio.Event()
         self._handle = handle
+        self._deadline = deadline
         self._request_bytes = 0
-        self._deadline = asyncio.timeout(_FIRST_REQUEST_SECONDS)
-        self._ended = asyncio.Event()
-
-    async def serve(self, link: socket.socket, certificates: Certificates | None) -> None:
-        """Answer until the client leaves, errs or runs out of time."""
-        # A client's faults are not ours, and must not fill the log.
-        with contextlib.suppress(OSError):
-            async with self._deadline:
-                context = await certificates.newest() if certificates else None
-                loop = asyncio.get_running_loop()
-                transport, _ = await loop.connect_accepted_socket(lambda: self, link, ssl=context)
-                try:
-                    await self._ended.wait()
-                finally:
-                    transport.abort()
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         self._request_bytes = 0
         with contextlib.suppress(RuntimeError):  # The deadline has passed, or `serve` has ended.
             self._deadline.reschedule(asyncio.get_running_loop().time() + _NEXT_REQUEST_SECONDS)
-        return self._handle(request)
+        response = self._handle(request)
+        # No scraper or browser sends a request before it has the last reply. A client that does
+        # could have us hold many replies at no cost to itself.
+        if self._messages:
+            response.force_close()
+        return response
 
     def data_received(self, data: bytes) -> None:
         self._request_bytes += len(data)
@@ -73,7 +95,7 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
-        self._ended.set()
+        self.ended.set()
 
     def handle_error(
         self,

@@ -16,7 +16,7 @@ from aiohttp import web
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
-from gpu_regime.server.web.connection import Connection
+from gpu_regime.server.web import connection
 from gpu_regime.server.web.responses import Route, text_response
 from gpu_regime.server.web.tls import Certificates
 from gpu_regime.system.faults import FaultLog
@@ -103,7 +103,7 @@ class HttpServer:
             await asyncio.sleep(0)
 
     def _admit(self, link: socket.socket, address: str) -> None:
-        serving = Connection(self._handle).serve(link, self._certificates)
+        serving = connection.serve(link, self._certificates, self._handle)
         client = asyncio.create_task(serving, name="connection")
         self._clients.setdefault(address, {})[client] = self._pauses
 
