@@ -16,15 +16,16 @@ from gpu_regime.clock_test.driver import clock_readings
 from gpu_regime.clock_test.driver import guard as clock_guard
 from gpu_regime.clock_test.driver.control import guard_argument
 from gpu_regime.clock_test.locks import ClockLocks
-from gpu_regime.clock_test.records import GuardReport, PerturbationSettings, Reason, StopError
+from gpu_regime.clock_test.records import GuardReport, Reason, StopError
+from gpu_regime.clock_test.recovery import wait_for_restore
 from gpu_regime.clock_test.state_dir import StateDir
 from gpu_regime.clock_test.tester import Tester
 from gpu_regime.core import gpus as records
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
-from gpu_regime.server.recovery import wait_for_restore
 
 PHASE_SECONDS = 5
 _PYTHON_START_SECONDS = 0.2
@@ -42,7 +43,7 @@ class Node:
         ]
         self.driver = Driver(self.scheduler, self.gpus)
         self.state = StateDir(state_dir)
-        options = PerturbationSettings(phase=Duration(PHASE_SECONDS))
+        options = ClockTestSettings(phase=Duration(PHASE_SECONDS))
         self._settings = Settings(state_dir=state_dir, perturbation=options)
         self.processes, self.guards = [], []
         self.daemon = self.tester = None

@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpu_regime.clock_test.journal import JOURNAL
-from gpu_regime.clock_test.records import ClockRange, Reason
+from gpu_regime.clock_test.records import Reason
 from gpu_regime.clock_test.state_dir import StateDir
+from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineSettings
 from gpu_regime.core.regime.records import Regime, Source

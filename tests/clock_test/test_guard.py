@@ -8,8 +8,9 @@ import pytest
 from gpu_regime.clock_test.driver import receipts as clock_receipts
 from gpu_regime.clock_test.driver.control import NvmlClockControl, missing_privilege
 from gpu_regime.clock_test.journal import JOURNAL, RECEIPTS, lock_may_land
-from gpu_regime.clock_test.records import ClockRange, GuardState, LockOrder
+from gpu_regime.clock_test.records import GuardState, LockOrder
 from gpu_regime.clock_test.state_dir import StateDir
+from gpu_regime.core.clock_test_settings import ClockRange
 from tests.standins import nvml
 from tests.standins.nvml import INIT, LOCK, UNLOCK
 from tests.support.locked_driver import busy_driver, guards, kill, wait_locked, wait_unlocked

@@ -16,8 +16,8 @@ from structlog.testing import capture_logs
 
 from gpu_regime.clock_test import journal, tester
 from gpu_regime.clock_test.journal import JOURNAL, RESTORED_JOURNAL
-from gpu_regime.clock_test.records import ClockRange
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
+from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.settings import Settings
 from tests.support.clock_rig import LOW_MHZ, Card, Rig
 

@@ -10,11 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main, restore_clocks
-from gpu_regime.clock_test import journal
+from gpu_regime.clock_test import journal, recovery
 from gpu_regime.clock_test.journal import JOURNAL
 from gpu_regime.clock_test.past_results import ResultHistory, StuckClock
 from gpu_regime.clock_test.state_dir import StateDir
-from gpu_regime.server import recovery
 from tests.standins import nvml
 from tests.support.components import GPU_REGIME
 from tests.support.daemon import Daemon

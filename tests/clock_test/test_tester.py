@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.clock_test.records import ClockRange
+from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.scalars import Duration

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.clock_test import windows
-from gpu_regime.clock_test.records import MaintenanceWindow, PerturbationSettings
 from gpu_regime.clock_test.schedule import Schedule
+from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import InputError, SettingError
 from gpu_regime.core.scalars import Duration
 from gpu_regime.server.config.reader import parse_config
@@ -31,7 +31,7 @@ def shown(one, now, count):
 
 
 def check(*given_windows, interval_seconds=1):
-    settings = PerturbationSettings(enabled=True, maintenance_windows=given_windows)
+    settings = ClockTestSettings(enabled=True, maintenance_windows=given_windows)
     windows.check(settings, interval_seconds)
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.cluster import KubernetesSettings, OperatorMode
 from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, NvmlReport
@@ -73,7 +73,7 @@ def test_a_pod_that_may_be_no_engine_is_only_noted():
 
 
 def test_an_obstacle_to_the_clock_test_is_a_warning_only_when_the_test_is_on():
-    on = watched(perturbation=PerturbationSettings(enabled=True))
+    on = watched(perturbation=ClockTestSettings(enabled=True))
     assert levels(checkup(on, [])["Clock test"]) == [Level.OK]
     assert levels(checkup(on, ["no privilege"])["Clock test"]) == [Level.NOTE, Level.WARN]
     assert levels(checkup(watched(), ["no privilege"])["Clock test"]) == [Level.NOTE, Level.NOTE]

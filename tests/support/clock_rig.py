@@ -10,13 +10,8 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from gpu_regime.clock_test import tester
-from gpu_regime.clock_test.records import (
-    GuardReport,
-    GuardState,
-    MaintenanceWindow,
-    PermitError,
-    PerturbationSettings,
-)
+from gpu_regime.clock_test.records import GuardReport, GuardState, PermitError
+from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Gpu, GpuKey, GpuSample
 from gpu_regime.core.regime.records import Confidence, Evidence, Regime, Source, Verdict
@@ -200,7 +195,7 @@ class Rig:
         self.permit = ScriptedPermit(self.control.calls) if permit else None
         options = {"enabled": True, "maintenance_windows": WEEKLY} | options
         self.settings = Settings(
-            state_dir=str(self.state), perturbation=PerturbationSettings(**options)
+            state_dir=str(self.state), perturbation=ClockTestSettings(**options)
         )
         self.node = {}  # fields of the snapshot
         self.stamped = []  # under_test() and the GPUs that were truly locked, for each tick

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import structlog
 
-from gpu_regime.clock_test.records import GuardState, PerturbationSettings, StopError
+from gpu_regime.clock_test.records import GuardState, StopError
+from gpu_regime.clock_test.tester import live_tester
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Snapshot
-from gpu_regime.server.clock_test_wiring import live_tester
 from gpu_regime.system.clock import Clock
 from tests.support.clock_rig import Card
 
@@ -35,7 +36,7 @@ class _Hurried(Clock):
 async def _test(state_dir, uuids):
     clock, cards = _Hurried(), [Card(index, uuid) for index, uuid in enumerate(uuids)]
     # The guard's deadline is minutes away, so that it rescues no test that should fail.
-    options = PerturbationSettings(phase=Duration(200))
+    options = ClockTestSettings(phase=Duration(200))
     settings = Settings(Duration(30), Duration(30), state_dir, perturbation=options)
     tester = live_tester(settings, clock, None)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.server.config.checked import Configuration, load
 from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.printable import printable
@@ -39,7 +39,7 @@ def _summary(configuration: Configuration) -> Iterator[str]:
     yield from _clock_test(settings.perturbation)
 
 
-def _clock_test(settings: PerturbationSettings) -> Iterator[str]:
+def _clock_test(settings: ClockTestSettings) -> Iterator[str]:
     state = "dry run" if settings.dry_run else "on"
     yield f"  clock test: {state if settings.enabled else 'off'}"
     if settings.maintenance_windows:

@@ -32,7 +32,7 @@ def command(context: click.Context, config_path: str | None) -> None:
     """
     import asyncio
 
-    from gpu_regime.server.clock_test_wiring import obstacles
+    from gpu_regime.clock_test.obstacles import obstacles
     from gpu_regime.server.config.checked import load
     from gpu_regime.server.doctor.checkup import Level, checkup
     from gpu_regime.terminal import screen
@@ -54,11 +54,11 @@ async def _watch(configuration: "Configuration") -> "Watched":
     from msgspec.structs import replace
 
     from gpu_regime.clock_test.others_locks import OthersLocks
+    from gpu_regime.core.loop import Tick, watch
     from gpu_regime.core.scalars import Duration
     from gpu_regime.server.doctor.checkup import Watched, has_heard_from_all
     from gpu_regime.server.live import LiveNode
     from gpu_regime.server.logs import command_logs
-    from gpu_regime.server.loop import Tick, watch
     from gpu_regime.system.clock import Clock
 
     interval = Duration(min(configuration.settings.interval, _LONGEST_INTERVAL_SECONDS))

@@ -1,32 +1,15 @@
 """gpu-regime restore-clocks"""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
 
 import click
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.clock_test.driver.control import NvmlClockControl
-from gpu_regime.clock_test.locks import ClockLocks
-from gpu_regime.clock_test.past_results import ResultHistory
-from gpu_regime.clock_test.records import GuardState
-from gpu_regime.clock_test.state_dir import StateDir
-from gpu_regime.clock_test.stuck_clocks import StuckClocks
-from gpu_regime.core.cluster import ClusterView, KubernetesSettings
+from gpu_regime.clock_test.restore_now import restore_now
 from gpu_regime.core.settings import LogSettings
+from gpu_regime.server.config.reader import lenient_settings
 from gpu_regime.server.logs import command_logs
-from gpu_regime.server.recovery import describe_pending, lenient_settings, wait_for_restore
-from gpu_regime.server.supervision import cancel
-from gpu_regime.system.clock import Clock
 from gpu_regime.terminal.printable import printable
-
-if TYPE_CHECKING:
-    from gpu_regime.collectors.kubernetes.cluster import Cluster
-
-_CLUSTER_SECONDS = 10.0
-_POLL_SECONDS = 0.02
 
 
 @click.command()
@@ -38,102 +21,11 @@ def command(config_path: str | None) -> None:
     Status 1 means that a GPU may still be slow, or that the cluster's record is not cleared.
     """
     settings, config_error = lenient_settings(config_path)
-    state = StateDir(settings.state_dir)
     with command_logs(LogSettings(level="error")):
-        problems = asyncio.run(_restore(state))
-        if not problems and settings.kubernetes.enabled:
-            problems = asyncio.run(_clear_record(state, settings.kubernetes))
-        problems += _describe_stuck(state)
+        problems = asyncio.run(restore_now(settings))
     if config_error:
         problems.append(str(config_error))
         if len(problems) == 1:
             raise config_error
     if problems:
         raise click.ClickException("\n".join(map(printable, problems)))
-
-
-async def _restore(state: StateDir) -> list[str]:
-    """What went wrong."""
-    clock = Clock()
-    locks = ClockLocks(state, NvmlClockControl(), None, clock)
-    try:
-        await wait_for_restore(locks, clock, interrupt=True)
-    finally:
-        locks.abandon()
-    if fault := locks.fault or locks.no_access:
-        return [fault]
-    for line in _describe_outcomes(locks, state):
-        click.echo(printable(line))
-    return describe_pending(locks)
-
-
-def _describe_outcomes(locks: ClockLocks, state: StateDir) -> list[str]:
-    lines = []
-    for uuid, report in sorted(locks.outcomes.items()):
-        if report.state is GuardState.REPLACED:
-            lines.append(f"left {uuid} as it is: {report.fault}")
-        elif report.state is GuardState.RESTORED:
-            lines.append(f"restored {uuid}")
-            if report.fault:
-                click.echo(printable(f"{uuid}: {report.fault}"), err=True)
-    if not lines and not locks.pending():
-        found = "has no lock from this boot" if state.path.is_dir() else "does not exist"
-        lines.append(
-            f"nothing to restore: {state.path} {found}. If state_dir has been changed, "
-            "run this again with a config that names the old directory."
-        )
-    return lines
-
-
-def _describe_stuck(state: StateDir) -> list[str]:
-    history = ResultHistory(state)
-    history.refresh()
-    return [
-        f"{uuid} was last seen at {mhz} MHz after unlocks that the driver accepted. If it still "
-        "is, reset the GPU or reboot. This is reported until the daemon sees its clock move."
-        for uuid, mhz in StuckClocks(state, history).slow_mhz().items()
-    ]
-
-
-async def _clear_record(state: StateDir, settings: KubernetesSettings) -> list[str]:
-    """After the restore, so that a cluster that is down or misconfigured delays nothing."""
-    from gpu_regime.collectors.kubernetes.cluster import Cluster
-
-    clock = Clock()
-    async with _closing(Cluster(settings, clock)) as cluster:
-        with suppress(FileNotFoundError), state.ownership() as owned:
-            if not owned:
-                return []  # a test is running, and clears its own record
-            ClockLocks(state, NvmlClockControl(), cluster.permit, clock).clear_record()
-            await cluster.permit.flush()
-    # Read by a second client, since the first hides what it has been told to clear.
-    async with _closing(Cluster(settings, clock)) as cluster:
-        view = await _first_view(cluster, clock)
-    if fault := view.source_faults.get("apiserver", "no answer"):
-        return [f"the cluster's record of locks could not be checked: {fault}"]
-    return [
-        f"{uuid} is still on record as locked: either the API server refused the change, "
-        f"or {state.path} is not the directory that its test used"
-        for uuid in sorted(view.restore_pending)
-    ]
-
-
-async def _first_view(cluster: "Cluster", clock: Clock) -> ClusterView:
-    following = asyncio.create_task(cluster.run())
-    give_up_at = clock.monotonic() + _CLUSTER_SECONDS
-    try:
-        while clock.monotonic() < give_up_at:
-            if "apiserver" in cluster.view(()).source_faults:
-                break
-            await clock.sleep(_POLL_SECONDS)
-        return cluster.view(())
-    finally:
-        await cancel(following)
-
-
-@asynccontextmanager
-async def _closing(cluster: "Cluster") -> AsyncIterator["Cluster"]:
-    try:
-        yield cluster
-    finally:
-        await cluster.close()

@@ -1,10 +1,8 @@
 """gpu-regime serve"""
 
 import asyncio
-import functools
 import signal
 import sys
-from collections.abc import Callable
 
 import click
 from click.core import ParameterSource
@@ -35,9 +33,14 @@ class _Serve(click.Command):
 
 def _restore_clocks(context: click.Context) -> None:
     if not (context.params.get("demo") or context.params.get("replay")):
-        from gpu_regime.server.recovery import recover_after_failed_start
+        from gpu_regime.clock_test.recovery import recover_after_failed_start
+        from gpu_regime.core.settings import LogSettings
+        from gpu_regime.server.config.reader import lenient_settings
+        from gpu_regime.server.logs import command_logs
 
-        recover_after_failed_start(context.params.get("config_path"))
+        settings, _ = lenient_settings(context.params.get("config_path"))
+        with command_logs(LogSettings()):
+            recover_after_failed_start(settings.state_dir)
 
 
 @click.command(cls=_Serve)
@@ -86,9 +89,13 @@ async def _serve(
     from gpu_regime.server.logs import LogWriter
     from gpu_regime.system.clock import Clock
 
-    make_feed: Callable[[Reloader, Clock], Feed] = demo_feed if demo else live_feed
-    if replay and not demo:
-        make_feed = functools.partial(replay_feed, replay)
+    def make_feed(reloader: Reloader, clock: Clock) -> Feed:
+        if replay and not demo:
+            from gpu_regime.files.replay import Replay
+
+            return replay_feed(replay, Replay(replay, reloader, clock))
+        return demo_feed(reloader, clock) if demo else live_feed(reloader, clock)
+
     writer = LogWriter(sys.stderr.fileno())
     try:
         app = App(Reloader(config_path), make_feed, Clock(), writer)

@@ -15,7 +15,6 @@ from gpu_regime.clock_test.judging.phases import Phase, PhaseSample
 from gpu_regime.clock_test.locks import ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory, StuckClock
 from gpu_regime.clock_test.records import (
-    LONGEST_PHASE_SECONDS,
     ClockTestResult,
     Permit,
     PermitError,
@@ -23,6 +22,7 @@ from gpu_regime.clock_test.records import (
     StopError,
 )
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
+from gpu_regime.core.clock_test_settings import LONGEST_PHASE_SECONDS
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Snapshot

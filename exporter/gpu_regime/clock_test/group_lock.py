@@ -7,7 +7,8 @@ import structlog
 from gpu_regime.clock_test.judging import readback
 from gpu_regime.clock_test.judging.phases import PhaseSample
 from gpu_regime.clock_test.locks import LOCK_WAIT_SECONDS, ClockLocks
-from gpu_regime.clock_test.records import ClockRange, GuardState, Reason, StopError
+from gpu_regime.clock_test.records import GuardState, Reason, StopError
+from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.system.clock import Clock
 
 log = structlog.get_logger()

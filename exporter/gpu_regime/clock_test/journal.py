@@ -7,8 +7,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gpu_regime.clock_test.driver import receipts as clock_receipts
-from gpu_regime.clock_test.records import ClockRange, GuardReport, GuardState
+from gpu_regime.clock_test.records import GuardReport, GuardState
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
+from gpu_regime.core.clock_test_settings import ClockRange
 
 VERSION = 1
 JOURNAL = "clock-journal.json"

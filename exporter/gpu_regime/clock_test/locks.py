@@ -13,7 +13,6 @@ from gpu_regime.clock_test.journal import JOURNAL, RECEIPTS, RESTORED_JOURNAL, J
 from gpu_regime.clock_test.records import (
     ClockControl,
     ClockGuard,
-    ClockRange,
     GuardReport,
     LockOrder,
     Permit,
@@ -23,6 +22,7 @@ from gpu_regime.clock_test.records import (
 )
 from gpu_regime.clock_test.restoration import Restoration
 from gpu_regime.clock_test.state_dir import NoAccessError, StateDir, StateFileError
+from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.descriptors import DescriptorReserve
 from gpu_regime.system.faults import FaultLog

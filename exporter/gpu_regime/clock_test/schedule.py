@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.triggers.base import BaseTrigger
 
-from gpu_regime.clock_test.records import MaintenanceWindow
 from gpu_regime.clock_test.windows import open_or_next
+from gpu_regime.core.clock_test_settings import MaintenanceWindow
 from gpu_regime.system.clock import Clock
 
 # NTP slews by under 1 ms a second, so more than this between two looks is a step.

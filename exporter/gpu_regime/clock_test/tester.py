@@ -1,6 +1,7 @@
 """The clock test in a daemon: it always restores leftover locks, and tests inside windows."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from gpu_regime.clock_test.driver.control import NvmlClockControl
 from gpu_regime.clock_test.experiment import Experiment, SharedState
 from gpu_regime.clock_test.group_queue import GroupQueue
 from gpu_regime.clock_test.judging import energy, groups
@@ -262,3 +264,9 @@ class Tester:
         report = log.warning if aborted else log.info
         event = "clock test aborted" if aborted else "clock test skipped"
         report(event, uuids=list(uuids), reason=error.reason.value, detail=str(error))
+
+
+def live_tester(settings: Settings, clock: Clock, permit: Permit | None) -> Tester:
+    # When a container's first process ends, or the child of its init does, all the rest are killed.
+    first = 1 in (os.getpid(), os.getppid())
+    return Tester(settings, clock, NvmlClockControl(), permit, guard_dies_with_us=first)

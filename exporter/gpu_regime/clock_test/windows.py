@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from gpu_regime.clock_test.records import MaintenanceWindow, PerturbationSettings
+from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import SettingError, did_you_mean
 
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ _NICKNAMES = {
 }
 
 
-def seconds_needed(settings: PerturbationSettings) -> float:
+def seconds_needed(settings: ClockTestSettings) -> float:
     """How much of a window must be left for a test to start."""
     return 3 * settings.phase + _OVERHEAD_SECONDS
 
 
-def short_phase(settings: PerturbationSettings, interval_seconds: float) -> str | None:
+def short_phase(settings: ClockTestSettings, interval_seconds: float) -> str | None:
     """What is wrong with a phase that holds too few samples for any test to run."""
     if settings.phase >= _FEWEST_INTERVALS_PER_PHASE * interval_seconds:
         return None
@@ -46,7 +46,7 @@ def short_phase(settings: PerturbationSettings, interval_seconds: float) -> str 
     )
 
 
-def check(settings: PerturbationSettings, interval_seconds: float) -> None:
+def check(settings: ClockTestSettings, interval_seconds: float) -> None:
     if settings.enabled and (fault := short_phase(settings, interval_seconds)):
         raise SettingError("perturbation.phase", fault)
     if settings.enabled and not settings.maintenance_windows:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import structs
 
-from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.cluster import KubernetesSettings, SlurmSettings
 from gpu_regime.core.engines import EngineSettings, Role
 from gpu_regime.core.gpus import GpuSelector
@@ -110,7 +110,7 @@ class Settings(Section, frozen=True):
     gpus: tuple[GpuSettings, ...] = ()
     workloads: tuple[WorkloadSettings, ...] = ()
     gpu_peaks: tuple[GpuPeakSettings, ...] = ()
-    perturbation: PerturbationSettings = PerturbationSettings()
+    perturbation: ClockTestSettings = ClockTestSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
     slurm: SlurmSettings = SlurmSettings()
     log: LogSettings = LogSettings()

@@ -11,19 +11,19 @@ from msgspec import structs
 
 from gpu_regime import __version__
 from gpu_regime.clock_test.records import ClockTestStatus
+from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.feeds import Feed
 from gpu_regime.server.logs import LogWriter, configure_logs
-from gpu_regime.server.loop import Tick, watch
 from gpu_regime.server.narration import Narrator
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.supervision import cancel, supervise
 from gpu_regime.server.trend.keeper import Trends
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock
+from gpu_regime.system.supervision import cancel, supervise
 
 log = structlog.get_logger()
 

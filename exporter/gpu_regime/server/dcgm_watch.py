@@ -6,9 +6,9 @@ from gpu_regime.collectors.dcgm.scraper import DcgmReader
 from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.collectors.metrics_parser import PageError
 from gpu_regime.core.gpus import DcgmSample, Gpu
-from gpu_regime.server.supervision import cancel, supervise
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
+from gpu_regime.system.supervision import cancel, supervise
 
 # Often enough to date a refresh to a tenth of its period.
 _READS_PER_REFRESH = 10

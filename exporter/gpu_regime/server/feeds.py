@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpu_regime.clock_test.tester import Tester, live_tester
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.server.clock_test_wiring import Tester, demo_tester, live_tester
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.node_report import Mode
 from gpu_regime.server.protocols import GpuSource
-from gpu_regime.server.ticks import ticks
 from gpu_regime.system.clock import Clock
+from gpu_regime.system.ticks import ticks
 
 if TYPE_CHECKING:
     from gpu_regime.demo.node import SimulatedNode
@@ -33,19 +33,18 @@ def live_feed(reloader: Reloader, clock: Clock) -> Feed:
 
 
 def demo_feed(reloader: Reloader, clock: Clock) -> Feed:
+    from gpu_regime.clock_test.simulated import DemoTester
     from gpu_regime.demo.node import SimulatedNode
 
     node = SimulatedNode()
     source = _DemoSource(node, lambda: reloader.configuration.settings, clock)
-    return Feed(Mode.DEMO, source, demo_tester(reloader.configuration.settings, clock, node))
+    return Feed(Mode.DEMO, source, DemoTester(reloader.configuration.settings, clock, node))
 
 
-def replay_feed(path: str, reloader: Reloader, clock: Clock) -> Feed:
-    from gpu_regime.files.replay import Replay
-
+def replay_feed(path: str, source: GpuSource) -> Feed:
     # A name may hold bytes that are not UTF-8, which JSON cannot carry.
     name = os.fsencode(Path(path).name).decode(errors="replace")
-    return Feed(Mode.REPLAY, Replay(path, reloader, clock), replay_file=name)
+    return Feed(Mode.REPLAY, source, replay_file=name)
 
 
 class _DemoSource(GpuSource):

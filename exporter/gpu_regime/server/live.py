@@ -17,9 +17,9 @@ from gpu_regime.server.config.checked import Configuration
 from gpu_regime.server.dcgm_watch import DcgmWatch
 from gpu_regime.server.owners import Owners
 from gpu_regime.server.protocols import GpuSource
-from gpu_regime.server.ticks import ticks
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher
+from gpu_regime.system.ticks import ticks
 
 # Of an interval. An engine that takes longer is heard in a later tick.
 _ENGINE_WAIT = 0.4

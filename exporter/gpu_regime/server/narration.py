@@ -3,9 +3,9 @@
 import structlog
 
 from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.loop import Tick
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import Snapshot
-from gpu_regime.server.loop import Tick
 from gpu_regime.system.faults import FaultLog
 
 log = structlog.get_logger()

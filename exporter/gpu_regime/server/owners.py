@@ -12,8 +12,8 @@ from gpu_regime.core.cluster import ClusterView, Workload, job_workloads
 from gpu_regime.core.gpus import Gpu, GpuSelector
 from gpu_regime.core.settings import Settings
 from gpu_regime.server.protocols import OwnerSource
-from gpu_regime.server.supervision import cancel, supervise
 from gpu_regime.system.clock import Clock
+from gpu_regime.system.supervision import cancel, supervise
 
 _NO_OWNERS = ClusterView()
 
@@ -27,9 +27,9 @@ class Owners:
         self._tasks = []
         kubernetes = settings.kubernetes
         if kubernetes.enabled:
-            from gpu_regime.collectors.kubernetes.cluster import Cluster
+            from gpu_regime.clock_test.cluster.node import ClusterWithPermit
 
-            cluster = Cluster(kubernetes, clock)
+            cluster = ClusterWithPermit(kubernetes, clock)
             self._sources.append(cluster)
             self.permit = cluster.permit
             self._tasks.append(supervise("kubernetes", cluster.run, clock))

@@ -4,9 +4,9 @@ import contextlib
 import pytest
 
 from gpu_regime.clock_test.cluster import lock_record, permit
+from gpu_regime.clock_test.cluster.node import ClusterWithPermit
 from gpu_regime.clock_test.cluster.slots import leases_path
 from gpu_regime.collectors.kubernetes import mirror, pods
-from gpu_regime.collectors.kubernetes.cluster import Cluster
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.system.clock import Clock
@@ -69,7 +69,7 @@ class Member:
             "service_account_dir": str(self.account),
             "pod_resources_socket": self.kubelet.socket,
         }
-        self.cluster = Cluster(KubernetesSettings(**usual | settings), self.clock)
+        self.cluster = ClusterWithPermit(KubernetesSettings(**usual | settings), self.clock)
         self.permit = self.cluster.permit
         self._task = asyncio.create_task(self.cluster.run())
         stack.push_async_callback(self.end)

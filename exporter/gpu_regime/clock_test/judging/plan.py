@@ -8,7 +8,8 @@ from gpu_regime.clock_test.judging import energy, phases, verdict
 from gpu_regime.clock_test.judging.phases import GpuPoint, Phase
 from gpu_regime.clock_test.judging.readback import is_above, is_at, is_below
 from gpu_regime.clock_test.judging.verdict import RateSource
-from gpu_regime.clock_test.records import ClockTestResult, PerturbationSettings, Reason, StopError
+from gpu_regime.clock_test.records import ClockTestResult, Reason, StopError
+from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.core.settings import Settings
 
@@ -108,7 +109,7 @@ def still_low(chosen: Plan, recovery: Phase) -> set[str]:
     }
 
 
-def _check_unpinned(gpu: Gpu, working: Sequence[GpuPoint], options: PerturbationSettings) -> None:
+def _check_unpinned(gpu: Gpu, working: Sequence[GpuPoint], options: ClockTestSettings) -> None:
     """A lock cannot be read back, and ours would erase it, so it is inferred from the clock."""
     fastest = max(point.clock_mhz for point in working)
     capped = 2 * sum(point.power_capped for point in working) >= len(working)

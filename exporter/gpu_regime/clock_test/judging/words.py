@@ -1,7 +1,7 @@
 """Where the clock test stands, in the sentences that the page and the terminal both show."""
 
+from gpu_regime.clock_test.records import ClockTestReport
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.node_report import NodeReport
 
 _PHASES = {
     "baseline": "A clock test is timing the work at the usual clock, and will then lower it.",
@@ -9,7 +9,7 @@ _PHASES = {
 }
 
 
-def node_summary(report: NodeReport) -> str:
+def node_summary(report: ClockTestReport) -> str:
     """Of our own locks. One that an administrator has set cannot be read from the driver."""
     status = report.clock_test
     if status.journal_fault:
@@ -29,7 +29,7 @@ def node_summary(report: NodeReport) -> str:
     return " ".join(sentences) or "No GPU is locked by a clock test."
 
 
-def running(uuid: str, report: NodeReport) -> str | None:
+def running(uuid: str, report: ClockTestReport) -> str | None:
     phase = report.clock_test.phases.get(uuid)
     if phase is None:
         return None
@@ -41,7 +41,7 @@ def running(uuid: str, report: NodeReport) -> str | None:
     return _PHASES.get(phase, f"A clock test is in its {phase} phase.")
 
 
-def gpu_summary(gpu: GpuStatus, report: NodeReport) -> str | None:
+def gpu_summary(gpu: GpuStatus, report: ClockTestReport) -> str | None:
     """What is going on, or why no test gives a result. None if the last result says it all."""
     status, uuid = report.clock_test, gpu.key.uuid
     if gpu.instance:

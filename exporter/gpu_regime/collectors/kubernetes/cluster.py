@@ -2,13 +2,10 @@
 
 import asyncio
 import os
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from gpu_regime.clock_test.cluster.lock_record import LockRecord
-from gpu_regime.clock_test.cluster.permit import LeasePermit
-from gpu_regime.clock_test.cluster.slots import Slots
 from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.collectors.kubernetes import node_labels
 from gpu_regime.collectors.kubernetes.addresses import dcgm_url
@@ -27,16 +24,15 @@ class Cluster:
     def __init__(self, settings: KubernetesSettings, clock: Clock) -> None:
         self._settings = settings
         self._name = node = _name("node_name", settings.node_name, "NODE_NAME")
-        namespace = _name("namespace", settings.namespace, "POD_NAMESPACE", _namespace(settings))
-        identity = f"{node}_{secrets.token_hex(4)}"  # differs after a restart
+        self._namespace = _name(
+            "namespace", settings.namespace, "POD_NAMESPACE", _namespace(settings)
+        )
         self._api = api = Api(settings)
         self._pods = NodePods(api, clock, node, settings, self._changed)
         self._node = Mirror(
             api, clock, Node, ["/api/v1/nodes"], f"metadata.name={node}", self._changed
         )
-        self._locks = LockRecord(api, clock, namespace, node, self._node, identity, self._changed)
-        slots = Slots(api, namespace, settings.max_concurrent_tests, identity)
-        self.permit = LeasePermit(api, clock, namespace, slots, self._locks, self._objection)
+        self._mirrors: list[Mirror[Any]] = [self._node]  # those beside the pods' own
         self._gpus: tuple[Gpu, ...] = ()
         self._attribution = Attribution()
         self._view: ClusterView | None = None
@@ -44,8 +40,8 @@ class Cluster:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._pods.run())
-            tasks.create_task(self._node.run())
-            tasks.create_task(self._locks.mirror.run())
+            for mirror in self._mirrors:
+                tasks.create_task(mirror.run())
 
     def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None = None) -> ClusterView:
         """`from_dcgm` is None while dcgm-exporter is not read."""
@@ -59,28 +55,28 @@ class Cluster:
         }
 
     async def close(self) -> None:
-        await self.permit.close()
-        await self._locks.close()
         await self._api.close()
 
     def _cached_view(self, gpus: Sequence[Gpu]) -> ClusterView:
         if self._view is None or tuple(gpus) != self._gpus:
             self._gpus = tuple(gpus)
             self._attribution = self._pods.attribution(gpus)
-            node = self._node.only()
-            labels = node.metadata.labels if node else {}
-            pods = self._pods.mirror.objects.values()
-            self._view = ClusterView(
-                workloads=self._attribution.workloads,
-                engines=self._attribution.engines if self._settings.discover_engines else (),
-                dcgm_url=dcgm_url(pods) if self._settings.discover_dcgm else None,
-                source_faults=self._source_faults(),
-                gpus_expected=node_labels.gpus_expected(labels),
-                driver_work=node_labels.driver_work(labels),
-                restore_pending=self._locks.left_by_others(),
-                operator_mode=self._operator_mode(node_labels.uses_dra(labels)),
-            )
+            self._view = self._new_view()
         return self._view
+
+    def _new_view(self) -> ClusterView:
+        node = self._node.only()
+        labels = node.metadata.labels if node else {}
+        pods = self._pods.mirror.objects.values()
+        return ClusterView(
+            workloads=self._attribution.workloads,
+            engines=self._attribution.engines if self._settings.discover_engines else (),
+            dcgm_url=dcgm_url(pods) if self._settings.discover_dcgm else None,
+            source_faults=self._source_faults(),
+            gpus_expected=node_labels.gpus_expected(labels),
+            driver_work=node_labels.driver_work(labels),
+            operator_mode=self._operator_mode(node_labels.uses_dra(labels)),
+        )
 
     def _operator_mode(self, node_is_dra: bool) -> OperatorMode | None:
         if node_is_dra:
@@ -96,28 +92,12 @@ class Cluster:
         """A source that has neither answered nor failed yet is left out."""
         faults = {"kubelet": self._pods.kubelet_fault} if self._pods.kubelet_asked else {}
         pods = (self._pods.mirror,) if self._settings.read_pods else ()
-        needed = (*pods, self._node, self._locks.mirror)
+        needed = (*pods, *self._mirrors)
         if failing := [each.fault for each in (*needed, self._pods.slices) if each.fault]:
             faults["apiserver"] = failing[0]
         elif all(each.current for each in needed):
             faults["apiserver"] = None if self._node.only() else f"no Node is named {self._name}"
         return faults
-
-    def _objection(self) -> str | None:
-        """Why no clock test may run now. With a source missing, an opt-out could go unseen."""
-        if not self._settings.read_pods:
-            return "kubernetes.read_pods is false, so a pod's opt-out would go unseen"
-        view = self._cached_view(self._gpus)
-        sources = ["apiserver", "kubelet"] if self._settings.pod_resources_socket else ["apiserver"]
-        for source in sources:
-            if fault := view.source_faults.get(source, "no answer yet"):
-                return f"{source}: {fault}"
-        if view.restore_pending:
-            return "an earlier lock on this node is still on record in the cluster"
-        if self._attribution.unplaced:
-            pod = "/".join(self._attribution.unplaced[0])
-            return f"pod {pod} has not allowed the test, and which GPUs it uses is not known"
-        return view.driver_work
 
 
 def _name(key: str, configured: str | None, variable: str, fallback: str = "") -> str:

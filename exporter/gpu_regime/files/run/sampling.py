@@ -12,6 +12,7 @@ import structlog
 from gpu_regime.clock_test.others_locks import OthersLocks
 from gpu_regime.collectors.nvml.diagnosis import DEMO_HINT
 from gpu_regime.core.errors import InputError
+from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.summary import Summary, summarize
 from gpu_regime.core.settings import Settings
@@ -20,7 +21,6 @@ from gpu_regime.files.recording.format import TickEncoder, header_line
 from gpu_regime.files.run.visible_devices import VARIABLE, visible_part
 from gpu_regime.server.config.checked import Configuration
 from gpu_regime.server.live import LiveNode
-from gpu_regime.server.loop import Tick, watch
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.output_file import OutputFile
 

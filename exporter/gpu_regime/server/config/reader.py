@@ -1,9 +1,11 @@
 """The config file as settings. Every error gives the file, the line, the key and the cause."""
 
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
+import yaml
 from msgspec import Struct, inspect
 
 from gpu_regime.core.errors import InputError, SettingError, did_you_mean
@@ -38,6 +40,21 @@ class ConfigFile(Struct, frozen=True):
 
 def read_config(path: str) -> ConfigFile:
     return parse_config(display_name(path), read_text(path, LARGEST_CONFIG_CHARACTERS))
+
+
+def lenient_settings(config_path: str | None) -> tuple[Settings, InputError | None]:
+    """A mistake elsewhere in the config is reported after the restore, not instead of it."""
+    try:
+        return (read_config(config_path).settings if config_path else Settings()), None
+    except InputError as error:
+        with suppress(InputError, yaml.YAMLError, RecursionError):
+            text = read_text(config_path or "", LARGEST_CONFIG_CHARACTERS)
+            for line in text.splitlines():
+                if line.startswith("state_dir:"):
+                    value = yaml.load(line, yaml.BaseLoader)
+                    if isinstance(value, dict) and isinstance(value.get("state_dir"), str):
+                        return Settings(state_dir=value["state_dir"]), error
+        return Settings(), error
 
 
 def parse_config(name: str, text: str) -> ConfigFile:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import prometheus_client
 
-from gpu_regime.server.metrics import clock_test, decode, device, node, regime, workloads
+from gpu_regime.clock_test import metrics as clock_test
+from gpu_regime.core.metrics import Metric, Subject
+from gpu_regime.server.metrics import decode, device, node, regime, workloads
 from gpu_regime.server.metrics.exposition import Series, content_type_for, family, write
-from gpu_regime.server.metrics.spec import Metric, Subject
 from gpu_regime.server.node_report import NodeReport
 
-CATALOGUE = (
+CATALOGUE: tuple[Metric[NodeReport], ...] = (
     *regime.METRICS,
     *decode.METRICS,
     *workloads.METRICS,
@@ -29,7 +30,7 @@ def render(report: NodeReport, accept: str = "") -> tuple[bytes, str]:
     return write(families(report), form), form
 
 
-def _series(metric: Metric, report: NodeReport) -> Iterator[Series]:
+def _series(metric: Metric[NodeReport], report: NodeReport) -> Iterator[Series]:
     for subject, reading in metric.read(report):
         if isinstance(reading, dict):
             labels = _labels(subject)

@@ -1,25 +1,24 @@
 """Decode health, and the live roofline."""
 
 from gpu_regime.core.decode.records import DecodeHealth
+from gpu_regime.core.metrics import Metric, Report, by_label, joinable, of_gpu, of_node
 from gpu_regime.core.roofline.models import LiveRoofline
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.metrics.spec import Metric, by_label, joinable, of_gpu, of_node
-from gpu_regime.server.node_report import NodeReport
 
 
-def _decode(gpu: GpuStatus, _report: NodeReport) -> DecodeHealth | None:
+def _decode(gpu: GpuStatus) -> DecodeHealth | None:
     return gpu.decode
 
 
-def _serving(gpu: GpuStatus, _report: NodeReport) -> GpuStatus | None:
+def _serving(gpu: GpuStatus) -> GpuStatus | None:
     return gpu if gpu.decode else None
 
 
-def _roofline(gpu: GpuStatus, _report: NodeReport) -> LiveRoofline | None:
+def _roofline(gpu: GpuStatus) -> LiveRoofline | None:
     return gpu.roofline
 
 
-def _engine_decode(field: str, text: str) -> Metric:
+def _engine_decode(field: str, text: str) -> Metric[Report]:
     return of_gpu(
         f"engine_decode_{field}_total",
         text,
@@ -31,7 +30,7 @@ def _engine_decode(field: str, text: str) -> Metric:
     )
 
 
-def _traffic(field: str, text: str) -> Metric:
+def _traffic(field: str, text: str) -> Metric[Report]:
     return of_node(
         f"traffic_{field}_total",
         text,
@@ -44,7 +43,7 @@ def _traffic(field: str, text: str) -> Metric:
     )
 
 
-METRICS = (
+METRICS: tuple[Metric[Report], ...] = (
     of_gpu(
         "decode_dram_active_ratio",
         "Decode dram%: DRAM activity over the window, with prefill and idle time taken out.",

@@ -1,20 +1,19 @@
 """What each GPU is, and NVML's own figures. Device-wide figures stand once under MIG."""
 
 from gpu_regime.core.gpus import Gpu, GpuSample, MigInstance
+from gpu_regime.core.metrics import by_label, of_gpu, physical
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.metrics.spec import by_label, of_gpu, physical
-from gpu_regime.server.node_report import NodeReport
 
 
-def _sample(gpu: GpuStatus, _report: NodeReport) -> GpuSample | None:
+def _sample(gpu: GpuStatus) -> GpuSample | None:
     return gpu.sample
 
 
-def _answering(gpu: GpuStatus, _report: NodeReport) -> Gpu | None:
+def _answering(gpu: GpuStatus) -> Gpu | None:
     return gpu.gpu if gpu.sample else None
 
 
-def _instance(gpu: GpuStatus, _report: NodeReport) -> MigInstance | None:
+def _instance(gpu: GpuStatus) -> MigInstance | None:
     return gpu.instance
 
 

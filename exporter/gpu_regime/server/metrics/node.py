@@ -1,9 +1,10 @@
 """The exporter and its sources."""
 
 from gpu_regime import __version__
-from gpu_regime.server.metrics.spec import by_label, of_node
+from gpu_regime.core.metrics import Metric, by_label, of_node
+from gpu_regime.server.node_report import NodeReport
 
-METRICS = (
+METRICS: tuple[Metric[NodeReport], ...] = (
     of_node(
         "build_info",
         "The exporter's version, and whether its figures are live, demo (simulated) or replay.",

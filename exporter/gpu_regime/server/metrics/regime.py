@@ -1,13 +1,12 @@
 """The label, and what it rests on."""
 
 from gpu_regime.core.advice.guidance import current_advice
+from gpu_regime.core.metrics import by_label, joinable, of_gpu
 from gpu_regime.core.regime.records import Regime, Verdict
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.metrics.spec import by_label, joinable, of_gpu
-from gpu_regime.server.node_report import NodeReport
 
 
-def _verdict(gpu: GpuStatus, _report: NodeReport) -> Verdict | None:
+def _verdict(gpu: GpuStatus) -> Verdict | None:
     return gpu.verdict
 
 
@@ -36,7 +35,7 @@ METRICS = (
     of_gpu(
         "advice_info",
         "The row of the advice table that applies now. For latency it names the likely cause.",
-        lambda gpu, _: current_advice(gpu),
+        current_advice,
         lambda advice: {(advice.id,): 1},
         ("advice",),
     ),

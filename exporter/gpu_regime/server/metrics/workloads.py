@@ -1,8 +1,8 @@
 """Who uses each GPU. These labels live here alone, so that other series survive a change of pod."""
 
+from gpu_regime.core.metrics import Reading, joinable, of_gpu
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.metrics.spec import Reading, joinable, of_gpu
 
 
 def _owner(gpu: GpuStatus) -> Reading:

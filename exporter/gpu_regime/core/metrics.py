@@ -1,13 +1,12 @@
-"""What an entry of the catalogue is."""
+"""How a feature declares its metrics: a name, a text, and a way to read it from a report."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from gpu_regime.core.gpus import GpuKey
-from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.node_report import NodeReport
+from gpu_regime.core.snapshot import GpuStatus, Snapshot
 
 PREFIX = "gpu_regime_"
 
@@ -17,38 +16,46 @@ Reading: TypeAlias = float | dict[tuple[str | None, ...], float | None] | None
 Subject: TypeAlias = tuple[GpuKey, int | None] | None
 _Part = TypeVar("_Part")
 _Label = TypeVar("_Label", bound=str)
+_Report = TypeVar("_Report", contravariant=True)
 
 
-class Metric(Struct, frozen=True):
+class Report(Protocol):
+    """All that most metrics need of the daemon's report."""
+
+    @property
+    def snapshot(self) -> Snapshot: ...
+
+
+class Metric(Struct, Generic[_Report], frozen=True):
     """A name that ends in _total is a counter, and any other is a gauge."""
 
     name: str
     help: str
     labels: tuple[str, ...]
     per_gpu: bool
-    read: Callable[[NodeReport], Iterable[tuple[Subject, Reading]]]
+    read: Callable[[_Report], Iterable[tuple[Subject, Reading]]]
 
 
 def of_node(
-    name: str, text: str, read: Callable[[NodeReport], Reading], labels: tuple[str, ...] = ()
-) -> Metric:
+    name: str, text: str, read: Callable[[_Report], Reading], labels: tuple[str, ...] = ()
+) -> Metric[_Report]:
     return Metric(PREFIX + name, text, labels, False, lambda report: [(None, read(report))])
 
 
 def of_gpu(
     name: str,
     text: str,
-    part: Callable[[GpuStatus, NodeReport], _Part | None],
+    part: Callable[[GpuStatus], _Part | None],
     read: Callable[[_Part], Reading],
     labels: tuple[str, ...] = (),
-) -> Metric:
+) -> Metric[Report]:
     """For each GPU and MIG instance that has that `part`."""
 
-    def readings(report: NodeReport) -> Iterable[tuple[Subject, Reading]]:
+    def readings(report: Report) -> Iterable[tuple[Subject, Reading]]:
         return [
             ((gpu.key, gpu.gpu.index), read(found))
             for gpu in report.snapshot.gpus
-            if (found := part(gpu, report)) is not None
+            if (found := part(gpu)) is not None
         ]
 
     return Metric(PREFIX + name, text, labels, True, readings)
@@ -58,10 +65,10 @@ def by_label(values: Mapping[_Label, float | None]) -> Reading:
     return {(label,): value for label, value in values.items()}
 
 
-def physical(gpu: GpuStatus, _report: NodeReport) -> GpuStatus | None:
+def physical(gpu: GpuStatus) -> GpuStatus | None:
     return gpu if gpu.instance is None else None
 
 
-def joinable(gpu: GpuStatus, _report: NodeReport) -> GpuStatus | None:
+def joinable(gpu: GpuStatus) -> GpuStatus | None:
     """A whole GPU or a MIG instance, whether or not it is answering."""
     return gpu if gpu.instance or not gpu.gpu.mig_instances else None

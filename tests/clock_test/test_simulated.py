@@ -1,26 +1,22 @@
 import asyncio
-import json
 import tempfile
 
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.clock_test import journal
-from gpu_regime.clock_test.records import PerturbationSettings
+from gpu_regime.clock_test.simulated import DemoTester
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import Settings
 from gpu_regime.demo.node import SimulatedNode
-from gpu_regime.server import clock_test_wiring as clock_test
-from gpu_regime.server.supervision import cancel
+from gpu_regime.system.supervision import cancel
 from tests.support.clock import FakeClock
-from tests.support.clock_rig import WEEKLY
 
 
 async def demo(settings, seconds):
     """The verdicts by GPU index, the skips, and the GPUs that were ever locked."""
     clock, node, pipeline, locked = FakeClock(), SimulatedNode(), Pipeline(), set()
-    tester = clock_test.demo_tester(settings, clock, node)
+    tester = DemoTester(settings, clock, node)
     task = asyncio.create_task(tester.run())
     for second in range(seconds):
         if second % settings.interval == 0:
@@ -54,26 +50,3 @@ async def test_the_demo_reaches_its_busy_gpus_and_leaves_gpu_1_alone():
     assert verdicts[2] == "compute"
     # By their turn, the job on GPUs 3 and 4 has overheated, and GPU 7 mostly waits for data.
     assert {reason for reason, count in skips.items() if count} == {"thermal", "no_rate"}
-
-
-def test_obstacles_are_named_and_nothing_is_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(clock_test, "missing_privilege", lambda *_: None)
-    options = PerturbationSettings(maintenance_windows=WEEKLY)
-    ready = Settings(state_dir=str(tmp_path / "state"), perturbation=options)
-    assert clock_test.obstacles(ready) == []
-    assert not list(tmp_path.iterdir())
-
-    def obstacle(**changes):
-        [only] = clock_test.obstacles(replace(ready, **changes))
-        return only
-
-    assert "maintenance_windows" in obstacle(perturbation=PerturbationSettings())
-    assert "5 intervals" in obstacle(interval=Duration(10))
-    (tmp_path / "state").touch()
-    assert "cannot be written" in obstacle()
-    entry = {"version": 1, "boot_id": journal.boot_id(), "uuids": ["GPU-0"], "restore_mhz": None}
-    entry |= {"written_at": 0, "deadline_monotonic": 0, "low_mhz": 1485}
-    (tmp_path / journal.JOURNAL).write_text(json.dumps(entry))
-    assert "restore-clocks" in obstacle(state_dir=str(tmp_path))
-    (tmp_path / journal.JOURNAL).write_text("{")
-    assert "damaged" in obstacle(state_dir=str(tmp_path))

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from gpu_regime.server.supervision import cancel, supervise
-from gpu_regime.server.ticks import ticks
+from gpu_regime.system.supervision import cancel, supervise
+from gpu_regime.system.ticks import ticks
 from tests.support.clock import FakeClock, RacingClock
 
 

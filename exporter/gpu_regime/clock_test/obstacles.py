@@ -1,0 +1,49 @@
+"""What would stand in the way of a clock test on this host, for `doctor`."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gpu_regime.clock_test import journal as journals
+from gpu_regime.clock_test.driver.control import missing_privilege
+from gpu_regime.clock_test.state_dir import StateDir, StateFileError
+from gpu_regime.clock_test.windows import short_phase
+from gpu_regime.core.settings import Settings
+
+
+def obstacles(settings: Settings) -> list[str]:
+    """Why a test could not run here, whether or not it is enabled. Changes nothing."""
+    found = []
+    with suppress(OSError):
+        own = Path("/proc/self")
+        found.append(missing_privilege((own / "status").read_text(), (own / "uid_map").read_text()))
+    state = StateDir(settings.state_dir)
+    found += [_state_dir_obstacle(state.path), _journal_obstacle(state)]
+    if not settings.perturbation.maintenance_windows:
+        found.append("perturbation.maintenance_windows is empty, so only `perturb` can test")
+    if fault := short_phase(settings.perturbation, settings.interval):
+        found.append(f"perturbation.phase {fault}")
+    return [each for each in found if each]
+
+
+def _state_dir_obstacle(path: Path) -> str | None:
+    nearest = next(each for each in (path, *path.parents) if os.access(each, os.F_OK))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        return f"state_dir {path} cannot be written, so no journal can be kept"
+    space = os.statvfs(nearest)
+    return f"state_dir {path} is on a full disk" if space.f_blocks and not space.f_bfree else None
+
+
+def _journal_obstacle(state: StateDir) -> str | None:
+    try:
+        boot_id, journal = journals.boot_id(), journals.read(state)
+    except StateFileError as error:
+        return str(error)
+    if journal is None or journal.boot_id != boot_id:
+        return None
+    if locked := sorted(set(journal.uuids) - journals.finished(state, journal).keys()):
+        return (
+            f"the journal names {', '.join(locked)} as locked: "
+            "unless a test is running, run gpu-regime restore-clocks"
+        )
+    return None

@@ -1,0 +1,122 @@
+"""The clock test on the demo's simulated node."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from gpu_regime.clock_test.records import (
+    ClockGuard,
+    GuardReport,
+    GuardState,
+    LockOrder,
+    RestoreOrder,
+)
+from gpu_regime.clock_test.tester import Tester
+from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
+from gpu_regime.core.loop import watch
+from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import Observation, Snapshot
+from gpu_regime.system.clock import Clock
+from gpu_regime.system.supervision import cancel
+from gpu_regime.system.ticks import ticks
+
+_DEMO = ClockTestSettings(
+    enabled=True,
+    phase=Duration(15),
+    max_slowdown=2.5,  # a burst of prompts halves the chat server's step rate for a second
+    # Windows that overlap never close, and give each GPU a turn once in every 15 minutes.
+    maintenance_windows=(MaintenanceWindow("* * * * *", Duration(900)),),
+    gpus=(0, 2, 3, 4, 5, 6, 7),  # GPU 1 is left to show its decode regression
+)
+# Where the demo keeps its state when the root is read-only and there is no /tmp.
+_SHARED_MEMORY = "/dev/shm"
+
+
+class _Node(Protocol):
+    clock_limits_mhz: dict[str, float]
+
+    def observe(self, at: float, wall_time: float, /) -> Observation: ...
+
+
+class DemoTester(Tester):
+    """Takes nothing from the config, so every demo shows a test and none touches real state."""
+
+    def __init__(self, settings: Settings, clock: Clock, node: _Node) -> None:
+        try:
+            self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-demo-")
+        except OSError:
+            self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-", dir=_SHARED_MEMORY)
+        self._own = Settings(state_dir=self._folder.name, perturbation=_DEMO)
+        super().__init__(self._own, clock, SimulatedClocks(node.clock_limits_mhz), None)
+        self._node = node
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._ticks_too_slow = settings.interval > self._own.interval
+
+    def observe(self, snapshot: Snapshot) -> None:
+        if not self._ticks_too_slow:
+            super().observe(snapshot)
+
+    async def run(self) -> None:
+        watching = asyncio.create_task(self._watch_between_ticks())
+        try:
+            await super().run()
+        finally:
+            await cancel(watching)
+
+    async def close(self) -> None:
+        await super().close()
+        self._folder.cleanup()
+
+    async def _watch_between_ticks(self) -> None:
+        observe = super().observe
+        await watch(
+            self._own_observations(),
+            lambda tick: observe(tick.snapshot),
+            locked=self.locks.locked,
+        )
+
+    async def _own_observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+        async for _ in ticks(self._clock, lambda: self._own.interval):
+            if self._ticks_too_slow:
+                yield self._node.observe(self._clock.monotonic(), self._clock.wall()), self._own
+
+
+class SimulatedClocks:
+    def __init__(self, limits_mhz: dict[str, float]) -> None:
+        self._limits_mhz = limits_mhz
+
+    def lock(self, order: LockOrder) -> ClockGuard:
+        self._limits_mhz.update(dict.fromkeys(order.uuids, order.low_mhz))
+        return _Guard(self._limits_mhz, order.uuids)
+
+    def restore(self, order: RestoreOrder) -> ClockGuard:
+        guard = _Guard(self._limits_mhz, order.uuids)
+        guard.release()
+        return guard
+
+
+class _Guard:
+    """Needs no deadline: these GPUs end with the process."""
+
+    def __init__(self, limits_mhz: dict[str, float], uuids: Sequence[str]) -> None:
+        self._limits_mhz, self._uuids = limits_mhz, uuids
+        self._state = GuardState.LOCKED
+
+    def reports(self) -> dict[str, GuardReport]:
+        return dict.fromkeys(self._uuids, GuardReport(self._state))
+
+    def running(self) -> bool:
+        return self._state is GuardState.LOCKED
+
+    def release(self) -> None:
+        if self.running():
+            self._state = GuardState.RESTORED
+            for uuid in self._uuids:
+                self._limits_mhz.pop(uuid, None)
+
+    def kill(self) -> None:
+        self.release()
