@@ -59,10 +59,16 @@ async def _first_byte(link: socket.socket) -> None:
         loop.remove_reader(link)
 
 
+async def _answer(request: web.BaseRequest) -> web.Response:
+    """A bound method here would be a cycle, and keep each closed connection's TLS state alive."""
+    assert isinstance(request.protocol, _Protocol)
+    return request.protocol.answer(request)
+
+
 class _Protocol(web.RequestHandler):
     def __init__(self, handle: Handler, deadline: asyncio.Timeout) -> None:
         super().__init__(
-            web.Server(self._answer),
+            web.Server(_answer),
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             max_field_size=_LARGEST_REQUEST_BYTES,
@@ -74,7 +80,7 @@ class _Protocol(web.RequestHandler):
         self._deadline = deadline
         self._request_bytes = 0
 
-    async def _answer(self, request: web.BaseRequest) -> web.Response:
+    def answer(self, request: web.BaseRequest) -> web.Response:
         self._request_bytes = 0
         with contextlib.suppress(RuntimeError):  # The deadline has passed, or `serve` has ended.
             self._deadline.reschedule(asyncio.get_running_loop().time() + _NEXT_REQUEST_SECONDS)
