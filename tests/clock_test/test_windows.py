@@ -1,7 +1,7 @@
 import asyncio
 import contextlib
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -14,6 +14,7 @@ from gpu_regime.core.errors import InputError, SettingError
 from gpu_regime.core.scalars import Duration
 from gpu_regime.server.config.reader import parse_config
 from gpu_regime.system.clock import Clock
+from tests.support.clock import FakeClock
 from tests.support.waiting import eventually
 
 
@@ -175,26 +176,50 @@ def test_any_window_is_refused_or_has_a_next_time(cron, zone):
         assert windows.open_or_next([window(cron, zone=zone)], 1.8e9)[1] > 1.8e9
 
 
-async def test_the_scheduler_moves_on_to_the_next_window_when_one_ends():
+@contextlib.asynccontextmanager
+async def scheduled(clock, *windows):
+    """The schedule, and whether a window was open each time that it told of a change."""
+    told = []
+    schedule = Schedule(windows, clock, lambda: told.append(bool(schedule.open_now())))
+    try:
+        yield schedule, told
+    finally:
+        schedule.close()
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(("edge", "opens"), [("03:00", True), ("04:00", False)])
+async def test_the_scheduler_opens_and_closes_a_window_with_no_tick(edge, opens):
     clock, began = Clock(), time.time()
-    clock.wall = lambda: at("2027-01-03T03:59:59.8Z") + time.time() - began
-    schedule = Schedule([window("0 3 * * 0")], clock)
-    try:
-        await eventually(lambda: schedule.open_or_next()[0] == at("2027-01-10T03:00Z"), "the edge")
+    clock.wall = lambda: at(f"2027-01-03T{edge}Z") - 0.1 + time.time() - began
+    async with scheduled(clock, window("0 3 * * 0")) as (schedule, told):
+        await eventually(lambda: opens in told, "the edge")
+        assert schedule.open_or_next[0] == at("2027-01-03T03:00Z" if opens else "2027-01-10T03:00Z")
+
+
+async def test_a_job_that_is_seconds_late_still_closes_the_window(monkeypatch):
+    clock = FakeClock(wall=at("2027-01-03T03:59:59.99Z"))
+    async with scheduled(clock, window("0 3 * * 0")) as (_, told):
+        clock.wall_offset += 5
+
+        class Later(datetime):
+            @classmethod
+            def now(cls, tz=None):
+                return datetime.now(tz) + timedelta(seconds=5)
+
+        for module in ("schedulers", "executors"):
+            monkeypatch.setattr(f"apscheduler.{module}.base.datetime", Later)
+        await eventually(lambda: told == [False], "the end")
+
+
+@pytest.mark.parametrize(
+    ("start", "hours", "opens"),
+    [("03:30", 24, True), ("03:30", 1, False), ("03:30", -1, False), ("04:30", -1, True)],
+)
+async def test_a_step_of_the_wall_clock_is_followed_at_the_next_tick(start, hours, opens):
+    clock = FakeClock(wall=at(f"2027-01-03T{start}Z"))
+    async with scheduled(clock, window("0 3 * * *")) as (schedule, told):
+        clock.wall_offset += hours * 3600
         assert schedule.open_now() is None
-    finally:
-        schedule.close()
-        await asyncio.sleep(0)
-
-
-async def test_the_next_window_opens_even_if_the_scheduler_has_not_run():
-    clock, passed = Clock(), 0.0
-    clock.monotonic = lambda: passed
-    clock.wall = lambda: at("2027-01-03T03:30Z") + passed
-    schedule = Schedule([window("0 3 * * *")], clock)
-    try:
-        passed = 24 * 3600.0
-        assert schedule.open_now() == (at("2027-01-04T03:00Z"), at("2027-01-04T04:00Z"))
-    finally:
-        schedule.close()
-        await asyncio.sleep(0)
+        schedule.catch_up()
+        await eventually(lambda: told == [opens], "the change")

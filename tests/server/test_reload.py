@@ -2,7 +2,10 @@ import threading
 
 import pytest
 
+from gpu_regime.core.errors import InputError
+from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.server.config import reload
+from gpu_regime.server.config.checked import load
 from gpu_regime.server.config.reload import Reloader
 from tests.support.files import block_reads
 
@@ -78,3 +81,9 @@ async def test_a_stat_that_blocks_does_not_hold_the_event_loop(path, monkeypatch
     assert not await reloader.reload()
     assert not reloader.successful
     mounted.set()
+
+
+def test_an_engine_in_the_file_and_one_on_the_command_line_are_not_mixed(tmp_path):
+    (tmp_path / "c").write_text("\nengines: [{url: 'http://127.0.0.1:1', gpus: [0]}]")
+    with pytest.raises(InputError, match="c:2: engines: cannot be used with --engine"):
+        load(str(tmp_path / "c"), HttpUrl("http://127.0.0.1:2"))

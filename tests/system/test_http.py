@@ -119,3 +119,10 @@ async def test_a_server_is_trusted_only_through_the_given_ca(fetcher, tmp_path):
         assert await fetcher.get(url, LIMIT_SECONDS, tls=tls) == b"hi"
         with pytest.raises(FetchError, match=r"TLS failed.*certificate verify failed"):
             await fetcher.get(url, LIMIT_SECONDS)
+
+
+@pytest.mark.parametrize("path", ["/dev/zero", __file__, "/absent"])
+async def test_a_file_that_holds_no_certificate_is_refused_with_its_path(fetcher, path):
+    for tls in (ClientTls(ca_file=path), ClientTls(cert_file=path)):
+        with pytest.raises(FetchError, match=f"cannot load the TLS files: {path}: "):
+            await fetcher.get(f"https://127.0.0.1:{free_port()}/", LIMIT_SECONDS, tls=tls)

@@ -1,6 +1,8 @@
 """gpu-regime serve"""
 
 import asyncio
+import functools
+import importlib
 import signal
 import sys
 
@@ -8,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from gpu_regime.cli.options import config_option, listen_option
-from gpu_regime.core.scalars import ListenAddress
+from gpu_regime.core.scalars import HttpUrl, ListenAddress
 
 
 class _Serve(click.Command):
@@ -33,14 +35,15 @@ class _Serve(click.Command):
 
 def _restore_clocks(context: click.Context) -> None:
     if not (context.params.get("demo") or context.params.get("replay")):
-        from gpu_regime.clock_test.recovery import recover_after_failed_start
+        from gpu_regime.clock_test.recovery import has_journal, restore
         from gpu_regime.core.settings import LogSettings
         from gpu_regime.server.config.reader import lenient_settings
         from gpu_regime.server.logs import command_logs
 
         settings, _ = lenient_settings(context.params.get("config_path"))
-        with command_logs(LogSettings()):
-            recover_after_failed_start(settings.state_dir)
+        if has_journal(settings.state_dir):
+            with command_logs(LogSettings()):
+                asyncio.run(restore(settings.state_dir, interrupt=False))
 
 
 @click.command(cls=_Serve)
@@ -60,6 +63,12 @@ def _restore_clocks(context: click.Context) -> None:
     show_envvar=True,
     help="Play a GPU log or a recording, over and over, instead of reading GPUs.",
 )
+@click.option(
+    "--engine",
+    metavar="URL",
+    type=lambda text: HttpUrl.parse(text if "://" in text else f"http://{text}"),
+    help="Read this inference engine's metrics, and take it to run on all the GPUs.",
+)
 @click.pass_context
 def command(
     context: click.Context,
@@ -67,8 +76,11 @@ def command(
     listen: ListenAddress | None,
     demo: bool,
     replay: str | None,
+    engine: HttpUrl | None,
 ) -> None:
     """Run the exporter."""
+    if engine and (demo or replay):
+        raise click.UsageError("--engine cannot be used with --demo or --replay")
     if demo and replay:
         demo_source, replay_source = map(context.get_parameter_source, ("demo", "replay"))
         if demo_source is replay_source:
@@ -76,14 +88,28 @@ def command(
         demo = demo_source is ParameterSource.COMMANDLINE
     # A reload asked for during start-up must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    asyncio.run(_serve(config_path, listen, demo, replay))
+    _import_structlog_without_rich()
+    asyncio.run(_serve(config_path, listen, demo, replay, engine))
+
+
+def _import_structlog_without_rich() -> None:
+    """It loads rich and pygments wherever they are installed: 4 MiB that the daemon never uses."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        importlib.import_module("structlog")
+        del sys.modules["rich"]
 
 
 async def _serve(
-    config_path: str | None, listen: ListenAddress | None, demo: bool, replay: str | None
+    config_path: str | None,
+    listen: ListenAddress | None,
+    demo: bool,
+    replay: str | None,
+    engine: HttpUrl | None,
 ) -> None:
     # Imported here so that `gpu-regime --help` does not load the HTTP stack.
     from gpu_regime.server.app import App
+    from gpu_regime.server.config.checked import load
     from gpu_regime.server.config.reload import Reloader
     from gpu_regime.server.feeds import Feed, demo_feed, live_feed, replay_feed
     from gpu_regime.server.logs import LogWriter
@@ -98,7 +124,8 @@ async def _serve(
 
     writer = LogWriter(sys.stderr.fileno())
     try:
-        app = App(Reloader(config_path), make_feed, Clock(), writer)
+        reloader = Reloader(config_path, functools.partial(load, engine_url=engine))
+        app = App(reloader, make_feed, Clock(), writer)
         app.handle_signals()
         await app.run(listen)
     finally:

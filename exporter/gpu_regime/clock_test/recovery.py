@@ -1,6 +1,5 @@
 """Restoring clocks from a process that is about to end."""
 
-import asyncio
 import os
 
 from gpu_regime.clock_test.driver.control import NvmlClockControl
@@ -14,17 +13,14 @@ _RESTORE_SECONDS = 15.0
 _POLL_SECONDS = 0.02
 
 
-def recover_after_failed_start(state_dir: str) -> None:
-    """A daemon that cannot start must not leave a GPU slow. Another process's test goes on."""
-    state = StateDir(state_dir)
-    if os.access(state.path / JOURNAL, os.F_OK):
-        asyncio.run(restore(state, interrupt=False))
+def has_journal(state_dir: str) -> bool:
+    return os.access(StateDir(state_dir).path / JOURNAL, os.F_OK)
 
 
-async def restore(state: StateDir, *, interrupt: bool) -> ClockLocks:
-    """Undo the journal's locks. What comes back tells how that went."""
+async def restore(state_dir: str, *, interrupt: bool) -> ClockLocks:
+    """Undo the journal's locks. Without `interrupt`, another process's running test goes on."""
     clock = Clock()
-    locks = ClockLocks(state, NvmlClockControl(), None, clock)
+    locks = ClockLocks(StateDir(state_dir), NvmlClockControl(), None, clock)
     try:
         await wait_for_restore(locks, clock, interrupt=interrupt)
     finally:

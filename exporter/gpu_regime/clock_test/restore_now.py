@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.02
 async def restore_now(settings: Settings) -> list[str]:
     """Prints what it restored, and returns what went wrong."""
     state = StateDir(settings.state_dir)
-    locks = await restore(state, interrupt=True)
+    locks = await restore(settings.state_dir, interrupt=True)
     if fault := locks.fault or locks.no_access:
         problems = [fault]
     else:

@@ -1,76 +1,71 @@
-"""Keeps track of the open window. Imported only when the test is on, as APScheduler takes 3 MB."""
+"""Opens and closes the maintenance windows. Imported only when the test is on, to save 3 MB."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
-from apscheduler.triggers.base import BaseTrigger
+from apscheduler.triggers.date import DateTrigger
 
 from gpu_regime.clock_test.windows import open_or_next
 from gpu_regime.core.clock_test_settings import MaintenanceWindow
 from gpu_regime.system.clock import Clock
 
-# NTP slews by under 1 ms a second, so more than this between two looks is a step.
-_STEP_SECONDS = 1.0
-
-
-class _WindowEdges(BaseTrigger):  # type: ignore[misc]
-    """Fires when a window opens or ends.
-
-    APScheduler's own CronTrigger is not cron: its weekday 0 is Monday, and it fires twice, or not
-    at all, on the days that DST changes.
-    """
-
-    def __init__(self, windows: Sequence[MaintenanceWindow], clock: Clock) -> None:
-        self._windows, self._clock = windows, clock
-
-    def get_next_fire_time(self, _previous: datetime | None, now: datetime) -> datetime | None:
-        wall = self._clock.wall()
-        span = open_or_next(self._windows, wall)
-        if span is None:
-            return None
-        edge = span[0] if span[0] > wall else span[1]
-        # APScheduler read `now` before we read the clock, so this is never late: if it is early,
-        # it fires again.
-        return now + timedelta(seconds=edge - wall, microseconds=1)
-
 
 class Schedule:
-    """Make it on the loop that will use it."""
+    """APScheduler runs one job at each start and end of a window. Make it on the loop to use.
 
-    def __init__(self, windows: Sequence[MaintenanceWindow], clock: Clock) -> None:
-        self.windows, self._clock = windows, clock
+    The times come from `windows.py`, because APScheduler's CronTrigger is not cron: its weekday 0
+    is Monday, and it fires twice, or not at all, on the days that daylight saving changes.
+    """
+
+    def __init__(
+        self, windows: Sequence[MaintenanceWindow], clock: Clock, changed: Callable[[], None]
+    ) -> None:
+        """`changed` is called whenever a window has opened or closed."""
+        self.windows, self._clock, self._changed = windows, clock, changed
+        self.open_or_next: tuple[float, float] | None = None  # Unix start and end
+        self._is_open = False
+        self._valid_from = self._valid_until = math.inf  # the Unix times for which that holds
         self._scheduler = AsyncIOScheduler(timezone=UTC)
         self._scheduler.start()
-        self._arm()
-
-    def open_or_next(self) -> tuple[float, float] | None:
-        # APScheduler sleeps on the monotonic clock, and would miss a step of the wall clock.
-        wall = self._clock.wall()
-        stepped = abs(wall - self._clock.monotonic() - self._offset) > _STEP_SECONDS
-        if stepped or (self._span and self._span[1] <= wall):
-            self._arm()
-        return self._span
+        self._move_on()
 
     def open_now(self) -> tuple[float, float] | None:
-        """Checked against the wall clock, so a late scheduler never stretches a window."""
-        span = self.open_or_next()
-        return span if span and span[0] <= self._clock.wall() < span[1] else None
+        """A job that is late never stretches a window."""
+        return self.open_or_next if self._is_open and self._is_on_time() else None
+
+    def catch_up(self) -> None:
+        """Call it each tick. APScheduler's timer misses a step of the wall clock, or a suspend."""
+        if not self._is_on_time():
+            self._run_job_in(0)
 
     def close(self) -> None:
         self._scheduler.shutdown(wait=False)
 
-    def _arm(self) -> None:
-        self._offset = self._clock.wall() - self._clock.monotonic()
+    def _is_on_time(self) -> bool:
+        return self._valid_from <= self._clock.wall() < self._valid_until
+
+    async def _job(self) -> None:
+        if self._scheduler.running:
+            self._move_on()
+            self._changed()
+
+    def _move_on(self) -> None:
+        now = self._clock.wall()
+        self.open_or_next = span = open_or_next(self.windows, now)
+        start, end = span or (math.inf, math.inf)
+        self._is_open = start <= now
+        self._valid_from, self._valid_until = (start, end) if self._is_open else (now, start)
+        if span:
+            self._run_job_in(self._valid_until - now)
+
+    def _run_job_in(self, seconds: float) -> None:
         self._scheduler.add_job(
-            self._on_edge,
-            _WindowEdges(self.windows, self._clock),
+            self._job,
+            DateTrigger(datetime.now(UTC) + timedelta(seconds=seconds), UTC),
             id="window",
             replace_existing=True,
-            coalesce=True,
-            misfire_grace_time=None,  # by default, a job that is one second late is dropped
+            max_instances=2,  # A job that fires a moment early schedules the next as it runs.
+            misfire_grace_time=None,  # By default, a job that is one second late is dropped.
         )
-        self._span = open_or_next(self.windows, self._clock.wall())
-
-    async def _on_edge(self) -> None:
-        self._span = open_or_next(self.windows, self._clock.wall())

@@ -84,20 +84,18 @@ class Tester:
             if self._has_work():
                 await self._clock.sleep(min(self._settings.interval, _LONGEST_SLEEP_SECONDS))
             else:
-                # Most nodes never test. Each tick still looks for a journal, and wakes this loop.
+                # The schedule wakes this loop for a window, and a tick does for a journal.
                 self._needed.clear()
                 await self._needed.wait()
 
     def wants_snapshots(self) -> bool:
-        """False on most nodes, which never test. `observe` then has nothing to do."""
+        """Mostly false outside a window, where `observe` has nothing to do."""
         on_record = self._snapshot and self._snapshot.restore_pending
         return self._has_work() or bool(self.experiment or on_record or self._shared.history.stuck)
 
     def observe(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         if self.experiment:
-            if self._schedule and not self._schedule.open_now():
-                self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
             self.experiment.observe(snapshot)
         self._stuck.observe(snapshot)
 
@@ -111,12 +109,15 @@ class Tester:
     def under_test(self) -> frozenset[str]:
         # Here too, so that a lock set by `perturb` is known before the sample that shows it.
         self._refresh()
+        if self._schedule:
+            self._schedule.catch_up()
         if self._has_work():
             self._needed.set()
         locked, self._was_locked = frozenset(self._was_locked), set(self.locks.locked())
         return locked
 
-    def status(self) -> ClockTestStatus:
+    def status(self, snapshot: Snapshot | None = None) -> ClockTestStatus:
+        """`snapshot` is the latest, for a caller that does not have each one observed."""
         phases = dict.fromkeys(self.locks.locked(), "low")
         if self.experiment and self.experiment.phase:
             phases |= dict.fromkeys(self.experiment.uuids, self.experiment.phase)
@@ -126,7 +127,7 @@ class Tester:
         locked_mhz = self._stuck.slow_mhz()
         if journal := self.locks.journal:
             locked_mhz |= dict.fromkeys(self.locks.locked() | self.locks.pending(), journal.low_mhz)
-        snapshot = self._snapshot if enabled else None
+        snapshot = (snapshot or self._snapshot) if enabled else None
         return ClockTestStatus(
             enabled=enabled,
             phases=phases,
@@ -138,7 +139,7 @@ class Tester:
             results=self._shared.history.latest,
             skips=zeros | self._skips,
             aborts={key: 0 for key in zeros if key not in _ONLY_SKIPS} | self._aborts,
-            next_window=self._schedule.open_or_next() if self._schedule else None,
+            next_window=self._schedule.open_or_next if self._schedule else None,
         )
 
     async def test(
@@ -193,8 +194,19 @@ class Tester:
                     self.locks.step()
 
     def _has_work(self) -> bool:
-        unsettled = self.locks.journal or self.locks.fault or self._keeps_slot or self._schedule
-        return self._settings.perturbation.enabled or bool(unsettled)
+        unsettled = self.locks.journal or self.locks.fault or self._keeps_slot
+        return bool(unsettled or self._open_window())
+
+    def _open_window(self) -> tuple[float, float] | None:
+        return self._schedule.open_now() if self._schedule else None
+
+    def _window_changed(self) -> None:
+        if not self._open_window():
+            # Ticks are not observed between windows, so this snapshot would be stale by the next.
+            self._snapshot = None
+            if self.experiment:
+                self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
+        self._needed.set()
 
     def _left_slow(self) -> frozenset[str]:
         return self.locks.pending() | frozenset(self._stuck.slow_mhz())
@@ -221,10 +233,10 @@ class Tester:
         if windows and not self._schedule:
             from gpu_regime.clock_test.schedule import Schedule
 
-            self._schedule = Schedule(windows, self._clock)
+            self._schedule = Schedule(windows, self._clock, self._window_changed)
 
     def _next_due(self) -> tuple[str, ...] | None:
-        window = self._schedule.open_now() if self._schedule else None
+        window = self._open_window()
         if window is None or self._snapshot is None:
             self._queue.forget()
             return None

@@ -71,7 +71,7 @@ class App:
         return NodeReport(
             mode=self._feed.mode,
             snapshot=_withdrawn(snapshot) if overdue_seconds > _STALE_AFTER_SECONDS else snapshot,
-            clock_test=tester.status() if tester else ClockTestStatus(),
+            clock_test=tester.status(snapshot) if tester else ClockTestStatus(),
             reload_successful=self._reloader.successful,
             unhealthy=wedged or self._feed.source.needs_new_container(),
             tick_seconds=self._tick_seconds,

@@ -67,7 +67,7 @@ class LiveNode(GpuSource):
     async def _observe(self) -> Observation:
         at, wall_time = self._clock.monotonic(), self._clock.wall()
         view = self._owners.view(self._gpus, self._dcgm.owners if self._dcgm else None)
-        engines = self.configuration.engines + view.engines
+        engines = (*map(self._placed, self.configuration.engines), *view.engines)
         await self._follow_dcgm(self.configuration.settings.dcgm.url or view.dcgm_url)
         if engines:
             nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
@@ -93,6 +93,12 @@ class LiveNode(GpuSource):
             self._nvml.close(), self._poller.close(), self._follow_dcgm(None), self._owners.close()
         )
         await self._fetcher.close()
+
+    def _placed(self, engine: EngineTarget) -> EngineTarget:
+        """The engine of `serve --engine` names no GPU, and runs on all."""
+        if engine.gpus:
+            return engine
+        return structs.replace(engine, gpus=tuple(gpu.uuid for gpu in self._gpus))
 
     async def _sample(self, view: ClusterView) -> NvmlReport:
         if view.driver_work:

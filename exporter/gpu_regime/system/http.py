@@ -1,6 +1,8 @@
-"""Fetches small pages from servers that may be slow, wrong or hostile."""
+"""What our HTTP clients share, and one that fetches small pages from servers that may misbehave."""
 
 import asyncio
+import gzip
+import io
 import os
 import ssl
 import zlib
@@ -12,16 +14,14 @@ from urllib.parse import urljoin, urlsplit
 from gpu_regime import __version__
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.system.blocking import in_thread
-from gpu_regime.system.textfiles import file_version
+from gpu_regime.system.tls import TlsFilesError, client_context
 
-# It takes about 8 MiB, so it is imported at the first fetch. Many nodes never make one.
+# It takes about 10 MiB, and `status`, `run` and `record` mostly do without it.
 if TYPE_CHECKING:
     import aiohttp
 
 LARGEST_PAGE_BYTES = 4 << 20
-_TOO_LARGE = f"the page is over the limit of {LARGEST_PAGE_BYTES >> 20} MiB"
 _LARGEST_TOKEN_BYTES = 16 << 10
-_TLS_CONTEXTS_KEPT = 16
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 3
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -42,12 +42,15 @@ class FetchError(Exception):
         self.status = status  # the HTTP status, if the server gave one
 
 
+class TooLargeError(FetchError):
+    """The reply is over its limit."""
+
+
 class Fetcher:
     """Stays on one server, uses no proxy, keeps no cookie, and bounds a page's time and size."""
 
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
-        self._contexts: dict[object, ssl.SSLContext] = {}
 
     async def get(
         self,
@@ -61,11 +64,13 @@ class Fetcher:
         import aiohttp
 
         headers = await authorization(bearer_token_file) if bearer_token_file else None
-        context = await load_file("cannot load the TLS files", self._context, tls) if tls else True
+        context = await tls_context(tls) if tls else True
+        # Pages come from this node, where compressing them only costs both sides CPU.
+        self._session = self._session or new_session("text/plain;version=0.0.4", compress=False)
         try:
             async with asyncio.timeout(timeout_seconds):
                 for _ in range(_MOST_REDIRECTS + 1):
-                    async with self._open_session().get(
+                    async with self._session.get(
                         url,
                         allow_redirects=False,
                         headers=headers,
@@ -73,60 +78,69 @@ class Fetcher:
                         server_hostname=tls.server_name if tls else None,
                     ) as response:
                         if response.status == 200:
-                            return _inflated(await _bounded_body(response))
+                            return _inflated(await bounded_body(response, LARGEST_PAGE_BYTES))
                         url = _redirected(url, response)
             raise FetchError(f"redirected over {_MOST_REDIRECTS} times", response.status)
         except TimeoutError:
             raise FetchError(f"no whole answer within {timeout_seconds:g} s") from None
-        except aiohttp.ClientSSLError as error:
-            raise FetchError(f"TLS failed: {error.__cause__ or error}") from None
-        except aiohttp.ClientConnectorError as error:
-            number = error.os_error.errno or 0
-            cause = os.strerror(number) if number > 0 else error.os_error.strerror
-            raise FetchError(f"cannot connect: {cause}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise FetchError(f"broken HTTP exchange ({type(error).__name__})") from None
+            raise FetchError(cause_of(error)) from None
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
-    def _open_session(self) -> "aiohttp.ClientSession":
-        import aiohttp
 
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                # Pages come from this node, where compressing them only costs both sides CPU.
-                headers={
-                    "Accept": "text/plain;version=0.0.4",
-                    "Accept-Encoding": "identity",
-                    "User-Agent": f"gpu-regime/{__version__}",
-                },
-                auto_decompress=False,
-            )
-        return self._session
+def new_session(accept: str, *, compress: bool = True) -> "aiohttp.ClientSession":
+    """It keeps no cookie, and uses no proxy unless a request names one."""
+    import aiohttp
 
-    def _context(self, tls: ClientTls) -> ssl.SSLContext:
-        """Built again whenever one of the files is rotated."""
-        files = [name for name in (tls.ca_file, tls.cert_file, tls.key_file) if name]
-        try:
-            key = (tls, tuple(map(file_version, files)))
-            if key not in self._contexts:
-                context = ssl.create_default_context(cafile=tls.ca_file)
-                if tls.cert_file:
-                    context.load_cert_chain(tls.cert_file, tls.key_file, password="")
-                if len(self._contexts) >= _TLS_CONTEXTS_KEPT:
-                    self._contexts.clear()
-                self._contexts[key] = context
-        except OSError as error:
-            cause = f"{', '.join(files)}: {error.strerror}"
-            raise FetchError(f"cannot load the TLS files: {cause}") from None
-        return self._contexts[key]
+    headers = {"Accept": accept, "User-Agent": f"gpu-regime/{__version__}"}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=headers if compress else headers | {"Accept-Encoding": "identity"},
+        auto_decompress=compress,
+    )
 
 
-async def load_file(failure: str, load: Callable[..., T], *arguments: Hashable) -> T:
+def cause_of(error: Exception) -> str:
+    """Why one of aiohttp's requests failed, in words that stay the same while the fault does."""
+    import aiohttp
+
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"TLS failed: {error.__cause__ or error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        number = error.os_error.errno or 0
+        return f"cannot connect: {os.strerror(number) if number > 0 else error.os_error.strerror}"
+    return f"broken HTTP exchange ({type(error).__name__})"
+
+
+def check_size(body: bytes | bytearray, limit_bytes: int) -> None:
+    if len(body) > limit_bytes:
+        raise TooLargeError(f"the answer is over the limit of {limit_bytes / 2**20:g} MiB")
+
+
+async def bounded_body(response: "aiohttp.ClientResponse", limit_bytes: int) -> bytes:
+    """Raises TooLargeError as soon as the limit is passed."""
+    body = bytearray()
+    while chunk := await response.content.readany():
+        body += chunk
+        check_size(body, limit_bytes)
+    return bytes(body)
+
+
+async def tls_context(tls: ClientTls) -> ssl.SSLContext:
+    """Raises FetchError."""
+    try:
+        return await _load_file("cannot load the TLS files", client_context, tls)
+    except TlsFilesError as error:
+        raise FetchError(str(error)) from None
+
+
+async def _load_file(failure: str, load: Callable[..., T], *arguments: Hashable) -> T:
     """Call something that reads a file, without blocking the event loop. Raises FetchError."""
     try:
         return await in_thread(_FILE_SECONDS, load, *arguments)
@@ -136,7 +150,7 @@ async def load_file(failure: str, load: Callable[..., T], *arguments: Hashable) 
 
 async def authorization(token_file: str) -> dict[str, str]:
     """The header. The file is read at each use, because tokens rotate. Raises FetchError."""
-    token = await load_file(f"cannot read the token: {token_file}", _read_token, token_file)
+    token = await _load_file(f"cannot read the token: {token_file}", _read_token, token_file)
     return {"Authorization": f"Bearer {token}"}
 
 
@@ -149,17 +163,6 @@ def _read_token(path: str) -> str:
     if not (token and token.isascii() and token.isprintable()):
         raise FetchError(f"cannot read the token: {path} must hold a token on one line")
     return token
-
-
-async def _bounded_body(response: "aiohttp.ClientResponse") -> bytes:
-    chunks = []
-    size = 0
-    while chunk := await response.content.readany():
-        size += len(chunk)
-        if size > LARGEST_PAGE_BYTES:
-            raise FetchError(_TOO_LARGE)
-        chunks.append(chunk)
-    return b"".join(chunks)
 
 
 def _redirected(url: str, response: "aiohttp.ClientResponse") -> str:
@@ -179,13 +182,9 @@ def _inflated(body: bytes) -> bytes:
     """Some servers and proxies compress a page although we ask them not to."""
     if not body.startswith(_GZIP_MAGIC):
         return body
-    stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
     try:
-        page = stream.decompress(body, LARGEST_PAGE_BYTES + 1)
-    except zlib.error:
-        page = b""
-    if len(page) > LARGEST_PAGE_BYTES:
-        raise FetchError(_TOO_LARGE)
-    if not stream.eof or stream.unused_data:
-        raise FetchError("the page's gzip data is damaged")
+        page = gzip.GzipFile(fileobj=io.BytesIO(body)).read(LARGEST_PAGE_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
+        raise FetchError("the page's gzip data is damaged") from None
+    check_size(page, LARGEST_PAGE_BYTES)
     return page

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings
 from gpu_regime.server.config.reader import parse_config, read_config
-from gpu_regime.server.config.yaml_tree import parse_yaml
+from gpu_regime.server.config.yaml_loader import parse_yaml
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
@@ -46,17 +46,18 @@ BAD = {
     "lone surrogate": ('state_dir: "\\ud800"', ":1: state_dir: holds a character that is not text"),
     "two documents": ("window: 5s\n---\nwindow: 6s", ":3: a second YAML document"),
     "tag": ("window: !!python/name:os.getcwd x", ":1: tags such as"),
-    "alias to itself": ("a: &a [*a]", "*a names no anchor that ends above it"),
-    "alias bomb": (BOMB, "over the limit of 50,000 values"),
+    "alias to itself": ("a: &a [*a]", ":1: nested deeper than the limit of 20"),
+    "alias bomb": (BOMB, "over 1,048,576 characters, counting aliases"),
     "deep nesting by alias": (
         f"a: &a {'[' * 15}{']' * 15}\nb: {'[' * 15}*a{']' * 15}",
-        ":2: nested deeper than the limit of 20",
+        ":1: nested deeper than the limit of 20",
     ),
     "long text by alias": (
         f"interval: [&a {'x' * 2000}{', *a' * 600}]",
-        "aliases repeat over the limit of 1,048,576 characters",
+        "over 1,048,576 characters, counting aliases",
     ),
-    "long key": (f"? {'k' * 101}\n: 1", ":1: a key is over the limit of 100 characters"),
+    "long key over many values": (f"? {'k' * 2000}\n: [{'1,' * 600}]", "over 1,048,576 characters"),
+    "unknown alias": ("\na: *b", ":2: not valid YAML: found undefined alias 'b'"),
     "deep nesting": ("a: " + "[" * 5000, "nested deeper than the limit of 20"),
 }
 

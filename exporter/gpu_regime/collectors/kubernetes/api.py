@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -13,9 +12,17 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from gpu_regime import __version__
 from gpu_regime.core.cluster import KubernetesSettings
-from gpu_regime.system.http import FetchError, authorization, load_file
+from gpu_regime.core.engines import ClientTls
+from gpu_regime.system.http import (
+    FetchError,
+    authorization,
+    bounded_body,
+    cause_of,
+    check_size,
+    new_session,
+    tls_context,
+)
 
 ANSWER_SECONDS = 10.0
 # A node's 110 pods come to about 2 MB, and etcd takes no object over 1.5 MB.
@@ -46,7 +53,6 @@ class Api:
         self._address = (settings.api_server or _address_in_cluster()).rstrip("/")
         self._account = Path(settings.service_account_dir)
         self._session: aiohttp.ClientSession | None = None
-        self._trust: tuple[int, ssl.SSLContext] | None = None
         self._date = ""
         self.answer_seconds: float | None = None  # until the latest answer began
 
@@ -59,7 +65,7 @@ class Api:
 
     async def get(self, path: str, kind: type[T], query: Mapping[str, str] | None = None) -> T:
         async with self._exchange("GET", path, query, None, ANSWER_SECONDS) as response:
-            return decode(await _body(response, LARGEST_REPLY_BYTES), kind)
+            return decode(await bounded_body(response, LARGEST_REPLY_BYTES), kind)
 
     async def find(self, path: str, kind: type[T]) -> T | None:
         try:
@@ -72,7 +78,7 @@ class Api:
     async def write(self, method: str, path: str, document: object) -> None:
         """POST a new object, or PATCH one. A patch with a stale resourceVersion gets a 409."""
         async with self._exchange(method, path, None, document, ANSWER_SECONDS) as response:
-            await _body(response, LARGEST_REPLY_BYTES)
+            await bounded_body(response, LARGEST_REPLY_BYTES)
 
     async def lines(
         self, path: str, query: Mapping[str, str], seconds: float, opened: Callable[[], None]
@@ -87,8 +93,7 @@ class Api:
                     yield bytes(pending) + end
                     pending = bytearray()
                 pending += rest
-                if len(pending) > LARGEST_REPLY_BYTES:
-                    raise ApiError(f"an event is over the limit of {LARGEST_REPLY_BYTES} bytes")
+                check_size(pending, LARGEST_REPLY_BYTES)
 
     async def close(self) -> None:
         if self._session:
@@ -114,10 +119,11 @@ class Api:
             context = None
             if self._address.lower().startswith("https:"):
                 headers |= await authorization(str(self._account / "token"))
-                context = await load_file("cannot load the cluster's CA", self._context)
+                context = await tls_context(ClientTls(ca_file=str(self._account / "ca.crt")))
+            self._session = self._session or new_session("application/json")
             with self._timed():
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    response = await self._open_session().request(
+                    response = await self._session.request(
                         method,
                         self._address + path,
                         params=query,
@@ -135,7 +141,7 @@ class Api:
         except FetchError as error:
             raise ApiError(str(error), error.status) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(_cause(error)) from None
+            raise ApiError(cause_of(error)) from None
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -146,28 +152,6 @@ class Api:
         finally:
             self.answer_seconds = time.monotonic() - began
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                cookie_jar=aiohttp.DummyCookieJar(),
-                headers={"Accept": "application/json", "User-Agent": f"gpu-regime/{__version__}"},
-            )
-        return self._session
-
-    def _context(self) -> ssl.SSLContext:
-        """Built again when the cluster's CA is rotated."""
-        path = self._account / "ca.crt"
-        try:
-            stamp = path.stat().st_mtime_ns
-            if self._trust is None or self._trust[0] != stamp:
-                context = ssl.create_default_context(cafile=path)
-                # Python 3.13 turns this on, and older clusters' CAs lack extensions it asks for.
-                context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-                self._trust = (stamp, context)
-        except OSError as error:
-            raise ApiError(f"cannot load the cluster's CA: {path}: {error.strerror}") from None
-        return self._trust[1]
-
 
 def _address_in_cluster() -> str:
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
@@ -177,33 +161,14 @@ def _address_in_cluster() -> str:
     return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "no answer in time"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return f"TLS failed: {error.__cause__ or error}"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        number = error.os_error.errno or 0
-        return f"cannot connect: {os.strerror(number) if number > 0 else error.os_error.strerror}"
-    return "the connection broke"
-
-
 async def _refusal(response: aiohttp.ClientResponse) -> str:
     cause = f"answered HTTP {response.status}"
     # A 403's message names the missing right. Others vary, and would be logged again each time.
     if response.status == 403:
-        with suppress(ApiError):
-            status = decode(await _body(response, _LARGEST_REFUSAL_BYTES), _Status)
+        with suppress(FetchError):
+            status = decode(await bounded_body(response, _LARGEST_REFUSAL_BYTES), _Status)
             return f"{cause}: {status.message[:_LONGEST_CAUSE_CHARACTERS]}"
-    with suppress(ApiError):
-        await _body(response, _LARGEST_REFUSAL_BYTES)  # so that the connection can be used again
+    # Read to its end, so that the connection can be used again.
+    with suppress(FetchError):
+        await bounded_body(response, _LARGEST_REFUSAL_BYTES)
     return cause
-
-
-async def _body(response: aiohttp.ClientResponse, limit_bytes: int) -> bytes:
-    body = bytearray()
-    while chunk := await response.content.readany():
-        body += chunk
-        if len(body) > limit_bytes:
-            raise ApiError(f"the answer is over the limit of {limit_bytes} bytes")
-    return bytes(body)

@@ -10,6 +10,7 @@ from gpu_regime.core.engines import EngineSettings, EngineTarget
 from gpu_regime.core.errors import InputError, SettingError
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.roofline.models import Model, ModelSettings
+from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.core.settings import Settings
 from gpu_regime.server.config.reader import read_config
 
@@ -21,12 +22,17 @@ class Configuration(Struct, frozen=True):
     engines: tuple[EngineTarget, ...] = ()
 
 
-def load(path: str | None) -> Configuration:
+def load(path: str | None, engine_url: HttpUrl | None = None) -> Configuration:
+    """`engine_url` is that of `serve --engine`. Its target names no GPU, and so is on all."""
+    given = (EngineTarget(_default_name(engine_url), (str(engine_url),), ()),) if engine_url else ()
     if path is None:
-        return Configuration()
+        return Configuration(engines=given)
     file = read_config(path)
     try:
-        return _resolve(file.settings)
+        if given and file.settings.engines:
+            raise SettingError("engines", "cannot be used with --engine: add that one to this list")
+        _check(file.settings)
+        return Configuration(file.settings, given + _checked_engines(file.settings))
     except SettingError as error:
         raise file.locate(error) from None
 
@@ -36,13 +42,16 @@ def load_settings(path: str | None) -> Configuration:
     return Configuration() if path is None else Configuration(read_config(path).settings)
 
 
-def _resolve(settings: Settings) -> Configuration:
+def _check(settings: Settings) -> None:
     for index, rule in enumerate(settings.gpus):
         _check_selectors(f"gpus[{index}].match", rule.match)
     if settings.perturbation.enabled or settings.perturbation.maintenance_windows:
         from gpu_regime.clock_test import windows
 
         windows.check(settings.perturbation, settings.interval)
+
+
+def _checked_engines(settings: Settings) -> tuple[EngineTarget, ...]:
     targets: dict[str, EngineTarget] = {}
     for index, engine in enumerate(settings.engines):
         key = f"engines[{index}]"
@@ -52,25 +61,29 @@ def _resolve(settings: Settings) -> Configuration:
                 f"{key}.name", f'another engine is "{target.id}" too: give each a name of its own'
             )
         targets[target.id] = target
-    return Configuration(settings, tuple(targets.values()))
+    return tuple(targets.values())
 
 
 def _target(key: str, engine: EngineSettings) -> EngineTarget:
     _check_selectors(f"{key}.gpus", engine.gpus)
-    address = urlsplit(engine.url)
     same_named = {
         name: value
         for name, value in structs.asdict(engine).items()
         if name in EngineTarget.__struct_fields__ and name != "model"
     }
     return EngineTarget(
-        # The port, unlike the place in the list, stays the same when another engine is added.
-        id=engine.name or f"engine-{address.port or address.scheme}",
+        id=engine.name or _default_name(engine.url),
         urls=(str(engine.url),),
         model=_model(f"{key}.model", engine.model) if engine.model else None,
         threshold_ratio=None if engine.threshold is None else float(engine.threshold),
         **same_named,
     )
+
+
+def _default_name(url: str) -> str:
+    """The port, unlike the place in the list, stays the same when another engine is added."""
+    address = urlsplit(url)
+    return f"engine-{address.port or address.scheme}"
 
 
 def _model(key: str, model: str | ModelSettings) -> Model:

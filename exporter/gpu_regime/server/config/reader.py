@@ -10,7 +10,7 @@ from msgspec import Struct, inspect
 
 from gpu_regime.core.errors import InputError, SettingError, did_you_mean
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.config.yaml_tree import join_key, parse_yaml
+from gpu_regime.server.config.yaml_loader import join_key, parse_yaml
 from gpu_regime.system.textfiles import display_name, read_text
 
 LARGEST_CONFIG_CHARACTERS = 256 << 10

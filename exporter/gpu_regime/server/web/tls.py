@@ -8,6 +8,7 @@ from gpu_regime.core.settings import ServerTls
 from gpu_regime.system.blocking import in_thread
 from gpu_regime.system.faults import FaultLog
 from gpu_regime.system.textfiles import file_version
+from gpu_regime.system.tls import refuse_devices
 
 _START_SECONDS = 10.0
 # How long a handshake waits for a look at the files, before it uses what was loaded before.
@@ -61,6 +62,7 @@ def _load(tls: ServerTls) -> ssl.SSLContext:
     context.options |= ssl.OP_NO_RENEGOTIATION  # each would cost us a handshake
     context.num_tickets = 0
     try:
+        refuse_devices(tls.cert_file, tls.key_file)
         context.load_cert_chain(tls.cert_file, tls.key_file, password="")
     except OSError as error:
         cause = f"cannot load {tls.cert_file} with the key {tls.key_file}: {error.strerror}"
@@ -69,6 +71,7 @@ def _load(tls: ServerTls) -> ssl.SSLContext:
         # Optional, because the kubelet's probes have no certificate. The routes ask for one.
         context.verify_mode = ssl.CERT_OPTIONAL
         try:
+            refuse_devices(tls.client_ca_file)
             context.load_verify_locations(tls.client_ca_file)
         except OSError as error:
             cause = f"cannot load {tls.client_ca_file}: {error.strerror}"

@@ -1,0 +1,55 @@
+"""`serve` beside one engine, with no config file, and what it loads to do so."""
+
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from gpu_regime.cli import main
+from tests.standins.nvml import DECODE, FakeDriver
+from tests.standins.vllm import FakeVllm, steady
+from tests.support.daemon import Daemon
+
+ONLY_FOR_OTHER_COMMANDS = {"rich", "pygments", "numpy", "jinja2", "dateutil"}
+
+
+def test_the_engine_is_on_every_gpu_and_no_other_command_s_library_is_loaded(tmp_path):
+    with FakeDriver(tmp_path, 2) as driver, FakeVllm(steady()) as engine:
+        for gpu in driver.gpus:
+            gpu.set(**DECODE)
+        env = driver.env | {"PYTHONVERBOSE": "1"}
+        with Daemon(tmp_path, "--engine", f"127.0.0.1:{engine.port}", env=env) as daemon:
+            daemon.wait_for(
+                lambda each: len(each.series("decode_dram_active_ratio")) == 2, "decode"
+            )
+            assert [daemon.status(path) for path in ("/", "/api/v1/gpus")] == [200, 200]
+    assert_loads_only_its_own(daemon)
+
+
+@pytest.mark.parametrize("mode", ["--demo", "--replay"])
+def test_nor_is_one_loaded_without_a_gpu(tmp_path, mode):
+    (tmp_path / "gpus.csv").write_text("gpu,gpu_util,mem_util\n" + "0,98,95\n" * 5)
+    arguments = [mode, str(tmp_path / "gpus.csv")] if mode == "--replay" else [mode]
+    with Daemon(tmp_path, *arguments, env={"PYTHONVERBOSE": "1"}) as daemon:
+        daemon.wait_for(lambda each: each.total("gpu_up"), "a sample")
+    assert_loads_only_its_own(daemon)
+
+
+def assert_loads_only_its_own(daemon):
+    loaded = set(re.findall(r"^import '(\w+)", daemon.log_path.read_text(), re.MULTILINE))
+    assert loaded & {"structlog", *ONLY_FOR_OTHER_COMMANDS} == {"structlog"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--engine", "ftp://127.0.0.1"], "is not a URL"),
+        (["--engine", "user:secret@127.0.0.1:1"], "must not hold credentials"),
+        (["--engine", "127.0.0.1:1", "--demo"], "cannot be used with --demo"),
+    ],
+)
+def test_bad_usage_is_refused(tmp_path, arguments, message):
+    (tmp_path / "config").write_text(f"state_dir: {tmp_path}")
+    result = CliRunner().invoke(main, ["serve", "--config", tmp_path / "config", *arguments])
+    assert (result.exit_code, message in result.output) == (2, True)
+    assert "secret" not in result.output
