@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import re
 import socket
 import ssl
@@ -17,6 +18,8 @@ from gpu_regime.server.web import connection
 from gpu_regime.server.web import server as server_module
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
+from tests.support.crowd import UNFINISHED_HELLO
+from tests.support.waiting import eventually
 
 
 @contextlib.asynccontextmanager
@@ -105,6 +108,24 @@ async def test_more_clients_at_once_than_the_limit_are_all_answered(tmp_path, mo
     async with serving(tls=certificates.tls) as port:
         statuses = await asyncio.gather(*(status(port, "/healthz", context) for _ in range(50)))
     assert statuses == [200] * 50
+
+
+async def test_a_connection_that_is_closed_in_its_handshake_frees_its_tls_state_at_once(tmp_path):
+    def handshakes():
+        return sum(type(each) is ssl.SSLObject for each in gc.get_objects())
+
+    gc.collect()
+    before = handshakes()
+    gc.disable()
+    try:
+        async with serving(tls=Certificates(tmp_path).tls) as port:
+            _, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write(UNFINISHED_HELLO[:100])
+            await eventually(lambda: handshakes() > before, "the handshake")
+        with contextlib.closing(writer):
+            await eventually(lambda: handshakes() == before, "its state to be freed")
+    finally:
+        gc.enable()
 
 
 async def test_past_the_limit_the_address_with_most_connections_loses_its_oldest(monkeypatch):

@@ -5,6 +5,7 @@ to count a client that stays silent.
 """
 
 import asyncio
+import contextlib
 import os
 import resource
 import socket
@@ -110,8 +111,10 @@ class HttpServer:
         def ended(_: object) -> None:
             link.close()
             self._forget(address, client)
-            if not client.cancelled() and client.exception():
-                log.error("a connection failed", exc_info=client.exception())
+            # Asking also makes the task drop its cancellation, whose frames hold the TLS state.
+            with contextlib.suppress(asyncio.CancelledError):
+                if error := client.exception():
+                    log.error("a connection failed", exc_info=error)
 
         client.add_done_callback(ended)
 
