@@ -6,10 +6,12 @@ from gpu_regime.clock_test.records import ClockTestStatus
 from gpu_regime.core.advice.guidance import current_advice
 from gpu_regime.core.decode.records import Blindness, DecodeHealth
 from gpu_regime.core.gpus import Gpu, NvmlReport
+from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.regime.records import Source
 from gpu_regime.server.node_report import Mode
 from gpu_regime.server.notices import gpu_notices, node_notices
 from tests.support import reports
+from tests.support.queued_node import queueing
 from tests.support.reports import with_gpu, with_node
 
 
@@ -48,6 +50,23 @@ def test_a_low_estimate_is_called_one():
 def test_the_first_thing_to_try_is_a_step_and_not_a_goal():
     [notice] = gpu_notices(reports.demo().snapshot.gpus[1], reports.demo())
     assert notice.action == "Make sure that CUDA graphs are on (no --enforce-eager)."
+
+
+@pytest.mark.parametrize(
+    ("shortage", "name", "step"),
+    [
+        (Shortage.CAPACITY, "Out of capacity", "Add replicas"),
+        (Shortage.BATCH_LIMIT, "At the batch limit", "--max-num-seqs"),
+        (Shortage.KV_CACHE, "Out of KV cache", "--gpu-memory-utilization"),
+    ],
+)
+def test_a_queue_is_a_warning_that_names_the_shortage_although_dram_is_high(shortage, name, step):
+    report = queueing(shortage)
+    [notice] = gpu_notices(report.snapshot.gpus[0], report)
+    assert (notice.id, notice.severity) == ("engine_saturated", "warning")
+    assert notice.text.startswith(name)
+    assert "278 waiting, 8 running, the first token after 38.0 s" in notice.text
+    assert step in notice.action
 
 
 def test_lost_missing_locked_and_unreadable_gpus_are_each_told():

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import termios
 
-import click
 import pytest
 import trustme
 import yaml
@@ -20,20 +19,21 @@ from msgspec.structs import replace
 from gpu_regime.cli import main
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
+from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls, WebSettings
 from gpu_regime.server.web import api
 from gpu_regime.status import client
-from gpu_regime.terminal.screen import Text, cells, fitted, render
 from tests.standins.dcgm import FakeDcgm
 from tests.support import reports
 from tests.support.components import GPU_REGIME
+from tests.support.queued_node import queueing
 from tests.support.reports import Served
 from tests.support.waiting import LIMIT_SECONDS, wait_until
 
 
 def status(*arguments, **env):
-    env = {"COLUMNS": "110", "GPU_REGIME_CONFIG": None, "GPU_REGIME_LISTEN": None} | env
+    env = {"COLUMNS": "120", "GPU_REGIME_CONFIG": None, "GPU_REGIME_LISTEN": None} | env
     return CliRunner().invoke(main, ["status", *map(str, arguments)], env=env)
 
 
@@ -53,9 +53,10 @@ def test_it_shows_every_gpu_and_tells_the_regressed_one_in_full():
     assert "every figure is simulated" in text
     assert "WARNING GPU 1: Decode dram% is 18%, under its threshold of 70%." in text
     assert re.search(
-        r"\n1 ! +inference/support-bot +latency +high +1% +18% +18% < 70% +M+L+\n", text
+        r"\n1 ! +inference/support-bot +latency +high +0.8% +18% +2\d\.\d ms +18% < 70% +M+L+\n",
+        text,
     )
-    assert re.search(r"\n7 +search/ranker +latency +low +- +~2% +- +L+\n", text)
+    assert re.search(r"\n7 +search/ranker +latency +low +- +~2% +- +- +L+\n", text)
     assert text.count("Will not help") == 1
     assert "Will not help - A GPU with twice the arithmetic rate" in prose(text)
     assert "should be memory-bound, but the counters say latency-bound" in prose(text)
@@ -80,7 +81,9 @@ def test_the_worst_warning_comes_first_with_its_pod_its_past_and_what_to_try():
     top = text.partition("WORKLOAD")[0]
     assert top.index("GPU 4: Its clock is held down to 300 of 1980") < top.index("GPU 1: Decode")
     assert "(no --enforce-eager). Pod: inference/support-bot-v2 Since " in top
-    assert re.search(r"\(79 s\). Before, on v1: dram% 79%, 6 ms a token, batch 8. Now, on v2", top)
+    assert re.search(
+        r"\(79 s\). Before, on v1: 6.* ms a token, batch 8, .* dram% 79%. Now, on v2", top
+    )
     assert "NVLink 1,500 MB/s in" in text
     assert text.endswith("Needs attention: GPU 4, 1.")
 
@@ -107,22 +110,23 @@ def test_a_figure_near_its_threshold_does_not_contradict_itself(ratio, threshold
     assert cell in shown(reports.near_threshold(ratio, threshold))
 
 
-def test_long_names_that_differ_at_the_end_can_be_told_apart():
-    rows = shown(reports.with_long_names(), COLUMNS="80").partition("WORKLOAD")[2].splitlines()
-    assert [row.split()[1][-6:] for row in rows[1:3]] == ["canary", "stable"]
+def test_long_names_are_shown_to_their_end():
+    rows = shown(reports.with_long_names(), COLUMNS="80").partition("WORKLOAD")[2].split("\n\n")[0]
+    names = "".join(line[5:].split(" ")[0] for line in rows.splitlines())
+    assert "europe-west4-canary" in names
+    assert "europe-west4-stable" in names
 
 
-def test_the_document_of_the_first_release_is_still_shown(monkeypatch):
-    added = {
-        "weight", "since", "detail", "action", "summary", "confidence_reason", "estimate_note",
-        "paused", "trend", "links", "totals", "last_stop", "energy_summary",
-    }  # fmt: skip
-    older = json.loads(
-        api.render(reports.after_clock_test()),
-        object_hook=lambda found: {key: found[key] for key in found.keys() - added},
-    )
-    monkeypatch.setattr(client, "_get", lambda _: json.dumps(older).encode())
-    assert "WARNING GPU 1: Decode dram% is 18%" in status("--url", "127.0.0.1:1").stdout
+def test_a_queue_comes_first_with_its_flag_and_the_latency_that_users_get():
+    text = prose(shown(queueing(Shortage.BATCH_LIMIT), "--gpu", "0"))
+    top = text.partition("WORKLOAD")[0]
+    assert "WARNING GPU 0: At the batch limit" in top
+    assert "Try first: Raise the batch limit (--max-num-seqs)." in top
+    assert text.index("72.0 ms between tokens") < text.index("A decode-only step takes")
+
+
+def test_that_the_clock_test_is_off_is_said_once():
+    assert shown(reports.demo(), "--gpu", "1").count("The clock test is off.") == 1
 
 
 def test_an_unknown_gpu_is_refused_with_those_there_are():
@@ -157,16 +161,6 @@ def test_names_cannot_act_on_the_terminal(arguments):
     assert "<img src=x" in text
     assert all(line.isprintable() for line in text.split("\n"))
     assert "\nFAULT" not in text
-
-
-@given(st.text(), st.integers(1, 40))
-def test_any_name_fills_exactly_its_column(text, width):
-    assert cells(fitted(text, width)) == width
-
-
-def test_colour_does_not_make_a_line_longer():
-    line = [Text("a  ", "red"), Text("b  ", bold=True), Text("  ", "blue")]
-    assert click.unstyle(render(line, colour=True)) == render(line, colour=False) == "a  b"
 
 
 def test_with_no_daemon_it_says_where_it_looked():
@@ -315,17 +309,17 @@ def test_a_watch_fits_the_screen_outlives_an_outage_and_puts_the_terminal_back()
         assert "\x1b[35mlatency" in frame
         served.stop()
         terminal.until("NOT LIVE")
-        assert "latency" not in terminal.until("\x1b[J")
+        assert "latency" not in terminal.until("NOT LIVE")
         served.start()
         terminal.until("support-bot")
         terminal.process.send_signal(signal.SIGTERM)
-        terminal.until("\x1b[?25h\x1b[?1049l")
+        terminal.until("\x1b[?1049l\x1b[?25h")
         assert terminal.process.wait(LIMIT_SECONDS) == 0
 
 
 def test_no_color_is_obeyed():
     with Served(reports.demo()) as served, Terminal("--url", served.url, NO_COLOR="1") as terminal:
-        assert "\x1b" not in terminal.until("Needs attention")
+        assert not re.search(r"\x1b\[(\d;)?3\dm", terminal.until("Needs attention"))
 
 
 def test_a_json_watch_gives_a_line_each_time_and_ends_quietly_with_its_pipe():

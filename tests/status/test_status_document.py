@@ -24,4 +24,4 @@ def test_any_document_is_shown_or_refused(monkeypatch, data):
     monkeypatch.setattr(client, "_get", lambda _: json.dumps(document).encode())
     with suppress(InputError):
         node, _ = client.ask(client.at_url("127.0.0.1:1", ClientTls()))
-        assert view(node, node.gpus, 100)
+        assert [*view(node, node.gpus, 100)]

@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gpu_regime.clock_test.judging import words
-from gpu_regime.core import slowdown
+from gpu_regime.core import queueing
 from gpu_regime.core.advice.by_regime import ADVICE
 from gpu_regime.core.advice.guidance import (
     advice_and_gains,
@@ -15,13 +15,16 @@ from gpu_regime.core.advice.guidance import (
     throttle_reasons,
 )
 from gpu_regime.core.decode.records import Blindness
+from gpu_regime.core.engines import EngineStatus
+from gpu_regime.core.quantities import duration, percent
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.regime.stragglers import stragglers
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.trend.change import change_of
-from gpu_regime.server.trend.records import Trend
+from gpu_regime.server.trend.keeper import LEAST_POINTS, MUCH_LONGER_RATIO
+from gpu_regime.server.trend.records import Change
+from gpu_regime.server.trend.wording import before_and_now
 
 
 class Severity(StrEnum):
@@ -48,11 +51,20 @@ _RESTORE = "Run `gpu-regime restore-clocks` on this node."
 _XID = "Look for Xid errors in the kernel's log."
 _HUNG = "Save each rank's stack (`py-spy dump`) and the engine's log, then restart all its ranks."
 _UNEVEN = "Compare its clocks, power limit and share of the work with those of the others."
-_ROLLOUT = "Compare the engine's version and flags with those of the revision before."
+_ROLLOUT = (
+    "Compare the batch and the traffic before and now. If they do not explain it, roll back. "
+    "`gpu-regime compare` tells whether it is slower at like load."
+)
+_IN_PLACE = (
+    "Compare the batch and the traffic before and now. "
+    "`gpu-regime fleet` tells whether it is slower at like load, and why."
+)
 # What a straggler costs its job is not measured, so it ranks in the middle.
 _STRAGGLER_WEIGHT = 0.5
-# An engine that has not decoded for this long is no longer said to be slower.
-_RECENT_SECONDS = 60.0
+# Users who wait in a queue get no tokens at all, so it ranks above most slowdowns.
+_QUEUE_WEIGHT = 0.9
+# After a rollout, a smaller rise in the time per token is worth a note.
+_LONGER_RATIO = 1.2
 _SOURCE_COSTS = {
     "gpm": "GPM counters fail, so those GPUs are judged by dcgm-exporter or NVML's estimates",
     "dcgm": "dcgm-exporter cannot be read, so GPUs without GPM fall back to NVML's estimates",
@@ -153,7 +165,8 @@ def _of_gpu(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         text = "No source gives any figure for it."
         yield Notice("no_source", Severity.WARNING, text, action=action)
     yield from _of_engine(gpu)
-    yield from _of_decode(gpu, report.trends.get(gpu.key), report.snapshot.wall_time)
+    trend = report.trends.get(gpu.key)
+    yield from _of_decode(gpu, trend.change if trend else None)
     yield from _of_job(gpu, report.snapshot)
 
 
@@ -175,7 +188,7 @@ def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         if clock and most:
             held, lost = f" to {clock:.0f} of {most:.0f} MHz", max(1 - clock / most, 0.0)
         text = f"Its clock is held down{held} ({reasons})."
-        # The table's lines are about cooling and about the power limit, in that order.
+        # The first step of that advice is about cooling, and the second about the power limit.
         action = sentence(ADVICE["throttled"].helps[reasons == "power cap"])
         yield Notice("throttled", Severity.WARNING, text, weight=lost, action=action)
 
@@ -195,42 +208,63 @@ def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
     if decode and decode.blindness not in (None, Blindness.NO_ENGINE, Blindness.PREFILL_ROLE):
         text = f"Decode cannot be judged. {decode.reason}"
         yield Notice("decode_unobservable", Severity.WARNING, text)
+    for engine in gpu.engines:
+        if engine.shortage and not engine.stalled:
+            text = f"{queueing.REASONS[engine.shortage]}. {_queue(engine)}"
+            action = sentence(queueing.first_step(engine.shortage, engine.kind))
+            yield Notice("engine_saturated", Severity.WARNING, text, _QUEUE_WEIGHT, action=action)
 
 
-def _of_decode(gpu: GpuStatus, trend: Trend | None, wall_time: float) -> Iterator[Notice]:
+def _queue(engine: EngineStatus) -> str:
+    late, kv_usage = engine.first_token_seconds, engine.kv_usage_ratio
+    parts = (
+        f"Requests: {engine.waiting or 0:,.0f} waiting",
+        engine.running is not None and f"{engine.running:,.0f} running",
+        late and f"the first token after {duration(late)}",
+        kv_usage is not None and f"the KV cache {percent(kv_usage)} full",
+    )
+    return ", ".join(each for each in parts if each) + "."
+
+
+def _of_decode(gpu: GpuStatus, change: Change | None) -> Iterator[Notice]:
     decode = gpu.decode
     if decode is None:
         return
-    estimated, change = decode.source is Source.NVML, change_of(trend)
-    detail = change.text(estimated=estimated) if change else None
+    estimated = decode.source is Source.NVML
+    detail = change and before_and_now(change, estimated=estimated)
+    has_fallen = False
     if is_decode_low(gpu) and decode.dram_ratio is not None and gpu.threshold_ratio:
         now, threshold = f"{decode.dram_ratio:.0%}", f"{gpu.threshold_ratio:.0%}"
         against = "just under" if now == threshold else f"{now}, under"
         subject = "The estimate of decode dram%" if estimated else "Decode dram%"
-        since = trend.now.start if trend and trend.low and trend.now else None
+        # When it began is known only if the exporter saw it over the threshold.
+        has_fallen = bool(change and (change.before.figures.dram_ratio or 0) >= gpu.threshold_ratio)
         yield Notice(
             "decode_low",
             Severity.WARNING,
             f"{subject} is {against} its threshold of {threshold}.",
             1 - decode.dram_ratio / gpu.threshold_ratio,
-            since,
-            detail if since else None,
+            change.since if change and has_fallen else None,
+            detail if has_fallen else None,
             _first_to_try(gpu),
         )
-    elif change and change.is_settled and (found := change.finding) and found.slower:
-        if wall_time - change.now.end > _RECENT_SECONDS:
-            return
-        ratio = found.ratio or 1.0
-        text = f"A token takes {ratio - 1:.0%} longer than before, at like load."
-        text += f" It looks like {slowdown.MEANINGS[found.row]}."
-        since = change.now.start
+    if has_fallen or change is None or change.now.points < LEAST_POINTS:
+        return
+    ratio = change.ratio or 1.0
+    if ratio >= (_LONGER_RATIO if change.is_rollout else MUCH_LONGER_RATIO):
         yield Notice(
-            "decode_slower", Severity.WARNING, text, 1 - 1 / ratio, since, detail, _ROLLOUT
+            "decode_slower",
+            Severity.WARNING if ratio >= MUCH_LONGER_RATIO else Severity.INFO,
+            f"Tokens take {ratio:.1f} times as long as before.",
+            1 - 1 / ratio,
+            change.since,
+            detail,
+            _ROLLOUT if change.is_rollout else _IN_PLACE,
         )
 
 
 def _first_to_try(gpu: GpuStatus) -> str | None:
-    """The first line of advice that names a step. The overhead's gain only names a goal."""
+    """The first advice that is a step. "Cut the overhead" is a goal, and is passed over."""
     advice, gains = advice_and_gains(gpu)
     goals = tuple(gain.change for gain in gains if gain.id == "overhead")
     steps = (line for line in (advice.helps if advice else ()) if not line.startswith(goals))

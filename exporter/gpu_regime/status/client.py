@@ -7,7 +7,6 @@ the daemon's own memory limit.
 import http.client
 import os
 import ssl
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +18,8 @@ from gpu_regime.core.scalars import HttpUrl, ListenAddress
 from gpu_regime.core.settings import WebSettings
 from gpu_regime.server.config.reader import read_config
 from gpu_regime.status.document import Node
+from gpu_regime.system.http import TooLargeError, check_size
+from gpu_regime.system.tls import client_context
 
 _API = "/api/v1/gpus"
 _TIMEOUT_SECONDS = 5.0
@@ -80,24 +81,30 @@ def ask(daemon: Daemon) -> tuple[Node, dict[str, Any]]:
     try:
         return msgspec.json.decode(body, type=Node), msgspec.json.decode(body)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise InputError(f"the answer from {daemon.url} is not gpu-regime's: {error}") from None
+        raise InputError(
+            f"the answer from {daemon.url} is not gpu-regime's, or is an older release's: {error}"
+        ) from None
 
 
 def _get(daemon: Daemon) -> bytes:
     parts = urlsplit(daemon.url)
     try:
         if parts.scheme == "https":
+            context = client_context(daemon.tls, daemon.own_certificate_file)
             connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                parts.netloc, timeout=_TIMEOUT_SECONDS, context=_context(daemon)
+                parts.netloc, timeout=_TIMEOUT_SECONDS, context=context
             )
         else:
             connection = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
         try:
             connection.request("GET", parts.path)
             reply = connection.getresponse()
-            body = reply.read(_LARGEST_BYTES)
+            body = reply.read(_LARGEST_BYTES + 1)
+            check_size(body, _LARGEST_BYTES)
         finally:
             connection.close()
+    except TooLargeError as error:
+        raise InputError(f"{daemon.url}: {error}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"no answer from {daemon.url}: {_cause(error, daemon)}") from None
     if reply.status != http.HTTPStatus.OK:
@@ -127,28 +134,3 @@ def _cause(error: Exception, daemon: Daemon) -> str:
             "without a GPU), or say where it listens with --url or --config"
         )
     return f"broken HTTP exchange ({type(error).__name__})"
-
-
-def _context(daemon: Daemon) -> ssl.SSLContext:
-    """Made anew for each request, so that --watch follows a rotation."""
-    tls, own = daemon.tls, daemon.own_certificate_file
-    files = [own or tls.ca_file]
-    try:
-        if own:
-            leaf, end, _ = Path(own).read_text().partition(ssl.PEM_FOOTER)
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.load_verify_locations(cadata=leaf[leaf.index(ssl.PEM_HEADER) :] + end)
-            context.check_hostname = False
-            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        else:
-            context = ssl.create_default_context(cafile=tls.ca_file)
-        if tls.cert_file:
-            files = [tls.cert_file, tls.key_file]
-            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
-    except (ssl.SSLError, ValueError):
-        cause = "not a usable certificate or key in PEM format"
-    except OSError as error:
-        cause = str(error.strerror)
-    else:
-        return context
-    raise InputError(f"cannot load {' with '.join(filter(None, files))}: {cause}")

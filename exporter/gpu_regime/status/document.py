@@ -1,7 +1,4 @@
-"""The part of /api/v1/gpus that the terminal shows.
-
-Keys that a newer daemon adds are ignored, and those that an older one lacks have defaults.
-"""
+"""The part of /api/v1/gpus that the terminal shows. Other keys are ignored."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -14,10 +11,10 @@ UnixTime: TypeAlias = Annotated[float, Meta(ge=0, le=253_402_000_000)]
 class Notice(Struct):
     severity: str
     text: str
-    weight: float = 0.0
-    since: UnixTime | None = None
-    detail: str | None = None
-    action: str | None = None
+    weight: float
+    since: UnixTime | None
+    detail: str | None
+    action: str | None
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -58,14 +55,13 @@ class Roofline(Struct):
     floor_step_seconds: float | None
     step_over_floor: float | None
     note: str | None
-    mbu_ratio: float | None = None
-    mfu_ratio: float | None = None
+    mbu_ratio: float | None
+    mfu_ratio: float | None
 
 
 class Change(Struct):
     since: UnixTime
     text: str
-    meaning: str | None
 
 
 class Trend(Struct):
@@ -96,15 +92,15 @@ class Result(Struct):
     time: UnixTime
     verdict: str
     reason: str
-    energy_summary: str | None = None
-    sensitivity: float | None = None
+    energy_summary: str | None
+    sensitivity: float | None
 
 
 class GpuClockTest(Struct):
     phase: str | None
     last_result: Result | None
-    last_stop: dict[str, object] | None = None
-    summary: str | None = None
+    last_stop: dict[str, object] | None
+    summary: str | None
 
 
 class Gpu(Struct):
@@ -127,14 +123,15 @@ class Gpu(Struct):
     disagreements: list[Disagreement]
     decode: Decode | None
     roofline: Roofline | None
+    engine_ids: list[str]
     workload: Workload
     clock_test: GpuClockTest
-    confidence_reason: str | None = None
-    estimate_note: str | None = None
-    paused: bool = False
-    trend: Trend | None = None
-    links: dict[str, float | None] | None = None
-    totals: Totals | None = None
+    confidence_reason: str | None
+    estimate_note: str | None
+    paused: bool
+    trend: Trend | None
+    links: dict[str, float | None] | None
+    totals: Totals | None
 
     @property
     def place(self) -> str:
@@ -146,6 +143,15 @@ class Gpu(Struct):
         return any(notice.severity != "info" for notice in self.notices)
 
 
+class Engine(Struct):
+    id: str
+    running: float | None
+    waiting: float | None
+    inter_token_seconds: float | None
+    first_token_seconds: float | None
+    kv_usage_ratio: float | None
+
+
 class Window(Struct):
     start: UnixTime
     end: UnixTime
@@ -154,7 +160,7 @@ class Window(Struct):
 class ClockTest(Struct):
     enabled: bool
     next_window: Window | None
-    summary: str | None = None
+    summary: str
 
 
 class Node(Struct):
@@ -165,4 +171,8 @@ class Node(Struct):
     timeline_seconds: Annotated[float, Meta(gt=0)]
     notices: list[Notice]
     clock_test: ClockTest
+    engines: list[Engine]
     gpus: list[Gpu]
+
+    def engines_on(self, gpu: Gpu) -> list[Engine]:
+        return [each for each in self.engines if each.id in gpu.engine_ids]

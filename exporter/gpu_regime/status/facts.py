@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpu_regime.status.document import Gpu, Node, Roofline, Totals
-from gpu_regime.status.table import against_threshold, percent
-from gpu_regime.status.words import bound, joined, moment, since, span
+from gpu_regime.core.quantities import duration, percent
+from gpu_regime.status.document import Engine, Gpu, Node, Roofline, Totals
+from gpu_regime.status.words import against_threshold, bound, joined, moment, since, span
 
 _LINKS = {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}
 
 
 def brief(gpu: Gpu, node: Node, *, full: bool = False) -> Iterator[tuple[str, str]]:
+    for engine in node.engines_on(gpu):
+        if serving := _serving(engine):
+            yield "Serving", serving
     if gpu.reason:
         basis = ", ".join(filter(None, (gpu.source, f"{gpu.confidence} confidence")))
         yield "Counters", f"{'Before the lock: ' * gpu.paused}{gpu.reason} ({basis})"
@@ -20,8 +23,15 @@ def brief(gpu: Gpu, node: Node, *, full: bool = False) -> Iterator[tuple[str, st
     for notice in () if gpu.needs_attention else gpu.notices:
         if notice.text != gpu.clock_test.summary:
             yield "Note", notice.text
+    yield from _clock_test(gpu, node, full=full)
+    for each in gpu.disagreements:
+        yield "Disagreement", each.text
+
+
+def _clock_test(gpu: Gpu, node: Node, *, full: bool) -> Iterator[tuple[str, str]]:
     test = gpu.clock_test
-    if test.summary and (full or test.phase or test.last_stop):
+    # That the test is off is said once, at the end.
+    if test.summary and ((full and node.clock_test.enabled) or test.phase or test.last_stop):
         yield "Clock test", test.summary
     if result := test.last_result:
         minutes = max(node.time - result.time, 0) // 60
@@ -33,8 +43,6 @@ def brief(gpu: Gpu, node: Node, *, full: bool = False) -> Iterator[tuple[str, st
             yield "Sensitivity", f"{result.sensitivity:.2f}, {key}."
         if result.energy_summary:
             yield "Energy", result.energy_summary
-    for each in gpu.disagreements:
-        yield "Disagreement", each.text
 
 
 def facts(gpu: Gpu, node: Node) -> Iterator[tuple[str, str]]:
@@ -49,8 +57,7 @@ def facts(gpu: Gpu, node: Node) -> Iterator[tuple[str, str]]:
             text = "{}, against a threshold of {}".format(*against_threshold(decode))
         yield "Decode dram%", text
     if change := gpu.trend and gpu.trend.change:
-        meaning = change.meaning and f"{change.meaning[0].upper()}{change.meaning[1:]}."
-        yield "Change", " ".join(filter(None, (since(change.since, node), change.text, meaning)))
+        yield "Change", f"{since(change.since, node)} {change.text}"
     if gpu.advice:
         yield from _listed("Helps", [f"+ {each}" for each in gpu.advice.helps])
         yield from _listed("Will not help", [f"- {each}" for each in gpu.advice.will_not_help])
@@ -64,6 +71,21 @@ def facts(gpu: Gpu, node: Node) -> Iterator[tuple[str, str]]:
         yield "Links", links
     if totals := gpu.totals and _totals(gpu.totals):
         yield "Since start", totals
+
+
+def _serving(engine: Engine) -> str:
+    between, first, kv_usage = (
+        engine.inter_token_seconds,
+        engine.first_token_seconds,
+        engine.kv_usage_ratio,
+    )
+    return joined(
+        f"{duration(between)} between tokens" if between else None,
+        f"first token after {duration(first)}" if first else None,
+        None if engine.running is None else f"{engine.running:,.0f} running",
+        None if engine.waiting is None else f"{engine.waiting:,.0f} waiting",
+        None if kv_usage is None else f"KV cache {percent(kv_usage)} full",
+    )
 
 
 def _links(rates: dict[str, float | None]) -> str:
@@ -93,11 +115,13 @@ def _arithmetic(roofline: Roofline) -> str:
         sentences.append(f"{roofline.intensity:.1f} FLOPs a byte{ridge}{says}.")
     if (floor := roofline.floor_step_seconds) and roofline.step_over_floor:
         step = floor * roofline.step_over_floor
-        sentences.append(f"A step takes {step * 1000:.1f} ms; its floor is {floor * 1000:.1f} ms.")
+        sentences.append(
+            f"A decode-only step takes {duration(step)}; its floor is {duration(floor)}."
+        )
     if roofline.mbu_ratio is not None:
         sentences.append(f"It uses {percent(roofline.mbu_ratio)} of peak memory bandwidth (MBU).")
     if roofline.mfu_ratio is not None:
-        sentences.append(f"It uses {roofline.mfu_ratio:.1%} of peak FLOPs (MFU).")
+        sentences.append(f"It uses {percent(roofline.mfu_ratio, 1)} of peak FLOPs (MFU).")
     return " ".join(filter(None, (*sentences, roofline.note)))
 
 

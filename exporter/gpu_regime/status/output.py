@@ -4,42 +4,50 @@ A first failure ends even a watch, since it is more likely a wrong address than 
 one takes the place of the figures, so that old ones are never left standing.
 """
 
+import contextlib
 import json
-from collections.abc import Sequence
+import signal
+import time
+from collections.abc import Callable, Sequence
 
 import click
+from rich.console import Console, Group, RenderableType
+from rich.segment import SegmentLines
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.status.client import Daemon, ask
 from gpu_regime.status.document import Gpu, Node
 from gpu_regime.status.view import view
-from gpu_regime.status.watch import paint, repeat, whole_screen
-from gpu_regime.terminal import screen
+from gpu_regime.terminal import drawing
 from gpu_regime.terminal.printable import printable
-from gpu_regime.terminal.screen import Line, Text
+
+_PAUSE_SECONDS = 1.0
 
 
 def show_text(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
-    def lines() -> list[Line]:
+    def parts() -> list[RenderableType]:
         node, _ = ask(daemon)
         chosen = _chosen(node, selectors) if selectors else None
-        return view(node, chosen, screen.terminal_width())
+        return [*view(node, chosen, drawing.console().width)]
 
-    def lines_or_fault() -> list[Line]:
+    def parts_or_fault() -> list[RenderableType]:
         try:
-            return lines()
+            return parts()
         except InputError as error:
-            mark = Text("NOT LIVE ", "red", bold=True)
-            return screen.wrapped(mark, Text(str(error)), screen.terminal_width())
+            return [drawing.fields([(drawing.text("NOT LIVE", "bold red"), str(error))], indent=0)]
 
-    first = lines()
+    first, console = parts(), drawing.console()
     if not watch:
-        screen.echo(first)
-    elif screen.is_terminal():
-        with whole_screen():
-            repeat(lambda: paint(first), lambda: paint(lines_or_fault()))
+        drawing.show(first)
+    elif console.is_terminal and not console.is_dumb_terminal:
+        # This console has no fixed width, so the screen follows a window that is resized.
+        with Console().screen() as screen:
+            _repeat(
+                lambda: screen.update(_one_screen(first)),
+                lambda: screen.update(_one_screen(parts_or_fault())),
+            )
     else:
-        repeat(lambda: screen.echo(first), lambda: screen.echo([[], *lines_or_fault()]))
+        _repeat(lambda: drawing.show(first), lambda: drawing.show(["", *parts_or_fault()]))
 
 
 def show_json(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
@@ -59,9 +67,27 @@ def show_json(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
             click.echo(f"gpu-regime: {printable(str(error))}", err=True)
 
     if watch:
-        repeat(show, show_or_complain)
+        _repeat(show, show_or_complain)
     else:
         show()
+
+
+def _repeat(first: Callable[[], None], again: Callable[[], None]) -> None:
+    # So that the terminal is put back however the command is asked to stop.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        first()
+        while True:
+            time.sleep(_PAUSE_SECONDS)
+            again()
+
+
+def _one_screen(parts: list[RenderableType]) -> RenderableType:
+    console = drawing.console()
+    lines, room = console.render_lines(Group(*parts)), max(console.height, 2)
+    if len(lines) > room:
+        lines[room - 1 :] = console.render_lines(f"({len(lines) - room + 1} more lines)")
+    return SegmentLines(lines, new_lines=True)
 
 
 def _chosen(node: Node, selectors: Sequence[str]) -> list[Gpu]:

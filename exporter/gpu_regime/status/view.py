@@ -1,87 +1,78 @@
-"""The document as lines: notices, the table, and then a paragraph for each GPU."""
+"""What `status` prints: the notices, the table, and then a paragraph for each GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.padding import Padding
 
 from gpu_regime.status.document import Gpu, Node, Notice
 from gpu_regime.status.facts import brief, facts
-from gpu_regime.status.table import COLOURS, table, workload_name
-from gpu_regime.status.words import bound, moment, since
-from gpu_regime.terminal.screen import Line, Text, wrapped
+from gpu_regime.status.table import COLOURS, table
+from gpu_regime.status.words import bound, moment, schedule, since, workload_name
+from gpu_regime.terminal.drawing import Cell, fields, text
 
-_MARKS = {"critical": ("FAULT", "red"), "warning": ("WARNING", "yellow")}
-_LABEL_CELLS = 17
-# Under this, a label takes a line of its own.
+_MARKS = {"critical": ("FAULT", "bold red"), "warning": ("WARNING", "bold yellow")}
+_MARK_CELLS = 7
+_LABEL_CELLS = 14
+# On a narrower terminal, a label takes a line of its own.
 _NARROW = 60
 
 
-def view(node: Node, chosen: Sequence[Gpu] | None, width: int) -> list[Line]:
+def view(node: Node, chosen: Sequence[Gpu] | None, width: int) -> Iterator[RenderableType]:
     """A GPU is told in full when it was chosen or needs attention, and otherwise in brief."""
     gpus = node.gpus if chosen is None else chosen
-    title = f"gpu-regime {node.exporter_version}, {node.mode}, {moment(node.time, ':%S')}"
-    lines = wrapped(Text(""), Text(title, bold=True), width)
-    if node.clock_test.summary:
-        lines += wrapped(Text(""), Text(node.clock_test.summary), width)
     worst_first = sorted(gpus, key=lambda gpu: gpu.notices[0].rank if gpu.needs_attention else (3,))
-    for notice in node.notices:
-        lines += _notice(notice, "", width)
-    for gpu in worst_first:
-        if gpu.needs_attention:
-            lines += _attention(gpu, node, width)
+    urgent = [gpu for gpu in worst_first if gpu.needs_attention]
+    title = f"gpu-regime {node.exporter_version}, {node.mode}, {moment(node.time, ':%S')}"
+    yield text(title, "bold")
+    yield text(node.clock_test.summary)
+    notices = [_notice(each, "") for each in node.notices]
+    notices += [row for gpu in urgent for row in _attention(gpu, node)]
+    if notices:
+        yield fields(notices, indent=0, label_width=_MARK_CELLS)
     if not gpus:
-        return lines
-    lines += [[], *table(node, gpus, width)]
+        return
+    yield ""
+    yield table(node, gpus, width)
     for gpu in worst_first:
         full = chosen is not None or gpu.needs_attention
         if full or gpu.regime not in (None, "idle"):
-            lines += [[], *_paragraph(gpu, node, width, full=full)]
-    lines += [[], *wrapped(Text(""), Text(_schedule(node)), width)]
+            yield ""
+            yield _title(gpu)
+            yield from _paragraph(facts(gpu, node) if full else brief(gpu, node), width)
+    yield ""
+    yield text(schedule(node))
     # The table may have scrolled away by now.
-    if urgent := [gpu.place for gpu in worst_first if gpu.needs_attention]:
-        lines += wrapped(
-            Text(""), Text(f"Needs attention: GPU {', '.join(urgent)}.", bold=True), width
-        )
-    return lines
+    if urgent:
+        yield text(f"Needs attention: GPU {', '.join(gpu.place for gpu in urgent)}.", "bold")
 
 
-def _notice(notice: Notice, subject: str, width: int) -> list[Line]:
-    mark, colour = _MARKS.get(notice.severity, ("NOTE", None))
-    return wrapped(Text(f"{mark:8}", colour, bold=True), Text(subject + notice.text), width)
+def _notice(notice: Notice, subject: str) -> tuple[Cell, Cell]:
+    return text(*_MARKS.get(notice.severity, ("NOTE", "bold"))), subject + notice.text
 
 
-def _attention(gpu: Gpu, node: Node, width: int) -> list[Line]:
-    lines = [line for each in gpu.notices for line in _notice(each, f"GPU {gpu.place}: ", width)]
-    action = next((each.action for each in gpu.notices if each.action), None)
-    pods = ", ".join(f"{pod.namespace}/{pod.name}" for pod in gpu.workload.pods)
-    holder = "Job" if gpu.workload.namespace == "slurm" else "Pod"
-    texts = [action and f"Try first: {action}", pods and f"{holder}: {pods}"]
-    texts += [
-        f"{since(each.since, node)} {each.detail or ''}" for each in gpu.notices if each.since
-    ]
-    for text in filter(None, texts):
-        lines += wrapped(Text(" " * 8), Text(text), width)
-    return lines
+def _attention(gpu: Gpu, node: Node) -> Iterator[tuple[Cell, Cell]]:
+    yield from (_notice(each, f"GPU {gpu.place}: ") for each in gpu.notices)
+    if action := next((each.action for each in gpu.notices if each.action), None):
+        yield "", f"Try first: {action}"
+    if pods := ", ".join(f"{pod.namespace}/{pod.name}" for pod in gpu.workload.pods):
+        yield "", f"{'Job' if gpu.workload.namespace == 'slurm' else 'Pod'}: {pods}"
+    for each in gpu.notices:
+        if each.since:
+            yield "", f"{since(each.since, node)} {each.detail or ''}"
 
 
-def _paragraph(gpu: Gpu, node: Node, width: int, *, full: bool) -> list[Line]:
+def _title(gpu: Gpu) -> Cell:
     name = " ".join(filter(None, (f"GPU {gpu.place}", workload_name(gpu), gpu.workload.revision)))
     says = gpu.advice.title if gpu.advice else bound(gpu.regime) if gpu.regime else None
-    title = f"{name}: {says}" if says else name
-    lines = wrapped(Text(""), Text(title, COLOURS.get(gpu.regime or ""), bold=True), width)
-    for label, text in facts(gpu, node) if full else brief(gpu, node):
-        if width >= _NARROW:
-            lines += wrapped(Text(f"  {label}".ljust(_LABEL_CELLS)), Text(text), width)
-        else:
-            lines += [[Text(f"  {label}")]] if label else []
-            lines += wrapped(Text("    "), Text(text), width)
-    return lines
+    return text(f"{name}: {says}" if says else name, f"bold {COLOURS.get(gpu.regime or '', '')}")
 
 
-def _schedule(node: Node) -> str:
-    window = node.clock_test.next_window
-    if not node.clock_test.enabled:
-        return "The clock test is off."
-    if window is None:
-        return "The clock test has no window to come."
-    if window.start <= node.time:
-        return f"The clock test's window is open until {moment(window.end)}."
-    return f"The clock test's next window opens {moment(window.start)}."
+def _paragraph(rows: Iterable[tuple[str, str]], width: int) -> Iterator[RenderableType]:
+    if width >= _NARROW:
+        yield fields(rows, label_width=_LABEL_CELLS)
+        return
+    for label, words in rows:
+        if label:
+            yield text(f"  {label}")
+        yield Padding.indent(text(words), 4)

@@ -6,9 +6,11 @@ from playwright.sync_api import expect
 
 from gpu_regime.clock_test.records import ClockTestStop, Reason
 from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.queueing import Shortage
 from gpu_regime.server.node_report import Mode
 from tests.support import reports
 from tests.support.browser import open_all
+from tests.support.queued_node import queueing
 from tests.support.reports import Served
 
 pytestmark = pytest.mark.xdist_group("chromium")
@@ -43,7 +45,7 @@ def test_a_regression_is_named_at_the_top_and_opened_with_its_advice(page, visit
         "Decode dram% is 18%, under its threshold of 70%.",
         "Try first Make sure that CUDA graphs are on (no --enforce-eager).",
         "Pod inference/support-bot-v2",
-        "Before, on v1: dram% 79%, 6 ms a token, batch 8. Now, on v2: dram% 18%, 26 ms a token",
+        "tokens/s, dram% 79%. Now, on v2: 2",
     ):
         expect(warning.locator("p", has_text=words)).to_be_in_viewport(ratio=0.99)
     assert page.title().startswith("Needs attention · Simulated")
@@ -54,7 +56,9 @@ def test_a_regression_is_named_at_the_top_and_opened_with_its_advice(page, visit
     expect(gpu.locator(".helps")).to_contain_text("CUDA graphs")
     expect(gpu.locator(".will-not-help")).to_contain_text("twice the arithmetic rate")
     expect(gpu.locator(".gains")).to_contain_text("Quantise the weights to fp81.")
-    expect(gpu.locator("figcaption")).to_contain_text(["18% was 79%", "ms was 6 ms", "8 was 8"])
+    expect(gpu.locator("figcaption")).to_contain_text(
+        ["ms was 6", "8 was 8", "Tokens a second", "18% was 79%"]
+    )
     expect(gpu.locator(".trend")).to_contain_text("Revision v2, after v1, since 08:00:30 UTC")
     for key in ("what a decode step achieves", "MBU18% of peak memory", "MFU0.5% of peak FLOPs"):
         expect(gpu.locator(".methods")).to_contain_text(key)
@@ -130,7 +134,7 @@ def test_the_address_follows_the_open_row_and_one_that_names_no_gpu_says_so(page
 def test_the_worst_warning_comes_first_and_the_table_stays_put(page, visit):
     def tops():
         found = []
-        for width in (1280, 900, 390):
+        for width in (1280, 900):
             page.set_viewport_size({"width": width, "height": 900})
             found.append(page.locator("#gpus").bounding_box()["y"])
         return found
@@ -155,7 +159,7 @@ def test_a_regression_casts_doubt_on_the_old_label_at_once(page, visit):
     served.report = reports.demo(31)
     expect(page.locator("#gpu-1 .regime")).to_contain_text("memory-bound low confidence")
     open_all(page)
-    expect(page.locator("#gpu-1 .methods")).to_contain_text("has just begun or changed")
+    expect(page.locator("#gpu-1 .methods")).to_contain_text("Low confidence. ")
 
 
 def test_a_reason_can_be_selected_and_a_refresh_keeps_the_selection(page, visit):
@@ -277,13 +281,44 @@ def test_lost_gpus_mig_a_pending_restore_and_no_driver_are_each_told(page, visit
     expect(page.locator(".gpu, .calm")).to_have_count(0)
 
 
-def test_many_gpus_in_trouble_leave_room_for_the_table(page, visit):
-    report = reports.demo()
+CUT_OFF = """() => [...document.querySelectorAll("#notices, #notices *")].filter((each) =>
+    getComputedStyle(each).display !== "inline"
+    && (each.scrollHeight > each.clientHeight + 1 || each.scrollWidth > each.clientWidth + 1)
+).length"""
+
+
+def test_no_warning_and_no_long_name_is_cut_off(page, visit):
+    report = reports.with_long_names()
     for index in range(8):
         report = reports.with_gpu(report, index, decode=reports.demo().snapshot.gpus[1].decode)
     visit(report)
     expect(page.locator("#notices .warning")).to_have_count(8)
     expect(page.locator("#gpu-0 .row")).to_be_in_viewport()
+    for width in (1280, 900, 390):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate(CUT_OFF) == 0
+
+
+def test_a_link_to_the_worst_gpu_scrolls_to_its_row_and_no_link_leaves_the_warning_in_view(
+    page, visit
+):
+    page.set_viewport_size({"width": 390, "height": 400})
+    served = visit(reports.demo())
+    page.reload()
+    expect(page.locator("#gpu-1 .details")).to_be_visible()
+    expect(page.locator("#notices .text")).to_be_in_viewport()
+    page.goto("about:blank")
+    page.goto(f"{served.url}/#gpu-1")
+    expect(page.locator("#gpu-1 .which")).to_be_in_viewport(ratio=1)
+
+
+def test_a_queue_is_never_ok_and_the_row_leads_with_what_users_get(page, visit):
+    visit(queueing(Shortage.KV_CACHE))
+    expect(page.locator("#notices .notice")).to_contain_text("Out of KV cache")
+    expect(page.locator("#notices .line").first).to_contain_text("--gpu-memory-utilization")
+    expect(page.locator(".calm")).to_have_count(0)
+    expect(page.locator("#gpu-0 .why")).to_contain_text("72 ms between tokens, 278 waiting.")
+    expect(page.locator("#gpu-0 .methods")).to_contain_text("ms, decode only")
 
 
 def test_names_stay_text_and_long_ones_fit_a_phone(page, visit):

@@ -54,7 +54,7 @@ def test_the_demo_shows_under_a_prefix_with_no_console_error_or_outside_request(
         open_all(page)
         expect(page.locator(".details")).to_have_count(8)
         expect(page.locator("#gpu-0 .plot[role=img]")).to_have_count(2)
-        expect(page.locator("#gpu-0 .past")).to_have_count(3)
+        expect(page.locator("#gpu-0 .past")).to_have_count(4)
         expect(page.locator("#gpu-1 .stack")).to_contain_text("It is left out of the test: ")
         assert page.url == f"{url}/#gpu-7"
         assert all(each.startswith(f"{url}/") for each in page.asked)

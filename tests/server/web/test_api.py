@@ -32,7 +32,8 @@ def test_the_docs_list_every_notice():
     source = (ROOT / "exporter/gpu_regime/server/notices.py").read_text()
     table = (ROOT / "docs/reference/api.md").read_text().partition("\n## Notices")[2]
     raised = set(re.findall(r'Notice\(\s*"(\w+)"', source))
-    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == raised
+    ids = " ".join(re.findall(r"^\| (`.+?) \|", table, re.MULTILINE))
+    assert set(re.findall(r"\w+", ids)) == raised
 
 
 def test_every_gpu_has_the_same_keys_whatever_its_state():

@@ -81,7 +81,7 @@ function arithmetic(gpu, node) {
       [mark("roof"), "the GPU's peaks: bandwidth, then FLOPs"])],
     facts(
       ["Step", sums.floor_step_seconds != null &&
-        `${milliseconds(engine?.step_seconds)}; the floor at peak rates is ${milliseconds(sums.floor_step_seconds)}`],
+        `${milliseconds(engine?.step_seconds)}, decode only; the floor at peak rates is ${milliseconds(sums.floor_step_seconds)}`],
       ["MBU", sums.mbu_ratio != null && `${percent(sums.mbu_ratio)} of peak memory bandwidth is used`],
       ["MFU", sums.mfu_ratio != null && `${percent(sums.mfu_ratio)} of peak FLOPs is used`]),
     quiet(sums.note));
@@ -131,9 +131,14 @@ function decode({ decode: health }) {
 }
 
 function engineLine(engine) {
+  const told = (name, worded) => engine[name] != null && worded(engine[name]);
   return joined(engine.id, engine.kind, engine.fault,
-    engine.batch_size != null && `batch ${figure(engine.batch_size)}`,
-    engine.waiting != null && `${engine.waiting} waiting`);
+    told("inter_token_seconds", (seconds) => `${milliseconds(seconds)} between tokens`),
+    told("first_token_seconds", (seconds) => `first token after ${seconds < 1 ? milliseconds(seconds) : `${figure(seconds)} s`}`),
+    told("batch_size", (batch) => `batch ${figure(batch)}`),
+    told("waiting", (count) => `${count} waiting`),
+    told("kv_usage_ratio", (ratio) => `KV cache ${percent(ratio)} full`),
+    told("prefix_hit_ratio", (ratio) => `${percent(ratio)} prefix hits`));
 }
 
 const LINKS = { nvlink: "NVLink", c2c: "C2C", pcie: "PCIe" };

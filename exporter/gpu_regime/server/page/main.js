@@ -65,13 +65,12 @@ function followAddress() {
   const troubled = ranked(node).find(({ gpu, notice }) => gpu && urgent(notice))?.gpu;
   const named = rows.follow(node.gpus, troubled ?? (node.gpus.length === 1 ? node.gpus[0] : null));
   drawFigures();
-  // The GPU that the panel names is left where it is, so that the panel stays in view.
-  if (named && named !== troubled) reveal(anchor(named));
+  if (named) reveal(anchor(named));
 }
 
 function reveal(id) {
   part(id).querySelector("button").focus({ preventScroll: true });
-  part(id).scrollIntoView({ block: "nearest" });
+  part(id).scrollIntoView({ block: "start" });
 }
 
 function drawFigures() {

@@ -1,4 +1,4 @@
-// What needs attention, worst first. The panel has one height, so that the table under it stays put.
+// What needs attention, worst first.
 
 import { label } from "./charts.js";
 import { html, styled } from "./dom.js";
@@ -61,6 +61,8 @@ function calm(node) {
   return html("div", { class: "notice calm" },
     html("p", { class: "subject" }, marked("calm", "OK")),
     html("p", { class: "text" }, "No GPU needs attention."),
+    node.engines.length > 0 && html("p", { class: "quiet" },
+      styled("A node sees only large, sudden changes in latency. `gpu-regime fleet` judges the others.")),
     html("p", { class: "counts" }, counts.filter(([, count]) => count > 0).map(([regime, count]) =>
       html("span", {}, html("b", {}, `${count}`), " ", label(regime)))));
 }

@@ -13,14 +13,13 @@ export class OpenRows {
     const named = gpus.find((gpu) => [anchor(gpu), gpu.uuid].includes(wanted));
     const chosen = named ?? (this.hasStarted ? null : usual);
     this.hasStarted = true;
-    if (wanted && !named) {
-      if (chosen) this.opened.add(anchor(chosen));
-      this.unknown = `#${wanted}`;
-    } else if (chosen) {
-      this.open(anchor(chosen));
+    if (named) {
+      this.open(anchor(named));
     } else {
-      this.opened.clear();
-      this.unknown = null;
+      // `usual` stays out of the address, or a reload would scroll away from the warnings.
+      if (!wanted) this.opened.clear();
+      if (chosen) this.opened.add(anchor(chosen));
+      this.unknown = wanted ? `#${wanted}` : null;
     }
     return named;
   }

@@ -5,7 +5,7 @@ import { details } from "./details.js";
 import { html } from "./dom.js";
 import { MARKS, urgent } from "./notices.js";
 import {
-  ABSENT, anchor, exactPercent, gpuName, isInstance, joined, percent, percentAgainst, span, workloadName,
+  ABSENT, anchor, exactPercent, gpuName, isInstance, joined, milliseconds, percent, percentAgainst, span, workloadName,
 } from "./words.js";
 
 // A young daemon has little history, so its timeline starts short and grows in these steps.
@@ -26,7 +26,7 @@ export function table(node, opened, lead) {
       const [id, open] = [anchor(gpu), opened.has(anchor(gpu))];
       const states = ["gpu", gpu.notices.find(urgent)?.severity, isInstance(gpu) && "instance", gpu.paused && "paused", open && "open"];
       return html("article", { id, class: states.filter(Boolean).join(" "), "aria-label": gpuName(gpu) },
-        html("div", { class: "row", "data-toggle": id }, row(gpu, open, node.time, seconds)),
+        html("div", { class: "row", "data-toggle": id }, row(gpu, open, node, seconds)),
         open && html("div", { class: "details" }, details(gpu, node, seconds, gpu === lead)));
     }),
   ];
@@ -40,7 +40,7 @@ function cell(name, title, main, ...below) {
 
 const small = (text) => html("small", {}, text);
 
-function row(gpu, open, now, seconds) {
+function row(gpu, open, node, seconds) {
   const ratio = (name, title, value, about = "") => (value == null
     ? cell(`${name} absent`, title, ABSENT)
     : cell(name, title, about + percent(value), gpu.paused ? small("paused") : meter(value)));
@@ -53,13 +53,23 @@ function row(gpu, open, now, seconds) {
     cell("workload", null, workloadName(gpu) ?? ABSENT,
       small(joined(worst && gpu.mig_profile, gpu.workload.revision, gpu.workload.model))),
     regime(gpu),
-    html("span", { class: "history" }, (gpu.regime != null || gpu.timeline.length > 0) && timeline(gpu.timeline, now, seconds)),
+    html("span", { class: "history" }, (gpu.regime != null || gpu.timeline.length > 0) && timeline(gpu.timeline, node.time, seconds)),
     ratio("pipe", "Compute", gpu.compute_active_ratio),
     ratio("dram", estimated ? "DRAM, estimate" : "DRAM", gpu.dram_active_ratio, estimated ? "≈" : ""),
     decode(gpu),
-    html("p", { class: "why" }, gpu.paused && gpu.reason && "Before the lock: ", gpu.reason ?? gpu.fault,
+    html("p", { class: "why" }, serving(gpu, node), gpu.paused && gpu.reason && "Before the lock: ", gpu.reason ?? gpu.fault,
       gpu.estimate_note && gpu.regime !== "idle" && ` NVML measures memory utilisation at ${percent(gpu.nvml.memory_busy_ratio)}.`),
   ];
+}
+
+// What users get comes before what the GPU does.
+function serving(gpu, node) {
+  const engine = gpu.engine_ids.length === 1 && node.engines.find((each) => each.id === gpu.engine_ids[0]);
+  const facts = engine ? [
+    engine.inter_token_seconds != null && `${milliseconds(engine.inter_token_seconds)} between tokens`,
+    engine.waiting > 0 && `${engine.waiting} waiting`,
+  ].filter(Boolean) : [];
+  return facts.length > 0 && html("b", {}, `${facts.join(", ")}. `);
 }
 
 function regime(gpu) {
@@ -90,8 +100,8 @@ function decode({ decode: health, paused }) {
     return cell("decode absent", title, why ?? ABSENT);
   }
   const { dram_active_ratio: ratio, threshold_ratio: threshold, below_threshold: low } = health;
-  const [now, line] = [percentAgainst(ratio, threshold), exactPercent(threshold)];
+  const [now, limit] = [percentAgainst(ratio, threshold), exactPercent(threshold)];
   return cell(`decode ${low ? "low" : ""}`, title,
-    [`${health.source === "nvml" ? "≈" : ""}${now} `, small(`${low ? "under" : now === line ? "at" : "over"} ${line}`)],
+    [`${health.source === "nvml" ? "≈" : ""}${now} `, small(`${low ? "under" : now === limit ? "at" : "over"} ${limit}`)],
     paused ? small("paused") : meter(ratio, threshold));
 }

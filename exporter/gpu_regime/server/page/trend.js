@@ -3,25 +3,27 @@
 import { html, svg } from "./dom.js";
 import { ABSENT, exactPercent, figure, joined, milliseconds, percent, since, span } from "./words.js";
 
-const FIGURES = [
-  ["dram_active_ratio", "Decode dram%", percent],
-  ["token_seconds", "Time per token", milliseconds],
+const LATENCY = ["inter_token_seconds", "Inter-token latency", milliseconds];
+const DECODE_ONLY = ["token_seconds", "Time per token, decode only", milliseconds];
+const OTHERS = [
   ["batch_size", "Batch", figure],
+  ["tokens_per_second", "Tokens a second", figure],
+  ["dram_active_ratio", "Decode dram%", percent],
 ];
 // The daemon adds a point every 5 s, or every tick if that is longer.
 const FRESH_SECONDS = 35;
 
 export function trend(gpu, now, seconds) {
   const { change } = gpu.trend;
-  const charts = FIGURES.filter(([name]) => gpu.trend[name].some((each) => each != null))
+  const isKnown = ([name]) => gpu.trend[name].some((each) => each != null);
+  const charts = [isKnown(LATENCY) ? LATENCY : DECODE_ONLY, ...OTHERS].filter(isKnown)
     .map((each) => chart(gpu, each, now, seconds));
   if (charts.length === 0) return null;
   const revised = change && change.before.revision !== change.now.revision;
   return [
     html("div", { class: "charts" }, charts),
-    change && html("p", { class: "quiet" }, joined(
-      `${revised ? `Revision ${change.now.revision ?? ABSENT}, after ${change.before.revision ?? ABSENT},` : "Under its threshold"} ${since(change.since, now)}`,
-      change.meaning)),
+    change && html("p", { class: "quiet" },
+      `${revised ? `Revision ${change.now.revision ?? ABSENT}, after ${change.before.revision ?? ABSENT},` : "Changed"} ${since(change.since, now)}`),
   ];
 }
 

@@ -11,8 +11,8 @@ export function percent(ratio) {
 
 // Rounded so that it shows on which side of the threshold it is.
 export function percentAgainst(ratio, threshold) {
-  const [whole, line] = [Math.round(ratio * 100), +(threshold * 100).toFixed(1)];
-  if (Math.sign(whole - line) === Math.sign(ratio - threshold)) return percent(ratio);
+  const [whole, limit] = [Math.round(ratio * 100), +(threshold * 100).toFixed(1)];
+  if (Math.sign(whole - limit) === Math.sign(ratio - threshold)) return percent(ratio);
   return `${(ratio < threshold ? Math.floor : Math.ceil)(ratio * 1000) / 10}%`;
 }
 

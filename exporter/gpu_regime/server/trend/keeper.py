@@ -1,28 +1,35 @@
-"""Keeps each GPU's last minutes of decode, and what its decode was like before it changed.
+"""Keeps each GPU's last minutes of decode, and its usual state to set beside them.
 
-Most ticks cost one comparison: the work is done once in POINT_SECONDS, from counters that the
-pipeline keeps anyway. Only the daemon needs this, so it is not part of the pipeline.
+It measures and does not judge. Whether tokens are slower than the load explains is a question for
+the workload's curve, which needs more history than a node has.
 """
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec import Struct
 
+from gpu_regime.core.decode.records import BatchTotals, TokenTotals
+from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
-from gpu_regime.core.sums import added, increase
-from gpu_regime.server.trend.records import DecodeSums, Trend, TrendPeriod, TrendPoint, with_point
+from gpu_regime.core.sums import increase, total
+from gpu_regime.core.traffic import TrafficTotals, ratio
+from gpu_regime.server.trend.records import Point, State, Trend, appended, state_of, unpacked
 
 POINT_SECONDS = 5.0
-# A period's figures rest on its last one to two blocks of this much decode.
-BLOCK_SECONDS = 120.0
-# Less decode than this may be a pod that warms up or drains, and is nothing to compare with.
-LEAST_BEFORE_SECONDS = 15.0
-# After a day the present state is the usual one.
-BEFORE_LASTS_SECONDS = 86400.0
-
+# Fewer points than this may be a pod that warms up, or one burst of long prompts.
+LEAST_POINTS = 3
+# Tokens that take this many times as long need attention whatever the cause. It is also where the
+# default latency target lies.
+MUCH_LONGER_RATIO = 2.0
+# The hysteresis of that threshold.
+_RECOVERED_RATIO = 1.5
+# After a day, a changed state counts as the usual one.
+_BEFORE_LASTS_SECONDS = 86400.0
+# The usual state takes each point at first, and then one a minute, so that it spans an hour.
+_USUAL_FIRST_POINTS, _USUAL_MOST_POINTS, _USUAL_EVERY_SECONDS = 12, 60, 60.0
 _MOST_POINTS = int(TIMELINE_SECONDS / POINT_SECONDS)
 _MOST_REVISIONS = 32
 # Five ticks of 0.999 s must count as 5 s.
@@ -34,156 +41,156 @@ class _Revision(NamedTuple):
     name: str | None
 
 
-class _GpuTrend:
-    def __init__(self, counters: DecodeSums) -> None:
-        self.counters = counters
-        self.points = b""
-        self.revision: _Revision | None = None
-        self.earlier: TrendPeriod | None = None  # of the revision before
-        self.sound: TrendPeriod | None = None  # of this revision, at or over the threshold
-        self.low: TrendPeriod | None = None  # the run under the threshold that goes on
-        self._has_just_fallen = False
+class _Tenure:
+    """One revision's time on one GPU."""
 
-    def add(self, slot: Slot, start: float, end: float) -> None:
-        counters = _counters(slot)
-        sums, self.counters = _increase(self.counters, counters), counters
-        point = point_of(sums, end)
-        self.points = with_point(self.points, point, _MOST_POINTS)
-        if not (self.revision and decode_seconds(sums)):
-            return
-        threshold, fresh = (
-            slot.assignment.threshold_ratio,
-            TrendPeriod(start, end, self.revision.name),
-        )
+    def __init__(self, revision: _Revision, start: float, earlier: State | None) -> None:
+        self.revision = revision
+        self.usual: State | None = None
+        self._start = start
+        self._earlier = earlier  # the usual state of the revision before
+        self._usual_points = b""
+        self._changed_at: float | None = None
+        self._recovered_points = 0
 
-        def is_low(ratio: float | None) -> bool:
-            return ratio is not None and threshold is not None and ratio < threshold
-
-        # A run begins with its first low point, and lasts until the window's mean has recovered.
-        recovered = point.dram_ratio is not None and not is_low(slot.health.dram_ratio)
-        if is_low(point.dram_ratio) or (self.low and not recovered):
-            # The point in which it fell holds both states, so the next one takes its place.
-            if self.low and self._has_just_fallen:
-                self.low = replace(self.low, newer=DecodeSums())
-            self._has_just_fallen = self.low is None and self.sound is not None
-            self.low = _extended(self.low or fresh, sums, end)
+    def add(self, point: Point, start: float, threshold_ratio: float | None) -> None:
+        reference = self._reference(point.time)
+        if reference and self._differs(point, reference.figures, threshold_ratio or 0.0):
+            self._changed_at, self._recovered_points = self._changed_at or start, 0
+        elif reference and self._changed_at and self._recovered_points < LEAST_POINTS - 1:
+            self._recovered_points += 1
         else:
-            self.sound, self.low = _extended(self.sound or fresh, sums, end), None
+            if self._changed_at and not reference:
+                self.usual, self._usual_points = None, b""
+            self._changed_at = None
+            self._add_usual(point)
 
-    def trend(self, wall_time: float) -> Trend:
-        before = self.sound if self.low and _is_usable(self.sound, wall_time) else self.earlier
-        before = before if _is_usable(before, wall_time) else None
-        return Trend(self.points, self.low or self.sound, before, self.low is not None)
+    def trend(self, packed_points: bytes, now: float) -> Trend:
+        before = self._reference(now) if self._changed_at else _if_usable(self._earlier, now)
+        return Trend(packed_points, self.revision.name, self._changed_at or self._start, before)
+
+    def _reference(self, now: float) -> State | None:
+        return _if_usable(self.usual, now) or _if_usable(self._earlier, now)
+
+    def _differs(self, point: Point, usual: Point, threshold_ratio: float) -> bool:
+        """Whether tokens take much longer than usual, or dram% has fallen under its threshold."""
+        limit = _RECOVERED_RATIO if self._changed_at else MUCH_LONGER_RATIO
+        if (point.times_as_long_as(usual) or 0.0) >= limit:
+            return True
+        now, before = point.dram_ratio, usual.dram_ratio
+        return now is not None and before is not None and now < threshold_ratio <= before
+
+    def _add_usual(self, point: Point) -> None:
+        usual = self.usual
+        is_young = usual is None or usual.points < _USUAL_FIRST_POINTS
+        if is_young or (usual and point.time - usual.figures.time >= _USUAL_EVERY_SECONDS):
+            self._usual_points = appended(self._usual_points, point, _USUAL_MOST_POINTS)
+            self.usual = state_of(self.revision.name, unpacked(self._usual_points))
+
+
+class _Counters(NamedTuple):
+    judged: BatchTotals
+    timed: TokenTotals
+    traffic: TrafficTotals
+
+
+class _Gpu(Struct):
+    counters: _Counters
+    tenure: _Tenure
+    points: bytes
 
 
 class Trends:
     def __init__(self) -> None:
         self.by_gpu: dict[GpuKey, Trend] = {}  # replaced and never changed, as reports hold it
-        self._gpus: dict[GpuKey, _GpuTrend] = {}
+        self._gpus: dict[GpuKey, _Gpu] = {}
         # Across the node, since a rollout's new pod often gets another GPU than the old one had.
-        self._revisions: dict[_Revision, TrendPeriod] = {}
+        self._usual: dict[_Revision, State] = {}
         self._arrangements = 0
         self._at, self._wall_time = float("-inf"), 0.0
 
     def add(self, pipeline: Pipeline, at: float, wall_time: float) -> None:
-        """After each tick."""
+        """Call after each tick. It does its work once in POINT_SECONDS, and when a pod changes."""
         slots = pipeline.slots
         due = at - self._at >= POINT_SECONDS * _JITTER
         if not due and pipeline.arrangements == self._arrangements:
             return
         self._arrangements = pipeline.arrangements
         revisions = {key: found for key in slots if (found := _revision_on(slots[key], pipeline))}
-        changed = [
-            key
-            for key, revision in revisions.items()
-            if key not in self._gpus or self._gpus[key].revision != revision
-        ]
-        if not (due or changed):
-            return
         self._gpus = {key: each for key, each in self._gpus.items() if key in slots}
-        for key, gpu in self._gpus.items():
-            gpu.add(slots[key], self._wall_time, wall_time)
-            self._remember(gpu, wall_time)
-        for key in changed:
-            gpu = self._gpus.setdefault(key, _GpuTrend(_counters(slots[key])))
-            gpu.revision, gpu.sound, gpu.low = revisions[key], None, None
-            gpu.earlier = self._before(revisions[key])
-        self._at, self._wall_time = at, wall_time
-        self.by_gpu = {key: self._gpus[key].trend(wall_time) for key in revisions}
+        for key, revision in revisions.items():
+            gpu = self._gpus.get(key)
+            if gpu is None or gpu.tenure.revision != revision:
+                tenure = _Tenure(revision, wall_time, self._earlier(revision))
+                points = gpu.points if gpu else b""
+                self._gpus[key] = _Gpu(_counters(slots[key], pipeline), tenure, points)
+            elif due:
+                self._measure(gpu, slots[key], pipeline, wall_time)
+        if due:
+            # Time without a pod is a gap in the charts.
+            for key in self._gpus.keys() - revisions.keys():
+                self._measure(self._gpus[key], slots[key], pipeline, wall_time)
+            self._at, self._wall_time = at, wall_time
+        self.by_gpu = {
+            key: self._gpus[key].tenure.trend(self._gpus[key].points, wall_time)
+            for key in revisions
+        }
 
-    def _remember(self, gpu: _GpuTrend, wall_time: float) -> None:
-        period = gpu.low or gpu.sound
-        if gpu.revision and period and period.end == wall_time and _is_usable(period, wall_time):
-            self._revisions.pop(gpu.revision, None)
-            self._revisions[gpu.revision] = period
-            if len(self._revisions) > _MOST_REVISIONS:
-                del self._revisions[next(iter(self._revisions))]
+    def _measure(self, gpu: _Gpu, slot: Slot, pipeline: Pipeline, now: float) -> None:
+        before, gpu.counters = gpu.counters, _counters(slot, pipeline)
+        point = _point(now, _Counters._make(map(increase, before, gpu.counters)))
+        gpu.points = appended(gpu.points, point, _MOST_POINTS)
+        if not point.has_decode:
+            return
+        tenure = gpu.tenure
+        tenure.add(point, self._wall_time, slot.assignment.threshold_ratio)
+        if usual := _if_usable(tenure.usual, now):
+            self._usual.pop(tenure.revision, None)
+            self._usual[tenure.revision] = usual
+            if len(self._usual) > _MOST_REVISIONS:
+                del self._usual[next(iter(self._usual))]
 
-    def _before(self, revision: _Revision) -> TrendPeriod | None:
+    def _earlier(self, revision: _Revision) -> State | None:
         others = (
-            period
-            for other, period in reversed(self._revisions.items())
+            state
+            for other, state in reversed(self._usual.items())
             if other.workload == revision.workload and other.name != revision.name
         )
         return next(others, None)
 
 
-def sums_of(period: TrendPeriod) -> DecodeSums:
-    return added(period.older, period.newer)
+def _if_usable(state: State | None, now: float) -> State | None:
+    if state is None or now - state.figures.time > _BEFORE_LASTS_SECONDS:
+        return None
+    return state if state.points >= LEAST_POINTS else None
 
 
-def decode_seconds(sums: DecodeSums) -> float:
-    timed = sum(each.seconds for each in sums.tokens.values())
-    return timed or sum(each.seconds for each in sums.judged.values())
+def _counters(slot: Slot, pipeline: Pipeline) -> _Counters:
+    ranks = (rank for engine in _engines_on(slot, pipeline) for rank in engine.traffic.values())
+    return _Counters(
+        total((each for each in slot.health.by_batch.values() if each.seconds), BatchTotals()),
+        total(slot.health.tokens_by_batch.values(), TokenTotals()),
+        total(ranks, TrafficTotals()),
+    )
 
 
-def point_of(sums: DecodeSums, time: float) -> TrendPoint:
-    judged = sums.judged.values()
-    timed = [each for each in sums.tokens.values() if each.request_seconds]
-    counted = [each for each in timed if each.tokens]
-    return TrendPoint(
+def _point(time: float, grown: _Counters) -> Point:
+    judged, timed, traffic = grown
+    # There is no timed decode under a clock lock, whose slow tokens are no change to warn of.
+    traffic = traffic if timed.seconds else TrafficTotals()
+    return Point(
         time,
-        _quotient([(each.dram_seconds, each.seconds) for each in judged]),
-        _quotient([(each.request_seconds, each.tokens) for each in counted]),
-        _quotient([(each.request_seconds, each.seconds) for each in timed]),
+        ratio(judged.dram_seconds, judged.seconds),
+        ratio(traffic.inter_token_seconds or None, traffic.tokens),
+        ratio(timed.request_seconds or None, timed.tokens),
+        ratio(timed.request_seconds or None, timed.seconds),
+        ratio(traffic.tokens, traffic.seconds),
     )
 
 
-def _quotient(parts: list[tuple[float | None, float | None]]) -> float | None:
-    bottom = sum(each or 0.0 for _, each in parts)
-    return sum(each or 0.0 for each, _ in parts) / bottom if bottom else None
-
-
-def _counters(slot: Slot) -> DecodeSums:
-    return DecodeSums(slot.health.by_batch, slot.health.tokens_by_batch)
-
-
-def _increase(before: DecodeSums, now: DecodeSums) -> DecodeSums:
-    """Of the buckets that have moved, which are seldom more than one."""
-    return DecodeSums(
-        {
-            label: increase(old, new)
-            for label, new in now.judged.items()
-            if new.seconds and new != (old := before.judged.get(label))
-        },
-        {
-            label: increase(was, new)
-            for label, new in now.tokens.items()
-            if new != (was := before.tokens.get(label))
-        },
-    )
-
-
-def _extended(period: TrendPeriod, sums: DecodeSums, end: float) -> TrendPeriod:
-    if decode_seconds(period.newer) >= BLOCK_SECONDS:
-        return replace(period, end=end, newer=sums, older=period.newer)
-    return replace(period, end=end, newer=added(period.newer, sums))
-
-
-def _is_usable(period: TrendPeriod | None, wall_time: float) -> bool:
-    if period is None or wall_time - period.end > BEFORE_LASTS_SECONDS:
-        return False
-    return decode_seconds(period.older) + decode_seconds(period.newer) >= LEAST_BEFORE_SECONDS
+def _engines_on(slot: Slot, pipeline: Pipeline) -> list[EngineStatus]:
+    known = pipeline.engines
+    return [known[each.id] for each in slot.assignment.engines if each.id in known]
 
 
 def _revision_on(slot: Slot, pipeline: Pipeline) -> _Revision | None:
@@ -191,7 +198,6 @@ def _revision_on(slot: Slot, pipeline: Pipeline) -> _Revision | None:
     assignment = slot.assignment
     if not (assignment.engines or assignment.role):
         return None
-    engines = [pipeline.engines[e.id] for e in assignment.engines if e.id in pipeline.engines]
-    owner = owner_among(users_of(assignment.workloads), engines)
+    owner = owner_among(users_of(assignment.workloads), _engines_on(slot, pipeline))
     kind = (slot.gpu.name, slot.instance.profile if slot.instance else None)
     return _Revision((owner.namespace, owner.workload, *kind), owner.revision)

@@ -1,60 +1,101 @@
-"""The recent past of one GPU's decode."""
+"""The recent past of one GPU's decode, and how it differs from what came before."""
 
 import math
+import statistics
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpu_regime.core.decode.records import BatchTotals, TokenTotals
+# The present state is the median of this much time, so that one odd point does not move it.
+NOW_SECONDS = 60.0
 
-_POINT = struct.Struct("dfff")
 
-
-class TrendPoint(NamedTuple):
-    """Means over the decode since the point before."""
+class Point(NamedTuple):
+    """Means over a few seconds of decode."""
 
     time: float  # Unix time
     dram_ratio: float | None
-    token_seconds: float | None
+    inter_token_seconds: float | None  # as users get it, with the prefill that interrupts decode
+    token_seconds: float | None  # of decode alone
     batch: float | None
+    tokens_per_second: float | None
+
+    @property
+    def has_decode(self) -> bool:
+        return self.dram_ratio is not None or self.token_seconds is not None
+
+    def times_as_long_as(self, other: "Point") -> float | None:
+        """The ratio of their inter-token latencies, or of decode's where the engine shows none."""
+        if self.inter_token_seconds and other.inter_token_seconds:
+            return self.inter_token_seconds / other.inter_token_seconds
+        if self.token_seconds and other.token_seconds:
+            return self.token_seconds / other.token_seconds
+        return None
 
 
-class DecodeSums(Struct, frozen=True):
-    """Both are by the `batch` label."""
+class State(NamedTuple):
+    """What one revision's decode was like for a while."""
 
-    judged: dict[str, BatchTotals] = {}
-    tokens: dict[str, TokenTotals] = {}
-
-
-class TrendPeriod(Struct, frozen=True):
-    """Decode by one revision, on one side of its dram% threshold."""
-
-    start: float  # Unix time
-    end: float
     revision: str | None
-    # Only its last minutes are kept: when `newer` is full, it takes the place of `older`.
-    newer: DecodeSums = DecodeSums()
-    older: DecodeSums = DecodeSums()
+    figures: Point  # the medians, with the time of the last point
+    points: int
+
+
+class Change(NamedTuple):
+    since: float  # Unix time
+    before: State
+    now: State
+
+    @property
+    def ratio(self) -> float | None:
+        return self.now.figures.times_as_long_as(self.before.figures)
+
+    @property
+    def is_rollout(self) -> bool:
+        return self.before.revision != self.now.revision
 
 
 class Trend(Struct, frozen=True):
-    # Packed, a point takes 20 bytes and not 170.
-    packed_points: bytes = b""
-    now: TrendPeriod | None = None
-    before: TrendPeriod | None = (
-        None  # before dram% fell under its threshold, or before this revision
-    )
-    low: bool = False  # `now` is under the threshold
+    packed_points: bytes
+    revision: str | None
+    since: float  # when the present state began, or else when this revision was first seen here
+    before: State | None
 
     @property
-    def points(self) -> list[TrendPoint]:
-        return [
-            TrendPoint(time, *(None if math.isnan(each) else each for each in figures))
-            for time, *figures in _POINT.iter_unpack(self.packed_points)
-        ]
+    def points(self) -> list[Point]:
+        return unpacked(self.packed_points)
+
+    @property
+    def change(self) -> Change | None:
+        """None unless an earlier state is known, and there has been decode in the last minute."""
+        if self.before is None or not (points := self.points):
+            return None
+        start = max(self.since, points[-1].time - NOW_SECONDS)
+        recent = [each for each in points if each.time > start and each.has_decode]
+        return Change(self.since, self.before, state_of(self.revision, recent)) if recent else None
 
 
-def with_point(packed: bytes, point: TrendPoint, most: int) -> bytes:
+def state_of(revision: str | None, points: Sequence[Point]) -> State:
+    _, *columns = (
+        [each for each in column if each is not None] for column in zip(*points, strict=True)
+    )
+    medians = (statistics.median(column) if column else None for column in columns)
+    return State(revision, Point(points[-1].time, *medians), len(points))
+
+
+# Packed, a point takes a tenth of the memory that its tuple would.
+_POINT = struct.Struct("d" + "f" * (len(Point._fields) - 1))
+
+
+def appended(packed: bytes, point: Point, most: int) -> bytes:
     added = _POINT.pack(*(math.nan if each is None else each for each in point))
     return (packed + added)[-most * _POINT.size :]
+
+
+def unpacked(packed: bytes) -> list[Point]:
+    return [
+        Point(time, *(None if math.isnan(each) else each for each in figures))
+        for time, *figures in _POINT.iter_unpack(packed)
+    ]

@@ -16,6 +16,7 @@ from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import GpuSample, Links
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
+from gpu_regime.core.regime.records import Source
 from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
 from gpu_regime.core.roofline.models import LiveRoofline
 from gpu_regime.core.roofline.records import Gain
@@ -23,11 +24,22 @@ from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.disagreements import disagreements
 from gpu_regime.server.node_report import NodeReport
 from gpu_regime.server.notices import Notice, estimate_note, gpu_notices, node_notices
-from gpu_regime.server.web.api_trend import trend
+from gpu_regime.server.trend.records import State, Trend
+from gpu_regime.server.trend.wording import before_and_now
 
 API_VERSION = 1
 
 Json: TypeAlias = dict[str, object]
+
+# The key of each figure of a trend's Point, in its order, and the decimals that a chart needs.
+_TREND_FIGURES = {
+    "time": 1,
+    "dram_active_ratio": 3,
+    "inter_token_seconds": 5,
+    "token_seconds": 5,
+    "batch_size": 1,
+    "tokens_per_second": 1,
+}
 
 
 def render(report: NodeReport) -> bytes:
@@ -73,7 +85,7 @@ def document(report: NodeReport) -> Json:
 
 
 def _gpu(gpu: GpuStatus, report: NodeReport) -> Json:
-    verdict, owner = gpu.verdict, owner_of(gpu)
+    verdict, owner, trend = gpu.verdict, owner_of(gpu), report.trends.get(gpu.key)
     advice, gains = advice_and_gains(gpu)
     to_unix = report.snapshot.wall_time - report.snapshot.at
     result = None if gpu.instance else report.clock_test.results.get(gpu.key.uuid)
@@ -120,7 +132,7 @@ def _gpu(gpu: GpuStatus, report: NodeReport) -> Json:
         "totals": _totals(gpu) if gpu.sample else None,
         "role": gpu.role,
         "decode": gpu.decode and _decode(gpu.decode, gpu),
-        "trend": trend(gpu, report.trends.get(gpu.key)),
+        "trend": trend and _trend(trend, gpu),
         "roofline": gpu.roofline and _roofline(gpu.roofline, gains),
         "engine_ids": [engine.id for engine in gpu.engines],
         "workload": {
@@ -224,6 +236,32 @@ def _decode(decode: DecodeHealth, gpu: GpuStatus) -> Json:
     }
 
 
+def _trend(trend: Trend, gpu: GpuStatus) -> Json:
+    """Columns of rounded figures, since the page asks for all of them every second."""
+    points, change = trend.points, trend.change
+    estimated = gpu.verdict is not None and gpu.verdict.source is Source.NVML
+    columns: Json = {
+        key: [(value := point[index]) and round(value, decimals) for point in points]
+        for index, (key, decimals) in enumerate(_TREND_FIGURES.items())
+    }
+    return columns | {
+        "change": change
+        and {
+            "since": change.since,
+            "text": before_and_now(change, estimated=estimated),
+            "finding": None,
+            "meaning": None,
+            "before": _state(change.before),
+            "now": _state(change.now),
+        }
+    }
+
+
+def _state(state: State) -> Json:
+    _, *figures = zip(_TREND_FIGURES, state.figures, strict=True)
+    return {"revision": state.revision, **dict(figures)}
+
+
 def _roofline(roofline: LiveRoofline, gains: tuple[Gain, ...]) -> Json:
     return {
         "intensity": roofline.intensity,
@@ -262,6 +300,13 @@ def _engine(engine: EngineStatus, placement_fault: str | None) -> Json:
         "batch_size": engine.batch_size,
         "step_seconds": engine.step_seconds,
         "context_tokens": engine.context_tokens,
+        "inter_token_seconds": engine.inter_token_seconds,
+        "first_token_seconds": engine.first_token_seconds,
+        "requests_per_second": engine.requests_per_second,
+        "preemptions_per_second": engine.preemptions_per_second,
+        "kv_usage_ratio": engine.kv_usage_ratio,
+        "prefix_hit_ratio": engine.prefix_hit_ratio,
+        "shortage": engine.shortage,
     }
 
 
