@@ -6,9 +6,10 @@ import pytest
 from msgspec import inspect
 
 from gpu_regime.cli import COMMANDS, main
+from gpu_regime.clock_test import metrics as clock_test
 from gpu_regime.core.metrics import PREFIX
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.metrics import clock_test, decode, device, node, regime, workloads
+from gpu_regime.server.metrics import decode, device, node, regime, workloads
 from tests.support.components import ROOT
 from tests.support.golden import assert_golden
 from tests.support.public_names import setting_keys

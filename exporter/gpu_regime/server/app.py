@@ -79,6 +79,7 @@ class App:
             reloaded_at=self._reloader.loaded_at,
             trends=self._trends.by_gpu,
             replay_file=self._feed.replay_file,
+            replay_notes=self._feed.source.notes(),
         )
 
     def handle_signals(self) -> None:
