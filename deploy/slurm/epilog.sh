@@ -10,7 +10,7 @@ remove_job() (
     cd "$folder"
     exec 9>>.lock
     flock --wait 5 9
-    for file in [0-9]*; do
+    for file in [0-9]* nvidia[0-9]*; do
         grep --no-messages --quiet --line-regexp "$SLURM_JOB_ID" "$file" || continue
         if grep --invert-match --line-regexp "$SLURM_JOB_ID" "$file" >.new; then
             mv .new "$file"

@@ -17,13 +17,22 @@ def owners(metrics):
 
 def test_srun_puts_its_job_on_its_gpu_until_the_job_ends(tmp_path):
     with Slurm(tmp_path / "slurm") as slurm, FakeDriver(tmp_path, 2) as driver:
+        # Slurm counts device files here, and their minor numbers run against the indexes.
+        for index, gpu in enumerate(driver.gpus):
+            gpu.set(minor=1 - index)
         config = {"interval": "200ms", "slurm": {"job_mapping_dir": str(slurm.mapping)}}
         with Daemon(tmp_path, config=config, env=driver.env) as daemon:
             first, first_id, (first_gpu,) = slurm.srun("--gres=gpu:1")
+            # The second job's prolog can look the index up, as it does on a real node.
+            for index, gpu in enumerate(driver.gpus):
+                (slurm.proc / "gpus" / gpu.bus_id).mkdir(parents=True)
+                information = f"Device Minor: \t {1 - index}\nGPU Excluded:\t No\n"
+                (slurm.proc / "gpus" / gpu.bus_id / "information").write_text(information)
             _, second_id, (second_gpu,) = slurm.srun("--gres=gpu:1")
-            second = {second_gpu: f"slurm/{second_id}"}
-            both = {first_gpu: f"slurm/{first_id}"} | second
-            assert len(both) == 2
+            second = {1 - second_gpu: f"slurm/{second_id}"}
+            both = {1 - first_gpu: f"slurm/{first_id}"} | second
+            written = {each.name for each in slurm.mapping.glob("[!.]*")}
+            assert written == {f"nvidia{first_gpu}", str(1 - second_gpu)}
             metrics = daemon.wait_for(lambda m: owners(m) == both, "both jobs")
             named = {each.name for each in metrics.samples if "workload_namespace" in each.labels}
             assert named == {"gpu_regime_workload_info", "gpu_regime_pod_info"}

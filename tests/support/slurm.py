@@ -12,7 +12,7 @@ import pytest
 from tests.support.components import ROOT, program
 from tests.support.waiting import LIMIT_SECONDS, wait_until
 
-# Slurm counts a GPU for each device file, and any file will do.
+# Slurm counts a GPU for each device file, and a link to any device will do.
 _DEVICES = ("/dev/null", "/dev/zero")
 # With 127.0.0.1 alone, the resolver takes the host to have no IPv4 and finds no address.
 _NETWORK = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
@@ -23,6 +23,7 @@ class Slurm:
 
     def __init__(self, folder):
         self.mapping = folder / "jobs"
+        self.proc = folder / "proc"  # stands in for /proc/driver/nvidia
         self._folder = folder
         self._env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
         self._stack = contextlib.ExitStack()
@@ -84,9 +85,12 @@ class Slurm:
             (folder / name).mkdir(parents=True)
         for name in ("prolog", "epilog"):
             script = ROOT / "deploy" / "slurm" / f"{name}.sh"
-            (folder / name).write_text(f"#!/bin/sh\nJOB_MAPPING_DIR={self.mapping} exec {script}\n")
+            settings = f"JOB_MAPPING_DIR={self.mapping} NVIDIA_PROC_DIR={self.proc}"
+            (folder / name).write_text(f"#!/bin/sh\n{settings} exec {script}\n")
             (folder / name).chmod(0o755)
-        (folder / "gres.conf").write_text("".join(f"Name=gpu File={each}\n" for each in _DEVICES))
+        for minor, device in enumerate(_DEVICES):
+            (folder / f"nvidia{minor}").symlink_to(device)
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/nvidia[0-1]\n")
         (folder / "slurm.conf").write_text(f"""
 ClusterName=test
 SlurmctldHost={socket.gethostname().partition(".")[0]}(127.0.0.1)

@@ -1,7 +1,7 @@
 """Slurm jobs as the owners of GPUs, from the job mapping folder that dcgm-exporter also reads.
 
-The folder has a file for each GPU, named by its index (`2`, or `2.1` for a MIG instance), with one
-job id on each line.
+The folder has a file for each GPU, with one job id on each line. It is named by the GPU's index
+(`2`, or `2.1` for a MIG instance), or by its device file (`nvidia2`).
 """
 
 import os
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 POLL_SECONDS = 1.0
 _READ_SECONDS = 5.0
 _LARGEST_FILE_BYTES = 16 << 10
-_FILE_NAME = re.compile(r"(\d{1,4})(?:\.(\d{1,4}))?", re.ASCII)
+_FILE_NAME = re.compile(r"(?:nvidia)?\d{1,4}(?:\.\d{1,4})?", re.ASCII)
 # Slurm's 1234, 1234_7 and 1234+1, and the 1234[7].server of other schedulers.
 _JOB_ID = re.compile(r"\d[\w.+\[\]-]{0,63}", re.ASCII)
 
@@ -74,15 +74,17 @@ class JobMapping:
         if self._faults is None:
             return ClusterView()
         faults = list(self._faults)
-        under_mig = {gpu.index: gpu.mig_enabled for gpu in gpus}
+        named = {f"nvidia{gpu.minor}": gpu for gpu in gpus} | {str(gpu.index): gpu for gpu in gpus}
         jobs: dict[GpuSelector, list[str]] = {}
         for name, ids in self._jobs.items():
             number, _, instance = name.partition(".")
             # The driver may have lost that GPU, or not have answered yet. Other checks report it.
-            if not ids or int(number) not in under_mig:
+            gpu = named.get(str(int(number)) if number.isdecimal() else number)
+            if not ids or gpu is None:
                 continue
-            if under_mig[int(number)] == bool(instance):
-                jobs[selector_of(int(number), int(instance) if instance else None)] = ids
+            if gpu.mig_enabled == bool(instance):
+                selector = selector_of(gpu.index, int(instance) if instance else None)
+                jobs.setdefault(selector, []).extend(ids)
             else:
                 cause = "is not under MIG" if instance else "is under MIG: name the instance too"
                 path = f"{self._folder}/{name}"
