@@ -34,51 +34,70 @@ def torch():
     return torch
 
 
-def large_gemm(torch):
-    left, right, out = (torch.randn(8192, 8192, device="cuda", dtype=torch.half) for _ in range(3))
-    return lambda: torch.matmul(left, right, out=out)
+class Work:
+    """Each method gives one step of a workload. `shrink` divides its sizes, for a trial on a CPU."""
+
+    def __init__(self, torch, device="cuda", shrink=1):
+        self._torch, self._device, self._shrink = torch, device, shrink
+
+    def gemm(self, count=20):
+        left, right, out = (self._random(8192, 8192) for _ in range(3))
+        return self._repeated(lambda: self._torch.matmul(left, right, out=out), count)
+
+    def copy(self):
+        # 1 GiB each way is several times the largest L2 cache.
+        source = self._random(1 << 15, 1 << 14)
+        target = self._torch.empty_like(source)
+        # This is a kernel. `copy_` may go to a copy engine, which leaves the SMs idle.
+        return self._repeated(lambda: self._torch.add(source, 0, out=target), 50)
+
+    def tiny_kernels(self):
+        values = self._torch.zeros(32, device=self._device)
+        return self._repeated(lambda: values.add_(1), 5000)
+
+    def data_starved(self):
+        """GEMMs for 2 s, and then 3 s in which the next batch is loaded."""
+        burst = self.gemm(5)
+
+        def step():
+            until = time.monotonic() + 2 / self._shrink
+            while time.monotonic() < until:
+                burst()
+            time.sleep(3 / self._shrink)  # the workload itself, and no wait for a condition
+
+        return step
+
+    def decode_like(self):
+        """One token through 32 layers, 4 GiB in all: every weight is read once."""
+        weights = [self._random(4096, 16384) for _ in range(32)]
+        token = self._random(1, 4096)
+        return self._repeated(lambda: [token @ layer for layer in weights], 1)
+
+    def _random(self, *shape):
+        shape = [max(each // self._shrink, 1) for each in shape]
+        return self._torch.randn(shape, device=self._device, dtype=self._torch.half)
+
+    def _repeated(self, launch, count):
+        def step():
+            for _ in range(count):
+                launch()
+            self._torch.get_device_module(self._device).synchronize()
+
+        return step
 
 
-def large_copy(torch):
-    # 1 GiB each way is several times the largest L2 cache.
-    source = torch.randn(1 << 28, device="cuda")
-    target = torch.empty_like(source)
-    # A kernel: `copy_` may go to a copy engine, which leaves the SMs idle.
-    return lambda: torch.add(source, 0, out=target)
+@pytest.mark.parametrize("name", [name for name in vars(Work) if not name.startswith("_")])
+def test_the_workloads_run_on_a_cpu(name):
+    """Run this before renting a GPU. It needs only PyTorch's CPU build."""
+    torch = pytest.importorskip("torch", reason="the hardware tests need PyTorch")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        getattr(Work(torch, "cpu", shrink=64), name)()()
+    assert {each.key for each in profile.key_averages()} & {"aten::mm", "aten::add", "aten::add_"}
 
 
-def tiny_kernels(torch):
-    values = torch.zeros(32, device="cuda")
-    return lambda: values.add_(1)
-
-
-def repeated(torch, launch, count):
-    def step():
-        for _ in range(count):
-            launch()
-        torch.cuda.synchronize()
-
-    return step
-
-
-def data_starved(torch):
-    """GEMMs for 2 s, and then 3 s in which the next batch is loaded."""
-    burst = repeated(torch, large_gemm(torch), 5)
-
-    def step():
-        until = time.monotonic() + 2
-        while time.monotonic() < until:
-            burst()
-        time.sleep(3)  # the workload itself, and no wait for a condition
-
-    return step
-
-
-def decode_like(torch):
-    """One token through 32 layers, 4 GiB in all: every weight is read once."""
-    weights = [torch.randn(4096, 16384, device="cuda", dtype=torch.half) for _ in range(32)]
-    token = torch.randn(1, 4096, device="cuda", dtype=torch.half)
-    return repeated(torch, lambda: [token @ layer for layer in weights], 1)
+@pytest.fixture
+def work(torch):
+    return Work(torch)
 
 
 @pytest.fixture
@@ -98,17 +117,16 @@ def daemon(tmp_path, uuid):
 
 
 @pytest.mark.parametrize(
-    ("work", "regime", "advice"),
+    ("name", "regime", "advice"),
     [
-        (lambda torch: repeated(torch, large_gemm(torch), 20), "compute", "compute"),
-        (lambda torch: repeated(torch, large_copy(torch), 50), "memory", "memory"),
-        (lambda torch: repeated(torch, tiny_kernels(torch), 5000), "latency", "latency"),
-        (data_starved, "latency", "latency_gaps"),
+        ("gemm", "compute", "compute"),
+        ("copy", "memory", "memory"),
+        ("tiny_kernels", "latency", "latency"),
+        ("data_starved", "latency", "latency_gaps"),
     ],
-    ids=["gemm", "copy", "tiny-kernels", "data-starved"],
 )
-def test_known_work_gets_its_label(daemon, uuid, torch, work, regime, advice):
-    step, done = work(torch), threading.Event()
+def test_known_work_gets_its_label(daemon, uuid, work, name, regime, advice):
+    step, done = getattr(work, name)(), threading.Event()
 
     def keep_busy():
         while not done.is_set():
@@ -131,9 +149,9 @@ def test_known_work_gets_its_label(daemon, uuid, torch, work, regime, advice):
             print(daemon.api())  # noqa: T201 - pytest shows the readings and reason with a failure
 
 
-def test_what_our_sampling_costs_a_decode_like_loop(daemon, torch, capsys):
+def test_what_our_sampling_costs_a_decode_like_loop(daemon, work, capsys):
     """A measurement and no limit on speed: it fails only if it could not measure."""
-    step = decode_like(torch)
+    step = work.decode_like()
 
     def steps_per_second():
         began, count = time.monotonic(), 0
