@@ -11,11 +11,18 @@ _ANY_HASH = rf"{_RANDOM}{{8,10}}|{_HASH}{{6,7}}|(?=\d*[a-f])[0-9a-f]{{8,10}}"
 # A CronJob names each Job for the minute since 1970 at which it was due.
 _DUE_MINUTE = r"[23]\d{7}"
 _NAME = "(?P<name>.+)"
+# Dynamo's operator ends a Deployment's name with its own hash of the workers. A date is not one.
+_DYNAMO = rf"{_NAME}-(?!20[2-4]\d[01]\d[0-3]\d)(?P<revision>[0-9a-f]{{8}})"
+# KubeRay makes a RayCluster for each rollout of a service. Older releases add "-raycluster".
+_RAY_CLUSTER = rf"{_NAME}(?<!-raycluster)(-raycluster)?-(?P<revision>{_RANDOM}{{5}})"
 _PODS = (
     rf"{_NAME}-{_DUE_MINUTE}(-\d+)?-\w{{5}}",  # CronJob
     rf"{_NAME}-(?P<revision>\d{{5}})-deployment-({_ANY_HASH})-\w{{5}}",  # Knative
+    rf"{_DYNAMO}-({_ANY_HASH})-\w{{5}}",
+    rf"{_RAY_CLUSTER}-(head(-\w{{5}})?|(.+-worker|worker-.+)-{_RANDOM}{{5}})",
     rf"{_NAME}-(?P<revision>{_ANY_HASH})-\w{{5}}",  # Deployment
     # A name is cut to 58 characters before its random end is added.
+    rf"(?=.{{63}}$){_DYNAMO}(-{_HASH}{{0,10}})?{_RANDOM}{{5}}",
     rf"(?=.{{63}}$){_NAME}-(?P<revision>{_HASH}{{1,10}}){_RANDOM}{{5}}",
     rf"{_NAME}-(master|worker|launcher)-\d{{1,4}}",  # Kubeflow
     rf"{_NAME}-{_RANDOM}{{5}}",  # Job, DaemonSet
@@ -24,8 +31,10 @@ _PODS = (
 _OWNERS = {
     "ReplicaSet": (
         rf"{_NAME}-(?P<revision>\d{{5}})-deployment-({_ANY_HASH})",
+        rf"{_DYNAMO}-({_ANY_HASH})",
         rf"{_NAME}-(?P<revision>{_ANY_HASH})",
     ),
+    "RayCluster": (_RAY_CLUSTER,),
     "Job": (rf"{_NAME}-{_DUE_MINUTE}",),
 }
 

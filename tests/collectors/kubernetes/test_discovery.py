@@ -98,6 +98,11 @@ def test_claims_follow_the_newest_slice_of_any_api_version():
 
 LWS = "leaderworkerset.sigs.k8s.io"
 SET = "disaggregatedset.x-k8s.io"
+DYNAMO = {
+    "nvidia.com/dynamo-graph-deployment-name": "qwen",
+    "nvidia.com/dynamo-component": "VllmWorker",
+    "nvidia.com/dynamo-worker-hash": "db6b6891",
+}
 KNATIVE = {"serving.knative.dev/service": "llm", "serving.knative.dev/revision": "llm-00002"}
 
 
@@ -121,6 +126,11 @@ KNATIVE = {"serving.knative.dev/service": "llm", "serving.knative.dev/revision":
             | {f"{SET}/name": "llm", f"{SET}/role": "decode", f"{SET}/revision": "66b"},
             ("llm-decode", "66b"),
         ),
+        (("ReplicaSet", "qwen-vllmworker-db6b6891-7d9f"), DYNAMO, ("qwen-vllmworker", "db6b6891")),
+        (("StatefulSet", "x"), DYNAMO | {f"{LWS}/name": "x"}, ("qwen-vllmworker", "db6b6891")),
+        (("RayCluster", "llm-b7kq2"), {"ray.io/cluster": "llm-b7kq2"}, ("llm", "b7kq2")),
+        (("RayCluster", "llm-raycluster-b7kq2"), {}, ("llm", "b7kq2")),
+        (("RayCluster", "by-hand"), {"ray.io/cluster": "by-hand"}, ("by-hand", None)),
         (("Job", "train"), {}, ("train", None)),
         (("Job", "nightly-30000000"), {}, ("nightly", None)),
         (("Job", "train-20270115"), {}, ("train-20270115", None)),
@@ -133,6 +143,83 @@ KNATIVE = {"serving.knative.dev/service": "llm", "serving.knative.dev/revision":
 def test_the_top_owner_is_told_from_the_pod_alone(owner, labels, expected):
     each = read(owner=owner, labels=labels, creationTimestamp="2027-01-15T08:00:04Z")
     assert top_owner(each.metadata) == expected
+
+
+@pytest.mark.parametrize(
+    ("owner", "given", "expected"),
+    [
+        (("ReplicaSet", "llm-blue-7d9f"), ours(workload="llm"), ("llm", "7d9f")),
+        (("ReplicaSet", "llm-blue-7d9f"), ours(revision="v2"), ("llm-blue", "v2")),
+        (("Server", "llm-x1"), ours(workload="llm"), ("llm", "llm-x1")),
+        (None, ours(workload="llm"), ("llm", None)),
+        (None, ours(workload='a"} or b', revision="(shared)"), ("p", None)),
+    ],
+)
+def test_annotations_name_any_other_operators_workload(owner, given, expected):
+    labels = {"pod-template-hash": "7d9f"}
+    (workload,) = attributed(["GPU-a"], owner=owner, labels=labels, annotations=given).workloads
+    assert (workload.name, workload.revision) == expected
+
+
+def running(image, command="", ports=(8000,), **details):
+    declared = [each if isinstance(each, dict) else {"containerPort": each} for each in ports]
+    container = {"name": "main", "image": image, "args": command.split(), "ports": declared}
+    return {"spec": {"containers": [container]}} | details
+
+
+RANKS = [{"name": f"rank{n}", "containerPort": 8000 + n} for n in range(2)]
+GROUP = {"labels": {f"{LWS}/name": "t", f"{LWS}/worker-index": "0"}}
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        running("nvcr.io/nvidia/pytorch:26.03", "python main.py", [12355]),
+        running("jupyter/pytorch-notebook", ports=[{"name": "metrics", "containerPort": 8888}]),
+        running("ml/anime-minimal:1"),
+        running("pytorch:2", ports=RANKS, gpus={"main": ("GPU-a", "GPU-b")}),
+        running("pytorch:2", **GROUP, annotations={f"{LWS}/size": "2"}),
+        running("verl:vllm0.8", "torchrun grpo.py --use_vllm"),
+        running("verl:vllm0.8", "python -m verl.trainer.main_ppo rollout.name=vllm"),
+        running("verl:vllm0.8", owner=("PyTorchJob", "t")),
+        running("pytorch:2", "python train.py", annotations={"prometheus.io/port": "8000"}),
+    ],
+)
+def test_a_pod_with_no_sign_of_an_engine_is_never_contacted(details):
+    assert targets(**details) == []
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        running("vllm/vllm-openai:v0.35.0"),
+        running("lmcache/vllm-openai:latest"),
+        running("lmsysorg/sglang:v1.0"),
+        running("nvcr.io/nim/meta/llama-3.1-8b-instruct:1.8"),
+        running("nvcr.io/nvidia/tritonserver:26.03-trtllm-python-py3"),
+        running("ghcr.io/huggingface/text-generation-inference:3"),
+        running("ghcr.io/huggingface/text-embeddings-inference:1"),
+        running("ghcr.io/ggml-org/llama.cpp:server-cuda"),
+        running("ghcr.io/llm-d/llm-d-cuda:v0.6"),
+        running("own:1", "python3 -m sglang.launch_server --model-path /trainer.out"),
+        running("own:1", "vllm serve /models/x", owner=("PyTorchJob", "t")),
+        running("own:1", "--model x --max-model-len 8192"),
+        running("own:1", labels=DYNAMO),
+        running("own:1", labels={"serving.kserve.io/inferenceservice": "x"}),
+        running("own:1", labels={"ray.io/serve": "true"}),
+        running("own:1", annotations=ours(scrape="true")),
+        running("own:1", ports=[12355], annotations={"prometheus.io/port": "8000"}),
+        running("sglang:1", "--dist-init-addr $LEADER:5000 --nccl-port=5001", [5000, 5001, 8000]),
+    ],
+)
+def test_an_engine_is_found_by_any_sign_and_asked_only_where_it_may_serve(details):
+    assert urls(**details) == [":8000"]
+
+
+def test_trtllm_serve_is_never_asked_for_the_path_that_empties_its_queue():
+    hint = {"prometheus.io/port": "8000", "prometheus.io/path": "/metrics"}
+    details = running("own:1", "trtllm-serve /model", annotations=hint)
+    assert urls(**details) == [":8000/prometheus/metrics"]
 
 
 def test_annotations_reach_the_target():
@@ -182,7 +269,10 @@ def test_an_ipv6_pod_gets_brackets():
 
 
 def test_two_engines_in_one_pod_each_get_their_own_gpus():
-    containers = [{"name": n, "ports": [{"containerPort": p}]} for n, p in (("x", 1), ("y", 2))]
+    containers = [
+        {"name": name, "image": "vllm:1", "ports": [{"containerPort": port}]}
+        for name, port in (("x", 1), ("y", 2))
+    ]
     details = {"gpus": {"x": ("GPU-a",), "y": ("GPU-b",)}, "spec": {"containers": containers}}
     assert [(each.id, each.urls, each.gpus) for each in targets(**details)] == [
         ("ml/p/x", (f"{HERE}:1",), ("GPU-a",)),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from gpu_regime.collectors.kubernetes.annotations import PodOptions
 from gpu_regime.collectors.kubernetes.objects import Container, Pod, Port
+from gpu_regime.collectors.kubernetes.signs import command_of, rendezvous_ports
 
 MOST_PORTS_PROBED = 8
 DCGM_EXPORTER_PORT = 9400
@@ -13,6 +14,8 @@ DCGM_EXPORTER_PORT = 9400
 # the defaults of SSH, Ray's GCS, Kubeflow's PyTorchJob, torchrun and torch.distributed.
 _NOT_HTTP_PORTS = frozenset({22, 6379, 23456, 29400, 29500})
 _NOT_HTTP_NAMES = re.compile(r"grpc|ssh|nccl|nixl|ucx|zmq|gcs|rdzv|dist|job-port|bootstrap")
+# Reading trtllm-serve's /metrics empties a queue, so no other path is tried on it.
+_TRTLLM_PATH = "/prometheus/metrics"
 # llm-d names the port of each data-parallel rank rank0, rank1, ... or vllm-rank0, ...
 _RANK_PORT_NAME = re.compile(r"(?:.*-)?rank-?(\d+)", re.ASCII)
 
@@ -20,16 +23,20 @@ _RANK_PORT_NAME = re.compile(r"(?:.*-)?rank-?(\d+)", re.ASCII)
 def engine_urls(
     pod: Pod, options: PodOptions, serving: Sequence[Container], *, only_theirs: bool = False
 ) -> tuple[str, ...]:
-    """Best first. Unless `only_theirs`, the pod's other ports follow those of `serving`."""
+    """Best first. Unless `only_theirs`, the pod's other ports follow those of `serving`.
+
+    A pod that shows no sign of being an engine is asked only at a port that it offers to scrapers.
+    """
     origin = origin_of(pod)
     if origin is None:
         return ()
+    path = options.path or (_TRTLLM_PATH if "trtllm-serve" in command_of(serving) else "")
     if options.port is not None:
-        return (f"{origin}:{options.port}{options.path}",)
+        return (f"{origin}:{options.port}{path}",)
     ports = http_ports(serving if only_theirs else [*serving, *pod.spec.containers])
-    urls = [f"{origin}:{port}{options.path}" for port in ports]
+    urls = [f"{origin}:{port}{path}" for port in ports if options.is_engine]
     if options.hinted_port and (options.hinted_port in ports or not only_theirs):
-        urls.insert(0, f"{origin}:{options.hinted_port}{options.path or options.hinted_path}")
+        urls.insert(0, f"{origin}:{options.hinted_port}{path or options.hinted_path}")
     return tuple(dict.fromkeys(urls))[:MOST_PORTS_PROBED]
 
 
@@ -71,7 +78,7 @@ def http_ports(containers: Iterable[Container]) -> list[int]:
         port.container_port
         for container in containers
         for port in sorted(container.ports, key=lambda each: "metrics" not in each.name)
-        if _may_be_http(port)
+        if _may_be_http(port) and port.container_port not in rendezvous_ports(container)
     ]
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from gpu_regime.collectors.kubernetes.objects import Pod
+from gpu_regime.collectors.kubernetes.signs import is_engine, is_training
 from gpu_regime.core.engines import Role
 from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.scalars import Ratio
@@ -15,6 +16,7 @@ from gpu_regime.roofline.counting.model import model_from_text
 
 # Plain segments only: no dot segment, escape, query or anything else that could bend a URL.
 _PATH = re.compile(r"(?:/[\w~-][\w.~-]*)+/?", re.ASCII)
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _LONGEST_VALUE_CHARACTERS = 128  # for all but the model
 _LONGEST_CAUSE_CHARACTERS = 300
 _LAST_PORT = 65535
@@ -29,7 +31,10 @@ class PodOptions(Struct, frozen=True):
     role: Role | None = None
     model: Model | None = None
     threshold_ratio: float | None = None
+    workload: str | None = None
+    revision: str | None = None
     scrape: bool = True
+    is_engine: bool = False  # it shows a sign of being one, so its ports may be tried
     port: int | None = None
     path: str = ""
     hinted_port: int | None = None  # from KServe's or Prometheus's annotations
@@ -56,14 +61,21 @@ def read_options(pod: Pod) -> PodOptions:
 
     hinted_port, hinted_path = _hints(pod)
     llm_d_role = Role.PREFILL if pod.metadata.labels.llm_d_role in _LLM_D_PREFILL_ROLES else None
+    scrape = read("scrape", given.scrape, _switch)
+    # Only an engine has a use for these annotations, so any of them is a sign of one.
+    annotated = scrape or given.port or given.path or given.role or given.model or given.threshold
+    engine = bool(annotated) or is_engine(pod)
     return PodOptions(
         role=read("role", given.role, _role) or llm_d_role,
         model=read("model", given.model, model_from_text),
         threshold_ratio=read("threshold", given.threshold, lambda v: float(Ratio.parse(v))),
-        scrape=read("scrape", given.scrape, _switch) is not False,
+        workload=read("workload", given.workload, _name),
+        revision=read("revision", given.revision, _name),
+        scrape=scrape is not False,
+        is_engine=engine,
         port=read("port", given.port, lambda value: _port(value, pod)),
         path=read("path", given.path, lambda value: _path(value, pod)) or "",
-        hinted_port=hinted_port,
+        hinted_port=hinted_port if engine or not is_training(pod) else None,
         hinted_path=hinted_path,
         allows_clock_test=(
             # Its group has pods on other nodes, and a test must never slow part of a group.
@@ -99,6 +111,14 @@ def _role(value: str) -> Role:
         return Role(value.lower())
     except ValueError:
         raise ValueError(f"{value!r} is not a role: write decode or prefill") from None
+
+
+def _name(value: str) -> str:
+    if not _NAME.fullmatch(value):
+        raise ValueError(
+            f"{value!r} is not a name of letters, digits, dots, dashes and underscores"
+        )
+    return value
 
 
 def _switch(value: str) -> bool:

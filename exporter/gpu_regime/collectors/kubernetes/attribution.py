@@ -9,7 +9,7 @@ from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.kubelet import Holding
 from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
 from gpu_regime.collectors.kubernetes.objects import DeviceAttributes, Pod, PodKey
-from gpu_regime.collectors.kubernetes.owners import top_owner
+from gpu_regime.collectors.kubernetes.owners import workload_name
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu
@@ -65,7 +65,7 @@ def attribute(
         if known is None:
             workloads.append(Workload(*key, uuids, allows_clock_test=False))
             continue
-        owner = top_owner(known.pod.metadata)
+        owner = workload_name(known.pod.metadata, known.options)
         workloads.append(
             Workload(
                 *key,

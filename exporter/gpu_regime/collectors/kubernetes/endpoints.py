@@ -54,7 +54,9 @@ def engine_targets(
         tentative=options.port is None and not pod.metadata.labels.llm_d_role,
     )
     if group := group_of(pod):
-        targets = [_in_group(whole_pod, pod, group, leaders.get(group.leader, LeaderLookup()))]
+        lookup = leaders.get(group.leader, LeaderLookup())
+        serves = options.is_engine or (lookup.pod and read_options(lookup.pod).is_engine)
+        targets = [_in_group(whole_pod, pod, group, lookup) if serves else whole_pod]
     elif options.port is not None:
         serving = [each for each in holders if options.port in http_ports([each])] or holders
         held = dict.fromkeys(gpu for each in serving for gpu in gpus[each.name])
@@ -81,7 +83,7 @@ def _by_container(
         if len(holders) > 1:
             urls = engine_urls(pod, options, [holder], only_theirs=True)
             target = replace(target, id=f"{target.id}/{holder.name}", urls=urls, gpus=held)
-        ports = rank_ports(holder)[:MOST_RANK_PORTS]
+        ports = rank_ports(holder)[:MOST_RANK_PORTS] if options.is_engine else []
         if not ports:
             yield target
         elif len(held) % len(ports):
@@ -142,5 +144,6 @@ def _in_group(
             theirs.threshold_ratio if own.threshold_ratio is None else own.threshold_ratio
         ),
         gpus_elsewhere=len(own.gpus) * (workers if serving else workers - 1),
+        leader_urls=len(urls) - len(own.urls) if serving or group.position > 1 else 0,
         scrape_seconds=min(workers / LEADER_SCRAPES_PER_SECOND, LONGEST_WORKER_PAUSE_SECONDS),
     )

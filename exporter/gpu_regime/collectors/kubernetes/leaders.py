@@ -9,6 +9,7 @@ from gpu_regime.collectors.kubernetes.addresses import rank_ports
 from gpu_regime.collectors.kubernetes.api import Api
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import OBJECT_NAME, Container, Pod, PodKey
+from gpu_regime.collectors.kubernetes.signs import command_of
 from gpu_regime.system.clock import Clock
 
 # With any of these flags, each pod runs vLLM API servers that report only that pod's ranks.
@@ -47,7 +48,7 @@ def group_of(pod: Pod) -> LeaderGroup | None:
 
 
 def has_flag(pod: Pod, flag: re.Pattern[str]) -> bool:
-    return any(flag.search(word) for each in pod.containers for word in each.command + each.args)
+    return flag.search(command_of(pod.containers)) is not None
 
 
 def gpu_containers(pod: Pod) -> list[Container]:

@@ -6,8 +6,9 @@ Controllers leave enough on a pod to tell, so we need no right to read ReplicaSe
 import re
 from datetime import datetime
 
-from gpu_regime.collectors.kubernetes.objects import PodMeta
-from gpu_regime.collectors.pod_names import WorkloadName
+from gpu_regime.collectors.kubernetes.annotations import PodOptions
+from gpu_regime.collectors.kubernetes.objects import OwnerReference, PodMeta
+from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
 
 # A CronJob names each Job for the minute since 1970 at which it was due.
 _CRON_JOB_RUN = re.compile(r"(.+)-(\d{8})", re.ASCII)
@@ -16,8 +17,20 @@ _LATEST_RUN_SECONDS = 7 * 86400
 _CLOCK_SKEW_SECONDS = 60
 
 
+def workload_name(pod: PodMeta, options: PodOptions) -> WorkloadName:
+    """The top owner, unless the pod's annotations say otherwise."""
+    name, revision = top_owner(pod)
+    if options.workload and not revision and _controller(pod):
+        revision = name  # such an operator makes a new controller for each rollout
+    return WorkloadName(options.workload or name, options.revision or revision)
+
+
 def top_owner(pod: PodMeta) -> WorkloadName:
-    labels = pod.labels
+    labels, owner = pod.labels, _controller(pod)
+    if labels.dynamo_graph and labels.dynamo_component:  # a new controller for each revision
+        name = f"{labels.dynamo_graph}-{labels.dynamo_component}".lower()
+        revision = labels.dynamo_revision or labels.template_hash or labels.leader_worker_revision
+        return WorkloadName(name, revision or None)
     if labels.disaggregated_set:  # which makes new LeaderWorkerSets for each revision
         name = f"{labels.disaggregated_set}-{labels.disaggregated_role}"
         return WorkloadName(name, labels.disaggregated_revision or None)
@@ -27,8 +40,13 @@ def top_owner(pod: PodMeta) -> WorkloadName:
         return WorkloadName(labels.knative_service, labels.knative_revision or None)
     if labels.job_set:
         return WorkloadName(labels.job_set)
-    owner = next((each for each in pod.owner_references if each.controller), None)
-    if owner is None or owner.kind == "Node":
+    if cluster := labels.ray_cluster or (
+        owner.name if owner and owner.kind == "RayCluster" else ""
+    ):
+        if labels.ray_origin and cluster.startswith(f"{labels.ray_origin}-"):
+            return WorkloadName(labels.ray_origin, cluster.rpartition("-")[2])
+        return workload_of_controller("RayCluster", cluster)
+    if owner is None:
         return WorkloadName(pod.name)
     if owner.kind == "ReplicaSet":
         revision = labels.template_hash or labels.rollout_hash
@@ -38,6 +56,11 @@ def top_owner(pod: PodMeta) -> WorkloadName:
     return WorkloadName(
         owner.name, labels.controller_revision.removeprefix(f"{owner.name}-") or None
     )
+
+
+def _controller(pod: PodMeta) -> OwnerReference | None:
+    """A static pod names its Node, which is no workload."""
+    return next((x for x in pod.owner_references if x.controller and x.kind != "Node"), None)
 
 
 def _cron_job(job: str, pod_created: str | None) -> str | None:

@@ -46,11 +46,16 @@ _ENGINE_FLAGS = (
     "enable_iter_perf_stats."
 )
 _NAME_IN_CONFIG = "If one runs there, list its metrics URL under engines."
-_NAME_IN_CLUSTER = "If one runs there, declare its pod's metrics port, or annotate gpu-regime/port."
-_MORE_PIPES = (
-    "Add DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_PIPE_FP16_ACTIVE, _FP32_ACTIVE and _FP64_ACTIVE "
-    "to dcgm-exporter's counters, so that work outside the tensor cores is seen."
+_NAME_IN_CLUSTER = (
+    "Only a pod that shows a sign of being an engine is contacted. If one runs there, annotate its "
+    "pod with gpu-regime/port."
 )
+_MORE_PIPES = (
+    "Add DCGM_FI_PROF_SM_UTIL_RATIO and DCGM_FI_PROF_FP16_, FP32_ and FP64_UTIL_RATIO to "
+    "dcgm-exporter's counters, so that work outside the tensor cores is seen. Before release 4.9 "
+    "they are DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_PIPE_FP16_, FP32_ and FP64_ACTIVE."
+)
+_DRAM_FIELD = "DCGM_FI_PROF_DRAM_UTIL_RATIO (before release 4.9, DCGM_FI_PROF_DRAM_ACTIVE)"
 _SOURCES = {Source.GPM: "GPM counters", Source.DCGM: "dcgm-exporter", Source.NVML: "plain NVML"}
 
 
@@ -157,7 +162,7 @@ def _source(gpu: GpuStatus, regime: Regime, watched: Watched) -> Check:
         text = f"{_name(gpu)}: no source gives any figure, so it has no regime"
         return Check(Level.FAIL, text, _better_source(gpu, watched))
     text = f"{_name(gpu)}: {_SOURCES[evidence.source]}"
-    # A label from the first samples may rest on a source that has since been bettered.
+    # A label from the first samples may rest on a worse source than the present one.
     judged_by = gpu.verdict.source if gpu.verdict else None
     now = f"; regime now: {regime}" if judged_by is evidence.source else ""
     if evidence.source is Source.NVML:
@@ -165,7 +170,7 @@ def _source(gpu: GpuStatus, regime: Regime, watched: Watched) -> Check:
         text += f", so DRAM activity {lack} and confidence is low{now}"
         return Check(Level.WARN, text, _better_source(gpu, watched))
     if evidence.dram_ratio is None:
-        remedy = "Have dcgm-exporter export DCGM_FI_PROF_DRAM_ACTIVE."
+        remedy = f"Have dcgm-exporter export {_DRAM_FIELD}."
         return Check(Level.WARN, f"{text}, without DRAM activity{now}", remedy)
     if not evidence.all_pipes_measured:
         pipes = _MORE_PIPES if evidence.source is Source.DCGM else None
@@ -178,9 +183,9 @@ def _better_source(gpu: GpuStatus, watched: Watched) -> str:
     if "dcgm" not in faults:
         dcgm = "Run dcgm-exporter on this node, and set dcgm.url."
     elif faults["dcgm"]:
-        dcgm = "Mend dcgm-exporter, which cannot be read."
+        dcgm = "Fix dcgm-exporter, which cannot be read."
     else:
-        dcgm = "dcgm-exporter has no current DCGM_FI_PROF_DRAM_ACTIVE for it: check its counters."
+        dcgm = f"dcgm-exporter has no current {_DRAM_FIELD} for it: check its counters."
     # `doctor` may end before zeros have lasted long enough to count as a fault.
     silent = GPM_SILENT if gpu.sample and is_gpm_silent(gpu.sample) else None
     if fault := gpu.gpm_fault or silent:
