@@ -35,7 +35,7 @@ def torch():
 
 
 class Work:
-    """Each method gives one step of a workload. `shrink` divides its sizes, for a trial on a CPU."""
+    """Each method gives one step of a workload. `shrink` divides its sizes, to fit a CPU."""
 
     def __init__(self, torch, device="cuda", shrink=1):
         self._torch, self._device, self._shrink = torch, device, shrink

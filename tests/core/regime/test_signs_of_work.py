@@ -64,7 +64,9 @@ def test_one_stray_power_reading_does_not_end_idleness(tmp_path):
     assert analyzed(tmp_path, lines)[0]["seconds"]["idle"] == 20
 
 
-@pytest.mark.parametrize(("other", "watts", "regime"), [(0, 90, "idle"), (0.9, 380, "idle")])
+@pytest.mark.parametrize(
+    ("other", "watts", "regime"), [(0, 380, "unknown"), (0, 90, "idle"), (0.9, 380, "idle")]
+)
 def test_a_mig_instance_is_idle_only_if_its_gpus_power_is_explained(tmp_path, other, watts, regime):
     lines = []
     for at in range(20):
