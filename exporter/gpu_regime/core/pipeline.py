@@ -165,16 +165,18 @@ class Pipeline:
                 old = before.get(key)
                 # A new MIG layout may give an old id to another instance.
                 kept = old if old and old.instance == instance else None
+                assignment = self._placement.assignments[key]
+                is_same_work = kept and not _has_changed_hands(kept.assignment, assignment)
                 self.slots[key] = Slot(
                     key,
                     gpu,
                     instance,
                     self._devices[gpu.uuid],
-                    self._placement.assignments[key],
+                    assignment,
                     # An instance has a slice of the GPU's peaks, but about the same ridge.
                     peaks=None if instance else peaks,
                     ridge=peaks.ridge() if peaks else None,
-                    regime=kept.regime if kept else RegimeTracker(),
+                    regime=kept.regime if kept and is_same_work else RegimeTracker(),
                     history=kept.history if kept else RegimeHistory(),
                 )
         self._decoding = [
@@ -223,6 +225,12 @@ class Pipeline:
         engine = engines[targets[0].id]
         gpus_per_rank = max(self._placement.gpu_counts[engine.id] // engine.ranks, 1)
         return live_roofline(targets[0].model, slot.peaks, engine, gpus_per_rank)
+
+
+def _has_changed_hands(before: Assignment, now: Assignment) -> bool:
+    """Whether other pods have the GPU now, so that its last seconds say nothing of them."""
+    old, new = ({(each.namespace, each.pod) for each in one.workloads} for one in (before, now))
+    return bool(old and new) and old.isdisjoint(new)
 
 
 def _readings(slot: Slot) -> tuple[GpuSample | None, Counters | None]:
