@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from gpu_regime.fleet.compare.outcome import compare
-from tests.support.sides import side, wandering
+from gpu_regime.fleet.compare.wording import VERDICTS
+from tests.support.sides import compare, side, wandering
 from tests.support.slowdown_cases import CHAT, OPEN, STEADY, with_gaps
 
 PAIRS = 200
@@ -27,7 +27,7 @@ def main():
                 for number, each in enumerate((setup, setup, with_gaps(setup, 1.2)))
             )
             for counts, after in zip(outcomes, afters, strict=True):
-                counts[compare(before, after, TOLERANCE).outcome] += 1
+                counts[VERDICTS[compare(before, after, TOLERANCE).outcome]] += 1
         equal, slower = (", ".join(f"{n} {o}" for o, n in each.most_common()) for each in outcomes)
         print(f"| {name} | {seconds} s | {noise[0]:.0%}, {noise[1]} s | {equal} | {slower} |")
 

@@ -40,7 +40,8 @@ class Scraper:
         if known.any():
             pairs = tuple((k, str(v)) for k, v in (self.labels | labels).items() if v is not None)
             rounded = np.maximum(values[known].astype(float), 0).round(5).tolist()
-            self.series[name, pairs] += zip(self.times[known].tolist(), rounded, strict=True)
+            points = zip(self.times[known].tolist(), rounded, strict=True)
+            self.series.setdefault((name, pairs), []).extend(points)
 
 
 def _steps(load):

@@ -2,10 +2,9 @@
 
 import random
 
-from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.files.recording.format import TickEncoder, header_line
-from gpu_regime.fleet.compare.records import Side
+from gpu_regime.fleet.compare.recordings import compare_recordings, recording_of
 from tests.support.replica import Replica
 
 
@@ -27,9 +26,12 @@ def wandering(setup, seconds, seed, spread, lasts_seconds):
 
 
 def side(observations, interval=1.0):
-    profiler, settings = Profiler(by_gpu=True, period_seconds=interval), paced(Settings(), interval)
-    profiler.add_all((each, settings) for each in observations)
-    return Side("run", profiler.profile(), interval)
+    settings = paced(Settings(), interval)
+    return recording_of("run", ((each, settings) for each in observations))
+
+
+def compare(before, after, tolerance=0.1):
+    return compare_recordings((before, after), tolerance)
 
 
 def recording(path, observations):

@@ -9,7 +9,6 @@ The alert rules and `compare` are both held to these. To play one:
 from typing import NamedTuple
 
 from gpu_regime.core.roofline.step import decode_step
-from gpu_regime.core.slowdown import Row
 from gpu_regime.demo import physics
 from gpu_regime.demo.engine import EngineSetup, Traffic
 from tests.support.models import LLAMA_70B, model_of
@@ -32,7 +31,7 @@ OPEN = Setup(EngineSetup(BF16), Traffic(200, 1000, requests_per_second=1.35))
 class Change(NamedTuple):
     before: Setup
     after: Setup
-    rows: set[Row]  # any of these is right
+    rows: set[str]  # any of these is right
 
 
 def with_gaps(setup, times):
@@ -54,16 +53,14 @@ def _regressions(usual):
     speculative = usual.serving(tokens_per_step=3)
     eager = rolled_out(with_gaps(usual, 4))
     return {
-        "eager mode": Change(usual, eager, {Row.GAPS}),
+        "eager mode": Change(usual, eager, {"gaps"}),
         "quantisation lost": Change(
-            quantised, rolled_out(quantised.serving(model=BF16)), {Row.MORE_BYTES}
+            quantised, rolled_out(quantised.serving(model=BF16)), {"more_bytes"}
         ),
-        "speculation dies": Change(speculative, usual, {Row.FEWER_TOKENS}),
-        "eager mode under a new model name": Change(usual, eager.but(model_name="new"), {Row.GAPS}),
-        "30% slower": Change(usual, with_gaps(usual, 1.3), {Row.GAPS}),
-        "30% slower in a new revision": Change(
-            usual, rolled_out(with_gaps(usual, 1.3)), {Row.GAPS}
-        ),
+        "speculation dies": Change(speculative, usual, {"fewer_tokens"}),
+        "eager mode under a new model name": Change(usual, eager.but(model_name="new"), {"gaps"}),
+        "30% slower": Change(usual, with_gaps(usual, 1.3), {"gaps"}),
+        "30% slower in a new revision": Change(usual, rolled_out(with_gaps(usual, 1.3)), {"gaps"}),
     }
 
 
@@ -71,22 +68,22 @@ _OPEN_CHAT = CHAT.under(users=0, requests_per_second=4.5)
 SLOWER = {
     **_regressions(STEADY),
     **{f"{name}, on chat": change for name, change in _regressions(CHAT).items()},
-    "the queue makes the batch": Change(OPEN, with_gaps(OPEN, 2.5), {Row.QUEUED_GAPS}),
+    "the queue makes the batch": Change(OPEN, with_gaps(OPEN, 2.5), {"queued_gaps"}),
     "the queue makes the batch, on chat": Change(
-        _OPEN_CHAT, with_gaps(_OPEN_CHAT, 2.5), {Row.QUEUED_GAPS}
+        _OPEN_CHAT, with_gaps(_OPEN_CHAT, 2.5), {"queued_gaps"}
     ),
 }
 
-_LOAD = {Row.SAME, Row.TRAFFIC}
+_LOAD = {"same", "traffic"}
 _LONG = STEADY.under(prompt_tokens=3000, users=16)
 HARMLESS = {
     "4x the traffic": Change(STEADY, STEADY.under(users=32), _LOAD),
     "4x the traffic, on chat": Change(CHAT, CHAT.under(users=64), _LOAD),
     "4x the request rate": Change(OPEN, OPEN.under(requests_per_second=5.4), _LOAD),
-    "contexts 4x longer": Change(_LONG, _LONG.under(prompt_tokens=14250), {Row.TRAFFIC}),
+    "contexts 4x longer": Change(_LONG, _LONG.under(prompt_tokens=14250), {"traffic"}),
     "twice the prompt length": Change(CHAT, CHAT.under(prompt_tokens=2000), _LOAD),
-    "scale-out": Change(STEADY, STEADY.under(users=2), {Row.SAME}),
-    "FP8 gained": Change(STEADY, rolled_out(STEADY.serving(model=FP8)), {Row.FASTER}),
-    "clock tests": Change(CHAT, CHAT.but(clock_tests=True), {Row.SAME}),
-    "10% noise": Change(STEADY.but(noise=0.1), rolled_out(STEADY.but(noise=0.1)), {Row.SAME}),
+    "scale-out": Change(STEADY, STEADY.under(users=2), {"same"}),
+    "FP8 gained": Change(STEADY, rolled_out(STEADY.serving(model=FP8)), {"faster"}),
+    "clock tests": Change(CHAT, CHAT.but(clock_tests=True), {"same"}),
+    "10% noise": Change(STEADY.but(noise=0.1), rolled_out(STEADY.but(noise=0.1)), {"same"}),
 }

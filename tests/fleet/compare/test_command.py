@@ -79,7 +79,7 @@ def test_the_manual_shows_what_is_printed(save):
     before = save("before.jsonl", observed(STEADY, 60, 1))
     after = save("after.jsonl", observed(with_gaps(STEADY, 1.3), 60, 2))
     printed = compare(before, after).stdout
-    assert printed.startswith("### Slower: `after.jsonl` against `before.jsonl`\n\nAt like load")
+    assert printed.startswith("### Slower: `after.jsonl` against `before.jsonl`\n\nTokens take")
     rows = [line.split("|")[1] for line in printed.splitlines() if line.startswith("|")]
     manual = (ROOT / "docs/how-to/compare.md").read_text()
     assert len(rows) > 10

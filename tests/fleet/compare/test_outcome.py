@@ -1,14 +1,14 @@
-"""The demo's physics through the real pipeline, on the cases that the alert rules are held to."""
+"""The demo's physics through the real pipeline, as `compare` takes two recordings."""
 
 import functools
 
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.collectors.engines.readers import read_page
 from gpu_regime.core.gpus import THROTTLE_REASONS
-from gpu_regime.core.slowdown import Row
-from gpu_regime.fleet.compare.outcome import compare
-from tests.support.sides import observed, side, wandering
+from tests.standins.vllm import Scheduler, chat
+from tests.support.sides import compare, observed, side, wandering
 from tests.support.slowdown_cases import CHAT, FP8, HARMLESS, SLOWER, STEADY, with_gaps
 
 HEAVY, LIGHT = CHAT.under(users=96), CHAT.under(users=4)
@@ -37,24 +37,42 @@ def edited(setup, samples=lambda each: each, reading=lambda each: each):
 def test_what_pages_is_slower_for_the_same_cause_within_thirty_seconds(name):
     before, after, rows = SLOWER[name]
     result = compared(before, after)
-    assert (result.outcome, {result.causes[0]}) == ("slower", rows), result.reason
+    causes = {each.removeprefix("queued_") for each in rows}
+    assert (result.outcome, {*result.causes[:1]}) == ("slower", causes), result.reason
 
 
 @pytest.mark.parametrize("name", HARMLESS)
-def test_what_does_not_page_passes(name):
+def test_what_does_not_page_is_not_slower_and_passes_at_like_load(name):
     before, after, rows = HARMLESS[name]
     # That case's speed is steady for two minutes at a time, so a short run cannot see its noise.
     how = {"seconds": 2400, "interval": 10.0} if before.noise else {"seconds": 120, "interval": 2.0}
     result = compared(before, after, **how)
-    assert result.outcome == ("faster" if rows == {Row.FASTER} else "same"), result.reason
+    right = {"faster" if rows == {"faster"} else "same"}
+    # One load says little about another, so the curve may decline to answer.
+    right |= set() if before.traffic == after.traffic else {"cannot_tell"}
+    assert result.outcome in right, result.reason
 
 
 @pytest.mark.parametrize("times", [1.15, 1.3, 4])
 @pytest.mark.parametrize("setup", [STEADY, CHAT], ids=["steady", "chat"])
 def test_the_ratio_is_the_true_one_and_a_small_gap_is_not_taken_for_bytes(setup, times):
     result = compared(setup, with_gaps(setup, times))
-    assert result.ratio == pytest.approx(times, rel=0.03)
+    # The gaps are added to each step, and prefill takes about an eighth of chat's time.
+    assert result.ratio == pytest.approx(1 + (times - 1) * (0.88 if setup is CHAT else 1), rel=0.03)
     assert result.causes[0] == "gaps"
+
+
+def test_slower_prefill_is_slower_though_decode_alone_is_the_same():
+    def recorded(cost):
+        scheduler = Scheduler(chat(16, prompt_tokens_per_second=1 / cost))
+        for tick in observed(STEADY, 60):
+            scheduler.advance(tick.at)
+            sample = replace(read_page(scheduler.page().encode(), tick.at), engine_id="chat-v1")
+            yield replace(tick, engine_samples=(sample,))
+
+    result = compare(side(recorded(5e-5)), side(recorded(2.5 * 5e-5)))
+    assert result.outcome == "slower"
+    assert result.after.inter_token_seconds > 1.2 * result.before.inter_token_seconds
 
 
 def test_the_tolerance_decides():
@@ -83,32 +101,30 @@ def test_large_batches_do_not_hide_a_slowdown_of_small_ones():
     result = compare(before, sweep((HEAVY, 60), (with_gaps(LIGHT, 1.5), 40)), 0.1)
     assert result.after.token_seconds < 1.05 * result.before.token_seconds
     assert result.outcome == "slower"
-    assert result.reason.startswith("Batches of 3-11 are slower. At like load, a token takes 1.")
+    assert result.reason.startswith("Batches of 3-11 are slower. Tokens take ")
 
 
 def test_less_load_is_not_faster():
     result = compared(CHAT.under(users=64), CHAT)
     assert result.after.token_seconds < 0.8 * result.before.token_seconds
-    assert (result.outcome, result.like_load) == ("same", False)
-    assert "could hide" in result.notes[0]
+    assert (result.outcome, result.like_load) == ("cannot_tell", False)
 
 
 @pytest.mark.parametrize("users", [(2, 64), (64, 2)])
 def test_loads_that_do_not_overlap_are_inconclusive(users):
     result = compared(*(STEADY.under(users=each) for each in users))
-    assert (result.outcome, result.ratio) == ("inconclusive", None)
-    assert "do not overlap" in result.reason
+    assert (result.outcome, result.ratio) == ("cannot_tell", None)
+    assert "Run both at the same batch and context" in result.reason
 
 
 def test_gaps_that_more_load_could_hide_do_not_pass():
     result = compared(STEADY, with_gaps(STEADY.under(users=32), 1.3))
-    assert result.outcome == "inconclusive"
-    assert "dram% fell" in result.reason
+    assert result.outcome == "cannot_tell"
 
 
 def test_a_short_run_says_how_much_is_needed():
     result = compared(STEADY, with_gaps(STEADY, 4), seconds=10)
-    assert result.outcome == "inconclusive"
+    assert result.outcome == "cannot_tell"
     assert "at least 30 s" in result.reason
     assert (result.before.regime, result.after.regime) == ("memory", "latency")
 
@@ -124,8 +140,7 @@ def test_without_contexts_more_bytes_is_not_passed_as_the_same():
 
     before, after = (edited(each, reading=blind) for each in (STEADY.serving(model=FP8), STEADY))
     result = compare(before, after, 0.1)
-    assert result.outcome == "inconclusive"
-    assert "does not show its contexts" in result.reason
+    assert (result.outcome, result.causes) == ("slower", ("more_bytes",))
     assert compare(after, after, 0.1).outcome == "same"
 
 

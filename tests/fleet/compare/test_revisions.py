@@ -2,12 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
+from gpu_regime.fleet.curve.load import Load
+from gpu_regime.fleet.prometheus import client
 from tests.support.history import SERVERS, START, holding
 from tests.support.rollouts import replica, stored
+from tests.support.serving_series import vllm
 from tests.support.slowdown_cases import CHAT, SLOWER, STEADY, with_gaps
 
 pytestmark = pytest.mark.xdist_group("compare_revisions")
@@ -15,6 +19,32 @@ pytestmark = pytest.mark.xdist_group("compare_revisions")
 END = 60
 ROWS = ("quantisation lost", "speculation dies", "the queue makes the batch")
 ODD = "odd \\\\ name|.*"
+A, B, C = "7d9c8b6f54", "5f6b7c9d88", "66b7c9d844"
+# From the engines' own series. Each stint is a revision, its minutes, its time per token and
+# perhaps its cluster. After them come the verdict, and the revisions before and after.
+HISTORIES = {
+    "second-canary": ([(A, 0, 60, 1), (B, 15, 28, 1.5), (C, 40, 60, 1.3)], ("slower", A, C)),
+    "after-rollback": (
+        [(A, 0, 15, 1), (B, 15, 30, 1.3), (A, 31, 45, 1), (C, 45, 60, 1.3)],
+        ("slower", A, C),
+    ),
+    "rolled-back": ([(A, 0, 20, 1), (B, 20, 40, 1.3), (A, 41, 60, 1)], ("faster", B, A)),
+    "rolling-back": ([(A, 0, 20, 1), (B, 20, 60, 1.3), (A, 45, 60, 1)], ("faster", B, A)),
+    "aborted": ([(A, 0, 60, 1), (B, 20, 40, 0.7)], ("inconclusive", B, A)),
+    "short": ([(A, 5, 30, 1), (B, 30, 50, 1.3)], ("slower", A, B)),
+    "clusters": (
+        [(A, 0, 30, 1, "live"), (B, 30, 60, 1.3, "live"), (C, 40, 60, 1, "staging")],
+        ("slower", A, B),
+    ),
+}
+
+
+def steady_load(first, last, pace):
+    rates = {"tokens_per_second": 3200 / pace, "requests_per_second": 2, "context_tokens": 1000}
+    ends = START + 60.0 * np.arange(first + 1, last + 1)
+    return Load.of(
+        ends, seconds=60, decoding=32, running=32, prompt_tokens_per_second=300 / pace, **rates
+    )
 
 
 @pytest.fixture(scope="module", params=SERVERS)
@@ -34,6 +64,12 @@ def compare(request, tmp_path_factory):
     for (name, labels), points in list(series.items()):
         if ("node", "a") in labels:
             series[name, (*labels, ("prometheus_replica", "1"))] = points
+
+    for name, (stints, _) in HISTORIES.items():
+        for revision, first, last, pace, *cluster in stints:
+            load = steady_load(first, last, pace)
+            pod = f"{name}-{revision}-x2k9{'qz'[first > 0]}"
+            vllm(series, load, pod, namespace="more", cluster=next(iter(cluster), None))
 
     def run(workload, *arguments):
         flags = ["--prometheus", url, "--workload", workload, "--until", str(START + END * 60)]
@@ -56,6 +92,28 @@ def test_the_newest_two_revisions_are_compared(compare):
     assert sum(before["seconds"].values()) == pytest.approx(14 * 60, abs=90)
 
 
+@pytest.mark.parametrize("name", HISTORIES)
+def test_what_serves_now_is_held_to_what_serves_beside_it_or_served_before_it(compare, name):
+    _, result = compare(name)
+    found = result["verdict"], result["before"]["name"], result["after"]["name"]
+    assert found == HISTORIES[name][1], result["reason"]
+    assert ("`staging`" in str(result["notes"])) == (name == "clusters")
+    assert (result["after"]["regime"], result["after"]["token_seconds"]) == ("unknown", None)
+
+
+def test_a_short_revision_of_days_ago_is_read_whole(compare):
+    status, result = compare("short", "--until", str(START + 3 * 86400))
+    assert (status, result["after"]["decode_seconds"]) == (1, 15 * 60)
+
+
+def test_an_answer_that_the_server_calls_incomplete_is_inconclusive(compare, monkeypatch):
+    parse = client.parse_table
+    monkeypatch.setattr(client, "parse_table", lambda *given: (parse(*given)[0], ["no store"]))
+    status, result = compare("prod/chat")
+    assert (status, result["token_time_ratio"], result["causes"]) == (3, None, [])
+    assert "The server warns: `no store`" in result["notes"]
+
+
 def test_revisions_can_be_named_and_the_namespace_left_out(compare):
     assert compare("chat", "--revisions", "c", "b")[1]["verdict"] == "same"
     assert compare("prod/chat", "--revisions", "a", "c")[1]["verdict"] == "faster"
@@ -64,7 +122,8 @@ def test_revisions_can_be_named_and_the_namespace_left_out(compare):
 @pytest.mark.parametrize("name", ROWS)
 def test_the_cause_is_the_pagers(compare, name):
     status, result = compare(f"prod/{name}")
-    assert (status, {result["causes"][0]}) == (1, SLOWER[name].rows)
+    causes = {each.removeprefix("queued_") for each in SLOWER[name].rows}
+    assert (status, {result["causes"][0]}) == (1, causes)
 
 
 def test_a_cold_start_is_left_out(compare):
@@ -82,7 +141,7 @@ def test_a_revision_of_two_minutes_is_too_short(compare):
 @pytest.mark.parametrize(
     ("arguments", "listed"),
     [
-        (("prod/chatt",), '(did you mean "prod/chat"?). It has: `prod/brief`, `prod/chat`'),
+        (("prod/chatt",), '(did you mean "prod/chat"?). It has: `more/aborted`'),
         (("prod/chat", "--revisions", "b", "z"), "no revision `z`. It has: `c`, `b`, `a`"),
         (("prod/odd \\ name|.*",), "too few revisions to compare. It has: `only`"),
         (("prod/chat", "--selector", "cluster=none"), "has no workload in"),

@@ -1,194 +1,94 @@
-"""The outcome for one workload, by the table that the pager uses (judging/slowdown.py).
+"""The verdict on one workload, from the function that the pager uses."""
 
-The pager stays quiet when it cannot tell. A gate must say so, and that is all that is added here.
-"""
+from collections.abc import Iterator
 
-import math
-from typing import NamedTuple
+import numpy as np
+from msgspec.structs import replace
 
-from msgspec.structs import astuple, replace
+from gpu_regime.core.decode.records import BATCH_BUCKETS
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.fleet.compare.records import Comparison, Side
+from gpu_regime.fleet.compare.sides import decode_seconds, figures_of, load_of
+from gpu_regime.fleet.compare.wording import VERDICTS, differences, length, quoted
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, judge
+from gpu_regime.fleet.curve.load import Load
+from gpu_regime.fleet.curve.records import Judgement, Outcome
 
-from gpu_regime.core.slowdown import (
-    ALIKE_RATIO,
-    DRAM_DOWN_RATIO,
-    FARTHEST_LOAD_RATIO,
-    Figures,
-    Finding,
-    Row,
-    judge,
-)
-from gpu_regime.fleet.compare.like_load import (
-    ERRORS_AT_95_PERCENT,
-    ERRORS_AT_99_PERCENT,
-    STRETCHES,
-    Decode,
-    MeasuredChange,
-    measure,
-)
-from gpu_regime.fleet.compare.records import Comparison, Outcome, Side, SideFigures
-from gpu_regime.fleet.compare.sides import figures_of, points_of
-from gpu_regime.fleet.compare.wording import (
-    difference,
-    differences,
-    length,
-    loads,
-    percent,
-    why_slower,
-)
-
+# Thirty seconds of chat hold at least this much decode.
+_LEAST_DECODE_SECONDS = 15.0
 _ADVISED_SECONDS = 30
-_MOST_TIMES_LONGER = 50
-# Under this share of the decode, the reader is told that the rest was left out.
-_MOST = 2 / 3
-_SAME_LOAD = "Run both at the same batch and context."
+# A batch within this factor of one seen before is a like load.
+_ALIKE_RATIO = 1.25
+_NO_LIMIT = {Regime.IDLE, Regime.UNKNOWN}
 
 
-class _Estimate(NamedTuple):
-    """Time per token at like load, with the measurement moved by some standard errors."""
-
-    forward: Finding  # after against before
-    backward: Finding  # before against after
-    time: float  # as measured
-
-    def ratio(self, like_load: bool) -> float:
-        """At unlike loads it is the nearest to 1 that the load can explain."""
-        if like_load:
-            return self.time
-        return (self.forward.ratio or 1) if self.time >= 1 else 1 / (self.backward.ratio or 1)
+def badness(found: Judgement | Comparison) -> tuple[int, float]:
+    return [*VERDICTS].index(found.outcome), found.ratio or 0
 
 
 def compare(before: Side, after: Side, tolerance: float) -> Comparison:
-    old, new = (Decode(points_of(side), side.period_seconds) for side in (before, after))
-    figures = figures_of(before, old.points), figures_of(after, new.points)
-    result = Comparison(Outcome.INCONCLUSIVE, "", *figures, notes=tuple(differences(*figures)))
-    if not (old.is_enough() and new.is_enough()):
-        return replace(result, reason=_what_is_missing({"before": old, "after": new}, result))
-    change = measure(old, new)
-    if change.matched_share is not None and change.matched_share < _MOST:
-        share = percent(change.matched_share)
-        note = f"Only {share} of the decode after had a load seen before. The rest is left out."
-        result = replace(result, notes=(*result.notes, note))
-    whole = _decide(result, change, 1 + tolerance)
-    if whole.outcome is Outcome.SLOWER:
-        return whole
-    return _slower_bucket(result, old, new, 1 + tolerance) or whole
+    figures = figures_of(before), figures_of(after)
+    result = Comparison(Outcome.CANNOT_TELL, "", *figures, notes=tuple(differences(*figures)))
+    old, new = load_of(before.workloads), load_of(after.workloads)
+    if missing := _what_is_missing(old, new):
+        return replace(result, reason=missing)
+    found = max((_judged(*pair, 1 + tolerance) for pair in _pairs(before, after)), key=badness)
+    batches = np.fmax(old.decoding[old.decoding > 0], 1)
+    batch = np.median(np.fmax(new.decoding[new.decoding > 0], 1))
+    like_load = bool(batches.min() / _ALIKE_RATIO <= batch <= batches.max() * _ALIKE_RATIO)
+    result = replace(result, outcome=found.outcome, reason=found.reason, like_load=like_load)
+    if found.outcome is Outcome.CANNOT_TELL and not like_load:
+        return replace(result, reason=f"{found.reason} Run both at the same batch and context.")
+    result = replace(result, ratio=found.ratio, ratio_range=found.ratio_range)
+    if found.cause:
+        result = replace(result, causes=(found.cause,))
+        first, last = regimes = [each.regime for each in figures]
+        if first is not last and _NO_LIMIT.isdisjoint(regimes):
+            reason = f"{found.reason} The regime changed from {first} to {last}."
+            result = replace(result, reason=reason, causes=(found.cause, "regime_change"))
+    return result
 
 
-def _slower_bucket(result: Comparison, old: Decode, new: Decode, line: float) -> Comparison | None:
-    """Large batches make most of a sweep's tokens, and would hide a slowdown of the small ones.
-
-    Each bucket is one more chance of a false alarm, so its whole interval must be over the line.
-    """
-    for label in result.after.token_seconds_by_batch:
-        sides = old.in_bucket(label), new.in_bucket(label)
-        if all(side.is_enough() for side in sides):
-            found = _decide(result, measure(*sides), line)
-            sure = found.like_load and found.ratio_range and found.ratio_range[0] > line
-            if found.outcome is Outcome.SLOWER and sure:
-                return replace(found, reason=f"Batches of {label} are slower. {found.reason}")
-    return None
-
-
-def _what_is_missing(sides: dict[str, Decode], result: Comparison) -> str:
-    if empty := [word for word, side in sides.items() if not side.points]:
+def _what_is_missing(old: Load, new: Load) -> str | None:
+    had = {"before": decode_seconds(old), "after": decode_seconds(new)}
+    if empty := [word for word, seconds in had.items() if not seconds]:
         return (
             f"No engine counted any decode {' or '.join(empty)}, so there is no time per token. "
             "Name the engine under `engines:` in the config, and send it requests while measuring."
         )
-    had = (length(each.decode_seconds) for each in (result.before, result.after))
-    needed = max(_ADVISED_SECONDS, *(STRETCHES * side.period_seconds for side in sides.values()))
-    return "The data is too short: {} of decode before, and {} after. ".format(*had) + (
-        f"Measure at least {length(needed)} of steady decode on each side."
-    )
-
-
-def _estimate(change: MeasuredChange, errors: float, line: float) -> _Estimate:
-    factor, given = math.exp(errors * change.error), change.ratios
-    time = (given.token_time or 1) * factor
-    ratios = replace(given, token_time=time, step_time=given.step_time and given.step_time * factor)
-    inverse: Figures[float | None] = Figures(*(each and 1 / each for each in astuple(ratios)))
-    return _Estimate(judge(ratios, line), judge(inverse, line), time)
-
-
-def _decide(result: Comparison, change: MeasuredChange, line: float) -> Comparison:
-    growth = [each for each in (change.ratios.batch, change.ratios.cached_tokens) if each]
-    apart = max(*growth, *(1 / each for each in growth))
-    like_load = change.matched_share is not None or apart <= ALIKE_RATIO
-    errors = ERRORS_AT_95_PERCENT, ERRORS_AT_99_PERCENT
-    middle = _estimate(change, 0, line)
-    low, lowest = (_estimate(change, -each, line) for each in errors)
-    high, highest = (_estimate(change, each, line) for each in errors)
-    ratio, *bounds = (each.ratio(like_load) for each in (middle, low, high))
-    result = replace(result, ratio=ratio, ratio_range=(min(bounds), max(bounds)))
-    result = replace(result, like_load=like_load)
-    load = loads(result.before, result.after)
-    finding = difference(ratio, bounds) if like_load else difference(middle.time) + f", {load}"
-    finding = (
-        f"At like load, a token takes {finding}." if like_load else f"A token takes {finding}."
-    )
-
-    def answer(outcome: Outcome, more: str) -> Comparison:
-        return replace(result, outcome=outcome, reason=f"{finding} {more}".strip())
-
-    if middle.forward.slower and lowest.ratio(like_load) > 1:
-        causes, why = why_slower(_row(middle, change, result), result.before, result.after)
-        beyond = "" if like_load else "The load does not explain that. "
-        return replace(answer(Outcome.SLOWER, beyond + why), causes=causes)
-    if middle.backward.slower and highest.ratio(like_load) < 1:
-        return answer(Outcome.FASTER, "")
-    if doubt := None if like_load else _doubt_about_load(change.ratios, apart, line):
-        return replace(answer(Outcome.INCONCLUSIVE, doubt), ratio=None, ratio_range=None)
-    if middle.forward.row is Row.CANNOT_TELL:
-        cause = "The engine does not show its contexts, so they may have grown, and dram% shows no "
-        return answer(
-            Outcome.INCONCLUSIVE, f"{cause}gaps. If the requests were alike, it is slower."
-        )
-    if high.forward.slower or high.forward.row is Row.CANNOT_TELL:
-        return answer(Outcome.INCONCLUSIVE, _how_much_more(result, change.error, line))
-    if like_load:
-        return answer(Outcome.SAME, f"That is no slower than the tolerance of {percent(line - 1)}.")
-    if middle.time <= line and min(growth) > 1 / ALIKE_RATIO:
-        return answer(Outcome.SAME, f"That is within {percent(line - 1)}, under more load.")
-    note = f"The loads differ, and a slowdown could hide in what the load explains. {_SAME_LOAD}"
-    return replace(answer(Outcome.SAME, "The load can explain that."), notes=(*result.notes, note))
-
-
-def _doubt_about_load(ratios: Figures[float | None], apart: float, line: float) -> str | None:
-    if apart > FARTHEST_LOAD_RATIO:
-        return f"The loads do not overlap. {_SAME_LOAD}"
-    no_slower_under_more = (ratios.batch or 1) >= 1 and (ratios.token_time or 1) <= line
-    if ratios.dram and ratios.dram < DRAM_DOWN_RATIO and not no_slower_under_more:
-        return f"dram% fell, which may be the load or may be gaps. {_SAME_LOAD}"
-    return None
-
-
-def _row(estimate: _Estimate, change: MeasuredChange, result: Comparison) -> Row:
-    row, ratios = estimate.forward.row, change.ratios
-    # The table's line for dram% suits the pager's 20%. For less, ask if gaps are most of it.
-    if row is Row.MORE_BYTES and (ratios.dram or 1) < (ratios.step_time or estimate.time) ** -0.5:
-        row = Row.GAPS
-    if row in (Row.GAPS, Row.QUEUED_GAPS):
-        return Row.QUEUED_GAPS if _queued(result.before, result.after) else Row.GAPS
-    return row
-
-
-def _queued(before: SideFigures, after: SideFigures) -> bool:
-    """Matching like with like hides that the batch grew, so this looks at the whole sides."""
-    return (after.batch or 0) > ALIKE_RATIO * (before.batch or math.inf)
-
-
-def _how_much_more(result: Comparison, error: float, line: float) -> str:
-    """An error shrinks with the square root of the time."""
-    ratio = result.ratio or 1
-    if ratio > line:
-        margin = math.log(ratio) / ERRORS_AT_99_PERCENT
-    else:
-        margin = math.log(line / ratio) / ERRORS_AT_95_PERCENT
-    if error >= margin * math.sqrt(_MOST_TIMES_LONGER):
-        return f"That is too near the tolerance of {percent(line - 1)} to call."
-    shorter = min(result.before.decode_seconds, result.after.decode_seconds)
-    needed = length(shorter * max(math.ceil((error / margin) ** 2), 2))
+    windows = min(len(np.unique(each.end[each.decoding > 0])) for each in (old, new))
+    if min(had.values()) >= _LEAST_DECODE_SECONDS and windows >= FEWEST_WINDOWS:
+        return None
+    needed = max(_ADVISED_SECONDS, (FEWEST_WINDOWS + 1) * float(np.median(old.seconds)))
     return (
-        f"That is too uncertain for a tolerance of {percent(line - 1)}. "
-        f"Measure about {needed} of decode on each side, after the warm-up."
+        f"The data is too short: {length(had['before'])} of decode before, and "
+        f"{length(had['after'])} after. Measure at least {length(needed)} on each side."
     )
+
+
+def _pairs(before: Side, after: Side) -> Iterator[tuple[str, Load, Load]]:
+    """Each model on each GPU model is held to its own past, where it has one."""
+    old, new = (
+        {(key.model, key.gpu_model): load_of({key: each}) for key, each in side.workloads.items()}
+        for side in (before, after)
+    )
+    common = [key for key in new if key in old and all(x[key].decoding.any() for x in (old, new))]
+    for key in common:
+        name = " on ".join(map(quoted, filter(None, key)))
+        yield f"{name}: " if len(new) > 1 else "", old[key], new[key]
+    if not common:
+        yield "", load_of(before.workloads), load_of(after.workloads)
+
+
+def _judged(name: str, old: Load, new: Load, slower_ratio: float) -> Judgement:
+    """A slowdown of some batch sizes would be lost among the others of a sweep."""
+    found = judge(old, new, slower_ratio)
+    buckets = np.searchsorted([*BATCH_BUCKETS.values()], np.round(new.decoding))
+    for bucket, label in enumerate(BATCH_BUCKETS):
+        part = new[buckets == bucket]
+        if found.outcome is not Outcome.SLOWER and decode_seconds(part) >= _LEAST_DECODE_SECONDS:
+            own = judge(old, part, slower_ratio)
+            # Each bucket is one more chance of a false alarm, so its whole range must be over.
+            if own.cause and own.ratio_range and own.ratio_range[0] > slower_ratio:
+                found = replace(own, reason=f"Batches of {label} are slower. {own.reason}")
+    return replace(found, reason=name + found.reason)

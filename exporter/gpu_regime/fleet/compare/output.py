@@ -3,20 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled
 from gpu_regime.fleet.compare.records import Comparison, SideFigures
-from gpu_regime.fleet.compare.wording import length, percent, quoted
-from gpu_regime.terminal.layout import duration, figure, scaled
+from gpu_regime.fleet.compare.wording import VERDICTS, length, quoted
+from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.terminal.printable import printable
 
 JSON_VERSION = 1
 
-_ABSENT = "-"
 # A regime with less of the time than this is not named.
 _LEAST_REGIME_SHARE = 0.05
 # Each row's title, its field of SideFigures, and how that is printed.
 _ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-    ("time per token", "token_seconds", duration),
-    ("time per step", "step_seconds", duration),
+    ("inter-token latency", "inter_token_seconds", duration),
+    ("token, decode only", "token_seconds", duration),
+    ("step, decode only", "step_seconds", duration),
     ("tokens a step", "tokens_per_step", figure),
     ("batch", "batch", figure),
     ("context, tokens", "context_tokens", figure),
@@ -28,10 +29,14 @@ _ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
 
 def markdown(result: Comparison) -> str:
     before, after = result.before, result.after
+    verdict = VERDICTS[result.outcome].capitalize()
+    ratio = ""
+    if result.ratio_range and result.outcome is not Outcome.CANNOT_TELL:
+        ratio = " The ratio is from {:.2f} to {:.2f}.".format(*result.ratio_range)
     lines = [
-        f"### {result.outcome.capitalize()}: {quoted(after.name)} against {quoted(before.name)}",
+        f"### {verdict}: {quoted(after.name)} against {quoted(before.name)}",
         "",
-        result.reason,
+        result.reason + ratio,
         "",
         *_table([("all loads", "before", "after", "change"), *_rows(before, after)]),
     ]
@@ -48,19 +53,18 @@ def _rows(before: SideFigures, after: SideFigures) -> Iterator[tuple[str, str, s
     old_times, new_times = before.token_seconds_by_batch, after.token_seconds_by_batch
     if len(shared := [label for label in old_times if label in new_times]) > 1:
         for label in shared:
-            yield _row(
-                f"time per token, batch {label}", old_times[label], new_times[label], duration
-            )
+            yield _row(f"token, batch {label}", old_times[label], new_times[label], duration)
     if before.throttled_ratio or after.throttled_ratio:
         yield "throttled", percent(before.throttled_ratio), percent(after.throttled_ratio), ""
-    yield "regime", _regimes(before), _regimes(after), ""
+    if any((*before.seconds.values(), *after.seconds.values())):
+        yield "regime", _regimes(before), _regimes(after), ""
     yield "decode measured", length(before.decode_seconds), length(after.decode_seconds), ""
 
 
 def _row(
     title: str, old: float | None, new: float | None, show: Callable[[float], str]
 ) -> tuple[str, str, str, str]:
-    first, second = (_ABSENT if each is None else show(each) for each in (old, new))
+    first, second = (ABSENT if each is None else show(each) for each in (old, new))
     return title, first, second, f"{round((new / old - 1) * 100):+}%" if old and new else ""
 
 
@@ -68,7 +72,7 @@ def _regimes(side: SideFigures) -> str:
     whole = sum(side.seconds.values())
     longest_first = sorted(side.seconds.items(), key=lambda each: -each[1])
     named = [(name, s) for name, s in longest_first if s > _LEAST_REGIME_SHARE * whole]
-    return ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in named) or _ABSENT
+    return ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in named) or ABSENT
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -81,7 +85,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 def document(result: Comparison, tolerance: float) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
-        "verdict": result.outcome,
+        "verdict": VERDICTS[result.outcome],
         "token_time_ratio": _rounded(result.ratio),
         "token_time_ratio_range": result.ratio_range and [*map(_rounded, result.ratio_range)],
         "like_load": result.like_load,

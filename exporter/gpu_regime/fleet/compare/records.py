@@ -1,29 +1,21 @@
 """What `gpu-regime compare` takes and gives."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpu_regime.core.profile.records import Profile, ProfileKey
 from gpu_regime.core.regime.records import Regime
-
-
-class Outcome(StrEnum):
-    """From best to worst."""
-
-    FASTER = "faster"
-    SAME = "same"
-    INCONCLUSIVE = "inconclusive"
-    SLOWER = "slower"
+from gpu_regime.fleet.curve.records import Outcome
+from gpu_regime.fleet.serving.replicas import Workloads
 
 
 class Side(NamedTuple):
     """A recording or a revision."""
 
     name: str
-    profile: Profile  # kept by period
-    period_seconds: float
+    workloads: Workloads
+    profile: Profile  # kept by period; empty where our daemon did not watch
 
 
 class SideFigures(Struct, frozen=True):
@@ -34,7 +26,8 @@ class SideFigures(Struct, frozen=True):
     regime: Regime
     seconds: dict[Regime, float]  # GPU-seconds
     decode_seconds: float  # of wall time
-    token_seconds: float | None
+    inter_token_seconds: float | None  # with the prefill that interrupts it
+    token_seconds: float | None  # this and the step are of decode alone
     step_seconds: float | None
     tokens_per_step: float | None  # for each request
     batch: float | None
@@ -42,7 +35,7 @@ class SideFigures(Struct, frozen=True):
     dram_ratio: float | None
     joules_per_token: float | None
     tokens_per_gpu_second: float | None
-    throttled_ratio: float  # of the working time, for a reason that is a fault
+    throttled_ratio: float | None  # of the working time, for a reason that is a fault
     token_seconds_by_batch: dict[str, float]
 
 
@@ -51,8 +44,8 @@ class Comparison(Struct, frozen=True):
     reason: str
     before: SideFigures
     after: SideFigures
-    ratio: float | None = None  # time per token, after over before, at like load
-    ratio_range: tuple[float, float] | None = None  # its 95% confidence interval
-    like_load: bool | None = None  # False if the load's effect was allowed for, and not measured
-    causes: tuple[str, ...] = ()  # of a slowdown: a row of the table, throttling, regime_change
+    ratio: float | None = None  # inter-token latency, after over before, at like load
+    ratio_range: tuple[float, float] | None = None
+    like_load: bool | None = None  # False if the curve was used beyond the loads seen before
+    causes: tuple[str, ...] = ()  # of a slowdown: the curve's, and then regime_change
     notes: tuple[str, ...] = ()

@@ -1,11 +1,8 @@
-"""Reads one side's profile: its decode period by period, and its means."""
+"""One side's means over all of its loads, which are shown beside the verdict."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+import numpy as np
 
-from gpu_regime.core.decode.records import BATCH_BUCKETS, BatchTotals
-from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.profile.records import ProfileKey, Sums
 from gpu_regime.core.profile.totals import (
     decode_dram_ratio,
@@ -17,86 +14,62 @@ from gpu_regime.core.profile.totals import (
     token_totals,
 )
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.slowdown import LEAST_COMPUTE_BOUND_BATCH, Bucket
 from gpu_regime.core.sums import total
+from gpu_regime.core.traffic import ratio
 from gpu_regime.fleet.compare.records import Side, SideFigures
+from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.serving.replicas import Workloads
 
 
-class DecodePoint(NamedTuple):
-    """The decode of one period, in one batch bucket."""
-
-    period: float
-    owner: ProfileKey
-    gpu: GpuKey | None  # None for a sum over GPUs
-    label: str  # of the bucket
-    batch: float
-    cached_tokens: float | None  # of the whole batch
-    sums: Bucket
+def load_of(workloads: Workloads) -> Load:
+    return Load.joined(each.load for replicas in workloads.values() for each in replicas)
 
 
-def points_of(side: Side) -> list[DecodePoint]:
-    points = []
-    for part, sums in side.profile.parts.items():
-        for label, totals in sums.tokens.items():
-            if not (totals.seconds and totals.tokens and totals.request_seconds):
-                continue
-            batch = totals.request_seconds / totals.seconds
-            cached = _quotient(totals.cached_token_seconds, totals.seconds)
-            judged = sums.decode.get(label, BatchTotals())
-            # As in the alert rules: dram% is rightly low when the arithmetic is the limit.
-            if batch >= LEAST_COMPUTE_BOUND_BATCH and _is_compute_bound(sums):
-                judged = BatchTotals()
-            bucket = Bucket(totals, judged.seconds, judged.dram_seconds)
-            period = part.period or 0.0
-            points.append(DecodePoint(period, part.key, part.gpu, label, batch, cached, bucket))
-    return points
+def decode_seconds(load: Load) -> float:
+    """In wall time, as replicas decode in the same seconds."""
+    seconds = np.nan_to_num(load.seconds * np.minimum(load.decoding, 1))
+    firsts = np.unique(load.end, return_index=True)[1]
+    return float(np.maximum.reduceat(seconds, firsts).sum())
 
 
-def decode_seconds(points: Iterable[DecodePoint], period_seconds: float) -> float:
-    """In wall time: the GPUs of a rank, and replicas, decode in the same seconds.
-
-    One GPU's period may hold more than its length, since decode can be counted late.
-    """
-    by_period: dict[float, dict[GpuKey | None, float]] = defaultdict(lambda: defaultdict(float))
-    for point in points:
-        by_period[point.period][point.gpu] += point.sums.totals.seconds
-    return sum(
-        max(seconds if gpu else min(seconds, period_seconds) for gpu, seconds in by_gpu.items())
-        for by_gpu in by_period.values()
-    )
-
-
-def figures_of(side: Side, points: Iterable[DecodePoint]) -> SideFigures:
+def figures_of(side: Side) -> SideFigures:
     periods = grouped(side.profile, lambda part: part.period).values()
-    whole = total(periods, Sums())
+    whole, load = total(periods, Sums()), load_of(side.workloads)
     # Idle time before and after a benchmark says nothing about the cost of a token.
     serving = total((each for each in periods if each.generated_tokens), Sums())
-    tokens, seconds = token_totals(whole), regime_seconds(whole)
-    work_seconds = sum(seconds.values()) - seconds[Regime.IDLE]
+    decode = token_totals(whole)
+    tokens, waited = load.tokens_per_second * load.seconds, load.decoding * load.seconds
     by_batch = {label: token_seconds(totals) for label, totals in whole.tokens.items()}
+    owners = [
+        ProfileKey(
+            key.namespace, key.workload, each.revision, key.model, key.gpu_model, each.engine
+        )
+        for key, replicas in side.workloads.items()
+        for each in replicas
+    ]
     return SideFigures(
-        side.name,
-        tuple(dict.fromkeys(part.key for part in side.profile.parts)),
-        main_regime(whole),
-        seconds,
-        decode_seconds(points, side.period_seconds),
-        token_seconds(tokens),
-        step_seconds(tokens),
-        _quotient(tokens.tokens, tokens.request_steps),
-        _quotient(tokens.request_seconds, tokens.seconds),
-        _quotient(tokens.cached_token_seconds, tokens.request_seconds),
-        decode_dram_ratio(whole),
-        _quotient(serving.device.joules, serving.generated_tokens),
-        _quotient(serving.generated_tokens, sum(regime_seconds(serving).values())),
-        min(_quotient(whole.device.held_back_seconds, work_seconds) or 0.0, 1.0),
-        {label: time for label in BATCH_BUCKETS if (time := by_batch.get(label))},
+        name=side.name,
+        owners=tuple(dict.fromkeys(owners or (part.key for part in side.profile.parts))),
+        regime=main_regime(whole) if whole.labels else Regime.UNKNOWN,
+        seconds=regime_seconds(whole),
+        decode_seconds=decode_seconds(load),
+        inter_token_seconds=_mean(waited / np.where(tokens > 0, tokens, np.nan), tokens),
+        token_seconds=token_seconds(decode),
+        step_seconds=step_seconds(decode),
+        tokens_per_step=_mean(load.tokens_per_step, tokens),
+        batch=ratio(decode.request_seconds, decode.seconds)
+        or _mean(np.maximum(load.decoding, 1), np.minimum(waited, load.seconds)),
+        context_tokens=_mean(load.context_tokens, waited),
+        dram_ratio=decode_dram_ratio(whole),
+        joules_per_token=ratio(serving.device.joules, serving.generated_tokens),
+        tokens_per_gpu_second=ratio(
+            serving.generated_tokens, sum(regime_seconds(serving).values())
+        ),
+        throttled_ratio=_mean(load.throttled_ratio, np.minimum(waited, load.seconds)),
+        token_seconds_by_batch={x: time for x in BATCH_BUCKETS if (time := by_batch.get(x))},
     )
 
 
-def _is_compute_bound(sums: Sums) -> bool:
-    seconds = regime_seconds(sums)
-    return seconds[Regime.COMPUTE] + seconds[Regime.BALANCED] > sum(seconds.values()) / 2
-
-
-def _quotient(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom else None
+def _mean(values: Column, weights: Column) -> float | None:
+    known = np.isfinite(values) & (weights > 0)
+    return float(np.average(values[known], weights=weights[known])) if known.any() else None

@@ -46,7 +46,7 @@ _TRAFFIC = {
     name: counter(f"gpu_regime_traffic_{name}_total") for name in TrafficTotals.__struct_fields__
 }
 # These are all that a daemon without the traffic counters shows of an engine.
-_DECODE = {
+DECODE = {
     name: counter(f"gpu_regime_{metric}_total", summed="batch")
     for name, metric in (
         *((name, f"engine_decode_{name}") for name in TokenTotals.__struct_fields__),
@@ -54,7 +54,7 @@ _DECODE = {
         ("dram_seconds", "decode_dram_active_seconds"),
     )
 }
-FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values(), *_DECODE.values())
+FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values(), *DECODE.values())
 
 
 class _Hold(NamedTuple):
@@ -198,7 +198,7 @@ async def _traffic(windows: Windows, holds: list[_Hold]) -> Tracks:
 
 
 async def _decode(windows: Windows, holds: list[_Hold]) -> Tracks:
-    counters = await _counters(windows, _DECODE, gpu_of)
+    counters = await _counters(windows, DECODE, gpu_of)
     # Each GPU of an engine has all of its figures, so one is enough.
     kept: dict[Scheduler, tuple[_Gpu, Mask]] = {}
     for hold in sorted(holds, key=lambda each: each.gpu[1:]):

@@ -25,6 +25,14 @@ def leader_of(place: Place) -> Place | None:
     return place._replace(pod=found[1]) if found else None
 
 
+def guessed_name(
+    key: Scheduler, place: Place, name_of: Callable[[PodKey], WorkloadName]
+) -> WorkloadName:
+    """Where no daemon names the workload. Outside Kubernetes, the scrape job does."""
+    pod = place.pod_key
+    return name_of(pod) if pod else WorkloadName(key.job or key.engine or "engine")
+
+
 def workloads_of(tracks: Tracks, name_of: Callable[[PodKey], WorkloadName]) -> Workloads:
     served = distinct({key: each for key, each in tracks.items() if isinstance(key, Scheduler)})
     places = {each.place for each in served}
@@ -42,8 +50,7 @@ def workloads_of(tracks: Tracks, name_of: Callable[[PodKey], WorkloadName]) -> W
     found = []
     for each in served:
         at_place = held.get(each.place) or held.get(each.place._replace(cluster=None), [])
-        pod = each.place.pod_key
-        guess = name_of(pod) if pod else WorkloadName(each.key.job or each.key.engine or "engine")
+        guess = guessed_name(each.key, each.place, name_of)
         pods = 1 + workers[each.place]
         found += [
             (guess.name, *x) for x in _parts(each, guess, at_place, neighbours[each.place], pods)
