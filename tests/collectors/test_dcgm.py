@@ -72,6 +72,7 @@ async def test_mig_instances_are_apart_and_the_copies_for_a_shared_gpus_pods_are
 
 async def test_blank_and_impossible_values_are_absent(scraper):
     scraper.dcgm.set("GPU-a", graphics=1.0002, dram=2.0**47, tensor=-1, fp32=78, fp16=0)
+    scraper.dcgm.set("GPU-c", dram=float("nan"))
     scraper.dcgm.set("GPU-b", dram=2.0**63)
     (sample,) = await scraper.read()
     assert sample.counters == Counters(graphics=1.0, fp16=0.0)
@@ -118,7 +119,6 @@ async def test_a_page_on_which_nothing_moves_is_down_unless_every_gpu_is_idle(sc
     ("page", "cause"),
     [
         (b'DCGM_FI_DEV_GPU_UTIL{UUID="GPU-a"} 99\n', "no DCGM_FI_PROF"),
-        (b'DCGM_FI_PROF_DRAM_ACTIVE{UUID="GPU-a"} NaN\n', "NaN"),
         (b'DCGM_FI_PROF_DRAM_ACTIVE{UUID="GPU-a"} ERROR - FAILED TO CONVERT\n', "malformed"),
         (b"<html>Sign in</html>", "HTML"),
     ],

@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from gpu_regime.clock_test.records import Permit
-from gpu_regime.collectors.dcgm.series import GpuOwners
-from gpu_regime.collectors.pod_names import workload_of_pod
-from gpu_regime.core.cluster import ClusterView, Workload, job_workloads
+from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, workload_of
+from gpu_regime.core.cluster import ClusterView
 from gpu_regime.core.gpus import Gpu, GpuSelector
 from gpu_regime.core.settings import Settings
 from gpu_regime.server.protocols import OwnerSource
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.supervision import cancel, supervise
-
-_NO_OWNERS = ClusterView()
 
 
 class Owners:
@@ -33,16 +30,16 @@ class Owners:
             self._sources.append(cluster)
             self.permit = cluster.permit
             self._tasks.append(supervise("kubernetes", cluster.run, clock))
-        if not (kubernetes.enabled and (kubernetes.read_pods or kubernetes.pod_resources_socket)):
-            self._sources.append(_DcgmPods())
         if settings.slurm.job_mapping_dir:
             from gpu_regime.collectors.slurm import JobMapping
 
             mapping = JobMapping(settings.slurm.job_mapping_dir, clock)
             self._sources.append(mapping)
             self._tasks.append(supervise("slurm", mapping.run, clock))
-        else:
-            self._sources.append(_DcgmJobs())
+        has_pods = kubernetes.enabled and (kubernetes.read_pods or kubernetes.pod_resources_socket)
+        self._sources.append(
+            _DcgmOwners(pods=not has_pods, jobs=not settings.slurm.job_mapping_dir)
+        )
 
     def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None) -> ClusterView:
         """Only Kubernetes, which is first, knows of more than workloads."""
@@ -64,30 +61,19 @@ class Owners:
             await source.close()
 
 
-class _DcgmPods(OwnerSource):
+class _DcgmOwners(OwnerSource):
     """With no pod to read, its workload and revision are told from its name."""
 
+    def __init__(self, *, pods: bool, jobs: bool) -> None:
+        self._pods, self._jobs = pods, jobs
+
     def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None) -> ClusterView:
-        if not from_dcgm:
-            return _NO_OWNERS
-        held: dict[tuple[str, str], dict[GpuSelector, None]] = defaultdict(dict)
-        for gpu, owners in from_dcgm.items():
+        held: dict[DcgmOwner, dict[GpuSelector, None]] = defaultdict(dict)
+        for gpu, owners in (from_dcgm or {}).items():
             for owner in owners:
-                if owner.namespace and owner.pod:
-                    held[owner.namespace, owner.pod][gpu] = None
-        return ClusterView(
-            tuple(
-                Workload(namespace, pod, tuple(its_gpus), *workload_of_pod(pod))
-                for (namespace, pod), its_gpus in sorted(held.items())
-            )
-        )
-
-
-class _DcgmJobs(OwnerSource):
-    def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None) -> ClusterView:
-        if not from_dcgm:
-            return _NO_OWNERS
-        jobs = {
-            gpu: [owner.job for owner in owners if owner.job] for gpu, owners in from_dcgm.items()
-        }
-        return ClusterView(job_workloads(jobs))
+                if self._pods and owner.namespace and owner.pod:
+                    held[DcgmOwner(owner.namespace, owner.pod)][gpu] = None
+                if self._jobs and owner.job:
+                    held[DcgmOwner(job=owner.job)][gpu] = None
+        in_order = sorted(held, key=str)
+        return ClusterView(tuple(workload_of(each, tuple(held[each])) for each in in_order))

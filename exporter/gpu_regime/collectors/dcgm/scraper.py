@@ -45,7 +45,7 @@ class DcgmReader:
         self.owners: GpuOwners | None = None  # from the latest page, even one with no counters
         self._fetcher = fetcher
         self._clock = clock
-        self._picker = Picker(_NAMES)
+        self._picker = Picker(_NAMES, finite_only=False)  # one NaN must not cost the whole page
         self._seen: dict[GpuKey, _Seen] = {}
         self._read_at = 0.0
 

@@ -3,8 +3,17 @@
 A hung GPU blocks one of the worker's threads, and the other GPUs are read as before. Some faults
 last as long as the process: a library that blocks every thread, handles from before a GPU reset, a
 replaced driver, GPM counters that have stopped. So while any GPU or its GPM is missing, a second
-worker (the candidate) runs beside the first for a trial, and takes over only if it reads more. See
-docs/how-it-works/nvml-worker.md.
+worker (the candidate) runs beside the first for a trial, and takes over only if it reads more. A
+living worker is never simply killed, since it may be reading seven GPUs of eight, and the eighth
+could hang its successor's start. If a hung call holds a lock of the library, the GPU that has been
+stuck longest is the suspect, and the candidate skips it.
+
+These must stay true, and tests/collectors/nvml/test_client.py has a test for each fault:
+
+- `sample` never raises, and returns within half an interval.
+- A GPU has at most one read under way in a worker, which bounds the threads.
+- There are at most three workers, counting killed ones that are still blocked inside the driver.
+- A worker changes no GPU, imports none of the daemon's libraries, and exits when its socket closes.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Reads one GPU, in the worker. Its dicts have the fields of records.gpus.Gpu and GpuSample."""
+"""Reads one GPU, in the worker. Its dicts have the fields of core.gpus.Gpu and GpuSample."""
 
 import re
 from collections.abc import Callable

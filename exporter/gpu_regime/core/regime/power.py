@@ -5,7 +5,7 @@ from gpu_regime.core.regime.records import Evidence
 # Under this much busy time, the gaps alone keep a typical GEMM loop (57% of its pipe) in the
 # latency corner.
 ARITHMETIC_BUSY_RATIO = 0.70
-# Of the power limit. Tiny kernels and collectives that spin draw 16-35%, and arithmetic 43-99%.
+# Tiny kernels and collectives that spin draw 16-35% of the power limit, and arithmetic 43-99%.
 # Memory traffic costs power too: H100 training draws 99% at 37% DRAM, and decode up to the limit
 # at 60%.
 ARITHMETIC_POWER_RATIO = 0.45
@@ -16,7 +16,8 @@ RESTING_POWER_RATIO = 0.15
 NEAR_REST_POWER_RATIO = 0.25
 FULL_CLOCK_RATIO = 0.90
 AT_POWER_LIMIT_RATIO = 0.90
-# Taken for a throttled GPU whose highest clock is not known. Hot V100s ran at 30-40% of theirs.
+# The share of its highest clock at which a throttled GPU is assumed to run, where that clock is not
+# known. Hot V100s ran at 30-40%.
 THROTTLED_CLOCK_RATIO = 0.5
 # A T4 draws 32 W of its 70 W with nothing running, so a share of the limit is not enough.
 LEAST_ARITHMETIC_WATTS = 45.0

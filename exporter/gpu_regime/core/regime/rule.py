@@ -29,7 +29,7 @@ STARVED_RATIO = 0.5
 
 # With pipes unmeasured, SMs this active while DRAM is quiet are taken to be doing arithmetic.
 FULL_SM_RATIO = 0.80
-# So are half of them, if that takes the GPU to its power limit.
+# SMs that are half active count as arithmetic too, if the GPU is at its power limit.
 HALF_SM_RATIO = 0.50
 # On plain NVML, an estimate under this does not show that memory is the limit: four such workloads
 # of four sped up with the SM clock.

@@ -19,7 +19,8 @@ REST_SHARE = 0.4  # a pause or a blind spell this long ends a label; stalls of 2
 # label, it is taken only this often, and when a verdict is asked for.
 STEADY_SHARE = 0.5
 
-# A share of an interval is only a guess when it comes from SM activity, so it counts as no less.
+# Without busy time, the share of an interval that work filled is guessed from SM activity, and is
+# taken to be at least this.
 LEAST_GUESSED_FILL_RATIO = 0.25
 # An interval this full is taken as it is.
 FULL_RATIO = 0.9
@@ -51,7 +52,7 @@ class RegimeTracker:
         self._waits = Waits()
         self._rested = False  # in the sample before
         self._doubted_seconds = 0.0  # for which the present rest has shown signs of work
-        self._whole: tuple[Evidence, float, float] | None = None  # that one, if taken as all work
+        self._whole: tuple[Evidence, float, float] | None = None  # that sample, if all work
 
     def add(
         self,
@@ -129,7 +130,7 @@ class RegimeTracker:
         self._rested, self._whole = True, None
         self._seen_at = self._now
         if self._waits.ratio is not None:
-            return  # one more of the waits that recur, unless it lasts too long
+            return  # a recurring wait is not idleness, unless it lasts too long
         rested = self._now - self._worked_at >= REST_SHARE * span
         blip = self._worked_seconds < START_SHARE * span
         if rested or blip or self.regime is Regime.IDLE or self.basis is None:

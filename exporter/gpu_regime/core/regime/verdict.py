@@ -39,7 +39,7 @@ _PAUSES = "The time between kernels may be light traffic, and only an engine cou
 
 
 def label_of(regime: Regime, evidence: Evidence | None, *, settled: bool = True) -> Label:
-    """A verdict without its figures and its reason. An unsettled one is never sure."""
+    """A verdict without its figures and its reason. An unsettled one has low confidence."""
     if evidence is None:
         return Label(Regime.UNKNOWN)
     below_roof = False
