@@ -1,16 +1,19 @@
 """CPU, memory and scrape time beside two other exporters, on the stand-in driver.
 
-    python -m benchmarks.footprint [--seconds N] [SCENE ...]
+    python -m benchmarks.footprint [--seconds N] [--against CHECKOUT] [SCENE ...]
 
-Every exporter samples each second and is scraped every 15 s. Ours is summed over its processes.
+Every exporter samples each second and is scraped every 15 s. Ours is summed over its processes,
+and reads one engine too. With --against, another version of ours runs beside the peers.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import time
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 from benchmarks import processes, rig
 from tests.standins.vllm import FakeVllm, steady
@@ -68,9 +71,14 @@ def engines(stack):
     return [stack.enter_context(FakeVllm(traffic, page_bytes=PAGE_BYTES)) for _ in range(GPUS)]
 
 
-def peers(stack, program, seconds):
+def peers(stack, program, seconds, against=None):
     driver = rig.busy_driver(stack, GPUS)
-    running = {"gpu-regime": rig.ours(stack, program, driver)}
+    engine = stack.enter_context(FakeVllm(steady(4, 0.02), page_bytes=PAGE_BYTES))
+    config = {"engines": [{"url": engine.url, "gpus": list(range(GPUS))}]}
+    running = {"gpu-regime": rig.ours(stack, program, driver, config)}
+    if against:
+        other = [rig.install_ours(against, "against") / "gpu-regime"]
+        running["the other version"] = rig.ours(stack, other, driver, config)
     for name, version in rig.PEERS.items():
         start = [rig.install(name, f"{name}=={version}") / "python", ROOT / "benchmarks/peer.py"]
         running[name] = rig.Exporter(stack, lambda port: [*start, name, str(port)], driver)  # noqa: B023
@@ -81,13 +89,13 @@ def peers(stack, program, seconds):
             running.items(), cpu_percents, scrape_ms(running.values()), strict=True
         )
     }
-    for name in rig.PEERS:
+    for name in list(running)[1:]:
         pairs = zip(figures["gpu-regime"], figures[name], strict=True)
         figures[f"ours over {name}"] = [ours / theirs for ours, theirs in pairs]
     titles = ("CPU %", "PSS MiB", "alone MiB", "RSS MiB", "scrape ms", "its CPU ms", "series")
-    print(f"{'':26}", *(f"{title:>10}" for title in titles))
+    print(f"{'':28}", *(f"{title:>10}" for title in titles))
     for name, row in figures.items():
-        print(f"{name:26}", *(f"{figure:10.3g}" for figure in row))
+        print(f"{name:28}", *(f"{figure:10.3g}" for figure in row))
     driver.hang()
     wait_until(driver.hung_calls, "a call to hang")
     print(f"our scrape as NVML hangs: {scrape_ms([running['gpu-regime']])[0][0]:.2f} ms")
@@ -139,8 +147,10 @@ SCENES = {each.__name__: each for each in (peers, size, cluster)}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=120, help="of each CPU measurement")
+    parser.add_argument("--against", type=Path, help="a checkout of another version")
     parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}")
     arguments = parser.parse_args()
+    SCENES["peers"] = functools.partial(peers, against=arguments.against)
     installed = [rig.install_ours() / "gpu-regime"]
     for scene in arguments.scenes or SCENES:
         print(f"\n== {scene} (load average {os.getloadavg()[0]:.1f})", flush=True)

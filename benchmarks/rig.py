@@ -33,8 +33,8 @@ def install(name, *requirements):
     return folder / "bin"
 
 
-def install_ours():
-    return install("ours", "--constraint", ROOT / "requirements-dev.txt", ROOT)
+def install_ours(source=ROOT, name="ours"):
+    return install(name, "--constraint", source / "requirements-dev.txt", source)
 
 
 def scratch(stack):
