@@ -1,7 +1,7 @@
 """What each GPU is, and NVML's own figures. Device-wide figures stand once under MIG."""
 
 from gpu_regime.core.gpus import Gpu, GpuSample, MigInstance
-from gpu_regime.core.metrics import by_label, of_gpu, physical
+from gpu_regime.core.metrics import Reading, by_label, of_gpu, physical
 from gpu_regime.core.snapshot import GpuStatus
 
 
@@ -15,6 +15,15 @@ def _answering(gpu: GpuStatus) -> Gpu | None:
 
 def _instance(gpu: GpuStatus) -> MigInstance | None:
     return gpu.instance
+
+
+def _link_bytes(gpu: GpuStatus) -> Reading:
+    """A link whose rate is not known now has no series, since a flat one would read as 0 B/s."""
+    return {
+        tuple(link.split("_")): total
+        for link, total in gpu.totals.link_bytes.items()
+        if getattr(gpu.links, link, None) is not None
+    }
 
 
 def _hertz(mhz: float | None) -> float | None:
@@ -87,7 +96,7 @@ METRICS = (
         "link_bytes_total",
         "Traffic on pcie, nvlink or c2c (to the CPU of a GH200 or GB200): transmit or receive.",
         physical,
-        lambda gpu: {tuple(k.split("_")): v for k, v in gpu.totals.link_bytes.items()},
+        _link_bytes,
         ("link", "direction"),
     ),
     of_gpu("power_limit_watts", "Power limit.", _sample, lambda sample: sample.power_limit_watts),

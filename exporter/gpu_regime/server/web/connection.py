@@ -8,7 +8,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import structlog
-from aiohttp import web
+from aiohttp.web_protocol import RequestHandler
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import Response, StreamResponse
+from aiohttp.web_server import Server
 
 from gpu_regime.server.web.responses import text_response
 from gpu_regime.server.web.tls import Certificates
@@ -30,7 +33,7 @@ _NEXT_REQUEST_SECONDS = 120.0
 asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
 
-Handler: TypeAlias = Callable[[web.BaseRequest], web.Response]
+Handler: TypeAlias = Callable[[BaseRequest], Response]
 
 
 async def serve(link: socket.socket, certificates: Certificates | None, handle: Handler) -> None:
@@ -59,16 +62,16 @@ async def _first_byte(link: socket.socket) -> None:
         loop.remove_reader(link)
 
 
-async def _answer(request: web.BaseRequest) -> web.Response:
+async def _answer(request: BaseRequest) -> Response:
     """A bound method here would be a cycle, and keep each closed connection's TLS state alive."""
     assert isinstance(request.protocol, _Protocol)
     return request.protocol.answer(request)
 
 
-class _Protocol(web.RequestHandler):
+class _Protocol(RequestHandler):
     def __init__(self, handle: Handler, deadline: asyncio.Timeout) -> None:
         super().__init__(
-            web.Server(_answer),
+            Server(_answer),
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             max_field_size=_LARGEST_REQUEST_BYTES,
@@ -80,7 +83,7 @@ class _Protocol(web.RequestHandler):
         self._deadline = deadline
         self._request_bytes = 0
 
-    def answer(self, request: web.BaseRequest) -> web.Response:
+    def answer(self, request: BaseRequest) -> Response:
         self._request_bytes = 0
         with contextlib.suppress(RuntimeError):  # The deadline has passed, or `serve` has ended.
             self._deadline.reschedule(asyncio.get_running_loop().time() + _NEXT_REQUEST_SECONDS)
@@ -105,11 +108,11 @@ class _Protocol(web.RequestHandler):
 
     def handle_error(
         self,
-        request: web.BaseRequest,
+        request: BaseRequest,
         status: int = 500,
         exc: BaseException | None = None,
         message: str | None = None,
-    ) -> web.StreamResponse:
+    ) -> StreamResponse:
         """aiohttp would log each bad request with a traceback, and quote it in the reply."""
         if status == 400:
             response = text_response(400, "this is not an HTTP request, or has too many headers")

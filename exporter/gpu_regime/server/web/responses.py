@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
-from aiohttp import web
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import Response
 from prometheus_client import Metric
 
 from gpu_regime.server.metrics import exposition
 
-Route: TypeAlias = Callable[[web.BaseRequest], web.Response]
+Route: TypeAlias = Callable[[BaseRequest], Response]
 _State = TypeVar("_State")
 
 _SAFE_HEADERS = {
@@ -27,10 +28,10 @@ _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNO
 _REUSE_SECONDS = 1.0
 
 
-def text_response(status: int, line: str, **headers: str) -> web.Response:
+def text_response(status: int, line: str, **headers: str) -> Response:
     body = f"{line}\n".encode(errors="replace")
     headers |= _SAFE_HEADERS | {"Content-Type": "text/plain; charset=utf-8"}
-    return web.Response(status=status, body=body, headers=headers)
+    return Response(status=status, body=body, headers=headers)
 
 
 class Pages(Generic[_State]):
@@ -53,7 +54,7 @@ class Pages(Generic[_State]):
     def metrics_route(self, families: Callable[[_State], Iterable[Metric]]) -> Route:
         """These metrics and the process's own, in the format that the scraper asks for."""
 
-        def respond(request: web.BaseRequest) -> web.Response:
+        def respond(request: BaseRequest) -> Response:
             form = exposition.content_type_for(request.headers.get("Accept", ""))
 
             def render(state: _State) -> tuple[bytes, str]:
@@ -65,11 +66,11 @@ class Pages(Generic[_State]):
 
     def _respond(
         self,
-        request: web.BaseRequest,
+        request: BaseRequest,
         render: Callable[[_State], tuple[bytes, str]],
         form: str | None,
         more_headers: Mapping[str, str],
-    ) -> web.Response:
+    ) -> Response:
         state, now = self._current(), time.monotonic()
         if now - self._built_at > _REUSE_SECONDS or state != self._built_from:
             self._built, self._built_from, self._built_at = {}, state, now
@@ -82,4 +83,4 @@ class Pages(Generic[_State]):
                 body, headers["Content-Encoding"] = gzip.compress(body, _GZIP_LEVEL), "gzip"
             self._built[key] = body, {**_SAFE_HEADERS, **headers, **more_headers}
         body, headers = self._built[key]
-        return web.Response(body=body, headers=headers)
+        return Response(body=body, headers=headers)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from aiohttp import web
+from aiohttp.web_response import Response
 
 from gpu_regime.server import page
 from gpu_regime.server.metrics.collector import families
@@ -27,11 +27,11 @@ def _page_file(path: str, _report: NodeReport) -> tuple[bytes, str]:
     return page.read(path)
 
 
-def _health(report: NodeReport) -> web.Response:
+def _health(report: NodeReport) -> Response:
     return text_response(503, report.unhealthy) if report.unhealthy else text_response(200, "ok")
 
 
-def _readiness(report: NodeReport) -> web.Response:
+def _readiness(report: NodeReport) -> Response:
     snapshot = report.snapshot
     # Planned driver work must not hold up a rollout, nor take the pod out of a Service.
     if snapshot.driver_work or any(gpu.up for gpu in snapshot.gpus):

@@ -12,7 +12,8 @@ import socket
 from collections.abc import Mapping
 
 import structlog
-from aiohttp import web
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import Response
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
@@ -73,7 +74,7 @@ class HttpServer:
             for client in clients:
                 client.cancel()
 
-    def _handle(self, request: web.BaseRequest) -> web.Response:
+    def _handle(self, request: BaseRequest) -> Response:
         guarded = self._needs_client_certificate and request.path not in _PROBES
         if guarded and not request.get_extra_info("peercert"):
             return text_response(403, "a client certificate is required")
