@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 import pytest
@@ -7,7 +8,9 @@ from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.server.config import reload
 from gpu_regime.server.config.checked import load
 from gpu_regime.server.config.reload import Reloader
+from gpu_regime.system.supervision import cancel
 from tests.support.files import block_reads
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -17,7 +20,7 @@ def path(tmp_path):
 
 
 async def poll(reloader):
-    return await reloader.has_changed() and await reloader.reload()
+    return reloader.has_changed() and await reloader.reload()
 
 
 async def test_an_unchanged_file_is_not_loaded_again(path):
@@ -77,10 +80,21 @@ async def test_a_stat_that_blocks_does_not_hold_the_event_loop(path, monkeypatch
     reloader, mounted = Reloader(str(path)), threading.Event()
     monkeypatch.setattr(reload, "_LOAD_SECONDS", 0.01)
     monkeypatch.setattr(reload, "file_version", lambda _: mounted.wait(5))
-    assert not await reloader.has_changed()
-    assert not await reloader.reload()
-    assert not reloader.successful
+    following = asyncio.create_task(reloader.follow(lambda: None))
+    reloader.request()
+    await eventually(lambda: not reloader.successful, "the failed reload")
+    await cancel(following)
     mounted.set()
+
+
+async def test_a_change_is_applied_with_no_request(path):
+    path.write_text("interval: 200ms")
+    reloader, applied = Reloader(str(path)), asyncio.Event()
+    following = asyncio.create_task(reloader.follow(applied.set))
+    path.write_text("window: 20s")
+    await eventually(applied.is_set, "the reload")
+    await cancel(following)
+    assert reloader.configuration.settings.window == 20
 
 
 def test_an_engine_in_the_file_and_one_on_the_command_line_are_not_mixed(tmp_path):

@@ -56,8 +56,7 @@ class App:
         self._tick: Tick | None = None
         self._tick_seconds: float | None = None
         self._overdue_at = clock.monotonic()
-        self._stop, self._reload_wanted = asyncio.Event(), asyncio.Event()
-        self._ticked = asyncio.Event()
+        self._stop = asyncio.Event()
         self._narrator = Narrator()
         self._trends = Trends()
         self._configure_logs()
@@ -86,10 +85,7 @@ class App:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.add_signal_handler(signal.SIGINT, self.stop)
-        loop.add_signal_handler(signal.SIGHUP, self.reload)
-
-    def reload(self) -> None:
-        self._reload_wanted.set()
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.request)
 
     def stop(self) -> None:
         self._stop.set()
@@ -99,8 +95,7 @@ class App:
         web, tester = self._reloader.configuration.settings.web, self._feed.tester
         server = HttpServer(node_routes(self.report))
         testing = supervise("clock test", tester.run, self._clock) if tester else None
-        reloading = supervise("reload", self._reload_on_request, self._clock)
-        watching = supervise("config watch", self._reload_on_change, self._clock)
+        reloading = supervise("reload", lambda: self._reloader.follow(self._apply), self._clock)
         ticking = None
         try:
             url = await server.start(listen or web.listen, web.tls)
@@ -119,7 +114,7 @@ class App:
             server.close()
             if tester:
                 await tester.close()
-            await cancel(ticking, testing, reloading, watching)
+            await cancel(ticking, testing, reloading)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._feed.source.close(), _CLOSE_SOURCES_SECONDS)
 
@@ -137,22 +132,6 @@ class App:
             tester.observe(tick.snapshot)
         if self._feed.mode is not Mode.REPLAY:  # whose times are the file's
             self._tick_seconds = self._clock.monotonic() - tick.observation.at
-        self._ticked.set()
-
-    async def _reload_on_change(self) -> None:
-        """Apart from the tick, which must not wait for a file."""
-        while True:
-            await self._ticked.wait()
-            self._ticked.clear()
-            if await self._reloader.has_changed():
-                self.reload()
-
-    async def _reload_on_request(self) -> None:
-        while True:
-            await self._reload_wanted.wait()
-            self._reload_wanted.clear()
-            if await self._reloader.reload():
-                self._apply()
 
     def _apply(self) -> None:
         self._configure_logs()

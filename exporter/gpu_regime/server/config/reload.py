@@ -1,5 +1,8 @@
 """Keeps the configuration in step with its file. A bad file leaves the old one in force."""
 
+import asyncio
+import contextlib
+import threading
 import time
 from collections.abc import Callable
 
@@ -16,6 +19,7 @@ log = structlog.get_logger()
 # A config names models' files, which are often on a network mount.
 _LOAD_SECONDS = 30.0
 _BLOCKED = "reading the file, or one that it names, does not return"
+_LONGEST_REST_SECONDS = 1.0
 
 KEYS_NEEDING_RESTART = ("state_dir", "web", "kubernetes", "slurm")
 
@@ -30,19 +34,38 @@ class Reloader:
         self.configuration = load(path)
         self.successful = True
         self.loaded_at = time.time()
+        self._wanted = asyncio.Event()
 
-    async def has_changed(self) -> bool:
-        """Whether the file has changed and then stood still, as a half-written one does not."""
-        before = self._seen
+    def request(self) -> None:
+        """Have `follow` reload now, as on SIGHUP."""
+        self._wanted.set()
+
+    async def follow(self, apply: Callable[[], None]) -> None:
+        """Reload on request and when the file changes, and then call `apply`. Never returns."""
+        ended = threading.Event()
+        if self._path:
+            # On a dead mount, even `stat` does not return.
+            arguments = (asyncio.get_running_loop(), ended)
+            threading.Thread(target=self._watch, args=arguments, name="config", daemon=True).start()
         try:
-            self._seen = await self._version()
-        except TimeoutError:
-            return False
-        return self._seen == before and self._seen != self._loaded
+            while True:
+                await self._wanted.wait()
+                self._wanted.clear()
+                if await self.reload():
+                    apply()
+        finally:
+            ended.set()
 
-    async def _version(self) -> tuple[int, ...] | None:
-        """Raises TimeoutError: on a dead mount, even `stat` does not return."""
-        return await in_thread(_LOAD_SECONDS, file_version, self._path) if self._path else None
+    def _watch(self, loop: asyncio.AbstractEventLoop, ended: threading.Event) -> None:
+        while not ended.wait(min(self.configuration.settings.interval, _LONGEST_REST_SECONDS)):
+            if self.has_changed():
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(self.request)
+
+    def has_changed(self) -> bool:
+        """Whether the file has changed and then stood still, as a half-written one does not."""
+        before, self._seen = self._seen, file_version(self._path)
+        return self._seen == before and self._seen != self._loaded
 
     async def reload(self) -> bool:
         """Whether new settings are in force."""
@@ -50,7 +73,7 @@ class Reloader:
             log.info("there is no config file to reload")
             return False
         try:
-            self._seen = self._loaded = await self._version()
+            self._loaded = await in_thread(_LOAD_SECONDS, file_version, self._path)
             new = await in_thread(_LOAD_SECONDS, self._load, self._path)
         except (InputError, TimeoutError) as error:
             self.successful = False
