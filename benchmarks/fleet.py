@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.remote_write import series, write
-from deploy.rules import baseline, decode, gpus
 from gpu_regime.demo.jobs import GPU_COUNT
 from gpu_regime.server.metrics.collector import render
 from gpu_regime.server.node_report import Mode, NodeReport
@@ -99,10 +98,10 @@ def history_seconds():
     back = defaultdict(lambda: HOUR)
     for name, span in re.findall(r"([\w:]+)\[(\d+\w)\]", RULES_PATH.read_text()):
         back[name] = max(back[name], in_seconds(span))
-    for each in (decode.SECONDS, decode.DRAM_SECONDS, decode.STEPS, *baseline.SAMPLES):
-        back[each.name] = 50 * HOUR
-    for each in (gpus.GPUS_BY_REGIME, gpus.GPUS_BY_CAUSE, gpus.ALL_BY_REGIME, gpus.ALL_BY_CAUSE):
-        back[each.name] = VIEWS["fleet"][0]
+    for part in ("seconds", "dram_active_seconds", "steps"):
+        back[f"batch:gpu_regime_decode_{part}:rate2m"] = 48 * HOUR
+    for name in ("state_seconds:rate2m", "advice:gpus"):
+        back[f"node_workload:gpu_regime_{name}"] = VIEWS["fleet"][0]
     return back
 
 

@@ -7,13 +7,12 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
 
-from deploy.rules.gpus import OWNER
 from grafana.panels import DATASOURCE, Panel
-from grafana.queries import drill_down, select
+from grafana.queries import OWNER, drill_down, select
 
 FLEET_UID, GPU_UID, DECODE_UID = "gpu-regime-fleet", "gpu-regime-gpu", "gpu-regime-decode"
 GPU_LINK = drill_down(GPU_UID, node="node", gpu="gpu")
-_TAG = "gpu-regime"
+_TITLES = {FLEET_UID: "Fleet", GPU_UID: "GPU", DECODE_UID: "Decode health"}
 # Without a version, Grafana reads an XY chart's options as those of the old chart and fails.
 _XY_CHART_VERSION = "12.1.0"
 
@@ -56,30 +55,33 @@ def annotation(name: str, expr: str, title: str, colour: str) -> dashboard.Annot
 
 def render(
     uid: str,
-    title: str,
     description: str,
     since: str,
     variables: Sequence[dashboard.QueryVariable],
     panels: Sequence[Panel],
     annotations: Sequence[dashboard.AnnotationQuery] = (),
 ) -> str:
-    others = (
-        dashboard.DashboardLink("gpu-regime")
-        .type(model.DashboardLinkType.DASHBOARDS)
-        .tags([_TAG])
-        .keep_time(True)
-        .include_vars(True)
-    )
+    # A link carries only the variables that mean the same everywhere. Grafana would keep a Node of
+    # All for the GPU dashboard, which would then show GPU 0 of every node as one.
+    shared = "&".join(f"${{{name}:queryparam}}" for name in ("datasource", "cluster", "job"))
+    others = [
+        dashboard.DashboardLink(title)
+        .type(model.DashboardLinkType.LINK)
+        .icon("dashboard")
+        .url(f"/d/{other}?${{__url_time_range}}&{shared}")
+        for other, title in _TITLES.items()
+        if other != uid
+    ]
     jobs = f"label_values({OWNER}{{cluster=~`${{cluster:regex}}`}}, job)"
     builder = (
-        dashboard.Dashboard(f"gpu-regime / {title}")
+        dashboard.Dashboard(f"gpu-regime / {_TITLES[uid]}")
         .uid(uid)
         .description(description)
-        .tags([_TAG])
+        .tags(["gpu-regime"])
         .time(f"now-{since}", "now")
         .refresh("1m")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
-        .link(others)
+        .links(list(others))
         .annotations(list(annotations))
         .with_variable(
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")

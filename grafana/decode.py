@@ -1,25 +1,25 @@
-"""One workload's decode: is it as fast as it was, and if not, why not?"""
+"""One workload: is it as fast as it was, why not, and how much more can it take?"""
 
 from grafana_foundation_sdk.builders.common import ScaleDistributionConfig
 from grafana_foundation_sdk.builders.prometheus import Dataquery
 from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode, ScaleDistribution
 
-from deploy.rules import baseline, decode, low, regressed, replicas, serving, slower
-from deploy.rules.spec import GPU, SCOPE, one_per
-from gpu_regime.core.slowdown import SLOWER_RATIO
+from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from grafana import board, panels
 from grafana.panels import RATIO, Figure, Panel, now, over_time
-from grafana.queries import select, with_owner
+from grafana.queries import GPU, JUDGED, firing, of_service, one_per, select, with_owner
 
 _REVISION = "workload_namespace, revision, gpu_model"
 _LEGEND = "{{workload_namespace}} {{revision}} on {{gpu_model}}"
-_GROUP = f"{SCOPE}, instance, engine_id"
+_GROUP = "job, instance, engine_id"
+_SECONDS = "batch:gpu_regime_decode_seconds:rate2m"
+_DRAM_SECONDS = "batch:gpu_regime_decode_dram_active_seconds:rate2m"
 # Tuned dense models reach the lower edge, and copy kernels the upper.
 _BAND = ((None, "transparent"), (0.7, "green"), (0.9, "transparent"))
 _ROOF = ((0.001, 0.001), (1, 1), (10, 1))
 
 
-def _recorded(record: object) -> str:
+def _recorded(record: str) -> str:
     return select(record, "namespace", "workload")
 
 
@@ -35,78 +35,150 @@ def _by_revision(metric: str, prefix: str = "") -> Dataquery:
     return over_time(_mean(_raw(metric)), prefix + _LEGEND)
 
 
-def _speed() -> list[Panel]:
-    def line(expr: str, prefix: str = "") -> Dataquery:
-        return over_time(f"max by ({_REVISION}) ({expr})", prefix + _LEGEND)
+def _rate(metric: str) -> str:
+    return f"rate({_raw(metric)}[$__rate_interval])"
 
-    token_time = panels.lines(
-        "Time per token",
-        "What a request waits for each token, without prefill, and the baseline for the same "
-        "batch sizes (dashed). A baseline needs half an hour of decode.",
+
+def _share(part: str, whole: str) -> str:
+    """The quotient of two counters of each GPU, by revision."""
+    top, bottom = (f"sum by ({_REVISION}) ({with_owner(_rate(each))})" for each in (part, whole))
+    return f"{top} / ({bottom} > 0)"
+
+
+def _traffic(name: str) -> str:
+    """The rate of one of the exporter's counters of each engine, by revision."""
+    engines = one_per(_GROUP, with_owner(_raw("engine_info")))
+    rate = _rate(f"traffic_{name}_total")
+    return f"sum by ({_REVISION}) ({rate} * on ({_GROUP}) group_left ({_REVISION}) {engines})"
+
+
+def _latency(seconds: str, count: str) -> Dataquery:
+    """From the exporter, or else from the fleet service."""
+    mean = f"{_traffic(seconds)} / ({_traffic(count)} > 0)"
+    return over_time(f"{mean} or on () {_served(seconds)}", _LEGEND)
+
+
+def _served(name: str) -> str:
+    """The greatest, as two copies of the fleet service give each figure twice."""
+    return f"max by (model, {_REVISION}) ({of_service(name)})"
+
+
+def _speed() -> list[Panel]:
+    decode_only = _share("engine_decode_request_seconds_total", "engine_decode_tokens_total")
+    inter_token = panels.lines(
+        "Inter-token latency",
+        "The mean gap between tokens that users get, and its target (dashed). The decode-only "
+        "figure leaves out the prefill of other requests that interrupts them.",
         "s",
-        line(_recorded(replicas.TOKEN_TIME)),
-        line(_recorded(slower.USUAL_TOKEN_TIME), "baseline, "),
-    )
-    tokens = _recorded(replicas.TOKENS_PER_GPU)
-    per_gpu = panels.lines(
-        "Tokens per GPU",
-        "Tokens a second, and what the same batch would make at the baseline's time per token "
-        "(dashed).",
-        "suffix: tokens/s",
-        line(tokens),
-        line(f"{tokens} * {_recorded(slower.TOKEN_TIME_CHANGE)}", "baseline, "),
+        _latency("inter_token_seconds", "tokens"),
+        over_time(_served("token_time_target_seconds"), "target on {{gpu_model}}"),
+        over_time(decode_only, f"decode only, {_LEGEND}"),
     )
     slowdown = panels.lines(
         "Slowdown at like load",
-        "The median replica's time per token over its baseline, less what a larger batch or "
-        "context can explain. GpuDecodeSlower pages above the line.",
+        "Inter-token latency over that of the workload's baseline at the same load, from the "
+        "fleet service. GpuDecodeSlower pages above the dashed threshold. A gap is no verdict: "
+        "there is no baseline yet, the load is unlike any in it, or the service is down.",
         "suffix:x",
-        line(_recorded(slower.SLOWDOWN)),
-        over_time(f"vector({SLOWER_RATIO})", "pages"),
+        over_time(_served("slowdown_ratio"), _LEGEND),
+        over_time(f"vector({SLOWER_RATIO})", "threshold"),
     )
-    return [panels.dashed(each, "B").span(8).height(9) for each in (token_time, per_gpu, slowdown)]
+    first_token = panels.lines(
+        "Time to first token",
+        "The mean wait for a request's first token, with its time in the queue.",
+        "s",
+        _latency("first_token_seconds", "first_tokens"),
+    )
+    speed = (panels.dashed(inter_token, "B"), panels.dashed(slowdown, "B"), first_token)
+    return [each.span(8).height(9) for each in speed]
+
+
+def _capacity() -> list[Panel]:
+    def total(name: str) -> str:
+        return f"sum without (revision) ({_served(name)})"
+
+    legend = "{{model}} on {{gpu_model}}"
+    used = panels.lines(
+        "Capacity in use",
+        "The request rate over what the replicas take within the latency target, from the fleet "
+        "service. A gap is not known, as with too little history.",
+        RATIO,
+        over_time(_served("capacity_used_ratio"), legend),
+        over_time("vector(1)", "full"),
+    )
+    replicas = panels.lines(
+        "Replicas",
+        "Those that serve, and those needed for the present traffic and its bursts (dashed).",
+        "none",
+        over_time(total("replicas"), f"serving, {legend}"),
+        over_time(_served("replicas_needed"), f"needed, {legend}"),
+    )
+    rate = panels.lines(
+        "Requests",
+        "Requests a second, and the most that the replicas take within the target (dashed).",
+        "reqps",
+        over_time(_served("requests_per_second"), legend),
+        over_time(
+            f"{_served('capacity_requests_per_second')} * {total('replicas')}",
+            f"capacity, {legend}",
+        ),
+    )
+    queue = panels.lines(
+        "Queue",
+        "Requests that wait for a place in a batch. GpuWorkloadSaturated names the shortage.",
+        "none",
+        over_time(f"{_traffic('waiting_seconds')} or on () {_served('waiting_requests')}", _LEGEND),
+    )
+    return [*(panels.dashed(each, "B").span(6) for each in (used, replicas, rate)), queue.span(6)]
 
 
 def _slowest_replicas() -> Panel:
-    slowdown = select(slower.SIBLING_SLOWDOWN, "namespace", "workload", "node")
+    replica = "replica, node, revision"
     panel = panels.rows(
-        "Slowest replicas",
-        "Time per token over the median replica's, at like load, over five minutes. "
-        f"GpuReplicaSlow warns above {SLOWER_RATIO}.",
-        {"workload_pod": "Pod", "node": "Node", "revision": "Revision"},
-        Figure("Slowdown", f"topk(20, avg_over_time({slowdown}[5m]))", "suffix:x", 2),
+        "Slow replicas",
+        "Replicas whose inter-token latency is above that of the others at like load, from the "
+        "fleet service. GpuReplicaSlow warns of each.",
+        {"replica": "Replica", "node": "Node", "revision": "Revision"},
+        Figure(
+            "Slowdown",
+            f"max by ({replica}) ({of_service('replica_slowdown_ratio')})",
+            "suffix:x",
+            2,
+        ),
         sort_by="-Slowdown",
     )
-    return panel.span(24)
+    return panel.no_value("None known").span(24).height(5)
 
 
 def _bandwidth() -> list[Panel]:
-    def total(record: object, by: str = _REVISION) -> str:
+    def total(record: str, by: str = _REVISION) -> str:
         return f"sum by ({by}) ({_recorded(record)})"
 
+    threshold = _recorded("revision:gpu_regime_decode_dram_threshold:ratio")
+    baseline = _recorded("baseline:gpu_regime_decode_dram_active:median1d")
     dram = panels.lines(
         "Decode dram%",
         "DRAM activity while the engine decodes, over all of the workload's nodes, against its "
         "threshold. Tuned dense models reach the green band; small and MoE models do not. Large "
         "batches that are compute-bound are left out.",
         RATIO,
-        over_time(f"{total(decode.DRAM_SECONDS)} / ({total(decode.SECONDS)} > 0)", _LEGEND),
-        over_time(f"max by (threshold) ({_recorded(decode.THRESHOLD)})", "threshold"),
+        over_time(f"{total(_DRAM_SECONDS)} / ({total(_SECONDS)} > 0)", _LEGEND),
+        over_time(f"max by (threshold) ({threshold})", "threshold"),
     )
     panels.marked(panels.dashed(dram, "B"), GraphThresholdsStyleMode.AREA, *_BAND)
     by = f"{_REVISION}, batch"
     normal = panels.lines(
         "Against its baseline",
-        "Decode dram% by batch size, and the workload's learnt normal (dashed). "
+        "Decode dram% by batch size, and the workload's median of the last day (dashed). "
         "GpuDecodeDramRegressed compares the two.",
         RATIO,
         over_time(
-            f"{total(decode.DRAM_SECONDS, by)} / ({total(decode.SECONDS, by)} > 0)",
+            f"{total(_DRAM_SECONDS, by)} / ({total(_SECONDS, by)} > 0)",
             _LEGEND + ", batch {{batch}}",
         ),
         over_time(
-            f"max by (gpu_model, batch) ({_recorded(baseline.DRAM)} and "
-            f"ignoring (revision) {_recorded(decode.SECONDS)} > 0)",
+            f"max by (gpu_model, batch) (last_over_time({baseline}[15m]) and "
+            f"ignoring (revision, threshold) {_recorded(_SECONDS)} > 0)",
             "baseline on {{gpu_model}}, batch {{batch}}",
         ),
     )
@@ -121,8 +193,8 @@ def _steps() -> list[Panel]:
         _by_revision("decode_batch_size"),
     )
     step = panels.lines(
-        "Step time",
-        "The time of one decode step, which is the time between a request's tokens.",
+        "Step time, decode only",
+        "The time of one decode step, without the prefill that users also wait for.",
         "s",
         _by_revision("decode_step_duration_seconds"),
     )
@@ -143,16 +215,23 @@ def _steps() -> list[Panel]:
 
 
 def _phases() -> list[Panel]:
-    rates = with_owner(f"rate({_raw('engine_phase_seconds_total')}[$__rate_interval])")
+    rates = with_owner(_rate("engine_phase_seconds_total"))
     phases = panels.lines(
         "Phase shares",
         "The engines' time in decode, prefill and idle.",
         RATIO,
         over_time(f"avg by (phase) ({rates})", "{{phase}}"),
     )
+    observable = f"and on ({GPU}) {_raw('decode_observable')} == 1"
     judged, busy = (
-        f"sum by ({_REVISION}) ({_recorded(each)})"
-        for each in (serving.JUDGED_SECONDS, serving.BUSY_SECONDS)
+        f"sum by ({_REVISION}) ({with_owner(f'{_rate(each)} {observable}')})"
+        for each in ("decode_seconds_total", "engine_busy_seconds_total")
+    )
+    tokens = panels.lines(
+        "Tokens per GPU",
+        "Generated tokens a second.",
+        "suffix: tokens/s",
+        over_time(_mean(_rate("engine_generated_tokens_total")), _LEGEND),
     )
     coverage = panels.lines(
         "Busy time that could be judged",
@@ -172,8 +251,8 @@ def _phases() -> list[Panel]:
         now(panels.at_x(x, _mean(_raw("model_flops_utilization_ratio")), _REVISION)),
     ).scale_distribution(ScaleDistributionConfig().type(ScaleDistribution.LOG).log(10))
     return [
-        each.span(8).height(9)
-        for each in (panels.stacked(phases).max(1), coverage.max(1), roofline)
+        each.span(6).height(9)
+        for each in (tokens, panels.stacked(phases).max(1), coverage.max(1), roofline)
     ]
 
 
@@ -222,24 +301,23 @@ def _worst_gpus() -> Panel:
 
 
 def render() -> str:
-    serving_workloads = f"label_values({select(decode.SECONDS, 'namespace')}, workload)"
-    names = f"{low.LOW.name}|{regressed.REGRESSED.name}|{slower.SLOWER.name}"
-    firing = select(
-        "ALERTS", "namespace", "workload", also=f'alertstate="firing", alertname=~"{names}"'
-    )
+    def of_serving(label: str, *within: str) -> str:
+        return f"label_values({select(JUDGED, *within, job=False)}, {label})"
+
+    marked = "GpuDecodeDramLow|GpuDecodeDramRegressed|GpuDecodeSlower|GpuWorkloadSaturated"
+    alerts = f"max by (alertname) ({firing(marked, 'namespace', 'workload')})"
     return board.render(
         board.DECODE_UID,
-        "Decode health",
-        "Whether one workload's decode is as fast as it was, and if not, why not.",
+        "Whether one workload is as fast as it was, why not, and how much more it can take.",
         "1h",
         [
-            board.owner_variable("namespace", "Namespace", many=True),
-            board.variable("workload", "Workload", serving_workloads, many=False),
+            board.variable("namespace", "Namespace", of_serving("workload_namespace"), many=True),
+            board.variable("workload", "Workload", of_serving("workload", "namespace"), many=False),
             board.owner_variable("node", "Node", "namespace", "workload", many=True),
         ],
         [
-            *(*_speed(), *_bandwidth(), *_steps(), *_phases()),
+            *(*_speed(), *_capacity(), *_bandwidth(), *_steps(), *_phases()),
             *(_slowest_replicas(), _worst_gpus(), _slowest_rank()),
         ],
-        [board.annotation("Alerts", f"max by (alertname) ({firing})", "{{alertname}}", "red")],
+        [board.annotation("Alerts", alerts, "{{alertname}}", "red")],
     )

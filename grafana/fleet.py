@@ -1,22 +1,25 @@
 """The fleet: where GPU time goes, and where the exporter cannot see."""
 
-from deploy.rules import decode, faults, nodes, regressed, slower
-from deploy.rules.document import GROUPS
-from deploy.rules.gpus import (
-    ALL_BY_CAUSE,
-    ALL_BY_REGIME,
-    GPUS_BY_CAUSE,
-    GPUS_BY_REGIME,
-    NO_WORKLOAD,
-)
-from deploy.rules.spec import INTERVAL, REVISION, Alert, Record
+import re
+
 from gpu_regime.core.decode.records import Blindness
 from grafana import board, panels
 from grafana.panels import RATIO, Figure, Panel, now, over_time
-from grafana.queries import CHOSEN_GPUS, copy_label, drill_down, select, with_owner
+from grafana.queries import (
+    CHOSEN_GPUS,
+    JUDGED,
+    RULES_PATH,
+    copy_label,
+    drill_down,
+    firing,
+    of_service,
+    select,
+    with_owner,
+)
 
 _ROWS = 20
-_SAMPLES_AN_HOUR = round(3600 / INTERVAL.total_seconds())
+_WORKLOAD = "cluster, workload_namespace, workload, model, gpu_model"
+_REVISION = f"{_WORKLOAD}, revision"
 _WORKLOAD_COLUMNS = {
     "cluster": "Cluster",
     "workload_namespace": "Namespace",
@@ -41,27 +44,21 @@ BLINDNESS_FIXES = {
 
 
 def _gpus(also: str = "") -> str:
-    return select(GPUS_BY_REGIME, "namespace", "workload", "node", also=also)
-
-
-def _of_chosen_nodes(by_node: Record, over_all: Record) -> str:
-    """Reads the few series of `over_all` while Node is All, and else the chosen nodes' own.
-
-    A label that a series lacks matches All, which is .*, and matches no node's name.
-    """
-    unless_all = "no_such_label!~`${node:regex}`"
-    chosen = select(by_node, "namespace", "workload", "node", also=unless_all)
-    return f"{select(over_all, 'namespace', 'workload', 'node')} or {chosen}"
+    by_regime = "node_workload:gpu_regime_state_seconds:rate2m"
+    return select(by_regime, "namespace", "workload", "node", also=also)
 
 
 def _hours(by: str, also: str = "") -> str:
-    return f"sum by ({by}) (sum_over_time({_gpus(also)}[$__range])) / {_SAMPLES_AN_HOUR}"
+    """Adds up the two-minute rates end to end, however often the ruler recorded them."""
+    return f"sum_over_time(sum by ({by}) ({_gpus(also)})[$__range:2m]) / 30"
 
 
 def _totals() -> list[Panel]:
     latency, working = _gpus('regime="latency"'), _gpus('regime!~"idle|unknown"')
     trouble = panels.steps((None, "text"), (1, "red"))
-    return [
+    working_copies = select("cluster:gpu_regime_fleet_working:max", job=False)
+    judged = select(JUDGED, "namespace", "workload", job=False)
+    totals = [
         panels.number(
             "GPUs", "GPUs and MIG instances in the selection.", "none", f"count({CHOSEN_GPUS})"
         ),
@@ -75,15 +72,33 @@ def _totals() -> list[Panel]:
             "GPUs lost",
             "Expected and not answering, on the chosen nodes. Planned driver work counts too.",
             "none",
-            f"sum({select(faults.MISSING, 'node')})",
+            f"sum({select('node:gpu_regime_gpus_missing:count', 'node')}"
+            f" or last_over_time({select('node:gpu_regime_gpus_missing:latch', 'node')}[7d])"
+            f" or 0 * {select('node:gpu_regime_gpus_expected:count', 'node')})",
         ).thresholds(trouble),
         panels.number(
             "Exporters down",
             "Targets that Prometheus cannot scrape. Their GPUs are missing from every other panel.",
             "none",
-            f"sum(1 - {select(nodes.TARGET_UP, 'node')})",
+            f"sum(1 - {select('instance:gpu_regime_exporter:up', 'node')})",
         ).thresholds(trouble),
+        panels.number(
+            "Fleet service",
+            "Whether gpu-regime fleet runs and has read Prometheus in its last pass.",
+            "none",
+            f"min({working_copies}) or max(cluster:gpu_regime_fleet_working:max) or vector(0)",
+        )
+        .mappings([panels.words({"0": "Down or stale", "1": "Working"})])
+        .thresholds(panels.steps((None, "red"), (1, "text"))),
+        panels.number(
+            "Workloads not judged",
+            "They have no baseline yet, or the fleet service is down or stale. GpuDecodeSlower "
+            "cannot begin for them.",
+            "none",
+            f"sum(1 - {judged})",
+        ).thresholds(panels.steps((None, "text"), (1, "orange"))),
     ]
+    return [each.span(4) for each in totals]
 
 
 def _regimes() -> list[Panel]:
@@ -97,9 +112,7 @@ def _regimes() -> list[Panel]:
         "Regime timeline",
         "How many GPUs are in each regime.",
         "none",
-        over_time(
-            f"sum by (regime) ({_of_chosen_nodes(GPUS_BY_REGIME, ALL_BY_REGIME)})", "{{regime}}"
-        ),
+        over_time(f"sum by (regime) ({_gpus()})", "{{regime}}"),
     )
     return [
         panels.in_regime_colours(hours).decimals(1).span(8),
@@ -108,7 +121,7 @@ def _regimes() -> list[Panel]:
 
 
 def _causes() -> Panel:
-    gpus = _of_chosen_nodes(GPUS_BY_CAUSE, ALL_BY_CAUSE)
+    gpus = select("node_workload:gpu_regime_advice:gpus", "namespace", "workload", "node")
     cause = f'label_replace({gpus}, "cause", "$1", "advice", "(?:latency_)?(.*)")'
     panel = panels.lines(
         "Why GPUs wait",
@@ -122,7 +135,7 @@ def _causes() -> Panel:
 
 def _waste() -> Panel:
     by = ", ".join(_WORKLOAD_COLUMNS)
-    held = f'workload!="{NO_WORKLOAD}", regime=~"%s"'
+    held = 'workload!="(none)", regime=~"%s"'
     worst = f"topk({_ROWS}, {_hours(by, held % 'latency|idle')})"
     panel = panels.rows(
         "Workloads that waste most",
@@ -136,34 +149,53 @@ def _waste() -> Panel:
     return panels.linked(panel, "Workload", "Show only this workload", url)
 
 
-def _worst_decode() -> Panel:
-    def figure(record: object) -> str:
-        return f"min by ({REVISION}) ({select(record, 'namespace', 'workload')})"
+def _verdicts() -> Panel:
+    def figure(name: str) -> str:
+        return f"max by ({_WORKLOAD}) ({of_service(name)})"
 
-    worst = f"bottomk({_ROWS}, {figure(decode.DRAM)} and on ({REVISION}) {CHOSEN_GPUS})"
+    panel = panels.rows(
+        "Slowdown and capacity",
+        "From the fleet service. The slowdown is inter-token latency over the baseline's at like "
+        "load, for the slowest revision. An empty cell is not known.",
+        _WORKLOAD_COLUMNS | {"model": "Model", "gpu_model": "GPU model"},
+        Figure("Has a baseline", figure("judged"), "bool_yes_no"),
+        Figure("Slowdown", figure("slowdown_ratio"), "suffix:x", 2),
+        Figure("Capacity in use", figure("capacity_used_ratio"), RATIO, 0),
+        Figure("Saturated", figure("saturated"), "bool_yes_no"),
+        Figure("Stale", figure("stale"), "bool_yes_no"),
+        sort_by="-Slowdown",
+    )
+    return panels.linked(panel, "Workload", "Decode health", _DECODE_LINK)
+
+
+def _worst_decode() -> Panel:
+    def figure(name: str) -> str:
+        series = select(f"revision:gpu_regime_decode_{name}", "namespace", "workload")
+        return f"min by ({_REVISION}) ({series})"
+
+    dram = figure("dram_active:ratio5m")
+    worst = f"bottomk({_ROWS}, {dram} and on ({_REVISION}) {CHOSEN_GPUS})"
     panel = panels.rows(
         "Worst decode dram%",
         "Over the last five minutes, as the alerts see it: by workload, revision and GPU model, "
-        "over all of its nodes. A baseline needs 30 minutes of decode.",
+        "over all of its nodes.",
         _WORKLOAD_COLUMNS | {"revision": "Revision", "model": "Model", "gpu_model": "GPU model"},
         Figure("dram%", worst, RATIO, 0),
-        Figure("Threshold", f"{figure(decode.THRESHOLD)} and {worst}", RATIO, 0),
-        Figure("Of baseline", f"{figure(regressed.DRAM_CHANGE)} and {worst}", RATIO, 0),
-        Figure("Slowdown", f"{figure(slower.SLOWDOWN)} and {worst}", "suffix:x", 2),
+        Figure("Threshold", f"{figure('dram_threshold:ratio')} and {worst}", RATIO, 0),
         sort_by="dram%",
     )
     return panels.linked(panel, "Workload", "Decode health", _DECODE_LINK)
 
 
 def _alerts() -> Panel:
-    names = {rule.name for group in GROUPS for rule in group.rules if isinstance(rule, Alert)}
-    firing = select("ALERTS", also=f'alertstate="firing", alertname=~"{"|".join(sorted(names))}"')
+    names = set(re.findall(r"- alert: (\w+)", RULES_PATH.read_text()))
     columns = {"alertname": "Alert", "severity": "Severity", "node": "Node"}
     return panels.rows(
         "Firing alerts",
-        "All of this job's, whatever node or workload is chosen. See docs/runbooks.md.",
+        "All of this job's and the fleet service's, whatever node or workload is chosen. See "
+        "docs/runbooks.md.",
         columns | _WORKLOAD_COLUMNS | {"revision": "Revision"},
-        Figure("", firing, "none"),
+        Figure("", firing("|".join(sorted(names))), "none"),
         sort_by="Severity",
     ).no_value("None firing")
 
@@ -189,7 +221,6 @@ def render() -> str:
     unused = select("gpu_regime_decode_unobservable_info", also='reason="no_engine"')
     return board.render(
         board.FLEET_UID,
-        "Fleet",
         "Where the fleet's GPU time goes, and which workloads to look at first.",
         "6h",
         [
@@ -203,6 +234,7 @@ def render() -> str:
             _causes(),
             _waste(),
             _alerts(),
+            _verdicts().span(24),
             _worst_decode().span(24),
             _with_fix(
                 "GPUs with weak evidence",

@@ -2,15 +2,13 @@
 
 from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode
 
-from deploy.rules.gpus import OWNER
-from deploy.rules.spec import SCOPE
 from gpu_regime.core.advice.by_regime import ADVICE
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
 from grafana import board, panels
 from grafana.panels import GUIDE_COLOUR, RATIO, Figure, Panel, over_time
-from grafana.queries import copy_label, drill_down, select
+from grafana.queries import OWNER, copy_label, drill_down, select
 
 _OWNER = select(OWNER, "node", "gpu")
 _MIG = "gpu_instance_id"
@@ -28,7 +26,7 @@ def _series(metric: str, also: str = "") -> str:
 
 def _here(expr: str, *by: str) -> str:
     """On the chosen node, as one series across changes of the exporter's pod."""
-    return f"max by ({', '.join((_MIG, *by))}) ({expr} and on ({SCOPE}, instance, uuid) {_OWNER})"
+    return f"max by ({', '.join((_MIG, *by))}) ({expr} and on (job, instance, uuid) {_OWNER})"
 
 
 def _value(metric: str, *by: str) -> str:
@@ -202,7 +200,6 @@ def render() -> str:
     tested = f"max_over_time({_series('perturbation_active')}[$__interval])"
     return board.render(
         board.GPU_UID,
-        "GPU",
         "What limits one GPU, and what would help.",
         "1h",
         [

@@ -1,9 +1,9 @@
-# The demo's simulated GPUs under Prometheus and Grafana:
+# The demo's simulated GPUs under Prometheus, the fleet service and Grafana:
 #   docker compose -f deploy/compose/compose.yaml up --build
 name: gpu-regime-demo
 
 services:
-  gpu-regime:
+  gpu-regime: &gpu-regime
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
@@ -14,6 +14,12 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     ports: ["127.0.0.1:10940:10940"]
+
+  # Reads the demo node's history, so it judges its workloads after an hour.
+  fleet:
+    <<: *gpu-regime
+    command: [fleet, --prometheus, "http://prometheus:9090", --listen, ":10941"]
+    ports: ["127.0.0.1:10941:10941"]
 
   prometheus:
     image: prom/prometheus:v3.5.0

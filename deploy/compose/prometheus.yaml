@@ -10,3 +10,7 @@ scrape_configs:
     static_configs:
       - targets: ["gpu-regime:10940"]
         labels: {node: demo}
+  - job_name: gpu-regime-fleet
+    honor_labels: true
+    static_configs:
+      - targets: ["fleet:10941"]

@@ -202,8 +202,9 @@ def test_no_value_can_be_left_blank_but_those_for_which_that_means_none():
     found = set(optional(defaults, json.loads((CHART / "values.schema.json").read_text())))
     plain = {"runtimeClassName", "priorityClassName", "nodeSelector", "tolerations"}
     # Added since the first release, so `--reuse-values` omits them. Blank means their default.
-    nested = {"podAttribution.source", "prometheusRule.selectors"}
-    assert found == plain | nested | {"resources", "gpuAccess", "rbac", "workloads"}
+    added = {"daemonSet", "fleet"}
+    nested = {"podAttribution.source", "prometheusRule.selectors", "prometheusRule.kind"}
+    assert found == plain | nested | {"resources", "gpuAccess", "rbac", "workloads"} | added
     found -= nested
     (pod,) = pods(render(values=dict.fromkeys(found) | {"restore": {"node": "gpu-7"}})).values()
     assert not pod.keys() & plain

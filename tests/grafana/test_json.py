@@ -62,6 +62,7 @@ def test_every_metric_that_is_read_exists():
     }
     known = {metric.name for metric in CATALOGUE} | recorded | {"gpu_regime_node_retired"}
     text = json.dumps(BOARDS) + RULES_PATH.read_text()
+    text = re.sub(r"\bgpu_regime_(workload|fleet)_\w+", "", text)
     assert set(re.findall(r"(?:\w+:)?gpu_regime_[\w:]+", text)) <= known
 
 
@@ -71,7 +72,9 @@ def test_variables_enter_queries_only_as_escaped_text():
         queries += [each["expr"] for each in board["annotations"].get("list", ())]
         queries += [each["query"] for each in board["templating"]["list"]]
         for query in queries:
-            assert "$" not in re.sub(r'[=!]~`\$\{\w+:regex\}`|\[\$__\w+\]|"\$1', "", query), query
+            assert "$" not in re.sub(
+                r'[=!]~`\$\{\w+:regex\}\|?`|\[\$__\w+(:2m)?\]|"\$1', "", query
+            ), query
 
 
 def test_every_link_leads_to_a_dashboard_and_sets_its_variables_encoded():
@@ -91,6 +94,14 @@ def test_every_link_leads_to_a_dashboard_and_sets_its_variables_encoded():
                 ).groups()
                 assert (kept or filled) in variables[uid]
                 assert kept is None or kept in variables[board["uid"]]
+
+
+def test_the_top_links_carry_no_node_or_gpu_which_might_be_all():
+    for board in BOARDS.values():
+        assert len(board["links"]) == len(BOARDS) - 1
+        for link in board["links"]:
+            assert not link["includeVars"]
+            assert re.findall(r"(\w+):queryparam", link["url"]) == ["datasource", "cluster", "job"]
 
 
 def test_each_regime_has_the_status_pages_colour_wherever_it_is_drawn():

@@ -24,7 +24,7 @@ def test_it_fires_after_ten_minutes_and_gives_the_value_the_workload_and_the_nex
         25,
         labels | {"severity": "warning"},
         "Decode of prod/chat revision v1 uses too little memory bandwidth",
-        f"Decode dram% of prod/chat revision v1 (llama on {H100}) is 18%, against a threshold of "
+        f"Decode dram% of chat on {H100} is 18%, against a threshold of "
         "70%. Look at its regime with gpu-regime status: if that is latency, look for gaps "
         "between kernels, since quantising will not help.",
     )
@@ -52,36 +52,32 @@ def test_it_needs_decode_that_is_low_for_long_enough_and_enough_of_it(tmp_path):
     case.run(tmp_path)
 
 
-def test_a_day_old_workload_that_was_never_better_gets_info_with_a_threshold(tmp_path):
-    moe = SERVING.but(dram=0.392, regime="latency")
-    key = f'gpu_model="{H100}",job="gpu-regime",model="llama",workload_namespace="prod"'
-    names = ("moe", "wavers", "dropped")
-    day_old = {
-        f'workload:gpu_regime_serving:day_old{{{key},workload="{n}"}}': (0, 99) for n in names
-    }
-    timelines = apart(
+def test_a_day_old_workload_that_was_no_better_gets_info_with_a_threshold(tmp_path):
+    def after_a_day(**timelines):
+        return Case(apart(**timelines), every_minutes=4)
+
+    moe, just_above = SERVING.but(dram=0.392, regime="latency"), SERVING.but(dram=0.72)
+    case = after_a_day(
         moe={0: moe},
-        wavers={0: SERVING.but(dram=0.72), 30: SERVING.but(dram=0.68)},
-        dropped={0: SERVING.but(dram=0.72), 30: SERVING.but(dram=0.62)},
+        wavers={0: just_above, 1420: SERVING.but(dram=0.68)},
+        dropped={0: just_above, 1420: SERVING.but(dram=0.62)},
     )
-    case = Case(timelines, day_old)
-    case.firing(LOW, 50, 55, count=2, severity="info")
-    case.firing(LOW, 50, 55, severity="warning")
-    case.firing(LOW, 50, 55, severity="warning", workload="dropped")
+    case.firing(LOW, 1440, 1448, count=2, severity="info")
+    case.firing(LOW, 1440, 1448, severity="warning")
+    case.firing(LOW, 1440, 1448, severity="warning", workload="dropped")
     case.run(tmp_path)
 
-    case = Case({"moe": timelines["moe"]}, day_old)
+    case = after_a_day(moe={0: moe})
     labels = {"job": "gpu-regime", "workload_namespace": "prod", "workload": "moe"}
     labels |= {"revision": "v1", "model": "llama", "gpu_model": H100, "threshold": "0.7"}
     case.reads(
         LOW,
-        45,
+        1420,
         labels | {"severity": "info"},
         "Decode of prod/moe revision v1 uses too little memory bandwidth",
-        f"Decode dram% of prod/moe revision v1 (llama on {H100}) is 39.2%, against a threshold of "
-        "70%. It has been no better at this load, which is usual for small, MoE, speculative "
-        "and tensor-parallel models. A threshold of 34% would suit it. Set one in the config's "
-        "workloads.",
+        f"Decode dram% of moe on {H100} is 39.2%, against a threshold of 70%. That is usual for "
+        "it, as it is for small, MoE, speculative and tensor-parallel models. If its speed is "
+        "fine, give it a threshold in the config's workloads, such as 34%.",
     )
     case.run(tmp_path)
 

@@ -1,7 +1,7 @@
 from tests.support.rule_cases import GONE, H100, IDLE, REGRESSED, SERVING, Case, node
 
 PAGE = "GpuDecodeDramRegressed"
-BASELINE = "baseline:gpu_regime_decode_dram_active:ratio"
+BASELINE = "baseline:gpu_regime_decode_dram_active:median1d"
 LEARNT = 35  # the minute by which a baseline can page
 
 
@@ -25,15 +25,15 @@ def test_a_rollout_to_other_gpus_pages_names_the_revision_and_clears_on_rollback
     )
     case.silent(PAGE, until=48)
     labels = {"job": "gpu-regime", "workload_namespace": "prod", "revision": "v2", **odd}
-    labels |= {"model": "llama", "gpu_model": H100, "threshold": "0.7", "severity": "critical"}
+    labels |= {"model": "llama", "gpu_model": H100, "severity": "critical"}
     case.reads(
         PAGE,
         52,
         labels,
         f"Decode of prod/{odd['workload']} revision v2 has regressed",
-        f"Decode dram% of prod/{odd['workload']} revision v2 (llama on {H100}) is 18%, which is "
-        "23.08% of its baseline at the same batch size, and its steps take 4.0 times as long. "
-        "If this revision is new, roll it back; if not, look at its regime.",
+        f"Decode dram% of {odd['workload']} on {H100} has fallen from 78% to 18%, and more "
+        "traffic does not explain it. If this revision is new, roll it back; if not, look at its "
+        "regime with gpu-regime status.",
     )
     case.silent(PAGE, since=61, until=63)
     case.run(tmp_path)
@@ -89,13 +89,13 @@ def test_a_workload_that_was_always_under_the_threshold_is_held_to_its_own_norma
     case.run(tmp_path)
 
 
-def test_the_page_holds_until_there_is_evidence_or_a_new_threshold(tmp_path):
+def test_the_page_holds_until_there_is_evidence(tmp_path):
     nodes = after_learning(
         lull={LEARNT: REGRESSED, 52: IDLE.but(revision="v2")},
         backlog={LEARNT: REGRESSED, 52: REGRESSED.but(batch="48-191")},
         better={LEARNT: REGRESSED, 52: REGRESSED.but(dram=0.62, step_seconds=0.0125)},
         cured={LEARNT: REGRESSED, 52: SERVING.but(revision="v2")},
-        accepted={LEARNT: REGRESSED, 52: REGRESSED.but(threshold=0.15)},
+        new_threshold={LEARNT: REGRESSED, 52: REGRESSED.but(threshold=0.15)},
     )
     bad = node(REGRESSED)
     nodes["restarts"] = {
@@ -108,13 +108,40 @@ def test_the_page_holds_until_there_is_evidence_or_a_new_threshold(tmp_path):
         72: bad.but(pod=2, process=4),
     }
     case = Case(nodes)
-    for name in ("lull", "backlog", "better", "chat"):
+    for name in ("lull", "backlog", "better", "new_threshold", "chat"):
         case.firing(PAGE, 50, 100, workload=name)
-    for name in ("cured", "accepted"):
-        case.firing(PAGE, 50, 52, workload=name)
-        case.silent(PAGE, since=60, until=100, workload=name)
-    case.expect(f'round(100 * max({BASELINE}{{threshold="0.15"}}))', 100, 18)
-    case.expect(f'count({BASELINE}{{workload="backlog"}})', 100, 1)
+    case.firing(PAGE, 50, 52, workload="cured")
+    case.silent(PAGE, since=60, until=100, workload="cured")
+    case.run(tmp_path)
+
+
+def test_a_threshold_that_moves_before_a_regression_silences_nothing(tmp_path):
+    moved = {LEARNT - 2: SERVING.but(threshold=0.69), LEARNT: REGRESSED.but(threshold=0.69)}
+    case = Case(after_learning(moved=moved))
+    case.firing(PAGE, 49, 55)
+    case.firing("GpuDecodeDramLow", 49, 55, threshold="0.69", severity="warning")
+    case.run(tmp_path)
+
+
+def test_a_batch_that_slower_steps_made_is_no_excuse_but_one_that_traffic_made_is(tmp_path):
+    usual, larger = SERVING.but(tokens_per_second=800), REGRESSED.but(batch="12-47", revision="v1")
+    queued = larger.but(tokens_per_second=800)
+    case = Case(
+        after_learning(
+            queued={0: usual, LEARNT: queued},
+            rolled_out={0: usual, LEARNT: queued.but(revision="v2")},
+            cured={0: usual, LEARNT: queued, 100: usual},
+            busier={0: usual, LEARNT: larger.but(tokens_per_second=1100)},
+            quieter={
+                0: usual,
+                LEARNT: usual.but(batch="1-2", dram=0.4, step_seconds=0.009, tokens_per_second=100),
+            },
+        )
+    )
+    case.firing(PAGE, 50, 100, count=3)
+    case.firing(PAGE, 110, 150, count=2)
+    for name in ("queued", "rolled_out"):
+        case.firing(PAGE, 50, 150, workload=name)
     case.run(tmp_path)
 
 
@@ -135,7 +162,7 @@ def test_a_series_that_relabelling_drops_does_not_silence_the_decode_alerts(tmp_
     }
     case = Case(nodes)
     for alert in (PAGE, "GpuDecodeDramLow"):
-        case.firing(alert, 53, 55, count=5, threshold="0.7")
+        case.firing(alert, 53, 55, count=5)
         case.firing(alert, 53, 55, workload="gpu_info", gpu_model="(unknown)")
         case.firing(alert, 53, 55, workload="workload_info GPU 0")
         case.silent(alert, until=55, workload="quantised")

@@ -12,7 +12,7 @@ IN_TEST = node(SERVING.but(in_test=True), SERVING)
 UNRESTORED = node(SERVING.but(unrestored=True), SERVING)
 RELEASED = node(*[SERVING.but(up=False)] * 2, released=True, sampling=False)
 MIG = node(SERVING.but(mig=(0, 1, "3g.40gb")), SERVING.but(mig=(0, 2, "3g.40gb")))
-THERE = "Recent workloads there: prod/chat on 2 GPU(s)."
+THERE = "Recent workloads there: prod/chat."
 
 # For each alert: what sets it off, its duration, its own labels and its text.
 FAULTS = {
@@ -22,8 +22,8 @@ FAULTS = {
         {"severity": "critical"},
         "a has lost a GPU",
         (
-            f"1 GPU(s) on a do not answer. {THERE} "
-            "Cordon the node, and look for Xid errors in its kernel log."
+            "1 GPU(s) on a do not answer. Cordon the node, and look for Xid errors in its kernel "
+            f"log. {THERE}"
         ),
     ),
     CLOCKS: (
@@ -33,8 +33,8 @@ FAULTS = {
         "A clock test may have left GPUs on a slow",
         (
             "At least 1 GPU(s) on a may still be locked to a low clock: a restore failed, the "
-            f"journal is damaged, or the exporter vanished in mid-test. {THERE} "
-            "Run gpu-regime restore-clocks on the node."
+            "journal is damaged, or the exporter vanished in mid-test. Run gpu-regime "
+            f"restore-clocks on the node. {THERE}"
         ),
     ),
     THROTTLED: (
@@ -43,8 +43,8 @@ FAULTS = {
         {"reason": "thermal"},
         "A GPU on a is throttled",
         (
-            f"A GPU on a is held below its clocks (thermal) for 50% of the time. {THERE} "
-            "Check cooling and power before tuning anything."
+            "A GPU on a is held below its clocks (thermal) for 50% of the time. Check cooling "
+            f"and power before tuning anything. {THERE}"
         ),
     ),
     DOWN: (
@@ -53,8 +53,8 @@ FAULTS = {
         {},
         "The exporter on a is down",
         (
-            f"Prometheus cannot scrape gpu-regime on a (up is 0), so its GPUs are unwatched. "
-            f"{THERE} Read the target's error in Prometheus, then the exporter's log."
+            "Prometheus cannot scrape gpu-regime on a, so its GPUs are unwatched. Read the "
+            f"target's error in Prometheus, then the exporter's log. {THERE}"
         ),
     ),
     STALE: (
@@ -62,10 +62,7 @@ FAULTS = {
         10,
         {},
         "The exporter on a reads no GPU",
-        (
-            f"gpu-regime on a answers scrapes, with 0 new GPU samples. {THERE} "
-            "Run gpu-regime doctor there."
-        ),
+        "gpu-regime on a answers scrapes, and has no new GPU samples. Run gpu-regime doctor there.",
     ),
     SOURCE: (
         SOUND.but(source_down="kubelet"),
@@ -73,8 +70,8 @@ FAULTS = {
         {"source": "kubelet"},
         "The exporter on a cannot read kubelet",
         (
-            "gpu-regime on a cannot read kubelet (source_up is 0), so it works from weaker "
-            f"evidence or may miss new pods. {THERE} Its log has the cause."
+            "gpu-regime on a cannot read kubelet, so it works from weaker evidence or may miss "
+            "new pods. Read its log, which has the cause."
         ),
     ),
     RELOAD: (
@@ -83,8 +80,8 @@ FAULTS = {
         {},
         "The exporter on a refuses its config",
         (
-            "gpu-regime on a runs on older settings (config_last_reload_successful is 0), and "
-            f"would not survive a restart. {THERE} Run gpu-regime check-config on the file."
+            "gpu-regime on a runs on older settings, and would not survive a restart. Run "
+            "gpu-regime check-config on the file."
         ),
     ),
 }
@@ -190,7 +187,7 @@ def test_a_reboot_that_hides_the_lost_card_is_no_cure_but_a_corrected_setting_is
             "typo": {0: SOUND, 2: SOUND.but(expected=20), 20: SOUND},
             "shrunk": {0: SOUND, 10: GONE, 15: node(pod=2, expected=1), 16: node(SERVING, pod=2)},
         },
-        {'gpu_regime_node_retired{node="accepted"}': (20, 22)},
+        {'gpu_regime_node_retired{node="accepted"}': {20: 1, 22: GONE}},
     )
     case.firing(LOST, 13, 19, count=4)
     case.firing(LOST, 20, 30)
@@ -224,10 +221,13 @@ def test_a_page_ends_for_good_when_its_node_is_deleted_or_retired(alert, fault, 
     nodes = {name: {0: fault, 5: GONE} for name in names}
     nodes["unwatched"] = {0: fault.but(labels=(("cluster", "b"),)), 5: GONE}
     others = {
-        'kube_node_info{node="deleted"}': (0, 18),
-        'kube_node_info{node="listed"}': (0, 99),
-        'kube_node_info{cluster="b",node="unwatched"}': (0, 18),  # kube-state-metrics goes down
-        'gpu_regime_node_retired{node="retired"}': (18, 22),
+        'kube_node_info{node="deleted"}': {0: 1, 18: GONE},
+        'kube_node_info{node="listed"}': {0: 1},
+        'kube_node_info{cluster="b",node="unwatched"}': {
+            0: 1,
+            18: GONE,
+        },  # kube-state-metrics goes down
+        'gpu_regime_node_retired{node="retired"}': {18: 1, 22: GONE},
     }
     case = Case(nodes, others)
     case.firing(alert, 16, 17, count=5)

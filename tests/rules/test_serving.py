@@ -8,7 +8,6 @@ BLIND = "GpuDecodeNotObservable"
 RARE = "GpuDecodeRarelyJudged"
 LABELS = {"job": "gpu-regime", "workload_namespace": "prod", "workload": "chat", "revision": "v1"}
 LABELS |= {"model": "llama", "gpu_model": H100, "severity": "warning"}
-CHAT = f"prod/chat revision v1 (llama on {H100})"
 
 # For each alert: what sets it off, its duration, what must not, and its labels and text on 2 GPUs.
 FAULTS = {
@@ -19,8 +18,10 @@ FAULTS = {
         {"severity": "critical"},
         "An engine of prod/chat revision v1 has stalled",
         (
-            f"{CHAT} has requests in flight and makes no step on 2 GPU(s). Nodes: a, b. "
-            "Take a stack dump with py-spy, then restart the engine."
+            "chat shows requests in flight and makes no step on 2 GPU(s). Nodes: a b. Either it "
+            "hangs, or every client has aborted and its gauges have stayed up. Send it one "
+            "request: if that gets no answer, save stack dumps with py-spy and restart all its "
+            "ranks."
         ),
     ),
     LATENCY: (
@@ -30,8 +31,8 @@ FAULTS = {
         {},
         "prod/chat revision v1 is latency-bound",
         (
-            f"{CHAT} is latency-bound for 100% of its working time: its GPUs mostly wait. "
-            "gpu-regime status names the likely cause."
+            f"chat on {H100} is latency-bound for 100% of its working time: its GPUs mostly "
+            "wait. Run gpu-regime status on one of its nodes, which names the likely cause."
         ),
     ),
     BLIND: (
@@ -41,8 +42,8 @@ FAULTS = {
         {"reason": "engine_down"},
         "Decode of prod/chat revision v1 cannot be judged",
         (
-            f"Decode of {CHAT} cannot be judged on 2 GPU(s) (engine_down), so the decode alerts "
-            "are blind there. gpu-regime doctor on such a node gives the fix."
+            "Decode of chat cannot be judged on 2 GPU(s) (engine_down), so the alerts on dram% "
+            "are blind there. Run gpu-regime doctor on such a node, which gives the fix."
         ),
     ),
     RARE: (
@@ -58,7 +59,7 @@ FAULTS = {
         {},
         "Decode of prod/chat revision v1 is rarely judged",
         (
-            f"Only 4% of the busy time of {CHAT} can be judged as decode, so the decode alerts may "
+            "Only 4% of the busy time of chat can be judged as decode, so the alerts on dram% may "
             "miss a fault. Look at its phase shares: long prompts and very short requests are the "
             "usual causes."
         ),

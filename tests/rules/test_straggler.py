@@ -27,8 +27,8 @@ def test_it_names_the_node_and_gpu_that_other_nodes_wait_for_and_clears(tmp_path
         STRAGGLER,
         15,
         labels,
-        "prod/train revision v1 waits for b",
-        f"Most GPUs of prod/train revision v1 ({H100}) wait, while 1 on b work or are throttled: "
+        "prod/train waits for b",
+        "Most GPUs of train wait, while 1 on b work or are throttled: "
         "GPU 1. Run gpu-regime status on that node, and compare its clocks with the others'.",
     )
     case.silent(STRAGGLER, since=28, until=30)

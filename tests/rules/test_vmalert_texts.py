@@ -7,8 +7,8 @@ from tests.support.waiting import LIMIT_SECONDS
 
 LABELS = {"job": "gpus", "node": "a", "workload": "chat", "gpu_model": "H100", "threshold": "0.7"}
 RECORDED = {
-    "revision:gpu_regime_decode_slowdown:row{%s}": 4,
-    "revision:gpu_regime_decode_token_time:seconds{%s}": 0.02,
+    'gpu_regime_workload_slower_info{%s,reason="more bytes",first_step="Check the dtype."}': 1,
+    "gpu_regime_fleet_stale{%s}": 1,
     'gpu:gpu_regime_owner:info{%s,uuid="GPU-0"}': 1,
 }
 
@@ -32,6 +32,8 @@ def test_every_alert_is_delivered_with_its_text_though_optional_labels_are_missi
             heard = [hook.received.get(timeout=LIMIT_SECONDS) for _ in alerts]
     texts = {each["labels"]["alertname"]: each["annotations"]["description"] for each in heard}
     assert texts.keys() == {rule["alert"] for rule in alerts}
-    assert "It takes 20ms" in texts["GpuDecodeSlower"]
-    assert "The cause is more bytes" in texts["GpuDecodeSlower"]
-    assert "Recent workloads there: chat on 1 GPU(s)." in texts["GpuLost"]
+    assert "Cause: more bytes. Check the dtype." in texts["GpuDecodeSlower"]
+    assert "It cannot read Prometheus" in texts["GpuRegimeFleetDown"]
+    assert "Recent workloads there: chat." in texts["GpuLost"]
+    links = {each["annotations"].get("dashboard_url") for each in heard}
+    assert links == {None, "http://localhost:10941/?cluster=&namespace=&workload=chat"}

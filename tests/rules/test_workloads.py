@@ -31,7 +31,7 @@ def test_the_chart_passes_them_on_and_restarts_no_pod(tmp_path):
     ("entry", "cause"),
     [
         ({"threshold": "45%"}, "give a namespace, a workload or a model"),
-        ({"workload": "chat"}, "give a threshold or a role"),
+        ({"workload": "chat"}, "give a threshold"),
         ({"workload": "chat", "threshold": 45}, "threshold"),
         ({"name": "chat", "threshold": 0.4}, "unknown key"),
     ],

@@ -7,8 +7,10 @@ case.run(tmp_path)
 """
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from urllib.parse import urlencode
 
 import numpy as np
 
@@ -16,10 +18,11 @@ from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.server.metrics.collector import CATALOGUE
 from tests.support import rulers
-from tests.support.prometheus import shipped_rules
+from tests.support.prometheus import in_seconds, shipped_rules
 from tests.support.tapes import PER_MINUTE, SCRAPE_SECONDS
 
 H100 = "NVIDIA H100 80GB HBM3"
+_UNRECORDED = {"GpuReplicaSlow", "GpuWorkloadSaturated"}
 _OWN_LABELS = {metric.name: set(metric.labels) for metric in CATALOGUE}
 
 
@@ -28,7 +31,6 @@ class Gpu:
     workload: str = "chat"
     namespace: str = "prod"
     revision: str = "v1"
-    pod: str = "chat-0"
     model: str = "llama"
     name: str = H100
     mig: tuple[int, int, str] | None = None  # its parent's index, its instance id and its profile
@@ -40,8 +42,7 @@ class Gpu:
     threshold: float = 0.7
     batch: str = "3-11"
     step_seconds: float | None = 0.01
-    requests: float | None = None  # in each step, for an engine that counts its tokens
-    context: float | None = 1000
+    tokens_per_second: float | None = None
     judged: float = 1.0  # share of time
     busy: float | None = 1.0  # likewise; None with no engine
     blind: str | None = None
@@ -101,6 +102,7 @@ def _gpu_rows(gpu):
     yield "decode_observable", {}, gpu.blind is None
     yield "decode_unobservable_info", {"reason": gpu.blind}, gpu.blind and 1
     yield "engine_busy_seconds_total", {}, gpu.busy
+    yield "engine_generated_tokens_total", {}, gpu.tokens_per_second
     yield "engine_stalled", {}, None if gpu.busy is None else gpu.stalled
     for batch in [] if gpu.blind else BATCH_BUCKETS if gpu.step_seconds else ["unknown"]:
         seconds = gpu.judged if batch in (gpu.batch, "unknown") else 0
@@ -111,15 +113,6 @@ def _gpu_rows(gpu):
             {"batch": batch},
             gpu.step_seconds and seconds / gpu.step_seconds,
         )
-
-
-def _token_rows(gpu):
-    yield "pod_info", {"workload_namespace": gpu.namespace, "workload_pod": gpu.pod, "image": ""}, 1
-    rates = {"seconds": 1, "request_seconds": gpu.requests}
-    rates |= dict.fromkeys(("tokens", "request_steps"), gpu.requests / gpu.step_seconds)
-    rates["cached_token_seconds"] = gpu.context and gpu.requests * gpu.context
-    for name, rate in rates.items():
-        yield f"engine_decode_{name}_total", {"batch": gpu.batch}, rate
 
 
 def _device_rows(gpu):
@@ -160,7 +153,6 @@ def _scrape(name, state, seconds):
         device = {"uuid": f"GPU-{name}-{parent}", "gpu": str(parent)}
         own = device | {"gpu_instance_id": gpu.mig and gpu.mig[1]}
         things += [(device, _device_rows(gpu)), (own, _gpu_rows(gpu))]
-        things += [(own, _token_rows(gpu))] if gpu.requests else []
     things.append(({}, _node_rows(state, len(parents), seconds)))
     for base, rows in things if state.answers else ():
         for metric, labels, value in rows:
@@ -189,13 +181,48 @@ def _play(name, timeline, scrapes):
     return samples
 
 
-class Case:
-    """`nodes` is {name: {from this minute: Node}}, and `others` {series: (first, last minute)}.
+def _is_fed(rule, there):
+    """Whether the rule reads any of the names in `there`, to which it then adds its own."""
+    if is_fed := bool(rulers.reads(rule) & there):
+        there.add(rule.get("record"))
+    return is_fed
 
-    `played` holds further series, as tests.support.tapes.play gives them.
+
+def _view_of(labels):
+    names = {"cluster": "cluster", "namespace": "workload_namespace", "workload": "workload"}
+    query = urlencode({key: labels.get(label, "") for key, label in names.items()})
+    return f"http://localhost:10941/?{query}"
+
+
+def _labels_to_add(series):
+    if os.environ.get("RULER_LABELS") == "none":
+        return {}
+    has_clusters = any("cluster=" in each for each in series)
+    return {"namespace": "watch", "project_id": "p"} | ({} if has_clusters else {"cluster": "c"})
+
+
+def _with_retention(expr, retention):
+    """The expression as it would read a store that keeps no more than that."""
+    if retention is None:
+        return expr
+
+    def bounded(found):
+        if in_seconds(found[2]) < in_seconds(retention):
+            return found[0]
+        return f"[{retention}" if found[1] == "[" else "offset 999d"
+
+    return re.sub(r"(\[|offset )(\d+[smhd])", bounded, expr)
+
+
+class Case:
+    """`nodes` is {name: {from this minute: Node}}, and `others` {series: {minute: value}}.
+
+    `played` holds further series, as tests.support.tapes.play gives them. The ruler adds labels to
+    all that it records, as those of OpenShift and Google do, unless $RULER_LABELS is "none".
     """
 
-    def __init__(self, nodes, others=None, *, played=None, every_minutes=1):
+    def __init__(self, nodes, others=None, *, played=None, every_minutes=1, retention=None):
+        self._retention = retention
         self._nodes, self._others = nodes, others or {}
         self._played = {} if played is None else played
         self._every = round(every_minutes * 60)
@@ -221,8 +248,9 @@ class Case:
         self._names.add(alert)
         self._end = max(self._end, minute)
         text = {"summary": summary, "description": description}
+        text |= {"dashboard_url": None} if "workload" in labels and "Straggler" not in alert else {}
         text["runbook_url"] = f"docs/runbooks.md#{alert.lower()}"
-        expected = [{"exp_labels": labels, "exp_annotations": text}]
+        expected = [{"exp_labels": dict(labels), "exp_annotations": text}]
         self._alerts.append({"alertname": alert, "eval_time": f"{minute}m", "exp_alerts": expected})
 
     def run(self, folder, ruler=None):
@@ -233,16 +261,31 @@ class Case:
         ruler = ruler or os.environ.get("RULER", "prometheus")
         series = self._series()
         groups = self._groups(series)
+        added = _labels_to_add(series)
+        # An operator's own rule records this one.
+        for name in [each for each in series if each.startswith("gpu_regime_node_retired")]:
+            values = series.pop(name)
+            series[rulers.selector_of(rulers.labels_of(name) | added)] = values
+        for rule in (rule for group in groups for rule in group["rules"]):
+            rule["labels"] = rule.get("labels", {}) | added
+            rule["expr"] = _with_retention(rule["expr"], self._retention)
+        for check in self._alerts:
+            (expected,) = check["exp_alerts"]
+            # A text sees only the labels of the alert's own query.
+            seen = expected["exp_labels"] | ({} if check["alertname"] in _UNRECORDED else added)
+            expected["exp_labels"] |= added
+            if "dashboard_url" in expected["exp_annotations"]:
+                expected["exp_annotations"]["dashboard_url"] = _view_of(seen)
         if ruler == "vmalert":
             self._replay(folder, groups, series)
             return
-        rules = [rule for group in groups for rule in group["rules"]]
+        rules = rulers.in_order([rule for group in groups for rule in group["rules"]])
         queries = [
             {"expr": expr, "eval_time": f"{at}m", "exp_samples": [{"labels": "{}", "value": value}]}
             for expr, at, value in self._queries
         ]
         checks = {"promql_expr_test": queries, "alert_rule_test": self._alerts}
-        read = {name for rule in rules for name in rulers.reads(rule)}
+        read = set(rulers.SERIES.findall(str(rules)))
         series = {key: each for key, each in series.items() if key.partition("{")[0] in read}
         rulers.promtool(folder, rules[:: -1 if ruler == "late" else 1], self._every, series, checks)
 
@@ -273,13 +316,7 @@ class Case:
         rules = [rule for group in groups for rule in group["rules"]]
         assert self._names <= {rule.get("alert") for rule in rules}
         there = {each.partition("{")[0] for each in series}
-        if "gpu_regime_engine_decode_seconds_total" not in there:
-            rules = [rule for rule in rules if "replica" not in rule.get("record", "")]
-        alive = []
-        for rule in rules:
-            if rulers.reads(rule) & there:
-                alive.append(rule)
-                there.add(rule.get("record"))
+        alive = [rule for rule in rulers.in_order(rules) if _is_fed(rule, there)]
         wanted = {name for expr, *_ in self._queries for name in rulers.reads({"expr": expr})}
         kept = []
         for rule in reversed(alive):
@@ -291,10 +328,10 @@ class Case:
     def _series(self):
         scrapes = self._end * PER_MINUTE + 1
         minute = np.arange(scrapes) / PER_MINUTE
-        samples = {
-            series: np.where((first <= minute) & (minute < last), 1.0, np.nan)
-            for series, (first, last) in self._others.items()
-        }
+        samples = {series: np.full(scrapes, np.nan) for series in self._others}
+        for series, timeline in self._others.items():
+            for since, value in sorted(timeline.items()):
+                samples[series][minute >= since] = np.nan if value is GONE else value
         for name, timeline in self._nodes.items():
             samples |= _play(name.partition("#")[0], timeline, scrapes)
         return samples | self._played

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 import numpy as np
 import yaml
 
-from deploy.rules.document import SERIES
+from deploy.rules.narrowing import SERIES
 from tests.support.components import program
 from tests.support.prometheus import VictoriaMetrics
 from tests.support.tapes import SCRAPE_SECONDS
@@ -67,6 +67,11 @@ def selector_of(labels):
 
 def reads(rule):
     return set(SERIES.findall(rule["expr"]))
+
+
+def in_order(rules):
+    """The records in their order, and then the alerts, which may read a later group's records."""
+    return sorted(rules, key=lambda rule: "alert" in rule)
 
 
 def start_for(series):

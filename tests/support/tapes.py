@@ -22,8 +22,9 @@ PER_MINUTE = 60 // SCRAPE_SECONDS
 # Fewer samples than the daemon's one a second, to keep the tests short.
 _INTERVAL_SECONDS = 2
 _LEAD_IN_SECONDS = 90
-_READ_BY_RULES = frozenset(re.findall(r"(?<!:)gpu_regime_\w+", RULES_PATH.read_text()))
-_KEPT = _READ_BY_RULES | {"gpu_regime_energy_joules_total"}  # `compare` reads that too
+_READ_BY_RULES = "|".join(set(re.findall(r"(?<!:)gpu_regime_\w+", RULES_PATH.read_text())))
+# The fleet's tools read the rest.
+_KEPT = re.compile(rf"({_READ_BY_RULES})\b|gpu_regime_(engine_|traffic_|pod_info|energy_)")
 
 
 def _is_counter(series):
@@ -40,7 +41,7 @@ def tape(setup, minutes, following=None, seed=0):
         for observation in replica.observations(each, seconds):
             pipeline.advance(observation, settings)
         lines = render(NodeReport(Mode.DEMO, pipeline.snapshot()))[0].decode().splitlines()
-        kept = (line for line in lines if re.match(r"\w*", line)[0] in _KEPT)
+        kept = (line for line in lines if _KEPT.match(line))
         return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in kept)}
 
     found = defaultdict(lambda: np.full(minutes * PER_MINUTE, np.nan))

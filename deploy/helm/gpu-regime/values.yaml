@@ -12,10 +12,48 @@ fullnameOverride: ""
 # `perturbation.enabled` and what `kubernetes` needs. A change restarts the pods.
 config: {}
 
-# Thresholds and roles by namespace, workload or model (docs/reference/configuration.md). A change
-# restarts nothing: the exporters reload it within about a minute.
-#   - {namespace: prod, workload: chat, threshold: 45%}
+# Thresholds, roles and latency targets by namespace, workload or model
+# (docs/reference/configuration.md). A change restarts nothing: it is reloaded within about a minute.
+#   - {namespace: prod, workload: chat, threshold: 45%, token_time_target: 40ms}
 workloads: []
+
+# The exporter on each GPU node. Without it, the fleet service works from the engines' own series.
+daemonSet:
+  enabled: true
+
+# `gpu-regime fleet`, which GpuDecodeSlower, GpuReplicaSlow, GpuWorkloadSaturated, the rollout gates
+# and the KEDA example need. `tls`, `monitor` and `networkPolicy.from` apply to it too.
+fleet:
+  # The Prometheus that it reads, such as http://prometheus-operated.monitoring:9090. This deploys it.
+  prometheusUrl: ""
+  # The address at which people reach its pages. With it, alerts link to their workload's view.
+  externalUrl: ""
+  # A second copy keeps the verdicts through a restart. It doubles the queries, and no alert.
+  replicas: 1
+  # Labels that every series must have, as in cluster="prod".
+  selector: ""
+  # A Secret, and which of its keys hold the login to Prometheus.
+  login:
+    secretName: ""
+    bearerTokenKey: ""
+    username: ""
+    passwordKey: ""
+    caKey: ""
+    certKey: ""
+    keyKey: ""
+    # By header name, as in {X-Scope-OrgID: tenant}.
+    headerKeys: {}
+  extraArgs: []
+  resources:
+    requests:
+      cpu: 50m
+      memory: 200Mi
+    limits:
+      memory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+  # With networkPolicy.enabled. Empty leaves egress open. Rules must let through DNS and Prometheus.
+  egress: []
 
 port: 10940
 
@@ -55,19 +93,21 @@ tls:
   # Ask for client certificates signed by the Secret's ca.crt. Probes need none.
   clientAuth: false
 
-# For the Prometheus Operator. Each series gets the label `node`.
+# Each of the exporter's series gets the label `node`.
 monitor:
   enabled: false
-  kind: PodMonitor  # or ServiceMonitor
+  # PodMonitor or ServiceMonitor for the Prometheus Operator; PodMonitoring for Google's collection.
+  kind: PodMonitor
   labels: {}
   interval: 15s
   scrapeTimeout: 10s
   tlsConfig: {}  # needed with tls.secretName
-  relabelings: []
+  relabelings: []  # for the exporter alone
   metricRelabelings: []
 
 prometheusRule:
   enabled: false
+  kind: PrometheusRule  # or Rules, for Google's managed collection
   labels: {}
   namespace: ""  # default: the release's
   runbookUrl: ""

@@ -4,9 +4,52 @@
 {{- .Values.fullnameOverride | default $name | trunc 40 | trimSuffix "-" -}}
 {{- end -}}
 
+{{/* Not blank unless daemonSet.enabled is false. An upgrade with --reuse-values may leave it out. */}}
+{{- define "gpu-regime.hasDaemonSet" -}}
+{{- if ne (toString (.Values.daemonSet).enabled) "false" }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpu-regime.image" -}}
+{{- $image := .Values.image -}}
+{{- $tag := $image.tag | default .Chart.AppVersion -}}
+{{- /* Helm reads a bare number as a float, and would print 20270103 as 2.0270103e+07. */ -}}
+{{- $tag = print ":" (ternary $tag (int64 $tag) (kindIs "string" $tag)) -}}
+image: {{ print $image.repository (ternary (print "@" $image.digest) $tag (ne $image.digest "")) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end -}}
+
+{{/* The config's `web.tls`, for the Secret that is mounted at /etc/gpu-regime-tls. */}}
+{{- define "gpu-regime.tlsSettings" -}}
+cert_file: /etc/gpu-regime-tls/tls.crt
+key_file: /etc/gpu-regime-tls/tls.key
+{{- if .Values.tls.clientAuth }}
+client_ca_file: /etc/gpu-regime-tls/ca.crt
+{{- end }}
+{{- end -}}
+
+{{/* The fleet service has a name of its own, so that the exporters' selectors pass over its pods. */}}
+{{- define "gpu-regime.fleetSelectorLabels" -}}
+app.kubernetes.io/name: gpu-regime-fleet
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
 {{- define "gpu-regime.selectorLabels" -}}
 app.kubernetes.io/name: gpu-regime
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* A list of the sets of pods that serve metrics. */}}
+{{- define "gpu-regime.scraped" -}}
+{{- if include "gpu-regime.hasDaemonSet" . }}
+- name: {{ include "gpu-regime.fullname" . | quote }}
+  isFleet: false
+  labels: {{- include "gpu-regime.selectorLabels" . | nindent 4 }}
+{{- end }}
+{{- if (.Values.fleet).prometheusUrl }}
+- name: {{ include "gpu-regime.fullname" . }}-fleet
+  isFleet: true
+  labels: {{- include "gpu-regime.fleetSelectorLabels" . | nindent 4 }}
+{{- end }}
 {{- end -}}
 
 {{- define "gpu-regime.labels" -}}
@@ -78,9 +121,7 @@ The templates below take root and component:
 
 {{- $web := dict "listen" (printf ":%d" (int $values.port)) -}}
 {{- if and $values.tls.secretName (ne .component "restore") -}}
-  {{- $tls := dict "cert_file" "/etc/gpu-regime-tls/tls.crt" "key_file" "/etc/gpu-regime-tls/tls.key" -}}
-  {{- if $values.tls.clientAuth }}{{ $_ := set $tls "client_ca_file" "/etc/gpu-regime-tls/ca.crt" }}{{ end -}}
-  {{- $_ := set $web "tls" $tls -}}
+  {{- $_ := set $web "tls" (include "gpu-regime.tlsSettings" .root | fromYaml) -}}
 {{- end -}}
 {{- $_ := set $config "web" $web -}}
 

@@ -57,12 +57,8 @@ volumes:
 
 {{- define "gpu-regime.container" -}}
 {{- $values := .root.Values -}}
-{{- $tag := $values.image.tag | default .root.Chart.AppVersion -}}
-{{- /* Helm reads a bare number as a float, and would print 20270103 as 2.0270103e+07. */ -}}
-{{- $tag = print ":" (ternary $tag (int64 $tag) (kindIs "string" $tag)) -}}
 name: gpu-regime
-image: {{ print $values.image.repository (ternary (print "@" $values.image.digest) $tag (ne $values.image.digest "")) | quote }}
-imagePullPolicy: {{ $values.image.pullPolicy }}
+{{ include "gpu-regime.image" .root }}
 terminationMessagePolicy: FallbackToLogsOnError
 env:
   - name: NODE_NAME

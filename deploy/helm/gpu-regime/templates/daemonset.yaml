@@ -1,3 +1,4 @@
+{{- if include "gpu-regime.hasDaemonSet" . }}
 {{- $split := ne (include "gpu-regime.clockTestMode" .) "off" }}
 {{- range $component := ternary (list "exporter" "clock-test") (list "exporter") $split }}
 {{- $this := dict "root" $ "component" $component }}
@@ -74,4 +75,7 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 3
+{{- end }}
+{{- else if not (.Values.fleet).prometheusUrl }}
+{{- fail "daemonSet.enabled is false and fleet.prometheusUrl is empty, so there is nothing to run" }}
 {{- end }}
