@@ -17,6 +17,7 @@ VARIANTS = {
     "operator": (("gpu-operator", "kube-prometheus-stack"), {"networkPolicy": {"enabled": True}}),
     "gke": (("gke",), {"clockTest": {"mode": "recover"}, "restore": {"node": "gpu-7"}}),
     "eks": (("eks", "clock-test", "tls"), {"monitor": {"enabled": True, "kind": "ServiceMonitor"}}),
+    "fleet": (("fleet-only", "tls"), {"workloads": [{"model": "*", "token_time_target": "40ms"}]}),
     "no-pods": (("no-pods",), {"config": {"interval": "2s"}}),
     "restricted": (("restricted",), {}),
     "nri": (("gpu-operator-nri", "restricted"), {"rbac": {"create": False}}),
@@ -33,7 +34,7 @@ def test_each_variant_installs_and_its_config_passes_check_config(control_plane,
     assert "Warning" not in done.stderr, "the server warns of each field that it does not know"
     found = control_plane.must("GET", f"/api/v1/namespaces/{variant}/configmaps")["items"]
     configs = [each["data"]["config.yaml"] for each in found if "config.yaml" in each["data"]]
-    assert len(configs) == {"gke": 3, "dra": 3, "eks": 2}.get(variant, 1)
+    assert len(configs) == {"gke": 3, "dra": 3, "eks": 2, "operator": 2}.get(variant, 1)
     for text in configs:
         (tmp_path / "config.yaml").write_text(text)
         checked = CliRunner().invoke(main, ["check-config", str(tmp_path / "config.yaml")])
@@ -67,6 +68,15 @@ def test_the_pod_needs_the_security_level_that_the_docs_say(
     status, body = control_plane.call("POST", f"/api/v1/namespaces/{name}/pods", template)
     assert status == (201 if admitted else 403), body
     assert admitted or "hostPath volumes" in json.dumps(body)
+
+
+def test_the_fleet_services_pod_meets_the_restricted_level(control_plane):
+    control_plane.add_namespace("strict", {"pod-security.kubernetes.io/enforce": "restricted"})
+    login = {"secretName": "reader", "bearerTokenKey": "token", "headerKeys": {"X-A": "a"}}
+    objects = render("fleet-only", "tls", values={"fleet": {"login": login}})
+    template = objects["Deployment", "gpu-regime-fleet"]["spec"]["template"]
+    template["metadata"]["name"] = "fleet"
+    control_plane.must("POST", "/api/v1/namespaces/strict/pods", template)
 
 
 def test_no_account_may_do_more_than_it_needs(control_plane):
