@@ -27,11 +27,14 @@ spec:
         # No result is an error, on which the replicas stay as they are. KEDA's default reads it as 0.
         ignoreNullValues: "false"
         # `max` counts two copies of the service once, and `sum` adds up the workload's GPU models.
-        # There is no result while any of those lacks a figure, or while the target is the default, which
-        # follows the workload's own latency and so would creep up as replicas are removed.
+        # There is no result while any of those lacks a figure, or the target is the default, which follows
+        # the workload's own latency and so would creep up as replicas go. A stale figure does not count.
         query: |-
-          sum(max by (model, gpu_model) (gpu_regime_workload_replicas_needed{workload_namespace="prod", workload="chat"}))
+          sum(max by (model, gpu_model) (
+            gpu_regime_workload_replicas_needed{workload_namespace="prod", workload="chat"} and gpu_regime_workload_stale == 0
+          ))
           unless on () (
             gpu_regime_workload_replicas{workload_namespace="prod", workload="chat"} > 0
-            unless on (model, gpu_model) gpu_regime_workload_token_time_target_is_default{workload_namespace="prod", workload="chat"} == 0
+            unless on (workload_namespace, workload, model, gpu_model)
+              (gpu_regime_workload_token_time_target_is_default == 0 and gpu_regime_workload_stale == 0)
           )

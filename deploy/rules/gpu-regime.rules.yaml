@@ -749,11 +749,13 @@ groups:
         expr: max by (cluster) (1 - gpu_regime_fleet_stale or 0 * up{job=~".*gpu-regime.*fleet"})
 
       - alert: GpuRegimeFleetDown
-        # Either a service that was there in the last week does not work, or GPUs decode and none is judging.
+        # A service that was there in the last week does not work; or GPUs decode and none is judging; or a
+        # workload's series have stopped arriving for longer than when it is merely deleted.
         expr: |-
           group by (cluster) (last_over_time(cluster:gpu_regime_fleet_working:max[7d])) unless on (cluster) cluster:gpu_regime_fleet_working:max == 1
           or on () group by () (last_over_time(revision:gpu_regime_decode_dram_active:ratio5m[1d]))
             unless on () (cluster:gpu_regime_fleet_working:max == 1 unless on () max(gpu_regime_fleet_workloads) == 0)
+          or on () group by (cluster) (min without (instance, pod) (min_over_time(gpu_regime_workload_stale[15m]) and gpu_regime_workload_stale) == 1)
         for: 15m
         labels:
           severity: warning
@@ -763,15 +765,16 @@ groups:
             GpuDecodeSlower, GpuReplicaSlow, GpuWorkloadSaturated and the rollout gates need gpu-regime fleet.
             {{ if query `gpu_regime_fleet_stale == 1` }}It cannot read Prometheus, so its verdicts are stale. Read its log, which has the cause.
             {{- else if query `gpu_regime_fleet_workloads == 0` }}It finds no engine's series. Check its Prometheus URL and selector.
+            {{- else if query `gpu_regime_workload_stale == 1` }}Some workloads' series no longer arrive, so their verdicts are stale. Check that their cluster still sends to Prometheus.
             {{- else }}It is not installed, or cannot be scraped. Set the chart's fleet.prometheusUrl, or read the target's error in Prometheus.
             {{- end }}
           runbook_url: docs/runbooks.md#gpuregimefleetdown
 
-      # 1 for workloads that have a baseline in a copy that is not stale, and 0 for all others that serve a model.
+      # 1 for workloads that have a baseline and are not stale, and 0 for all others that serve a model.
       - record: workload:gpu_regime_fleet_judged:max
         expr: |-
           max by (cluster, workload_namespace, workload) (label_replace(
-            (1 + 0 * gpu_regime_workload_slower unless on (job, instance) gpu_regime_fleet_stale == 1) or 0 * gpu_regime_workload_judged,
+            (1 + 0 * gpu_regime_workload_slower unless ignoring (revision) gpu_regime_workload_stale == 1) or 0 * gpu_regime_workload_judged,
           "cluster", "$1", "exported_cluster", "(.+)"))
           or on (workload_namespace, workload) 0 * group by (cluster, workload_namespace, workload) (batch:gpu_regime_decode_seconds:rate2m)
 

@@ -61,7 +61,7 @@ def test_no_secret_is_in_its_spec_and_each_file_is_mounted():
     login["headerKeys"] = {"X-Scope-OrgID": "tenant"}
     spec = pod(render(values={"fleet": URL | {"login": login, "selector": 'a="b c"'}}))["spec"]
     (container,) = spec["containers"]
-    assert container["args"][3:] == [
+    assert container["args"][4:] == [
         '--selector=a="b c"',
         "--username=me",
         "--ca-file=/etc/gpu-regime-login/ca.crt",

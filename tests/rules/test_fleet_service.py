@@ -99,6 +99,7 @@ def test_one_regression_pages_once_and_the_daemons_page_covers_what_is_not_judge
         nodes,
         stale({0: 0, 55: 1})
         | slower({0: 0}, workload="judged")
+        | verdict("stale", {0: 0, 55: 1}, workload="judged")
         | slower({0: 0, 45: 1}, workload="slower")
         | verdict("judged", {0: 0}, workload="no baseline"),
     )
@@ -149,6 +150,15 @@ def test_a_restart_or_one_copy_of_two_that_is_down_warns_of_nothing(tmp_path):
     series = stale({0: 0, 5: GONE, 7: 1, 12: 0}, "a") | own("up", {0: 0}, "b")
     case = Case({"a": {0: node(SERVING)}}, series | own("gpu_regime_fleet_workloads", {0: 1}))
     case.silent(DOWN, until=30)
+    case.run(tmp_path)
+
+
+def test_a_workload_whose_series_stop_arriving_shows_and_a_deleted_one_does_not(tmp_path):
+    deleted = verdict("stale", {0: 0, 5: 1, 28: GONE}, workload="deleted")
+    cut_off = verdict("stale", {0: 0, 30: 1}, cluster="west")
+    case = Case({}, stale({0: 0}) | deleted | cut_off)
+    case.silent(DOWN, until=58)
+    case.firing(DOWN, 61, 65, cluster="west")
     case.run(tmp_path)
 
 

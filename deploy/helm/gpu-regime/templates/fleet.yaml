@@ -19,9 +19,10 @@
   {{- fail "fleet.login.username and fleet.login.passwordKey go together" }}
 {{- end }}
 
-{{- $web := dict "listen" ":10941" }}
-{{- if .Values.tls.secretName }}{{ $_ := set $web "tls" (include "gpu-regime.tlsSettings" . | fromYaml) }}{{ end }}
-{{- $config := set (pick .Values.config "log") "web" $web }}
+{{- $config := pick .Values.config "log" }}
+{{- if .Values.tls.secretName }}
+  {{- $_ := set $config "web" (dict "tls" (include "gpu-regime.tlsSettings" . | fromYaml)) }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -116,6 +117,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           args:
             - fleet
+            - --listen=:10941
             - --config=/etc/gpu-regime/config.yaml
             - {{ print "--prometheus=" $fleet.prometheusUrl | quote }}
             {{- with $fleet.selector }}
