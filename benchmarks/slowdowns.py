@@ -12,7 +12,7 @@ from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.judge import judge
 from gpu_regime.fleet.curve.load import Expectations, Replica
 from tests.support import serving_recordings, traces
-from tests.support.serving_simulator import FAULTS, MODELS, Simulated, slowed
+from tests.support.serving_simulator import FAULTS, MODELS, Simulated, slowed_under
 
 RUNS = 10  # for each model, fault and trace
 WORKLOADS = 50
@@ -39,8 +39,24 @@ def recordings(_):
         print(f"{name}: {found.outcome}, {found.ratio or np.nan:.2f}, {found.cause}")
 
 
+def faulty_server(costs, fault, trace, random):
+    """One to three hours at a quarter to a half of full load, and then an hour a quarter slower."""
+    rate = random.uniform(0.25, 0.5) * traces.highest_rate(costs, trace[1])
+    seeds = random.integers(1 << 30, size=3)
+    server = traces.replay(
+        Simulated(costs, seeds[0]), trace, random.integers(60, 180), rate, seeds[1]
+    )
+    changed = server.now
+    server.costs = slowed_under(
+        costs,
+        fault,
+        1.25,
+        lambda other: traces.replay(Simulated(costs), trace, 60, rate, seeds[2], other),
+    )
+    return changed, traces.replay(server, trace, 60, rate, seeds[2]).load()
+
+
 def faults(seed):
-    """Each is a quarter slower at like load, after one to three hours at a quarter to half load."""
     random = np.random.default_rng(seed)
     print("| fault | model | paged | within 15 minutes | causes |\n|---|---|---|---|---|")
     for fault in FAULTS:
@@ -49,13 +65,8 @@ def faults(seed):
                 continue
             delays, causes = [], Counter()
             for trace in (traces.azure(), traces.mooncake()) * RUNS:
-                lengths = trace[1]
-                rate = random.uniform(0.25, 0.5) * traces.highest_rate(costs, lengths)
-                server = Simulated(costs, random.integers(1 << 30))
-                traces.replay(server, trace, random.integers(60, 180), rate, random)
-                changed, server.costs = server.now, slowed(costs, fault, 1.25, rate, lengths)
-                traces.replay(server, trace, 60, rate, random)
-                found = [each for each in pages(server.load()) if each.paged_at > changed]
+                changed, load = faulty_server(costs, fault, trace, random)
+                found = [each for each in pages(load) if each.paged_at > changed]
                 delays.append(found[0].paged_at - changed if found else np.inf)
                 causes.update(str(each.judgement.cause) for each in found[:1])
             paged, soon = np.isfinite(delays).sum(), np.less_equal(delays, PAGE_SECONDS).sum()

@@ -5,6 +5,7 @@ Each is first made into `Counters`: what an engine would have exported, sample b
 
 import csv
 import gzip
+import re
 from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
@@ -115,16 +116,20 @@ def gb300():
 
 
 def h200(log):
-    """The size of the KV cache was not recorded, so the context is in a unit of its own."""
+    """The size of the KV cache was not recorded, and differs, so the context is unknown."""
     table = [row for row in rows("h200-changes-10s.csv") if row["log"].endswith(log)]
-    counters = _log_lines(table, 1e6)
+    counters = _log_lines(table, np.nan)
     gain = np.nan_to_num(column(table, "accept_len"), nan=1)
     return counters._replace(request_steps=counters.tokens / gain)
 
 
-def a100():
-    """The recording keeps some steps of each run. They are played back to back, four times each."""
+def a100(longest_step_seconds=np.inf):
+    """The recording keeps some steps of each run. They are played back to back, four times each.
+
+    It shows no prompts. The 2% of steps that take over 150 ms probably carry some.
+    """
     table = rows("a100-70b-steps.csv.gz")
+    table = [row for row in table if float(row["duration_us"]) / 1e6 < longest_step_seconds]
     table = [row for row in table for _ in range(4)]
     seconds, batch = column(table, "duration_us") / 1e6, column(table, "batch_size")
     context = column(table, "avg_input_length") + column(table, "avg_output_length")
@@ -199,23 +204,24 @@ def a10g(experiment):
     )
 
 
-def open_loop():
-    """The real vLLM with a sleeping executor, and the start and end of each of its phases."""
-    table = rows("vllm-open-loop/vllm-series.csv.gz")
-    at = np.unique([float(r["unix_time"]) for r in table if r["metric"].endswith("_running")])
+def vllm_counters(samples):
+    """From rows of a metric's name, its labels, a time and a value."""
+    at = np.unique([each[2] for each in samples if each[0] == "vllm:num_requests_running"])
 
     def gauge(name, label=""):
         total = np.zeros(len(at))
-        for row in table:
-            if row["metric"] == f"vllm:{name}" and label in row["labels"]:
-                total[np.searchsorted(at, float(row["unix_time"]))] += float(row["value"])
+        for metric, labels, time, value in samples:
+            if metric == f"vllm:{name}" and label in labels:
+                total[np.searchsorted(at, time)] += value
         return total
 
     def moved(*series):
         values = gauge(*series)
         return np.diff(values, prepend=values[0])
 
-    counters = Counters(
+    config = next(each[1] for each in samples if each[0] == "vllm:cache_config_info")
+    kv_tokens = int(re.search(r'kv_cache_size_tokens="(\d+)"', config)[1])
+    return Counters(
         at=at,
         request_seconds=moved("inter_token_latency_seconds_sum"),
         tokens=moved("inter_token_latency_seconds_count"),
@@ -226,16 +232,24 @@ def open_loop():
         running=gauge("num_requests_running"),
         waiting=gauge("num_requests_waiting"),
         kv_usage=gauge("kv_cache_usage_perc"),
-        cached_tokens=gauge("kv_cache_usage_perc") * 16 * 25_000,
+        cached_tokens=gauge("kv_cache_usage_perc") * kv_tokens,
     )
+
+
+def open_loop():
+    """The real vLLM with a sleeping executor, and the start and end of each of its phases."""
+    table = rows("vllm-open-loop/vllm-series.csv.gz")
+    samples = [(r["metric"], r["labels"], float(r["unix_time"]), float(r["value"])) for r in table]
     phases = rows("vllm-open-loop/changes.csv")
-    return counters, {r["phase"]: (float(r["start_unix"]), float(r["end_unix"])) for r in phases}
+    times = {row["phase"]: (float(row["start_unix"]), float(row["end_unix"])) for row in phases}
+    return vllm_counters(samples), times
 
 
 def unchanged():
     """The servers that must never page, by name."""
     models = ("llama-2-7b", "llama-2-13b", "opt-1.3b", "opt-2.7b")
     servers = {"a40-tp1": a40(1), "a40-tp2": a40(2), "gb300": gb300(), "a100": a100()}
+    servers["a100-decode-steps"] = a100(0.15)
     return servers | {f"h100-{model}": h100(model) for model in models}
 
 

@@ -11,7 +11,7 @@ enum { MOST_RUNNING = 1024, MOST_WAITING = 1 << 14, TILE = 32, STEP_TOKENS = 409
 static const double SCRAPE_SECONDS = 15, DRAM_ROOF = 0.85;
 
 typedef struct {
-  double gaps, weights, expert_share, experts_chosen, token, prompt_scale, cached_token;
+  double gaps, weights, expert_share, experts_chosen, token, prompt_scale, cached_token, attention_scale;
   double graph_tokens, cliff, drafts, acceptance, kv_tokens, batch_limit, clock;
 } Costs;
 
@@ -40,9 +40,9 @@ static double step_seconds(const Costs *c, int batch, double cached, double prom
   double decode = batch * (1 + c->drafts), tokens = decode + prompt, weights = c->weights;
   if (c->expert_share) weights *= 1 - c->expert_share * exp(-c->experts_chosen * tokens);
   double arithmetic = c->token * TILE * ceil((decode + prompt * c->prompt_scale) / TILE);
-  double attention = c->cached_token * cached;
+  double attention = c->cached_token * cached * c->attention_scale;
   double prompt_attention = c->token * c->prompt_scale * prompt * (done + prompt / 2) / 30000;
-  *reading = weights + attention;
+  *reading = weights + c->cached_token * cached;
   double kernels = (weights > arithmetic ? weights : arithmetic) + attention + prompt_attention;
   return (c->gaps + kernels + (tokens > c->graph_tokens ? c->cliff : 0)) / c->clock;
 }

@@ -30,6 +30,7 @@ class Costs:
     token: float = 7e-5
     prompt_scale: float = 1.0
     cached_token: float = 8e-8
+    attention_scale: float = 1.0
     graph_tokens: float = 128
     cliff: float = 0.003
     drafts: float = 0
@@ -50,7 +51,7 @@ MODELS = {
 FAULTS = {
     "gaps": lambda costs, size: replace(costs, gaps=costs.gaps + size * costs.weights),
     "more_bytes": lambda costs, size: replace(costs, weights=costs.weights * (1 + size)),
-    "attention": lambda costs, size: replace(costs, cached_token=costs.cached_token * (1 + size)),
+    "attention": lambda costs, size: replace(costs, attention_scale=1 + size),
     "prefill": lambda costs, size: replace(costs, prompt_scale=1 + size),
     "fewer_tokens": lambda costs, size: replace(costs, acceptance=costs.acceptance / (1 + size)),
 }
@@ -151,12 +152,20 @@ class Simulated:
 
 def slowed(costs, fault, ratio, rate, lengths=None):
     """The costs with which the very steps that this load makes would take `ratio` times as long."""
+    return slowed_under(
+        costs,
+        fault,
+        ratio,
+        lambda other: Simulated(costs, lengths=lengths).run(10, rate, other=other),
+    )
+
+
+def slowed_under(costs, fault, ratio, play):
+    """`play` runs a healthy replica, and gives it the other costs to compare with."""
     low, high = 0.0, 200.0
     for _ in range(14):
         size = (low + high) / 2
-        other = FAULTS[fault](costs, size)
-        run = Simulated(costs, lengths=lengths).run(10, rate, other=other)
-        total = {name: column.sum() for name, column in run.sums().items()}
+        total = {name: each.sum() for name, each in play(FAULTS[fault](costs, size)).sums().items()}
         healthy = total["request_seconds"] / total["tokens"]
         if total["other_request_seconds"] / total["other_tokens"] < ratio * healthy:
             low = size

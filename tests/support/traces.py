@@ -48,12 +48,13 @@ def highest_rate(costs, lengths):
     return float(load.requests_per_second[2:].mean())
 
 
-def replay(server, trace, minutes, rate, random):
+def replay(server, trace, minutes, rate, seed, other=None):
     """Plays a trace's own arrivals, thinned to about this rate, from a random minute on."""
-    times, lengths = trace
+    (times, lengths), random = trace, np.random.default_rng(seed)
     span = int(times[-1] // 60)
     kept = rate * times[-1] / len(times)
     for minute in (random.integers(span) + np.arange(minutes)) % span:
         rows = np.arange(*times.searchsorted((60 * minute, 60 * minute + 60)))
         rows = np.repeat(rows, int(kept) + (random.random(len(rows)) < kept % 1))
-        server.minute(times[rows] - 60 * minute, lengths[rows])
+        server.minute(times[rows] - 60 * minute, lengths[rows], other=other)
+    return server

@@ -11,13 +11,13 @@ from gpu_regime.fleet.curve.baseline import (
     GONE_SECONDS,
     HOUR,
     LEAST_BASELINE_WINDOWS,
-    STRETCH_WINDOWS,
+    STRETCHES,
     Revision,
     Walk,
     baseline_seconds,
 )
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of, model_of
-from gpu_regime.fleet.curve.judge import Reference, judge_steps
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from gpu_regime.fleet.curve.plot import plot_of
 from gpu_regime.fleet.curve.records import (
@@ -98,35 +98,38 @@ def _within(replicas: Sequence[Replica], start: float, end: float) -> list[Repli
     return [each for each in cut if len(each.load)]
 
 
-def _stretch(steps: Steps, revision: Revision, now: float) -> Steps:
-    """Its last windows, as long as they are of the last hour and of its present time in service."""
-    rows = revision.rows & (steps.end > max(now - HOUR, revision.returned_before(now)))
-    times = np.unique(steps.end[rows])[-STRETCH_WINDOWS:]
-    return steps[rows & (steps.end >= times.min(initial=np.inf))]
+def _latest(reference: Reference, steps: Steps) -> Judgement:
+    """Of the shortest stretch that can tell."""
+    times = np.unique(steps.end)
+    for windows in STRETCHES:
+        found = reference.judge(steps[steps.end >= times[-windows:].min(initial=np.inf)])
+        if found.outcome is not Outcome.CANNOT_TELL or len(times) <= windows:
+            break
+    return found
 
 
 def _verdict(
     walk: Walk, revision: Revision, replicas: Sequence[Replica], now: float
 ) -> RevisionVerdict:
     steps, reference, slowdown = walk.steps, revision.reference, revision.slowdown
-    stretch = _stretch(steps, revision, now)
-    if slowdown:
-        stretch = stretch[stretch.end > slowdown.since]
+    start = max(
+        now - HOUR, revision.returned_before(now), slowdown.since if slowdown else -math.inf
+    )
+    stretch = steps[revision.rows & (steps.end > start)]
     against_baseline = (
-        reference.judge(stretch) if reference else Judgement(Outcome.CANNOT_TELL, _NO_BASELINE)
+        _latest(reference, stretch) if reference else Judgement(Outcome.CANNOT_TELL, _NO_BASELINE)
     )
     if reference and slowdown and against_baseline.outcome is Outcome.SLOWER:
         # More windows tell the cause better than those that raised the page.
-        slow = steps[revision.rows & (steps.end > max(slowdown.since, now - HOUR))]
-        against_baseline = reference.explained(against_baseline, slow)
+        against_baseline = reference.explained(against_baseline, stretch)
         advice = wording.first_step(against_baseline.cause, after_rollout=slowdown.after_rollout)
         slowdown = replace(slowdown, judgement=against_baseline, first_step=advice)
 
     against_others = against_baseline
     beside = [each.rows for each in walk.revisions if each.serving and each is not revision]
-    if beside:
-        others = steps[np.any(beside, axis=0) & (steps.end > now - HOUR)]
-        found = judge_steps(others, stretch)
+    others = steps[np.any(beside, axis=0) & (steps.end > now - HOUR)]
+    if len(others) >= FEWEST_WINDOWS:
+        found = _latest(Reference(others), stretch)
         if found.outcome is not Outcome.CANNOT_TELL or not reference:
             against_others = found
     pods = {

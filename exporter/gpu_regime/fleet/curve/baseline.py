@@ -21,9 +21,10 @@ HOUR, DAY = 3600.0, 86400.0
 LEAST_BASELINE_SECONDS = 55 * 60.0
 LEAST_BASELINE_WINDOWS = 12
 _LONGEST_BASELINE_SECONDS = 7 * DAY
-# A stretch is the last windows of a revision, however long it took to have that many.
-STRETCH_WINDOWS = 12
-_SLOW_SHARE = 0.75  # of a stretch's windows, so that a few bad minutes page nobody
+# A stretch is the last windows of a revision, however long it took to have that many. Each has the
+# number of them that must be slow, so that a few bad minutes page nobody. The longer one finds
+# what light or bursty traffic hides in the shorter.
+STRETCHES = {12: 9, 36: 22}
 _FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
 # A revision has left once others have served without it for this long.
 GONE_SECONDS = 180.0
@@ -42,6 +43,7 @@ class Revision(Struct, eq=False):
     left_at: Column  # each time that it stopped serving, and then infinity
     own_since: float | None = None  # since then it has been its own baseline
     slowdown: Slowdown | None = None
+    fixed_at: float = -math.inf  # when its last page ended
     judged_until: float = -math.inf
     reference: Reference | None = None
 
@@ -65,6 +67,13 @@ class Walk:
             return
         began = steps.end[0] - steps.seconds[0]
         start = began + LEAST_BASELINE_SECONDS
+        for revision in self.revisions:
+            # What serves at the start of the history has nothing before it to be held to.
+            earlier = np.unique(steps.end[steps.end <= revision.first_seen])
+            if len(earlier) < LEAST_BASELINE_WINDOWS:
+                revision.own_since = began
+            else:
+                self._healthy_from[self._rows(revision, began, start)] = np.inf
         while start < now:
             period = np.clip(
                 HOUR * 2 ** (math.log2((start - began) / HOUR) // 1), *_REFIT_SECONDS_RANGE
@@ -85,16 +94,21 @@ class Walk:
             return own & (end > revision.own_since)
         if own.any() and np.ptp(end[own]) >= DAY:
             return own
-        before = end[healthy & (end <= revision.first_seen)]
-        for older in self.revisions[: self.revisions.index(revision)] if len(before) else ():
+        before = healthy & (end <= revision.first_seen)
+        # It is held to the revisions of the day before it came, but not to an aborted canary,
+        # which left before an older revision did.
+        since = end[before].max(initial=-np.inf) - DAY
+        for older in self.revisions[: self.revisions.index(revision)]:
             rows = healthy & older.rows & (end > (older.own_since or -math.inf))
-            if rows.any() and end[rows][-1] > before[-1] - DAY:
+            if (served_until := end[rows & before].max(initial=-np.inf)) > since:
                 own |= rows
+                since = max(since, served_until - GONE_SECONDS)
         return own
 
     def _follow(self, revision: Revision, start: float, end: float) -> None:
         baseline = self.steps[self.healthy(revision, start)]
-        if baseline_seconds(baseline) < LEAST_BASELINE_SECONDS:
+        least = LEAST_BASELINE_SECONDS if revision.own_since is not None else 1
+        if baseline_seconds(baseline) < least:
             revision.reference = None
             self._admit_a_first_hour(revision, start, end)
             return
@@ -103,7 +117,7 @@ class Walk:
         times = np.unique(self.steps.end[rows])
         first = times.searchsorted(start, side="right")
         if first < len(times):
-            rows = rows[self.steps.end[rows] >= times[max(int(first) - STRETCH_WINDOWS, 0)]]
+            rows = rows[self.steps.end[rows] >= times[max(int(first) - max(STRETCHES), 0)]]
             ratios = reference.ratios(self.steps[rows])
             self._hold_out(rows, ratios, start)
             revision.judged_until = max(revision.judged_until, start)
@@ -139,13 +153,19 @@ class Walk:
         """Finds the next time at which a page begins or is fixed."""
         slowdown = revision.slowdown
         shown = ratios.likely < _FIXED_RATIO if slowdown else ratios.least >= _FIXED_RATIO
-        counts = np.convolve(shown, np.ones(STRETCH_WINDOWS))[: len(shown)]
-        enough = counts >= _SLOW_SHARE * STRETCH_WINDOWS
-        for last in np.flatnonzero(enough & (ratios.end > revision.judged_until)):
-            at, stretch = (
-                float(ratios.end[last]),
-                slice(max(last + 1 - STRETCH_WINDOWS, 0), last + 1),
+        # What came before the last change is no evidence for the next.
+        shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
+        counts = np.append(0, np.cumsum(shown))
+        candidates = sorted(
+            (int(last), windows)
+            for windows, fewest in STRETCHES.items()
+            for last in np.flatnonzero(
+                (counts[1:] - counts[np.maximum(np.arange(1, len(counts)) - windows, 0)] >= fewest)
+                & (ratios.end > revision.judged_until)
             )
+        )
+        for last, windows in candidates:
+            at, stretch = float(ratios.end[last]), slice(max(last + 1 - windows, 0), last + 1)
             if slowdown and at > _latest_end(revision, slowdown)[0]:
                 break
             found = reference.weigh(ratios.rows(stretch))
@@ -154,8 +174,8 @@ class Walk:
                 self._end(revision, at, Ending.FIXED)
                 return True
             if not slowdown and found.outcome is Outcome.SLOWER:
-                returned = revision.returned_before(at)
-                served = ratios.rows(slice(ratios.end.searchsorted(returned, "right"), last + 1))
+                began = max(revision.returned_before(at), revision.fixed_at)
+                served = ratios.rows(slice(ratios.end.searchsorted(began, "right"), last + 1))
                 first_slow = served.end[_onset(served.likely)]
                 self._begin(revision, reference, float(first_slow), at, found)
                 return True
@@ -187,7 +207,7 @@ class Walk:
                 self._healthy_from[rows] = self.steps.end[rows]
                 revision.own_since = slowdown.since
             self.ended.append(replace(slowdown, until=at, ending=ending))
-        revision.slowdown, revision.judged_until = None, at
+        revision.slowdown, revision.fixed_at, revision.judged_until = None, at, at
 
 
 def baseline_seconds(baseline: Steps) -> float:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from gpu_regime.fleet.curve.fit import CACHED, FIXED, PROMPT, Curve, fit_terms
+from gpu_regime.fleet.curve.fit import BATCH, CACHED, FIXED, PROMPT, Curve, fit_terms
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.curve.records import Cause
 from gpu_regime.fleet.curve.steps import Steps, quantile
 
 _THROTTLED_RATIO = 0.25  # more of the time than in the reference
 _FEWEST_WINDOWS = 6
+_MOST_INDEPENDENT_WINDOWS = 30
 # One explanation is named when it is this many times as likely as the others, as a logarithm.
 _CLEAR_EVIDENCE = 3.0
 # The first token is this much later, beside the step, when prompts have become slower.
@@ -17,7 +18,7 @@ _LATER_FIRST_TOKEN_RATIO = 1.15
 
 def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
     terms = curve.terms(stretch.batch, stretch.context_tokens, stretch.prompt_tokens)
-    expected = terms @ curve.rivals[0]
+    expected = curve.at(stretch).likely
     step_ratio = quantile(stretch.step_seconds / expected)
     if curve.tokens_per_step[1] / quantile(stretch.tokens_per_step) > step_ratio:
         return Cause.FEWER_TOKENS
@@ -27,38 +28,36 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
 
     bytes_ratio = _bytes_ratio(curve, reference, stretch, terms)
     more_bytes = bytes_ratio - 1 > (step_ratio - 1) / 2
-    every_step, attention, prefill = _evidence(terms, stretch.step_seconds, expected)
+    every_step, every_request, attention, prefill = (
+        _evidence(term, stretch.step_seconds, expected)
+        for term in terms.T[[FIXED, BATCH, CACHED, PROMPT]]
+    )
+    every_step = max(every_step, _evidence(expected, stretch.step_seconds, expected))
     first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
     if more_bytes or first_token_ratio < 1:
         prefill = -np.inf
     elif first_token_ratio > _LATER_FIRST_TOKEN_RATIO:
         prefill += 2 * _CLEAR_EVIDENCE
-    if prefill > max(every_step, attention) + _CLEAR_EVIDENCE:
+    if prefill > max(every_step, every_request, attention) + _CLEAR_EVIDENCE:
         return Cause.PREFILL
-    if attention > max(every_step, prefill) + _CLEAR_EVIDENCE:
+    if attention > max(every_step, every_request, prefill) + _CLEAR_EVIDENCE:
         return Cause.ATTENTION
     if more_bytes:
         return Cause.MORE_BYTES
-    if np.isnan(bytes_ratio) or prefill > every_step:
+    if np.isnan(bytes_ratio) or max(every_request, attention, prefill) > every_step + 1:
         return Cause.SLOWER_STEPS
     return Cause.GAPS
 
 
-def _evidence(terms: Column, measured: Column, expected: Column) -> tuple[float, float, float]:
-    """The log-likelihoods that the time was added to every step, cached token or prompt token."""
+def _evidence(term: Column, measured: Column, expected: Column) -> float:
+    """The log-likelihood that the time which was added is in proportion to this term."""
+    added, share = 1 - expected / measured, term / measured
+    if not share.any():
+        return -np.inf
     if len(measured) < _FEWEST_WINDOWS:
-        return 0, 0, 0
-    added = 1 - expected / measured
-
-    def likelihood(term: Column) -> float:
-        share = term / measured
-        if not share.any():
-            return -np.inf
-        left = added - share * (added @ share) / (share @ share)
-        return float(-min(len(left), 30) / 2 * np.log(np.mean(left**2) + 1e-5))
-
-    every_step = max(likelihood(terms[:, FIXED]), likelihood(expected))
-    return every_step, likelihood(terms[:, CACHED]), likelihood(terms[:, PROMPT])
+        return 0
+    left = added - share * (added @ share) / (share @ share)
+    return float(-min(len(left), _MOST_INDEPENDENT_WINDOWS) / 2 * np.log(np.mean(left**2) + 1e-5))
 
 
 def _bytes_ratio(curve: Curve, reference: Steps, stretch: Steps, terms: Column) -> float:

@@ -4,18 +4,21 @@ A history seldom settles all five terms. So the curve keeps every choice of term
 as well as the best one, and its range is their spread. The range widens beyond the loads seen.
 """
 
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
+from gpu_regime.fleet.curve.cells import Cells, cells_of
 from gpu_regime.fleet.curve.load import Column, Mask
 from gpu_regime.fleet.curve.steps import Steps, quantile
 
 FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
+_Filter = Callable[[Column, Column], Mask]
 _CHOICES = np.array(list(product((1.0, 0.0), repeat=5))[:-1])
-_MOST_ROWS = 2000
+_MOST_ROWS = 10_000
 # A window is an outlier at four times the median error, which is 2.7 standard deviations.
 _OUTLIER_ERRORS = 4
 _LEAST_OUTLIER_RATIO = 0.05
@@ -35,9 +38,11 @@ _SEEN_TRAFFIC_POWER = 0.1
 _MORE_TRAFFIC_POWER = 0.5
 _MORE_TRAFFIC_RATIO = 1.1
 _LOWER_POWER = 0.15
-# What the range allows for where an engine hides its contexts, or its prompts.
+# A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
+_DEAREST_PROMPT_TOKEN_RATIO = 2
+# What the range allows for where an engine shows no contexts, or no prompts.
 _NO_CONTEXT_RATIO = 1.1
-_NO_PROMPTS_RATIO = 1.05
+_NO_PROMPTS_POWER = 0.5  # of how much longer than usual the contexts are
 
 
 class Estimate(NamedTuple):
@@ -57,6 +62,7 @@ class Curve(Struct, frozen=True, eq=False):
     heaviest: Column  # a row of batch, cached and prompt tokens for each of the largest steps seen
     busiest: Column  # the same for each second, at the highest traffic seen
     lightest: Column  # the least of each
+    cells: Cells
 
     def terms(self, batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:
         return _terms(
@@ -81,18 +87,24 @@ class Curve(Struct, frozen=True, eq=False):
             more_traffic, (1, _MORE_TRAFFIC_RATIO), (_SEEN_TRAFFIC_POWER, _MORE_TRAFFIC_POWER)
         )
         under = np.maximum((self.lightest / work).max(axis=1), 1)
-        hidden = np.where(
-            np.isnan(steps.context_tokens + self.context_tokens), _NO_CONTEXT_RATIO, 1
-        ) * np.where(
-            np.isnan(steps.prompt_tokens + self.prompt_tokens_per_request_step),
-            _NO_PROMPTS_RATIO,
-            1,
-        )
+        local, either_way = self.cells.at(terms[:, BATCH], terms[:, CACHED], terms[:, PROMPT])
+        # No step gets faster with more load.
+        seen = self.terms(steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond)
+        low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, seen @ self.rivals.T).min(axis=1)
+        high = times.max(axis=1) * beyond**power * under**_SEEN_TRAFFIC_POWER
         return Estimate(
-            low=times.min(axis=1) / (beyond * under) ** _LOWER_POWER,
-            likely=times[:, 0],
-            high=times.max(axis=1) * beyond**power * under**_SEEN_TRAFFIC_POWER * hidden,
+            low=low * local / either_way / under**_LOWER_POWER,
+            likely=times[:, 0] * local,
+            high=high * local * either_way * self._allowance_for_hidden(steps),
         )
+
+    def _allowance_for_hidden(self, steps: Steps) -> Column:
+        longer = steps.context_tokens / self.context_tokens
+        shows_prompts = self.prompt_tokens_per_request_step > 0
+        # The error that hidden prompts cause does not even out over a stretch.
+        unexplained = np.fmax(longer, 1) ** _NO_PROMPTS_POWER * np.exp(self.error_ratio)
+        for_prompts = 1 if shows_prompts else unexplained
+        return np.where(np.isnan(longer), _NO_CONTEXT_RATIO, for_prompts)
 
 
 def fit(steps: Steps) -> Curve:
@@ -104,7 +116,7 @@ def fit(steps: Steps) -> Curve:
         _or_usual(steps.context_tokens, context),
         _or_usual(steps.prompt_tokens, prompts * steps.batch),
     )
-    rivals, inliers, error = fit_terms(terms, steps.step_seconds)
+    rivals, inliers, error = fit_terms(terms, steps.step_seconds, _plausible)
     work = _work(terms[inliers])
     return Curve(
         rivals=rivals,
@@ -115,23 +127,31 @@ def fit(steps: Steps) -> Curve:
         heaviest=_extremes(work),
         busiest=_extremes(work / steps.step_seconds[inliers, None]),
         lightest=work.min(axis=0),
+        cells=cells_of(
+            terms[:, BATCH],
+            terms[:, CACHED],
+            terms[:, PROMPT],
+            steps.step_seconds / (terms @ rivals[0]),
+        ),
     )
 
 
-def fit_terms(terms: Column, measured: Column) -> tuple[Column, Mask, float]:
+def fit_terms(
+    terms: Column, measured: Column, allowed: _Filter | None = None
+) -> tuple[Column, Mask, float]:
     """Fits on relative error, and again without outliers: the rivals, inliers and median error."""
     relative = terms / measured[:, None]
     inliers, error = np.ones(len(measured), dtype=np.bool_), 0.0
     for _ in range(2):
-        errors = np.abs(np.log(relative @ _rivals(relative[inliers])[0]))
+        errors = np.abs(np.log(relative @ _rivals(relative[inliers], allowed)[0]))
         error = quantile(errors)
         inliers = errors <= max(_OUTLIER_ERRORS * error, _LEAST_OUTLIER_RATIO)
         if inliers.all():
             break
-    return _rivals(relative[inliers]), inliers, error
+    return _rivals(relative[inliers], allowed), inliers, error
 
 
-def _rivals(relative: Column) -> Column:
+def _rivals(relative: Column, allowed: _Filter | None) -> Column:
     """Non-negative least squares against 1. With five terms, every choice of them can be tried."""
     count = len(relative)
     squares = relative.T @ relative / count
@@ -144,12 +164,20 @@ def _rivals(relative: Column) -> Column:
     systems = squares * choices[:, :, None] * choices[:, None, :] + 1e-10 * np.eye(5)
     solved = np.linalg.solve(systems, (sums * choices)[:, :, None])[:, :, 0]
     solved = solved[(solved >= 0).all(axis=1)]
+    if allowed:
+        solved = solved[allowed(solved / scale, sums * scale)]
     losses = 1 - 2 * solved @ sums + ((solved @ squares) * solved).sum(axis=1)
     order = np.argsort(losses)
     freedom = max(min(count - 5, _MOST_INDEPENDENT_ROWS), 1)
     slack = max(losses[order[0]], _LEAST_ERROR_RATIO**2) * _RIVAL_ERRORS / freedom
     rivals: Column = solved[order[losses[order] <= losses[order[0]] + slack]] / scale
     return rivals
+
+
+def _plausible(coefficients: Column, mean_terms: Column) -> Mask:
+    decode = coefficients[:, :PROMPT] @ mean_terms[:PROMPT] / mean_terms[BATCH]
+    plausible: Mask = coefficients[:, PROMPT] <= _DEAREST_PROMPT_TOKEN_RATIO * decode
+    return plausible
 
 
 def _terms(batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:

@@ -22,6 +22,8 @@ FEWEST_WINDOWS = 3
 _MEDIAN_ERRORS = 3.7
 # A level at which the reference itself spent this share of its time is one of its normal ones.
 _USUAL_SHARE = 0.1
+_RUN_WINDOWS = 9  # whose median is a level
+_MOST_USUAL_WINDOWS = 3000
 
 
 class Ratios(NamedTuple):
@@ -103,16 +105,16 @@ class Reference:
 
     @cached_property
     def _usual_high(self) -> float:
-        return quantile(self.ratios(self.steps).by_time().least, 1 - _USUAL_SHARE)
+        ratios = self.ratios(self.steps[-_MOST_USUAL_WINDOWS:]).by_time().least
+        runs = ratios[len(ratios) % _RUN_WINDOWS :].reshape(-1, _RUN_WINDOWS)
+        levels = np.sort(runs)[:, _RUN_WINDOWS // 2]
+        return quantile(levels, 1 - _USUAL_SHARE) if len(runs) else 1.0
 
 
 def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) -> Judgement:
     """Either load may join several replicas, if their windows end at the same times."""
-    return judge_steps(steps_of([reference]), steps_of([stretch]), slower_ratio)
-
-
-def judge_steps(reference: Steps, stretch: Steps, slower_ratio: float = SLOWER_RATIO) -> Judgement:
-    if len(reference) < FEWEST_WINDOWS:
-        reason = wording.too_short("What it is compared with", len(reference), FEWEST_WINDOWS)
+    known = steps_of([reference])
+    if len(known) < FEWEST_WINDOWS:
+        reason = wording.too_short("What it is compared with", len(known), FEWEST_WINDOWS)
         return Judgement(Outcome.CANNOT_TELL, reason)
-    return Reference(reference).judge(stretch, slower_ratio)
+    return Reference(known).judge(steps_of([stretch]), slower_ratio)
