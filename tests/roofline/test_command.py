@@ -50,8 +50,10 @@ def test_a_step_far_above_the_floor_points_at_latency_and_not_at_quantisation(ru
     text = run("--tp", 8, "--step-ms", 45).stdout
     assert "8.7 times the floor" in text
     assert "points at latency" in text
-    assert "Helps:\n    + Cut the overhead" in text
-    assert "until the overhead is cut:\n    ~ Quantise the weights to int4: 1.09x now" in text
+    assert "helps     - Cut the overhead" in text
+    assert (
+        "until the overhead is cut\n            ~ Quantise the weights to int4: 1.09x now" in text
+    )
 
 
 @pytest.mark.parametrize(("step_ms", "advice"), [(6.5, "memory"), (10, "memory_below_roof")])
@@ -91,7 +93,7 @@ def test_what_does_not_fit_gets_no_speed(run, document):
     text = run().stdout
     assert "It would fit with --tp 2" in text
     assert " ms" not in text
-    assert "Helps" not in text
+    assert "helps" not in text
 
 
 def test_the_largest_batch_is_the_last_that_fits(document):

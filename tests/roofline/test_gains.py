@@ -76,7 +76,11 @@ def test_nothing_that_will_not_help_improves_the_floor_by_over_a_tenth(
         now.model, now.peaks, batch=batch, context=context, tp=tp, step_seconds=seconds
     )
     # The counters may give any verdict beside this arithmetic, so every advice must hold.
-    live = [ADVICE[key] for key in ADVICE if key not in ("short", "cache", "throttled")]
+    live = [
+        ADVICE[key]
+        for key in ADVICE
+        if not key.startswith(("short", "cache", "throttled", "queue"))
+    ]
     weighed = [advice_with_gains(each, result.gains, result.decode.regime) for each in live]
     lines = {line for each in [result.advice, *weighed] for line in each.will_not_help}
     for line in lines - NOT_ABOUT_THE_FLOOR:
@@ -123,5 +127,5 @@ def test_the_calibration_and_the_docs_are_what_the_measured_steps_give():
     assert benchmark.misses(steps, results) == []
     assert benchmark.calibrate(pairs) == CALIBRATION
     assert (
-        "\n".join(benchmark.table(results)) in (ROOT / "docs/how-it-works/what-if.md").read_text()
+        "\n".join(benchmark.table(results)) in (ROOT / "docs/how-it-works/roofline.md").read_text()
     )

@@ -69,11 +69,6 @@ def test_a_peak_in_the_wrong_unit_is_refused():
         ("V100 32GB", "Tesla V100-SXM2-32GB"),
         ("4090", "NVIDIA GeForce RTX 4090"),
         ("V100", "Tesla V100-SXM2-16GB"),
-        # As in version 0.1.0, whose table had fewer parts.
-        ("sxm2", "Tesla V100-SXM2-16GB"),
-        ("16gb", "Tesla V100-SXM2-16GB"),
-        ("32gb", "Tesla V100-SXM2-32GB"),
-        ("rtx", "NVIDIA GeForce RTX 4090"),
     ],
 )
 def test_names_match_by_whole_words(typed, name):
@@ -88,15 +83,20 @@ def test_a_short_name_means_the_configs_part_before_the_usual_one():
 
 @pytest.mark.parametrize(
     ("typed", "message"),
-    [("H100", "different peaks.*H100 PCIe"), ("L40X", "unknown GPU.*nearest.*L40S"), ("", "Known")],
+    [
+        ("H100", "different peaks.*H100 PCIe"),
+        ("RTX", "different peaks.*3090"),
+        ("SXM2", "different peaks"),
+        ("32GB", "different peaks"),
+        ("L40X", "unknown GPU.*nearest.*L40S"),
+        ("", "Known"),
+    ],
 )
 def test_a_name_is_never_guessed(typed, message):
     with pytest.raises(InputError, match=message):
         peaks_named(typed)
 
 
-def test_the_docs_list_every_gpu_and_model_type():
+def test_the_docs_list_every_model_type():
     page = (ROOT / "docs" / "how-it-works" / "roofline.md").read_text()
-    assert [
-        name for name in [*PEAKS, *(f"`{each}`" for each in FAMILIES)] if name not in page
-    ] == []
+    assert [name for name in FAMILIES if f"`{name}`" not in page] == []

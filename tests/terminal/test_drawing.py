@@ -25,3 +25,9 @@ def test_a_narrow_screen_folds_names_and_keeps_figures_whole(capsys, monkeypatch
 )
 def test_a_small_share_is_not_written_as_none(ratio, written):
     assert percent(ratio) == written
+
+
+def test_no_column_is_lost_on_a_screen_too_narrow_for_the_figures(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "12")
+    show([table(["regime", "hours", "cost"], [["memory", "1,234,567", "7,654,321"]], "<>>")])
+    assert capsys.readouterr().out.splitlines()[1].split() == ["memory", "1,234,567", "7,654,321"]

@@ -1,17 +1,12 @@
 """gpu-regime analyze: what limited each GPU in a log or a recording."""
 
-from collections.abc import Sequence
-
 import click
 
 from gpu_regime.cli.options import columns_option, sample_interval_option
-from gpu_regime.core.errors import InputError
-from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.summary import Summary, summarize
 from gpu_regime.files.analyze.json_output import as_json
+from gpu_regime.files.analyze.one_log import analyze
 from gpu_regime.files.analyze.text_output import text_parts
-from gpu_regime.files.played import play_all
-from gpu_regime.system.textfiles import Progress, display_name
+from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.drawing import show
 from gpu_regime.terminal.progress import reading_progress
 
@@ -37,28 +32,3 @@ def command(
         click.echo(as_json(summary, notes))
     else:
         show(text_parts(", ".join(map(display_name, paths)), summary, notes))
-
-
-def analyze(
-    paths: str | Sequence[str],
-    sample_interval_seconds: float | None = None,
-    progress: Progress | None = None,
-    columns: str | None = None,
-) -> tuple[Summary, list[str]]:
-    """The summary of a log, and notes on what was assumed or left out. Raises InputError."""
-    all_played = play_all(
-        [paths] if isinstance(paths, str) else paths,
-        sample_interval_seconds=sample_interval_seconds,
-        progress=progress,
-        columns=columns,
-    )
-    played = next(all_played)
-    if other := next(all_played, None):
-        raise InputError(
-            f"{played.name} and {other.name} are not different metrics of the same GPUs; "
-            "analyze one at a time, or give them all to gpu-regime report"
-        )
-    summary = summarize(Profiler(by_gpu=True).add_all(played.ticks))
-    if not summary.gpus:
-        raise InputError(f"{played.name}: holds no samples of any GPU")
-    return summary, played.notes_on_samples()

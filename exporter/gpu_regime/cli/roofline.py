@@ -20,8 +20,9 @@ from gpu_regime.core.roofline.peaks import peaks_named
 from gpu_regime.roofline.estimate import LARGEST_COUNT, WhatIfChange, estimate
 from gpu_regime.roofline.json_output import document
 from gpu_regime.roofline.model_config import load_model
-from gpu_regime.roofline.text_output import text_lines
+from gpu_regime.roofline.text_output import text_parts
 from gpu_regime.server.config.reader import read_config
+from gpu_regime.terminal.drawing import show
 
 _COUNT = click.IntRange(1, LARGEST_COUNT)
 _STEP_MS = (0.001, 3_600_000)
@@ -86,7 +87,10 @@ def command(
         step_seconds=step_ms and step_ms / 1000,
         changes=[_change(each, extra_peaks) for each in what_if],
     )
-    click.echo(json.dumps(document(result), indent=2) if as_json else "\n".join(text_lines(result)))
+    if as_json:
+        click.echo(json.dumps(document(result), indent=2))
+    else:
+        show(text_parts(result))
 
 
 def _model_settings(model: str, dtype: str | None, kv_dtype: str | None) -> ModelSettings:

@@ -34,6 +34,11 @@ class Kernel(Struct, frozen=True):
     verdict: KernelVerdict
     gap: str | None  # why it has no verdict, or no part in the total
 
+    @property
+    def findings(self) -> list[str]:
+        left_out = [f"Left out of the total: {self.gap}."] if self.gap else []
+        return [*left_out, *self.verdict.findings]
+
 
 class KernelProfile(Struct, frozen=True):
     kernels: tuple[Kernel, ...]  # the longest first
@@ -42,6 +47,12 @@ class KernelProfile(Struct, frozen=True):
     verdict: KernelVerdict
     seconds_by_regime: dict[Regime, float]
     advice: tuple[tuple[Advice, float], ...]  # each with the share of the time that it is for
+
+    @property
+    def why_no_verdict(self) -> str | None:
+        if any(kernel.verdict.regime is not Regime.UNKNOWN for kernel in self.kernels):
+            return None
+        return self.kernels[0].gap if self.kernels else "the export has no kernels"
 
     @property
     def lacks_metrics(self) -> bool:
@@ -62,7 +73,7 @@ class _Means:
                 self._weights[at] += weight
 
     def figures(self) -> KernelFigures:
-        # Rounded, so that a figure right on one of the rule's lines is not nudged over it.
+        # Rounded, so that a figure right on one of the rule's thresholds is not nudged over it.
         pairs = zip(self._sums, self._weights, strict=True)
         return KernelFigures(
             *(round(total / weight, 9) if weight else None for total, weight in pairs)

@@ -3,13 +3,14 @@
 from msgspec import Struct
 
 from gpu_regime.core.advice.by_regime import ADVICE, Advice, advice_for
+from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.core.regime.rule import LOW_RATIO, ROOF_RATIO, classify
 from gpu_regime.kernels.records import KernelFigures
 
 # A launch costs a few microseconds, as does filling and draining the GPU.
 SHORT_KERNEL_SECONDS = 10e-6
-# The line over which Nsight Compute itself takes a unit to be the limit.
+# The threshold over which Nsight Compute itself takes a unit to be the limit.
 BUSY_UNIT_RATIO = 0.60
 # A DRAM-bound kernel keeps the caches about as busy as DRAM, since its bytes pass through them.
 CACHE_OVER_DRAM_RATIO = 0.20
@@ -89,7 +90,7 @@ def _busy_cache(figures: KernelFigures, sm: float, dram: float) -> str | None:
     if busiest < max(BUSY_UNIT_RATIO, dram + CACHE_OVER_DRAM_RATIO, sm - SAME_FIGURE_RATIO):
         return None
     unit = "L2" if l2 > l1 else "L1 or shared memory" if l1 else "On-chip memory"
-    return f"{unit} is at {busiest:.0%} of its peak while DRAM is at {dram:.0%}."
+    return f"{unit} is at {percent(busiest)} of its peak while DRAM is at {percent(dram)}."
 
 
 def _latency(figures: KernelFigures, stall: str | None) -> tuple[LatencyCause | None, list[str]]:
@@ -98,9 +99,9 @@ def _latency(figures: KernelFigures, stall: str | None) -> tuple[LatencyCause | 
     findings = []
     occupancy, most = figures.occupancy_ratio, figures.theoretical_occupancy_ratio
     if occupancy is not None and occupancy < LOW_OCCUPANCY_RATIO:
-        capped = most and most < LOW_OCCUPANCY_RATIO
-        limit = f": registers, shared memory or block size cap it at {most:.0%}" if capped else ""
-        findings.append(f"Occupancy is {occupancy:.0%}{limit}.")
+        cap = f": registers, shared memory or block size cap it at {percent(most)}"
+        limit = cap if most and most < LOW_OCCUPANCY_RATIO else ""
+        findings.append(f"Occupancy is {percent(occupancy)}{limit}.")
     if stall in _STALLS:
         findings.append(f"Warps most often wait for {_STALLS[stall]} ({stall}).")
     elif stall:
@@ -115,7 +116,7 @@ def _too_few_blocks(figures: KernelFigures) -> str | None:
         return f"{grid} for {sm_count:,.0f} SMs." if sm_count else f"{grid}."
     # Some exports have 0 waves for every kernel whose occupancy ncu could not work out.
     if figures.waves and figures.waves < 1:
-        return f"Its grid fills {figures.waves:.0%} of what the GPU can run at once."
+        return f"Its grid fills {percent(figures.waves)} of what the GPU can run at once."
     if figures.sm_active_ratio is not None and figures.sm_active_ratio < LOW_RATIO:
-        return f"SMs have work for {figures.sm_active_ratio:.0%} of its time."
+        return f"SMs have work for {percent(figures.sm_active_ratio)} of its time."
     return None

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from gpu_regime.roofline.assumptions import notes
 from gpu_regime.roofline.estimate import Estimate, RooflinePoint, WhatIf
-from gpu_regime.roofline.text_output import notes
 
 JSON_VERSION = 1
 

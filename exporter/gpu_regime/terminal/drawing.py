@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -19,6 +20,8 @@ Cell: TypeAlias = str | Text
 
 # Longer lines are hard to read. A pipe gets this width too, unless COLUMNS is set.
 WIDEST = 120
+_NARROWEST_FOLD = 8
+_GAP = 2
 
 
 def text(words: Cell, style: str = "") -> Text:
@@ -34,21 +37,36 @@ def line(*pieces: Cell) -> Text:
     return Text.assemble(*map(text, pieces), no_wrap=True, overflow="ignore")
 
 
+def stacked(lines: Iterable[Cell]) -> Text:
+    """One cell of several lines."""
+    return Text("\n").join(map(text, lines))
+
+
+def indented(words: Cell) -> Padding:
+    return Padding.indent(text(words), 2)
+
+
 def table(titles: Sequence[str], rows: Iterable[Sequence[Cell]], alignments: str) -> Table:
     """`alignments` has a < or a > for each column. A title may have several lines.
 
-    On a narrow screen the cells that are aligned left fold, and the figures stay whole.
+    On a narrow screen the long cells that are aligned left fold. Figures stay whole and no column
+    is lost, even if the table is then wider than the screen.
     """
+    cells = [[*map(text, row)] for row in rows]
     grid = Table(box=None, pad_edge=False, header_style="dim")
-    for title, side in zip(titles, alignments, strict=True):
+    for at, (title, side) in enumerate(zip(titles, alignments, strict=True)):
+        widest = max(
+            map(cell_len, [*title.split("\n"), *(row[at].plain for row in cells if at < len(row))])
+        )
         grid.add_column(
-            Text("\n").join(map(text, title.split("\n"))),
+            stacked(title.split("\n")),
             justify="right" if side == ">" else "left",
             no_wrap=side == ">",
             overflow="fold",
+            min_width=widest if side == ">" else min(widest, _NARROWEST_FOLD),
         )
-    for row in rows:
-        grid.add_row(*map(text, row))
+    for row in cells:
+        grid.add_row(*row)
     return grid
 
 
@@ -72,6 +90,9 @@ def drawn(parts: Iterable[RenderableType], on: Console) -> str:
     """Each part on lines of its own. An empty string is a blank line."""
     with on.capture() as captured:
         for part in parts:
+            if isinstance(part, Table):  # rich would drop a column for which there is no room.
+                least = sum((column.min_width or 0) + _GAP for column in part.columns) - _GAP
+                part.width = least if least > on.width else part.width
             is_line = isinstance(part, Text) and part.no_wrap
             on.print(text(part) if isinstance(part, str) else part, crop=False, soft_wrap=is_line)
     # Tables pad their lines, which would wrap when pasted somewhere narrower.

@@ -41,7 +41,7 @@ def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Ga
 
 
 def advice_with_gains(advice: Advice, computed: Sequence[Gain], predicted: Regime | None) -> Advice:
-    """Puts computed lines in place of the general ones. `predicted` is the floor's regime.
+    """Puts computed gains in place of general advice. `predicted` is the floor's regime.
 
     A gain that is hidden by overhead is in neither list: it helps once the overhead is cut.
     """
@@ -53,7 +53,7 @@ def advice_with_gains(advice: Advice, computed: Sequence[Gain], predicted: Regim
         return replace(advice, will_not_help=tuple(will_not_help))
     general = [line for line in advice.helps if line not in COMPUTED_LINES]
     helps: list[str] = []
-    # Off the roof, the general lines are the ways to cut the overhead.
+    # Off the roof, the general advice lists the ways to cut the overhead.
     is_about_overhead = advice.id.startswith("latency") or advice.id.endswith("below_roof")
     for gain in computed:
         if gain.speedup > SMALL_SPEEDUP:

@@ -15,7 +15,7 @@ from gpu_regime.core.profile.totals import (
     token_seconds,
     token_totals,
 )
-from gpu_regime.files.logs.ticks import MADE_UP_UUID_PREFIX
+from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 
 JSON_VERSION = 1
 

@@ -21,7 +21,7 @@ from gpu_regime.core.profile.totals import (
 )
 from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.files.logs.ticks import MADE_UP_UUID_PREFIX
+from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.terminal.advice import advice_text
 from gpu_regime.terminal.drawing import fields, line, text
 

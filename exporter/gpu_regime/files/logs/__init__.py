@@ -1,11 +1,11 @@
 """Reads the GPU logs that people already have, in bounded memory.
 
-lines.py     drops colours, NUL bytes and a launcher's prefixes
-forms.py     picks a reader: table.py, scrape.py, smi_table.py, smi_query.py or query_json.py
-reshape.py   makes rows of what is not yet one row for each GPU and time
-order.py     sorts them, if the file is not in time order
-pacing.py    finds the sampling interval
-ticks.py     gathers rows into observations
+lines.py         drops colours, NUL bytes and a launcher's prefixes
+forms.py         picks a reader: table_reader, scrape, smi_table, smi_query or query_json
+reshape.py       makes rows of what is not yet one row for each GPU and time
+order.py         sorts them, if the file is not in time order
+pacing.py        finds the sampling interval
+observations.py  gathers rows into what the daemon would have observed
 """
 
 import heapq
@@ -19,11 +19,11 @@ from gpu_regime.files.logs.columns import columns_of
 from gpu_regime.files.logs.forms import read_rows
 from gpu_regime.files.logs.header import Header, has_shares, is_long, is_wide
 from gpu_regime.files.logs.lines import cleaned
+from gpu_regime.files.logs.observations import observe_rows, tick_seconds
 from gpu_regime.files.logs.order import is_out_of_order, sorted_if_needed
 from gpu_regime.files.logs.pacing import pace
 from gpu_regime.files.logs.reshape import gathered
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, quoted
-from gpu_regime.files.logs.ticks import observations, tick_seconds
 
 SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
 LONGEST_SAMPLE_INTERVAL_SECONDS = 3600.0
@@ -70,7 +70,7 @@ def open_logs(
         _check_interval(sample_interval_seconds, reading)
         parts = [_rows(lines, titles, reading.of_part(name)) for name, lines in group]
         interval, rows = pace(_joined(parts, reading), sample_interval_seconds, reading)
-        ticks = observations(rows, interval, reading)
+        ticks = observe_rows(rows, interval, reading)
         yield Log(reading.name, tick_seconds(interval), ticks, reading.notes)
 
 

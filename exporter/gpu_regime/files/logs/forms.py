@@ -22,7 +22,7 @@ from gpu_regime.files.logs.rows import Line, LogPass, Row, quoted
 from gpu_regime.files.logs.scrape import is_scrape, read_scrapes
 from gpu_regime.files.logs.smi_query import is_smi_query, read_smi_queries
 from gpu_regime.files.logs.smi_table import is_smi_table, read_smi_tables
-from gpu_regime.files.logs.table import read_table
+from gpu_regime.files.logs.table_reader import read_table
 from gpu_regime.files.recording.format import is_recording
 from gpu_regime.system.csv_quoting import join_quoted_lines
 

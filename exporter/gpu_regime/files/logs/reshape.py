@@ -9,8 +9,8 @@ from itertools import chain, islice
 
 from gpu_regime.files.logs.cells import CellError, size
 from gpu_regime.files.logs.columns import column_of
-from gpu_regime.files.logs.figures import RowFigures
 from gpu_regime.files.logs.order import in_time_order
+from gpu_regime.files.logs.row_figures import RowFigures
 from gpu_regime.files.logs.rows import (
     LOOKAHEAD_ROWS,
     MOST_GPUS,

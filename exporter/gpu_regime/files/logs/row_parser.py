@@ -19,8 +19,8 @@ from gpu_regime.files.logs.entities import (
     is_index,
     may_count_rows,
 )
-from gpu_regime.files.logs.figures import RowFigures, picker
 from gpu_regime.files.logs.header import Header
+from gpu_regime.files.logs.row_figures import RowFigures, picker
 from gpu_regime.files.logs.rows import (
     MOST_GPUS_A_NODE,
     THROTTLE,

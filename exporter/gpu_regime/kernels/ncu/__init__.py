@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ncu import tables, text
+from gpu_regime.kernels.ncu import csv_export, text_export
 from gpu_regime.kernels.ncu.launches import to_launch
 from gpu_regime.kernels.records import Launch
 from gpu_regime.system.csv_quoting import join_quoted_lines
@@ -23,15 +23,14 @@ def read_export(
     """Each profiled launch, streamed. Whatever the program itself printed is passed over."""
     name = display_name(path)
     numbered = enumerate(map(_plain, read_lines(path, progress)), start=1)
-    lines = text.join_wrapped_headings(join_quoted_lines(numbered))
+    lines = text_export.join_wrapped_headings(join_quoted_lines(numbered))
     complaint = None
     for number, line in lines:
         if number == 1 and line.startswith(_REPORT_MAGIC):
             raise InputError(f"{name}: this is a binary report. Export it with: {_EXPORT_COMMAND}")
         if line.startswith(("==ERROR==", "==WARNING==")):
             complaint = complaint or line.strip()[:_LONGEST_QUOTE_CHARACTERS]
-        reader = tables if tables.starts(line) else text if text.starts(line) else None
-        if reader:
+        if reader := next((each for each in (csv_export, text_export) if each.starts(line)), None):
             try:
                 yield from map(
                     to_launch, reader.read(itertools.chain([(number, line)], lines), warn)

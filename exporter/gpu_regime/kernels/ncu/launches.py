@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ncu.metrics import STALL_PREFIX
+from gpu_regime.kernels.ncu.metric_names import STALL_PREFIX
 from gpu_regime.kernels.records import KernelFigures, Launch
 
 # Counters from different replay passes can add up to a little over the peak, but not to this.

@@ -51,7 +51,7 @@ def tick_seconds(interval: float) -> float:
     return interval * max(round(TICK_SECONDS / interval), 1)
 
 
-def observations(rows: Iterator[Row], interval: float, reading: LogPass) -> Iterator[Observation]:
+def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iterator[Observation]:
     seconds = tick_seconds(interval)
     gpus = _Gpus(reading, seconds)
     # A GPU's next round starts the next tick. Hosts sample at different moments of the interval,

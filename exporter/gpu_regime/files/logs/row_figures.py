@@ -6,14 +6,14 @@ from operator import call, itemgetter
 from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, TWO_UNITS, busy_ratio_of
 from gpu_regime.core.readings import Values
 from gpu_regime.core.signals import Signal
-from gpu_regime.files.logs.capacity import (
+from gpu_regime.files.logs.cells import CellError, FigureParser, Memo, Scale, size
+from gpu_regime.files.logs.columns import Column
+from gpu_regime.files.logs.memory_in_use import (
     LateCapacityCheck,
     needs_late_check,
     note_capacity,
     why_not_traffic,
 )
-from gpu_regime.files.logs.cells import CellError, FigureParser, Memo, Scale, size
-from gpu_regime.files.logs.columns import Column
 from gpu_regime.files.logs.rows import COUNTERS, GPU_BUSY, MEMORY_BUSY, THROTTLE, LogPass, quoted
 
 # Of the first rows' cells. With more, remembering each cell's figure costs more than it saves.
