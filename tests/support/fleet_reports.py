@@ -1,28 +1,32 @@
 """Fleet reports for the renderers to show."""
 
+import asyncio
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from gpu_regime.cli.prometheus_options import TimeRange
+from gpu_regime.demo.fleet import Fleet
+from gpu_regime.fleet.history.demo import read_demo
+from gpu_regime.fleet.history.records import DataGap
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import Alert, DataGap
-from gpu_regime.fleet.report.sources import from_demo
+from gpu_regime.fleet.report.records import Alert
 from tests.support.history import START
 
 
 @functools.cache
-def demo_history():
+def demo_history(copies=1):
+    """Each copy of the fleet has 48 GPUs and 12 workloads."""
+    reading = read_demo(Fleet(START, START + 2 * 86400, copies), 900, lambda _: None)
     # In a thread, since Playwright keeps an event loop running in this one.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(from_demo, TimeRange(START, START + 2 * 86400), 1801, None).result()
+        return pool.submit(asyncio.run, reading).result()
 
 
 @functools.cache
-def demo_report(*prices):
-    return build_report(demo_history(), Prices(prices))
+def demo_report(*prices, copies=1):
+    return build_report(demo_history(copies), Prices(prices))
 
 
 def with_text(text):

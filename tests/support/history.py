@@ -5,11 +5,11 @@ import json
 import subprocess
 from collections import Counter, defaultdict
 
+import numpy as np
 from click.testing import CliRunner
 
 from gpu_regime.cli.report import command
-from gpu_regime.demo.fleet_series import readings
-from gpu_regime.fleet.prometheus.store import is_counter
+from gpu_regime.demo.fleet_traffic import OUTPUT_TOKENS
 from tests.support.components import program
 from tests.support.prometheus import Prometheus, VictoriaMetrics
 from tests.support.waiting import wait_until
@@ -24,31 +24,76 @@ def new_series():
     return defaultdict(list)
 
 
-def scraped(fleet, seconds, start=None, end=None):
+def fleet_series(fleet, times, totals=None):
+    """The simulated fleet's metrics, labels and values at evenly spaced times. NaN is absent.
+
+    `totals` carries the counters from one call to the next.
+    """
+    yield from fleet.dcgm_series(times)
+    engines, totals = {}, {} if totals is None else totals
+    for _, (pod, when, _, served) in fleet.uses(times):
+        if served:
+            engines[pod] = (served, when | engines.get(pod, (None, False))[1])
+    for pod, (served, when) in engines.items():
+        labels = {"engine": "0", "instance": f"{pod.name}:8000", "job": pod.workload}
+        labels |= {"model_name": served.server.model, "namespace": pod.namespace, "pod": pod.name}
+        gauges, rates = _vllm_figures(served)
+        for name, rate in rates.items():
+            grown = np.cumsum(rate * when * (times[1] - times[0])) + totals.get((pod, name), 0)
+            gauges[name], totals[pod, name] = grown, grown[-1]
+        cache = {"block_size": "16", "num_gpu_blocks": str(served.server.kv_tokens // 16)}
+        yield "vllm:cache_config_info", labels | cache, np.where(when, 1, np.nan)
+        for name, values in gauges.items():
+            yield f"vllm:{name}", labels, np.where(when, values.round(4), np.nan)
+
+
+def _vllm_figures(served):
+    requests, running = served.requests_per_second, served.running
+    prompts, busy = served.prompt_tokens_per_second, 1 - np.exp(-running)
+    gap = running / np.maximum(requests * OUTPUT_TOKENS, 1e-9)
+    gauges = {
+        "num_requests_running": running,
+        "num_requests_waiting": served.waiting,
+        "kv_cache_usage_perc": running * served.context_tokens / served.server.kv_tokens,
+    }
+    return gauges, {
+        "iteration_tokens_total_count": served.steps_per_second,
+        "generation_tokens_total": requests * (OUTPUT_TOKENS + 1),
+        "prompt_tokens_total": prompts,
+        "request_success_total": requests,
+        "inter_token_latency_seconds_sum": running,
+        "inter_token_latency_seconds_count": requests * OUTPUT_TOKENS,
+        "time_to_first_token_seconds_count": requests,
+        "time_to_first_token_seconds_sum": requests * served.first_token_seconds,
+        # A request's prefill spans two steps, with the prompts that those steps carry.
+        "request_prefill_time_seconds_sum": 2 * requests * gap + served.prefill_ratio * busy,
+        "request_prefill_kv_computed_tokens_sum": prompts,
+    }
+
+
+def scraped(fleet, seconds):
     """What scraping the simulated fleet this often would have stored."""
+    times = np.arange(fleet.start + seconds, fleet.end + 1, seconds, dtype=float)
     series = new_series()
-    for at in range((start or fleet.start) + seconds, (end or fleet.end) + 1, seconds):
-        for name, labels, value in readings(fleet, at):
-            points = series[name, labels]
-            if is_counter(name):
-                points.append((at, round(value * seconds + (points[-1][1] if points else 0), 3)))
-            else:
-                points.append((at, value))
+    for name, labels, values in fleet_series(fleet, times):
+        kept = ~np.isnan(values)
+        points = zip(times[kept].astype(int).tolist(), values[kept].tolist(), strict=True)
+        series[name, tuple(labels.items())] += points
     return series
 
 
 def truth(fleet, seconds):
     """GPU-hours by regime and decode dram%, by (namespace, workload). None is the unallocated."""
-    hours, decode, dram = defaultdict(Counter), Counter(), Counter()
-    for at in range(fleet.start + seconds, fleet.end + 1, seconds):
-        for slot, (pods, activity) in fleet.uses(at):
-            share = int(slot.profile[0]) / 7 if slot.profile else 1 / max(len(pods), 1)
-            for key in [(pod.namespace, pod.workload) for pod in pods] or [None]:
-                hours[key][activity.regime] += share * seconds / 3600
-                if activity.serving and activity.serving.batch:
-                    decode[key] += 1
-                    dram[key] += activity.serving.decode_dram_ratio
-    return hours, {key: dram[key] / count for key, count in decode.items()}
+    times = np.arange(fleet.start + seconds, fleet.end + 1, seconds, dtype=float)
+    hours, dram, tenants = defaultdict(Counter), defaultdict(list), Counter()
+    for gpu, use in fleet.uses(times):
+        tenants[gpu] += use.when.mean()
+    for gpu, (pod, when, work, served) in fleet.uses(times):
+        share = int(gpu.profile[0]) / 7 if gpu.profile else 1 / round(tenants[gpu])
+        hours[pod and pod[:2]][work.regime] += share * when.sum() * seconds / 3600
+        if served and work.regime != "idle":
+            dram[pod[:2]].append(served.decode_dram[when])
+    return hours, {key: np.concatenate(each).mean() for key, each in dram.items()}
 
 
 def empty_server(kind, folder, *flags):

@@ -1,33 +1,35 @@
 """gpu-regime report: where a fleet's GPU-hours go, from its Prometheus or from files."""
 
-import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import asyncio
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from gpu_regime.cli.options import columns_option, sample_interval_option
+from gpu_regime.cli.options import columns_option, config_option, sample_interval_option
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import Duration
+from gpu_regime.core.settings import WorkloadSettings
+from gpu_regime.demo.fleet import Fleet
+from gpu_regime.fleet.history.demo import read_demo
+from gpu_regime.fleet.history.files import read_files
+from gpu_regime.fleet.history.reader import read_server
 from gpu_regime.fleet.pages.report_page import as_html
 from gpu_regime.fleet.prometheus.server import Server
-from gpu_regime.fleet.prometheus.survey import unround_step
-from gpu_regime.fleet.report import sources as report_sources
 from gpu_regime.fleet.report.build import build_report
-from gpu_regime.fleet.report.data import as_csv, as_json
+from gpu_regime.fleet.report.data import as_csv, json_pieces
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.terminal import print_report
+from gpu_regime.fleet.report.records import FleetReport
+from gpu_regime.fleet.report.terminal import report_parts
+from gpu_regime.server.config.reader import read_config
+from gpu_regime.system.whole_file import check_writable, write_whole
+from gpu_regime.terminal import drawing
 from gpu_regime.terminal.printable import printable
+from gpu_regime.terminal.progress import progress_bar
 
-# Wider tables are hard to read. A pipe gets this width too.
-_WIDEST = 120
-# From here on, a round step could always or never meet a job that runs on the hour.
-_LONG_STEP_SECONDS = 300
+# A page that this command wrote has one of these near its start. The second is the older.
+_OWN_PAGE_MARKS = (b'name="generator" content="gpu-regime', b"<title>GPU-hours, ")
+_HEAD_BYTES = 4096
 
 
 @click.command()
@@ -47,8 +49,15 @@ _LONG_STEP_SECONDS = 300
     "prices",
     metavar="NAME=PER_HOUR",
     multiple=True,
-    help="What an hour of a GPU model costs, as in H100=2.50. May be repeated.",
+    help="What an hour of a GPU model costs, as in H100=2.50 or 'H100=2.50 EUR'. May be repeated.",
 )
+@click.option(
+    "--token-time-target",
+    metavar="DURATION",
+    help="The limit on mean inter-token latency, as in 40ms, for workloads that have none in "
+    "--config.  [default: twice each workload's median]",
+)
+@config_option
 @click.option(
     "--top",
     type=click.IntRange(min=0),
@@ -71,12 +80,14 @@ def command(
     sample_interval: float | None,
     columns: str | None,
     prices: tuple[str, ...],
+    token_time_target: str | None,
+    config_path: str | None,
     top: int,
     wants_json: bool,
     wants_csv: bool,
     html_path: str | None,
 ) -> None:
-    """Tell where a fleet's GPU-hours go, and how many could be reclaimed.
+    """Tell where a fleet's GPU-hours go, and how many could be saved.
 
     It reads the dcgm-exporter, engine and gpu-regime series that a Prometheus already holds, or
     each FILE that `analyze` reads. It needs no GPU, and nothing on the nodes.
@@ -89,84 +100,67 @@ def command(
         raise click.UsageError("--step is for a server: every sample of a file is read")
     if not paths and (sample_interval is not None or columns):
         raise click.UsageError("--sample-interval and --columns are for files")
-    price_list, span, step_seconds = Prices(prices), time_range(since, until), _step_seconds(step)
-    if html_path is not None:
-        _check_writable(html_path, paths)
+    price_list, span = Prices(prices), time_range(since, until)
+    step_seconds = _duration("--step", step, least="1s")
+    target = _duration("--token-time-target", token_time_target, least="0.1ms")
+    entries = [WorkloadSettings(workload="*", token_time_target=target)] if target else []
+    entries += read_config(config_path).settings.workloads if config_path else ()
+    if html_path not in (None, "-"):
+        _check_page(html_path)
 
-    with _progress_bar() as progress:
+    with progress_bar() as progress:
         if server:
-            history = report_sources.from_server(server, span, step_seconds, progress)
+            history = asyncio.run(read_server(server, span, step_seconds, progress))
         elif demo:
-            history = report_sources.from_demo(span, step_seconds, progress)
+            history = asyncio.run(read_demo(Fleet(*span), step_seconds, progress))
         else:
             # A file is read whole, however old it is, unless a range is asked for.
             asked = span._replace(start=span.start if since else 0) if since or until else None
-            history = report_sources.from_files(paths, asked, progress, sample_interval, columns)
-        report = build_report(history, price_list)
+            history = read_files(paths, asked, progress, sample_interval, columns)
+        report = build_report(history, price_list, entries)
 
-    if wants_json:
-        click.echo(as_json(report))
-    elif wants_csv:
-        click.echo(as_csv(report).encode(), nl=False)
-    elif html_path is not None:
-        _write(html_path, as_html(report))
+    if not (wants_json or wants_csv or html_path is not None):
+        console = drawing.console()
+        drawing.show(report_parts(report, console, top or None), console)
     else:
-        print_report(report, _console(), top)
-        return
+        _write(report, html_path, wants_json=wants_json)
+
+
+def _write(report: FleetReport, html_path: str | None, *, wants_json: bool) -> None:
+    if wants_json:
+        for piece in json_pieces(report):
+            click.echo(piece, nl=False)
+    elif html_path is None:
+        click.echo(as_csv(report).encode(), nl=False)
+    elif html_path == "-":
+        click.echo(as_html(report).encode(errors="replace"), nl=False)
+    else:
+        write_whole(html_path, as_html(report))
+        click.echo(f"wrote {printable(html_path)}", err=True)
     if report.partial:
         click.echo(f"gpu-regime: partial data. {printable(report.data_gaps[0].text)}", err=True)
 
 
-def _step_seconds(text: str | None) -> float | None:
+def _duration(flag: str, text: str | None, least: str) -> Duration | None:
     try:
         seconds = None if text is None else Duration.parse(text)
     except ValueError as error:
-        raise InputError(f"--step: {error}") from None
-    if seconds is not None and seconds < 1:
-        raise InputError("--step must be at least 1s")
-    return unround_step(seconds) if seconds and seconds >= _LONG_STEP_SECONDS else seconds
+        raise InputError(f"{flag}: {error}") from None
+    if seconds is not None and seconds < Duration.parse(least):
+        raise InputError(f"{flag} must be at least {least}")
+    return seconds
 
 
-def _console() -> Console:
-    console = Console(highlight=False)
-    is_sized = console.is_terminal or "COLUMNS" in os.environ
-    console.width = min(console.width, _WIDEST) if is_sized else _WIDEST
-    return console
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[float], None] | None]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield None
-        return
-    columns = (TextColumn("reading"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda share: bar.update(task, total=1, completed=share)
-
-
-def _check_writable(path: str, inputs: tuple[str, ...]) -> None:
-    """Before the reading, which may take a minute."""
-    target = Path(path)
-    if path == "-":
-        return
-    if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise InputError(f"--html {path}: cannot write there: name a file in a folder of your own")
-    # Forgetting the page's name turns the first log into it.
-    if (
-        target.is_file()
-        and target.stat().st_size
-        and (target.suffix.lower() not in (".html", ".htm") and inputs)
-    ):
-        raise InputError(f"--html {path}: that file exists and is not a page: choose another name")
-
-
-def _write(path: str, page: str) -> None:
-    if path == "-":
-        click.echo(page.encode(), nl=False)
+def _check_page(path: str) -> None:
+    """Before the reading, which may take a minute. Forgetting the page's name makes a log it."""
+    check_writable(path)
+    if not Path(path).is_file() or path.startswith("/dev/"):
         return
     try:
-        Path(path).write_text(page, "utf-8")
+        with Path(path).open("rb") as file:
+            head = file.read(_HEAD_BYTES)
     except OSError as error:
-        raise InputError(f"--html {path}: cannot write: {error.strerror}") from None
-    click.echo(f"wrote {printable(path)}", err=True)
+        raise InputError(f"--html {path}: cannot tell what it holds: {error.strerror}") from None
+    is_ours = head[:9].lower() == b"<!doctype" and any(mark in head for mark in _OWN_PAGE_MARKS)
+    if head and not is_ours:
+        raise InputError(f"--html {path}: that file exists and is no report: choose another name")

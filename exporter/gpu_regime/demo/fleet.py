@@ -1,50 +1,49 @@
-"""A simulated Kubernetes fleet over days: which pod holds each GPU, and what it does with it."""
+"""A simulated Kubernetes fleet over days: which pod holds each GPU, and what it does with it.
 
-import functools
-import math
+Everything follows from the time alone, so any stretch can be asked for at any step.
+"""
+
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.demo.fleet_traffic import Floats, Served, Server, noise, serve
+from gpu_regime.demo.physics import GPU_NAME
+
+Mask = NDArray[np.bool_]
 
 GPUS_PER_NODE = 8
-CONTEXT_TOKENS = 900
 _DAY_SECONDS = 86400
 _HOUR_SECONDS = 3600
-# When support-bot's slower revision is rolled out, as a share of the history.
-_ROLLOUT_SHARE = 0.6
+# How long before the end support-bot's slower revision is rolled out, and the summarizer's traffic
+# begins to surge. In a short history it is this share of it.
+_TROUBLE_SECONDS = 10 * _HOUR_SECONDS
+_TROUBLE_SHARE = 0.4
 # Kubernetes makes up names from these characters alone.
 _NAME_CHARACTERS = "bcdfghjklmnpqrstvwxz2456789"
-# Of peak bandwidth, while a decode step's kernels run.
-_KERNEL_DRAM_RATIO = 0.84
+_WOBBLE_RATIO = 0.005
+_MIG_WATTS = 400.0
 
 
-class FleetServing(NamedTuple):
-    model: str
-    batch: int = 0
-    step_seconds: float = 0.0
-    prefill_share: float = 0.0  # of the engine's time
-    decode_dram_ratio: float = 0.0
-
-
-class FleetActivity(NamedTuple):
+class Work(NamedTuple):
     """What a GPU's counters read, and the regime that the work was built to be in."""
 
     regime: Regime
-    busy: float
-    tensor: float
-    dram: float
-    watts: float
-    serving: FleetServing | None = None
+    busy: float | Floats
+    tensor: float | Floats
+    dram: float | Floats
+    watts: float | Floats
 
 
 class Pod(NamedTuple):
     namespace: str
     workload: str
     name: str
-    owner_kind: str
-    owner_name: str
+    revision: str | None = None
 
 
 class FleetGpu(NamedTuple):
@@ -58,105 +57,169 @@ class FleetGpu(NamedTuple):
 
 
 class Use(NamedTuple):
-    pods: tuple[Pod, ...]
-    activity: FleetActivity
+    pod: Pod | None
+    when: Mask  # for each of the times that were asked for
+    work: Work
+    served: Served | None = None
 
 
-class Moment(NamedTuple):
-    at: float  # Unix time
-    share: float  # of the history that has passed
+class _Scene(NamedTuple):
+    times: Floats
+    trouble_at: float
+    suffix: str  # of the namespaces in this copy of the fleet
+
+    @property
+    def hour(self) -> Floats:
+        return self.times % _DAY_SECONDS / _HOUR_SECONDS
+
+    @property
+    def always(self) -> Mask:
+        return np.ones(len(self.times), bool)
+
+    def daily(self, at_night: float, at_peak: float) -> Floats:
+        load: Floats = (1 - np.cos(2 * np.pi * (self.hour - 3) / 24)) / 2
+        return at_night + (at_peak - at_night) * load
+
+    def replica(self, namespace: str, deployment: str, number: int, revision: int = 1) -> Pod:
+        digest = _made_up(f"{deployment} {revision}", 10, "456789bcdf")
+        name = f"{deployment}-{digest}-{_made_up(f'{digest} {number}', 5)}"
+        return Pod(namespace + self.suffix, deployment, name, digest)
+
+    def member(self, namespace: str, stateful_set: str, number: int) -> Pod:
+        return Pod(namespace + self.suffix, stateful_set, f"{stateful_set}-{number}")
+
+    def serving(self, pod: Pod, when: Mask, server: Server, rate: Floats) -> Iterator[Use]:
+        served = serve(server, self.times, rate, f"{pod.namespace}/{pod.name}")
+        busy, tensor, dram = served.gpu_busy, served.tensor, served.dram
+        watts = 110 + 590 * np.minimum(0.5 * dram + 0.9 * tensor, 1)
+        regime = Regime.MEMORY if server.host_seconds < server.weight_seconds else Regime.LATENCY
+        yield Use(pod, when & (rate > 0), Work(regime, busy, tensor, dram, watts), served)
+        yield Use(pod, when & (rate == 0), IDLE, served)
 
 
-IDLE = FleetActivity(Regime.IDLE, 0.0, 0.0, 0.0, 72.0)
-_UNALLOCATED = Use((), IDLE)
-_TRAINING = FleetActivity(Regime.COMPUTE, 0.98, 0.72, 0.34, 660.0)
-_STARVED = FleetActivity(Regime.LATENCY, 0.38, 0.17, 0.12, 270.0)
-_TINY_KERNELS = FleetActivity(Regime.LATENCY, 0.96, 0.02, 0.03, 150.0)
-_BALANCED = FleetActivity(Regime.BALANCED, 0.97, 0.66, 0.67, 680.0)
+IDLE = Work(Regime.IDLE, 0.0, 0.0, 0.0, 72.0)
+_TRAINING = Work(Regime.COMPUTE, 0.98, 0.72, 0.34, 660.0)
+_STARVED = Work(Regime.LATENCY, 0.38, 0.17, 0.12, 270.0)
+_TINY_KERNELS = Work(Regime.LATENCY, 0.96, 0.02, 0.03, 150.0)
+_BALANCED = Work(Regime.BALANCED, 0.97, 0.66, 0.67, 680.0)
 
-# From a moment, the copy of the fleet and a GPU's place among the workload's own.
-_Schedule = Callable[[Moment, str, int], Use]
+# From the times, and a GPU's place among the workload's own.
+_Schedule = Callable[[_Scene, int], Iterator[Use]]
 
 
 class Fleet:
-    """48 GPUs for each copy, with their history from `start` to `end`."""
+    """48 GPUs for each copy. Its troubles begin some hours before `end`, and go on after it."""
 
     def __init__(self, start: float, end: float, copies: int = 1) -> None:
         self.start = start
         self.end = end
-        self._slots = [each for copy in range(copies) for each in _slots(copy)]
+        self.copies = copies
+        self.trouble_at = end - min(_TROUBLE_SECONDS, _TROUBLE_SHARE * (end - start))
 
-    def uses(self, at: float) -> Iterator[tuple[FleetGpu, Use]]:
-        moment = Moment(at, (at - self.start) / (self.end - self.start))
-        for slot, schedule, suffix, place in self._slots:
-            yield slot, schedule(moment, suffix, place)
+    def uses(self, times: Floats) -> Iterator[tuple[FleetGpu, Use]]:
+        for copy in range(self.copies):
+            scene = _Scene(times, self.trouble_at, f"-{copy + 1}" if copy else "")
+            for gpu, schedule, place in _slots(copy, scene.suffix):
+                yield from ((gpu, use) for use in schedule(scene, place) if use.when.any())
+
+    def dcgm_series(self, times: Floats) -> Iterator[tuple[str, dict[str, str], Floats]]:
+        """dcgm-exporter's default fields, with kube-prometheus-stack's labels. NaN is absent."""
+        found: dict[tuple[FleetGpu, Pod | None], Floats] = {}
+        for gpu, (pod, when, (_, busy, tensor, dram, watts), _) in self.uses(times):
+            wobble = 1 + _WOBBLE_RATIO * noise(times, gpu.uuid)
+            # Each MIG instance repeats the whole GPU's power.
+            rows = [x * wobble for x in (busy, tensor, dram, _MIG_WATTS if gpu.profile else watts)]
+            if not gpu.profile:
+                memory_busy = np.minimum(dram / 0.77, busy)
+                rows += [np.round(100 * x) + 0 * times for x in (busy, memory_busy)]
+            found[gpu, pod] = np.where(when, np.round(rows, 5), found.get((gpu, pod), np.nan))
+        for (gpu, pod), values in found.items():
+            for name, row in zip(DCGM_NAMES, values, strict=False):
+                yield name, _labels(gpu, pod), row
 
 
-def _chat(moment: Moment, suffix: str, place: int) -> Use:
-    pod = _replica(f"inference{suffix}", "chat", 1, place // 2)
-    return Use((pod,), _decode("llama-3.1-70b", _batch(moment, 14, 40), 0.024, 0.001, 0.04))
+DCGM_NAMES = (
+    "DCGM_FI_PROF_GR_ENGINE_ACTIVE",
+    "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
+    "DCGM_FI_PROF_DRAM_ACTIVE",
+    "DCGM_FI_DEV_POWER_USAGE",
+    "DCGM_FI_DEV_GPU_UTIL",
+    "DCGM_FI_DEV_MEM_COPY_UTIL",
+)
 
 
-def _support_bot(moment: Moment, suffix: str, place: int) -> Use:
+def _chat(scene: _Scene, place: int) -> Iterator[Use]:
+    pod, server = scene.replica("inference", "chat", place // 2), Server("llama-3.1-70b", 0.024, 2)
+    return scene.serving(pod, scene.always, server._replace(kv_tokens=38_000), scene.daily(2.4, 4))
+
+
+def _support_bot(scene: _Scene, place: int) -> Iterator[Use]:
     """Its second revision has CUDA graphs switched off, so each step waits for the host."""
-    revision = 1 if moment.share < _ROLLOUT_SHARE else 2
-    host_seconds = 0.0005 if revision == 1 else 0.017
-    pod = _replica(f"inference{suffix}", "support-bot", revision, place)
-    return Use((pod,), _decode("llama-3.1-8b", _batch(moment, 4, 10), 0.0058, host_seconds, 0.03))
+    server, is_new = Server("llama-3.1-8b", 0.0058), scene.times > scene.trouble_at
+    for revision, when, host_seconds in ((1, ~is_new, 0.0005), (2, is_new, 0.008)):
+        pod = scene.replica("inference", "support-bot", place, revision)
+        own = server._replace(host_seconds=host_seconds, kv_tokens=50_000)
+        yield from scene.serving(pod, when, own, scene.daily(2.5, 5.5))
 
 
-def _summarizer(moment: Moment, suffix: str, place: int) -> Use:
-    pod = _replica(f"inference{suffix}", "summarizer", 1, place)
-    return Use((pod,), _decode("qwen2.5-14b", _batch(moment, 20, 36), 0.011, 0.0008, 0.25))
+def _summarizer(scene: _Scene, place: int) -> Iterator[Use]:
+    """Its traffic surges, until its replicas can no longer keep up."""
+    surge = np.clip((scene.times - scene.trouble_at) / (_HOUR_SECONDS / 2), 0, 1)
+    rate = scene.daily(2.5, 5) * (1 - surge) + 13 * surge
+    server = Server("qwen2.5-14b", 0.011, prompt_tokens=900, kv_tokens=90_000, most_requests=512)
+    return scene.serving(
+        scene.replica("inference", "summarizer", place), scene.always, server, rate
+    )
 
 
-def _autocomplete(moment: Moment, suffix: str, place: int) -> Use:
+def _translator(scene: _Scene, place: int) -> Iterator[Use]:
+    """It has four replicas, where one or two would do."""
+    pod, server = scene.replica("inference", "translator", place), Server("mistral-7b", 0.0055)
+    return scene.serving(pod, scene.always, server, scene.daily(2.2, 6))
+
+
+def _autocomplete(scene: _Scene, place: int) -> Iterator[Use]:
     """A small model, healthy under 70%, that nobody uses at night."""
-    pod = _replica(f"inference{suffix}", "autocomplete", 1, place)
-    if not 7 <= _hour(moment) < 21:
-        return Use((pod,), IDLE._replace(serving=FleetServing("qwen2.5-coder-1.5b")))
-    return Use((pod,), _decode("qwen2.5-coder-1.5b", _batch(moment, 3, 9), 0.0016, 0.0007, 0.05))
+    pod = scene.replica("inference", "autocomplete", place)
+    server = Server("qwen2.5-coder-1.5b", 0.0016, host_seconds=0.0007, kv_tokens=12_000)
+    rate = scene.daily(5, 12) * _between(scene, 7, 21)
+    return scene.serving(pod, scene.always, server, rate)
 
 
-def _pretrain(moment: Moment, suffix: str, place: int) -> Use:
+def _pretrain(scene: _Scene, place: int) -> Iterator[Use]:
     """It stops for a checkpoint every two hours."""
-    pod = _member(f"training{suffix}", "pretrain", place // GPUS_PER_NODE)
-    return Use((pod,), IDLE if _hour(moment) % 2 < 0.1 else _TRAINING)
+    pod, stops = scene.member("training", "pretrain", place // GPUS_PER_NODE), scene.hour % 2 < 0.1
+    yield from (Use(pod, stops, IDLE), Use(pod, ~stops, _TRAINING))
 
 
-def _batch_jobs(moment: Moment, suffix: str, _place: int) -> Use:
+def _batch_jobs(scene: _Scene, _place: int) -> Iterator[Use]:
     """Two CronJobs take turns on the same GPUs. The fine-tune waits for its data loader."""
-    midnight = int(moment.at - moment.at % _DAY_SECONDS)
-    for name, begins, ends, activity in (
-        ("finetune", 0, 12, _STARVED),
-        ("eval", 12, 17, _BALANCED),
-    ):
-        if begins <= _hour(moment) < ends:
-            job = f"{name}-{(midnight + begins * _HOUR_SECONDS) // 60}"
-            pod = Pod(f"training{suffix}", name, f"{job}-{_made_up(job, 5)}", "Job", job)
-            return Use((pod,), activity)
-    return _UNALLOCATED
+    days = scene.times // _DAY_SECONDS
+    for name, begins, ends, work in (("finetune", 0, 12, _STARVED), ("eval", 12, 17, _BALANCED)):
+        for day in np.unique(days):
+            job = f"{name}-{(int(day) * 24 + begins) * 60}"
+            pod = Pod(f"training{scene.suffix}", name, f"{job}-{_made_up(job, 5)}")
+            yield Use(pod, (days == day) & _between(scene, begins, ends), work)
+    yield Use(None, _between(scene, 17, 24), IDLE)
 
 
-def _notebooks(moment: Moment, suffix: str, place: int) -> Use:
-    pod = _member(f"research{suffix}", "notebook", place)
-    return Use((pod,), _TRAINING if 9 + place <= _hour(moment) < 11 + place else IDLE)
+def _notebooks(scene: _Scene, place: int) -> Iterator[Use]:
+    pod, works = scene.member("research", "notebook", place), _between(scene, 9 + place, 11 + place)
+    yield from (Use(pod, works, _TRAINING), Use(pod, ~works, IDLE))
 
 
-def _rankers(_moment: Moment, suffix: str, _place: int) -> Use:
+def _rankers(scene: _Scene, _place: int) -> Iterator[Use]:
     """Two workloads share the GPU by time-slicing."""
-    pods = tuple(_replica(f"search{suffix}", name, 1, 0) for name in ("ranker", "spellcheck"))
-    return Use(pods, _TINY_KERNELS)
+    for name in ("ranker", "spellcheck"):
+        yield Use(scene.replica("search", name, 0), scene.always, _TINY_KERNELS)
 
 
-def _embedder(_moment: Moment, suffix: str, place: int) -> Use:
-    """On the first of two MIG instances."""
-    pod = _replica(f"search{suffix}", "embedder", 1, 0)
-    return _UNALLOCATED if place else Use((pod,), _TRAINING)
+def _embedder(scene: _Scene, _place: int) -> Iterator[Use]:
+    yield Use(scene.replica("search", "embedder", 0), scene.always, _TRAINING)
 
 
-def _nobody(_moment: Moment, _suffix: str, _place: int) -> Use:
-    return _UNALLOCATED
+def _nobody(scene: _Scene, _place: int) -> Iterator[Use]:
+    yield Use(None, scene.always, IDLE)
 
 
 _WHOLE_GPUS: tuple[tuple[_Schedule, int], ...] = (
@@ -165,78 +228,55 @@ _WHOLE_GPUS: tuple[tuple[_Schedule, int], ...] = (
     (_batch_jobs, 4),
     (_support_bot, 4),
     (_notebooks, 4),
-    (_autocomplete, 3),
+    (_translator, 4),
+    (_autocomplete, 2),
     (_summarizer, 2),
     (_rankers, 1),
-    (_nobody, 5),
+    (_nobody, 2),
 )
-_MIG_INSTANCES = ((1, "4g.40gb"), (2, "3g.40gb"))
+_MIG_INSTANCES = ((_embedder, "4g.40gb"), (_nobody, "3g.40gb"))
 
 
-def _slots(copy: int) -> Iterator[tuple[FleetGpu, _Schedule, str, int]]:
-    suffix = f"-{copy + 1}" if copy else ""
-
-    def slot(number: int) -> FleetGpu:
+def _slots(copy: int, suffix: str) -> Iterator[tuple[FleetGpu, _Schedule, int]]:
+    def gpu(number: int) -> FleetGpu:
         node, index = divmod(number, GPUS_PER_NODE)
-        return FleetGpu(
-            f"gpu-node-{node}{suffix}", index, f"GPU-{copy:08x}-0000-4000-8000-{number:012x}"
-        )
+        uuid = f"GPU-{copy:08x}-0000-4000-8000-{number:012x}"
+        return FleetGpu(f"gpu-node-{node}{suffix}", index, uuid)
 
     places = [(schedule, place) for schedule, count in _WHOLE_GPUS for place in range(count)]
     for number, (schedule, place) in enumerate(places):
-        yield slot(number), schedule, suffix, place
-    for place, (instance, profile) in enumerate(_MIG_INSTANCES):
-        yield (
-            slot(len(places))._replace(instance=instance, profile=profile),
-            _embedder,
-            suffix,
-            place,
-        )
+        yield gpu(number), schedule, place
+    for instance, (schedule, profile) in enumerate(_MIG_INSTANCES, 1):
+        yield gpu(len(places))._replace(instance=instance, profile=profile), schedule, 0
 
 
-@functools.cache
-def _decode(
-    model: str, batch: int, weight_seconds: float, host_seconds: float, prefill_share: float
-) -> FleetActivity:
-    """Each request adds its KV cache to a step's reads, and prefill adds arithmetic."""
-    kernel_seconds = weight_seconds * (1 + 0.004 * batch)
-    step_seconds = kernel_seconds + host_seconds
-    busy = kernel_seconds / step_seconds
-    decode_dram = _KERNEL_DRAM_RATIO * busy
-    dram = (1 - prefill_share) * decode_dram + prefill_share * 0.06
-    tensor = (1 - prefill_share) * busy * 0.003 * batch + prefill_share * 0.75
-    return FleetActivity(
-        Regime.MEMORY if dram > 0.5 else Regime.LATENCY,
-        (1 - prefill_share) * busy + prefill_share,
-        tensor,
-        dram,
-        110 + 590 * min(0.5 * dram + 0.9 * tensor, 1.0),
-        FleetServing(model, batch, step_seconds, prefill_share, decode_dram),
-    )
+def _labels(gpu: FleetGpu, pod: Pod | None) -> dict[str, str]:
+    labels = {
+        "Hostname": gpu.node,
+        "UUID": gpu.uuid,
+        "container": "nvidia-dcgm-exporter",
+        "device": f"nvidia{gpu.number}",
+        "endpoint": "gpu-metrics",
+        "gpu": str(gpu.number),
+        "instance": f"{gpu.node}:9400",
+        "job": "nvidia-dcgm-exporter",
+        "modelName": GPU_NAME,
+        "namespace": "gpu-operator",
+        "pod": f"nvidia-dcgm-exporter-{gpu.node}",
+        "service": "nvidia-dcgm-exporter",
+    }
+    if gpu.profile:
+        labels |= {"GPU_I_ID": str(gpu.instance), "GPU_I_PROFILE": gpu.profile}
+    if pod:
+        owner = {"container": "main", "namespace": pod.namespace, "pod": pod.name}
+        labels |= {f"exported_{name}": value for name, value in owner.items()}
+    return labels
 
 
-def _hour(moment: Moment) -> float:
-    return moment.at % _DAY_SECONDS / _HOUR_SECONDS
+def _between(scene: _Scene, first_hour: int, last_hour: int) -> Mask:
+    return (first_hour <= scene.hour) & (scene.hour < last_hour)
 
 
-def _batch(moment: Moment, at_night: int, at_peak: int) -> int:
-    load = (1 - math.cos(2 * math.pi * (_hour(moment) - 3) / 24)) / 2
-    return round(at_night + load * (at_peak - at_night))
-
-
-@functools.cache
-def _replica(namespace: str, deployment: str, revision: int, number: int) -> Pod:
-    replica_set = f"{deployment}-{_made_up(f'{deployment} {revision}', 10, '456789bcdf')}"
-    name = f"{replica_set}-{_made_up(f'{replica_set} {number}', 5)}"
-    return Pod(namespace, deployment, name, "ReplicaSet", replica_set)
-
-
-@functools.cache
-def _member(namespace: str, stateful_set: str, number: int) -> Pod:
-    return Pod(namespace, stateful_set, f"{stateful_set}-{number}", "StatefulSet", stateful_set)
-
-
-@functools.cache
 def _made_up(seed: str, length: int, characters: str = _NAME_CHARACTERS) -> str:
     number = zlib.crc32(seed.encode())
     return "".join(

@@ -262,12 +262,11 @@ async def test_a_range_is_split_until_it_fits_and_joined_in_order(serve):
 
     times = range(0, 250_000, 10)
     async with Client(server_at(await serve(answer)), NotedWaits()) as client:
-        (series,) = await client.range("up", times)
-        assert series.points == [(at, at) for at in times]
+        assert (await client.table("up", times)).values.tolist() == [list(times)]
         with pytest.raises(TooLargeError):
-            await client.range("huge", times)
+            await client.table("huge", times)
         with pytest.raises(UnansweredError, match="parse error"):
-            await client.range("broken", times)
+            await client.table("broken", times)
 
 
 async def test_few_requests_are_in_flight_and_warnings_are_kept(serve):

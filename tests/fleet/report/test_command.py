@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from gpu_regime.cli import main
 from tests.support.components import GPU_REGIME
 from tests.support.history import START, run_report
 
-QUICK_DEMO = ("--demo", "--since", "2d", "--step", "4h")
+QUICK_DEMO = ("--demo", "--since", "2d", "--step", "1h")
 HEADER = "timestamp,gpu,gpu_util_pct,mem_util_pct,power_w\n"
 
 
@@ -64,8 +65,15 @@ def test_logs_with_and_without_dates_share_a_report(log, tmp_path):
         (["--demo", "--json", "--csv"], "only one of"),
         (["--demo", "--selector", "a=b"], "needs --prometheus"),
         (["--demo", "--step", "0s"], "at least 1s"),
-        (["--demo", "--html", "no-such-folder/report.html"], "cannot write there"),
+        (["--demo", "--html", "no-such-folder/report.html"], "cannot write"),
         (["--prometheus", "127.0.0.1:1", "--username", "me"], "needs --password-file"),
+        (["--demo", "--token-time-target", "fast"], "--token-time-target"),
+        (["--demo", "--config", "no-such.yaml"], "no-such.yaml"),
+        (["--demo", "--price", "H100=$2", "--price", "1 EUR"], "one currency"),
+        (
+            ["--prometheus", "127.0.0.1:1", "--username", "me", "--password-file", "/dev/zero"],
+            "--password-file",
+        ),
         (["no-such.csv"], "no-such.csv"),
     ],
 )
@@ -74,10 +82,87 @@ def test_bad_usage_exits_2_with_the_way_out(arguments, says):
     assert (result.exit_code, says in result.stderr) == (2, True), result.output
 
 
-def test_a_log_is_not_overwritten_by_the_page(log):
-    result = CliRunner().invoke(main, ["report", "--html", str(log), str(log)])
-    assert result.exit_code == 2
-    assert log.read_text().startswith(HEADER)
+@pytest.mark.parametrize("name", ["notes.txt", "index.html"])
+def test_the_page_replaces_only_a_report(tmp_path, name):
+    (tmp_path / name).write_text("<!doctype html><title>Mine</title>")
+    result = CliRunner().invoke(main, ["report", *QUICK_DEMO, "--html", str(tmp_path / name)])
+    assert (result.exit_code, "is no report" in result.stderr) == (2, True)
+    assert "Mine" in (tmp_path / name).read_text()
+
+
+def test_a_full_disk_leaves_the_last_good_page(log, tmp_path):
+    page = tmp_path / "report.html"
+    for _ in range(2):
+        run_report(log, "--html", page)
+    before = page.read_bytes()
+    done = subprocess.run(
+        [GPU_REGIME, "report", log, "--html", page],
+        capture_output=True,
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert (done.returncode, page.read_bytes()) == (2, before)
+
+
+def test_a_file_counts_once_however_it_is_named_and_namesakes_stay_apart(log, tmp_path):
+    (tmp_path / "link.csv").symlink_to(log)
+    assert json.loads(run_report(log, log, tmp_path / "link.csv", "--json"))["gpu_hours"] == 4
+    (tmp_path / "other").mkdir()
+    (namesake := tmp_path / "other" / log.name).write_text(log.read_text())
+    rows = json.loads(run_report(log, namesake, "--json"))["workloads"]
+    assert {row["workload"]: row["gpu_hours"] for row in rows} == {str(log): 2, str(namesake): 2}
+
+
+def test_files_that_overlap_count_a_gpus_time_once(tmp_path):
+    for name, first in (("a.csv", 0), ("b.csv", 1800)):
+        rows = (f"{START + first + at},GPU-0a1b,99,95,400\n" for at in range(0, 3600, 10))
+        (tmp_path / name).write_text(HEADER.replace(",gpu,", ",uuid,") + "".join(rows))
+    report = json.loads(run_report(tmp_path / "a.csv", tmp_path / "b.csv", "--json"))
+    assert (report["gpu_hours"], report["gpus"]) == (1.5, 1)
+
+
+def test_each_log_keeps_its_own_time(log, tmp_path):
+    rows = (f"{START + 30 * 86400 + at},0,99,95,400\n" for at in range(120))
+    (tmp_path / "later.csv").write_text(HEADER + "".join(rows))
+    (tmp_path / "bare.csv").write_text("gpu_util_pct,mem_util_pct\n" + "99,95\n" * 60)
+    paths = log, tmp_path / "later.csv", tmp_path / "bare.csv"
+    report = json.loads(run_report(*paths, "--json"))
+    assert [
+        (x["gpus"], x["idle_gpus"], x["dated"], x["end"] - x["start"]) for x in report["logs"]
+    ] == [
+        (2, 1, True, 7200),
+        (1, 0, True, 120),
+        (1, 0, False, 60),
+    ]
+    for each in report["logs"]:
+        for period in each["periods"][1:-1]:
+            hours = sum(period["hours"].values()) + period["unallocated_gpu_hours"]
+            assert 3600 * hours / each["period_seconds"] == pytest.approx(each["gpus"], rel=0.01)
+    assert "2 h of data in 30 d" in run_report(*paths)
+    result = CliRunner().invoke(main, ["report", str(paths[2]), "--until", str(START)])
+    assert (result.exit_code, "no usable date" in result.stderr) == (2, True)
+
+
+def test_a_few_busy_seconds_in_an_idle_log_are_no_workload(tmp_path):
+    rows = (f"{START + at},0,{'60,5,150' if 50 < at < 56 else '0,0,70'}\n" for at in range(156))
+    (tmp_path / "idle.csv").write_text(HEADER + "".join(rows))
+    report = json.loads(run_report(tmp_path / "idle.csv", "--json"))
+    assert (report["workloads"], report["logs"][0]["idle_gpus"]) == ([], 1)
+
+
+def test_the_config_outranks_the_target_on_the_command_line(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        "workloads:\n- {workload: chat, token_time_target: 1ms}\n"
+        "- {workload: autocomplete, threshold: 50%}"
+    )
+    options = "--token-time-target", "40ms", "--config", config
+    report = json.loads(run_report(*QUICK_DEMO, *options, "--json"))
+    rows = {row["workload"]: row for row in report["workloads"]}
+    assert rows["translator"]["capacity"]["token_time_target_seconds"] == 0.04
+    assert rows["chat"]["capacity"] is None
+    assert "number of replicas" in rows["chat"]["no_capacity"]
+    assert "autocomplete" not in [each["workload"] for each in report["would_have_fired"]]
 
 
 def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_json():
@@ -94,7 +179,7 @@ def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_json():
 def test_it_runs_without_the_modules_that_only_unix_has():
     script = f"""
 import asyncio, subprocess, sys  # their own Unix branches are not ours
-for name in "fcntl grp pwd pty resource termios syslog pynvml gpu_regime.server".split():
+for name in "fcntl grp pwd pty resource termios syslog pynvml".split():
     sys.modules[name] = None
 from gpu_regime.cli import main
 main(["report", *{QUICK_DEMO}])

@@ -1,16 +1,20 @@
+import contextlib
 import io
 
 import pytest
 from rich.console import Console
 
-from gpu_regime.fleet.report.terminal import print_report
+from gpu_regime.fleet.report.terminal import report_parts
+from gpu_regime.terminal.drawing import show
 from tests.support.fleet_reports import demo_report, with_text
 from tests.support.reports import MARKUP
 
 
 def printed(report, width=120, top=15, encoding="utf-8", **options):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
-    print_report(report, Console(file=file, width=width, **options), top)
+    console = Console(file=file, width=width, **options)
+    with contextlib.redirect_stdout(file):
+        show(report_parts(report, console, top), console)
     file.seek(0)
     return file.read()
 
@@ -27,7 +31,7 @@ def test_the_table_fits_and_keeps_names_and_hours_whole(width):
 
 def test_the_workloads_below_the_top_become_one_row():
     report = demo_report()
-    (line,) = [each for each in printed(report, top=3).splitlines() if "more (--top 0)" in each]
+    line, *_ = [each for each in printed(report, top=3).splitlines() if "more (--top 0)" in each]
     assert line.startswith(f"{len(report.workloads) - 3} more")
     assert f"{sum(row.gpu_hours for row in report.workloads[3:]):,.0f}" in line.split()
 

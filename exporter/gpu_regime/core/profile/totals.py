@@ -1,5 +1,6 @@
 """Reads a profile: its sums by owner, GPU or period, and what follows from sums."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -38,7 +39,9 @@ def in_periods(profile: Profile, period_seconds: float) -> Profile:
     """The same sums in longer periods."""
     parts: dict[Part, Sums] = {}
     for part, sums in profile.parts.items():
-        longer = part._replace(period=(part.period or 0.0) // period_seconds * period_seconds)
+        # Rounding can leave a period's start just short of the longer one that it begins.
+        number = math.floor((part.period or 0.0) / period_seconds + 0.01)
+        longer = part._replace(period=number * period_seconds)
         parts[longer] = added(parts[longer], sums) if longer in parts else sums
     return Profile(parts)
 
@@ -54,16 +57,19 @@ def regime_seconds(sums: Sums) -> dict[Regime, float]:
     return dict.fromkeys(Regime, 0.0) | seconds_by(sums, lambda label: label.regime)
 
 
-def gap_seconds(sums: Sums) -> float:
+def gap_ratio_of(label: Label, evidence: Evidence) -> float:
     """The time in which no kernel ran, in recurring waits or in gaps that the label rests on."""
-    seconds = 0.0
-    for label, each in sums.labels.items():
-        if label.cause is LatencyCause.GAPS and "busy_ratio" in each.known:
-            seconds += each.known["busy_ratio"] - each.figures["busy_ratio"]
-        elif label.regime is not Regime.IDLE:
-            gaps = gap_ratio(_mean(label, [each])) if label.below_roof and each.known else None
-            seconds += max(each.figures.get("waiting_ratio", 0.0), (gaps or 0.0) * each.seconds)
-    return seconds
+    if label.regime is Regime.IDLE:
+        return 0.0
+    if label.cause is LatencyCause.GAPS and evidence.busy_ratio is not None:
+        return 1 - evidence.busy_ratio
+    gaps = gap_ratio(evidence) if label.below_roof else None
+    return max(evidence.waiting_ratio or 0.0, gaps or 0.0)
+
+
+def gap_seconds(sums: Sums) -> float:
+    judged = ((label, each) for label, each in sums.labels.items() if label.source and each.known)
+    return sum(gap_ratio_of(x, _mean(x, [each])) * each.seconds for x, each in judged)
 
 
 def decode_totals(sums: Sums) -> BatchTotals:
@@ -112,13 +118,13 @@ def verdict_of(sums: Sums) -> Verdict:
     if regime is not Regime.IDLE and decide(mean, regime) is not regime:
         mean = _mean(commonest, [own[commonest]])
     seconds = regime_seconds(sums)
-    dominant = regime is Regime.IDLE or seconds[regime] > _work_seconds(sums) / 2
+    dominant = regime is Regime.IDLE or seconds[regime] > work_seconds(sums) / 2
     sure_seconds = sum(each.seconds for label, each in own.items() if label.high_confidence)
     return explain(regime, mean, settled=dominant and sure_seconds > seconds[regime] / 2)
 
 
 def was_held_back(sums: Sums) -> bool:
-    return sums.device.held_back_seconds > HELD_BACK_SHARE * _work_seconds(sums)
+    return sums.device.held_back_seconds > HELD_BACK_SHARE * work_seconds(sums)
 
 
 def advice_of(sums: Sums, engine_kind: str | None = None) -> Advice | None:
@@ -128,7 +134,7 @@ def advice_of(sums: Sums, engine_kind: str | None = None) -> Advice | None:
     return advice
 
 
-def _work_seconds(sums: Sums) -> float:
+def work_seconds(sums: Sums) -> float:
     return sum(v.seconds for k, v in sums.labels.items() if k.regime is not Regime.IDLE)
 
 

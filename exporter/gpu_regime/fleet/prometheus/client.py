@@ -1,7 +1,6 @@
 """Queries a server politely: few at once, none over its limits, and again after a failure."""
 
 import asyncio
-import ssl
 import urllib.request
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Self, TypeVar
@@ -11,7 +10,6 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from gpu_regime import __version__
 from gpu_regime.collectors.query_result import QueryError, ReplyError, TimeSeries, parse_reply
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
@@ -26,9 +24,10 @@ from gpu_regime.fleet.prometheus.failures import (
 from gpu_regime.fleet.prometheus.redaction import without_secrets
 from gpu_regime.fleet.prometheus.server import Server
 from gpu_regime.fleet.prometheus.table import Table, parse_table, side_by_side
+from gpu_regime.system import http
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock
-from gpu_regime.system.http import FetchError, authorization
+from gpu_regime.system.tls import client_context
 
 # Prometheus runs 20 queries at once, and dashboards and rules need their share.
 MOST_IN_FLIGHT = 3
@@ -67,17 +66,15 @@ class Client:
         self._clock = clock or Clock()
         self._slots = asyncio.Semaphore(MOST_IN_FLIGHT)
         self._secrets = set(server.secrets)
+        self._tls = server.tls or ClientTls()
         self._answered = False
         self._spellings: dict[str, str] = {}
         # A resolution in the user's own URL stands.
         self._given = _RAW_SAMPLES.keys() & parse_qs(server.parameters).keys()
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=_tls_context(self.server.tls or ClientTls())),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept": "application/json", "User-Agent": f"gpu-regime/{__version__}"},
-        )
+        client_context(self._tls)  # so that a bad file is refused before any request
+        self._session = http.new_session("application/json")
         self._proxy = _proxy_for(self.server.url)
         return self
 
@@ -85,18 +82,24 @@ class Client:
         await self._session.close()
 
     async def held(
-        self, names: Collection[str], start: float | None = None, end: float | None = None
+        self,
+        names: Collection[str],
+        start: float | None = None,
+        end: float | None = None,
+        *,
+        of_any_owner: bool = False,
     ) -> set[str]:
         """Those of these metrics that the server holds, at any time or roughly within the range.
 
         Azure Monitor gives names in lower case, and `select` then uses that spelling.
         """
         span: dict[str, object] = {} if start is None else {"start": start, "end": end}
+        server = self.server.for_any_owner() if of_any_owner else self.server
         ordered, listed = sorted(names), set[str]()
         for first in range(0, len(ordered), _NAMES_IN_A_QUERY):
             some = ordered[first : first + _NAMES_IN_A_QUERY]
             choices = "|".join(dict.fromkeys((*some, *map(str.lower, some))))
-            query = span | {"match[]": self.server.select("", f'__name__=~"{choices}"')}
+            query = span | {"match[]": server.select("", f'__name__=~"{choices}"')}
             try:
                 listed |= await self._get("label/__name__/values", query, _names)
             except TooLargeError:
@@ -106,10 +109,6 @@ class Client:
         lower = {name: name.lower() for name in names if name not in listed}
         self._spellings |= {name: each for name, each in lower.items() if each in listed}
         return {name for name in names if lower.get(name, name) in listed}
-
-    async def names(self, start: float | None = None, end: float | None = None) -> set[str]:
-        span: dict[str, object] = {} if start is None else {"start": start, "end": end}
-        return await self._get("label/__name__/values", span, _names)
 
     def select(self, name: str, *matchers: str) -> str:
         """A PromQL selector for the metric as the server spells it, within --selector."""
@@ -148,15 +147,6 @@ class Client:
         half = len(times) // 2
         # One half after the other, so that a query which fails at any size gives up soon.
         return side_by_side([await self.table(query, x) for x in (times[:half], times[half:])])
-
-    async def range(self, query: str, times: range) -> list[TimeSeries]:
-        """The same as series of points."""
-        return [
-            TimeSeries(
-                labels, [(at, x) for at, x in zip(times, row.tolist(), strict=True) if x == x]
-            )
-            for labels, row in zip(*await self.table(query, times), strict=True)
-        ]
 
     async def _get(
         self,
@@ -205,9 +195,14 @@ class Client:
                 headers=[*server.headers, *await self._bearer()],
                 allow_redirects=False,
                 proxy=self._proxy,
+                ssl=await http.tls_context(self._tls),
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
-                body = await _bounded_body(response)
+                body = await http.bounded_body(response, LARGEST_REPLY_BYTES)
+        except http.TooLargeError:
+            raise TooLargeError(f"answered with over {LARGEST_REPLY_BYTES >> 20} MiB") from None
+        except http.FetchError as error:
+            raise RefusedError(f"was not asked: {error}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             failure = failures.from_exception(error, seconds)
             if isinstance(failure, TooLargeError) and not self._answered:
@@ -224,8 +219,8 @@ class Client:
         if self.server.bearer_token_file is None:
             return []
         try:
-            header = await authorization(self.server.bearer_token_file)
-        except FetchError as error:
+            header = await http.authorization(self.server.bearer_token_file)
+        except http.FetchError as error:
             # Someone may have given the token itself in place of its file.
             cause = str(error).replace(self.server.bearer_token_file, "--bearer-token-file")
             raise RefusedError(f"was not asked: {cause}") from None
@@ -274,26 +269,6 @@ def _names(body: bytes) -> set[str]:
         return set(msgspec.json.decode(body, type=_Names).data or ())
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise failures.from_wrong_body(body) from None
-
-
-async def _bounded_body(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    while chunk := await response.content.readany():
-        body += chunk
-        if len(body) > LARGEST_REPLY_BYTES:
-            raise TooLargeError(f"answered with over {LARGEST_REPLY_BYTES >> 20} MiB")
-    return bytes(body)
-
-
-def _tls_context(tls: ClientTls) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=tls.ca_file)
-        if tls.cert_file:
-            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
-    except OSError as error:
-        files = ", ".join(filter(None, (tls.ca_file, tls.cert_file, tls.key_file)))
-        raise InputError(f"cannot load {files} as PEM: {error.strerror}") from None
-    return context
 
 
 def _proxy_for(url: str) -> str | None:

@@ -43,7 +43,8 @@ class PodOwners:
     ) -> None:
         """Asks only about the pods that are new to it, since most of a cluster's hold no GPU."""
         new = {pod for pod in pods if pod not in self._known}
-        if not new or not await client.held([_POD_OWNER], start - _MARGIN_SECONDS, end):
+        span = start - _MARGIN_SECONDS, end
+        if not new or not await client.held([_POD_OWNER], *span, of_any_owner=True):
             return
         owners = await _owners(client, _POD_OWNER, "pod", new, start, end)
         tops: dict[PodKey, tuple[str, str]] = {}

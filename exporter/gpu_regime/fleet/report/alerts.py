@@ -1,27 +1,34 @@
-"""Which decode alerts a history would have set off, and the settings that would quiet them."""
+"""Which alerts a history would have set off, and the thresholds that may safely be lowered."""
 
 import json
 import math
 import re
-from collections.abc import Iterable
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_regime.core import slowdown
-from gpu_regime.core.decode.records import BatchTotals
+import numpy as np
+
 from gpu_regime.core.ownership import SHARED
-from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.settings import DecodeSettings
-from gpu_regime.fleet.report.records import WorkloadKey
-from gpu_regime.fleet.report.unowned import NO_OWNER
+from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
+from gpu_regime.fleet.curve.judge import SLOWER_RATIO
+from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
+from gpu_regime.fleet.history.ledger import NO_OWNER, Sum, Timeline
+from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.report.records import Alert, WorkloadRow
+from gpu_regime.fleet.report.wording import moment
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
 THRESHOLD_RATIO = float(DecodeSettings().threshold)
-# The alerts wait about this long, so less decode than this sets off neither.
+# The most urgent first.
+_ORDER = ("GpuDecodeSlower", "GpuWorkloadSaturated", "GpuReplicaSlow", "GpuDecodeDramLow")
+_ENDINGS = {
+    Ending.FIXED: "was fixed",
+    Ending.REMOVED: "stopped serving",
+    Ending.EXPIRED: "came to count as normal",
+}
+# The alert waits about this long, so less decode than this does not set it off.
 _LEAST_DECODE_SECONDS = 600.0
-# The lowest periods are left out, since a few points at the edge of a burst can make one.
+# The extreme periods are left out, since a few points at the edge of a burst can make one.
 _OUTLIER_SHARE = 0.05
 # A suggested threshold is a round figure, at least this far under what the workload does.
 _MARGIN_PERCENT = 3
@@ -30,113 +37,111 @@ _ROUND_PERCENT = 5
 _PLAIN_NAME = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z][a-z0-9.-]*")
 
 
-class Slower(NamedTuple):
-    before: str | None
-    after: str | None
-    finding: slowdown.Finding
-    is_current: bool
-
-    @property
-    def text(self) -> str:
-        return (
-            f"Revision {self.after} takes {self.finding.ratio:.1f}x as long per token as "
-            f"{self.before} ({slowdown.MEANINGS[self.finding.row]})."
-        )
+def would_have_fired(
+    workloads: Iterable[tuple[WorkloadHistory, WorkloadRow]], settings: Sequence[WorkloadSettings]
+) -> tuple[Alert, ...]:
+    alerts = [
+        Alert(name, row.cluster, row.namespace, row.workload, text, firing)
+        for work, row in workloads
+        for name, text, firing in _findings(work, _threshold(work, settings))
+    ]
+    return tuple(sorted(alerts, key=lambda each: (_ORDER.index(each.alert), not each.firing)))
 
 
-class Low(NamedTuple):
-    dram_ratio: float  # in the periods that were under the threshold
-    share: float  # of its decode time
-
-    @property
-    def text(self) -> str:
-        return (
-            f"Decode dram% was under {THRESHOLD_RATIO:.0%} for {self.share:.0%} of its decode "
-            f"time, at {self.dram_ratio:.0%} on average."
-        )
-
-
-def slower_revisions(work: WorkloadHistory) -> list[Slower]:
-    """Each revision against the one before it, on the same GPU model."""
-    revisions = [(name, each) for name, each in work.revisions.items() if _decoded(each.sums)]
-    found = []
-    for (old, before), (new, after) in pairwise(revisions):
-        findings = [
-            slowdown.against_baseline(_buckets(before.by_gpu_model[model]), _buckets(sums))
-            for model, sums in after.by_gpu_model.items()
-            if _decoded(sums) and _decoded(before.by_gpu_model.get(model, Sums()))
-        ]
-        if slower := [each for each in findings if each.slower]:
-            is_current = after.seen[1] == work.seen[1]
-            found.append(Slower(old, new, max(slower, key=lambda f: f.ratio or 0), is_current))
-    return found
-
-
-def low_dram(work: WorkloadHistory) -> Low | None:
-    periods = _judged_periods(work)
-    low = [each for each in periods if each.dram_seconds < THRESHOLD_RATIO * each.seconds]
-    seconds, whole = (sum(each.seconds for each in some) for some in (low, periods))
-    if seconds < max(_LEAST_DECODE_SECONDS, _OUTLIER_SHARE * whole):
-        return None
-    return Low(sum(each.dram_seconds for each in low) / seconds, seconds / whole)
-
-
-def quiet_values(workloads: Iterable[tuple[WorkloadHistory, list[Slower]]]) -> str | None:
-    """`workloads:` entries for the revisions that ran last."""
-    entries: dict[tuple[str | None, str], tuple[int, bool]] = {}
-    for work, slower in workloads:
-        current = [each for each in work.revisions.values() if each.seen[1] == work.seen[1]]
-        percents = [_quiet_percent(each) for each in current if low_dram(each)]
-        if percents and _can_be_named(work.key):
-            entry = (min(percents), any(each.is_current for each in slower))
-            # One config serves every cluster.
-            name = (work.key.namespace, work.key.workload)
-            entries[name] = min(entry, entries.get(name, entry))
+def quiet_values(
+    workloads: Iterable[WorkloadHistory], settings: Sequence[WorkloadSettings]
+) -> str | None:
+    """`workloads:` entries for those that are under the threshold, and have always been so."""
+    percents: dict[tuple[str | None, str], int] = {}
+    slowed = set()
+    for work in workloads:
+        # One config serves every cluster.
+        name, threshold = work.key[1:], _threshold(work, settings)
+        current = [each for each in work.revisions.values() if work.is_current(each)]
+        now = Timeline.joined(each.timeline for each in current)
+        if _may_have_slowed(work, current=[each.timeline for each in current]):
+            slowed.add(name)
+        elif _low(now, threshold) and name[0] != NO_OWNER and name[1] != SHARED:
+            percent = 100 * _quantile(*_judged(now), _OUTLIER_SHARE) - _MARGIN_PERCENT
+            percent = max(math.floor(percent / _ROUND_PERCENT) * _ROUND_PERCENT, 0)
+            percents[name] = min(percent, percents.get(name, percent))
     lines = [
         "  - {"
         + (f"namespace: {_quoted(namespace)}, " if namespace else "")
         + f"workload: {_quoted(workload)}, threshold: {percent}%}}"
-        + "  # accepts the slowdown" * is_slower
-        for (namespace, workload), (percent, is_slower) in entries.items()
+        for (namespace, workload), percent in percents.items()
+        if (namespace, workload) not in slowed
     ]
     return "\n".join(["workloads:", *lines]) if lines else None
 
 
-def _decoded(sums: Sums) -> bool:
-    return read.token_totals(sums).seconds >= _LEAST_DECODE_SECONDS
+def _findings(work: WorkloadHistory, threshold: float) -> Iterator[tuple[str, str, bool]]:
+    for _, assessment in work.assessments:
+        for each in assessment.slowdowns:
+            yield "GpuDecodeSlower", _slowdown_text(each), each in work.live_slowdowns
+        if saturation := assessment.saturation:
+            yield "GpuWorkloadSaturated", saturation.reason, True
+        for replica in assessment.slow_replicas:
+            where = f"{replica.name} on {replica.node}" if replica.node else replica.name
+            yield (
+                "GpuReplicaSlow",
+                f"{where}, beside its siblings: {replica.judgement.reason}",
+                True,
+            )
+    if _low(work.timeline, threshold):
+        ratios, seconds = _judged(work.timeline)
+        low = seconds * (ratios < threshold)
+        text = (
+            f"Decode dram% was under {threshold:.0%} for {low.sum() / seconds.sum():.0%} of its "
+            f"decode time, at {ratios @ low / low.sum():.0%} on average."
+        )
+        yield "GpuDecodeDramLow", text, bool(low[-1])
 
 
-def _buckets(sums: Sums) -> dict[str, slowdown.Bucket]:
-    buckets = {}
-    for batch, tokens in sums.tokens.items():
-        judged = sums.decode.get(batch, BatchTotals())
-        buckets[batch] = slowdown.Bucket(tokens, judged.seconds, judged.dram_seconds)
-    return buckets
+def _slowdown_text(slowdown: Slowdown) -> str:
+    when = f"since {moment(slowdown.since)} UTC"
+    if slowdown.until and slowdown.ending:
+        ending = _ENDINGS[slowdown.ending]
+        when = f"from {moment(slowdown.since)} until it {ending} at {moment(slowdown.until)} UTC"
+    who = f"Revision {slowdown.revision}" if slowdown.revision else "Slower"
+    return f"{who}, {when}: {slowdown.judgement.reason}"
 
 
-def _judged_periods(work: WorkloadHistory) -> list[BatchTotals]:
-    """Like the alert, it leaves out decode whose batch is large enough to be compute-bound."""
-    periods = (
-        read.decode_totals(sums)
-        for sums in work.by_period.values()
-        if read.main_regime(sums) not in (Regime.COMPUTE, Regime.BALANCED)
-    )
-    return [each for each in periods if each.seconds]
+def _threshold(work: WorkloadHistory, settings: Sequence[WorkloadSettings]) -> float:
+    model = next(filter(None, (each.holder.key.model for each in work.accounts)), None)
+    own = (x.threshold for x in reversed(settings) if x.matches(*work.key[1:], model))
+    return next((float(each) for each in own if each is not None), THRESHOLD_RATIO)
 
 
-def _quiet_percent(work: WorkloadHistory) -> int:
-    periods = sorted(_judged_periods(work), key=lambda each: each.dram_seconds / each.seconds)
-    outliers = _OUTLIER_SHARE * sum(each.seconds for each in periods)
-    for lowest in periods:
-        outliers -= lowest.seconds
-        if outliers < 0:
-            break
-    percent = 100 * lowest.dram_seconds / lowest.seconds - _MARGIN_PERCENT
-    return max(math.floor(percent / _ROUND_PERCENT) * _ROUND_PERCENT, 0)
+def _judged(timeline: Timeline) -> tuple[Floats, Floats]:
+    """Each period's dram% and its seconds. Like the alert, it leaves out compute-bound decode."""
+    seconds = timeline[Sum.JUDGED_SECONDS]
+    arithmetic = timeline[Regime.COMPUTE] + timeline[Regime.BALANCED]
+    kept = (seconds > 0) & (arithmetic <= (timeline.seconds - timeline[Regime.IDLE]) / 2)
+    return timeline[Sum.DRAM_SECONDS][kept] / seconds[kept], seconds[kept]
 
 
-def _can_be_named(key: WorkloadKey) -> bool:
-    return key.namespace != NO_OWNER and key.workload != SHARED
+def _low(timeline: Timeline, threshold: float) -> bool:
+    ratios, seconds = _judged(timeline)
+    # Two whole periods are no outlier, however long the range.
+    outliers = min(_OUTLIER_SHARE * seconds.sum(), 2 * seconds.max(initial=0))
+    return bool(seconds[ratios < threshold].sum() >= max(_LEAST_DECODE_SECONDS, outliers))
+
+
+def _may_have_slowed(work: WorkloadHistory, current: list[Timeline]) -> bool:
+    """By the curve, or by a dram% under its own earlier level, which needs no baseline."""
+    for _, assessment in work.assessments:
+        outcomes = [x.against_others.outcome for x in assessment.revisions]
+        if assessment.slow_replicas or Outcome.SLOWER in outcomes:
+            return True
+    levels = [_judged(each.timeline) for each in work.revisions.values()]
+    best = max((_quantile(*x, 1 - _OUTLIER_SHARE) for x in levels if len(x[0])), default=0)
+    latest = [ratios[-1] for ratios, _ in map(_judged, current) if len(ratios)]
+    return bool(work.live_slowdowns) or any(SLOWER_RATIO * each < best for each in latest)
+
+
+def _quantile(values: Floats, weights: Floats, share: float) -> float:
+    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
 
 
 def _quoted(name: str) -> str:

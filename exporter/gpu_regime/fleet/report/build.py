@@ -1,49 +1,45 @@
-"""Ranks a history's workloads, and adds up the fleet."""
+"""Ranks a history's workloads, and adds up the fleet. Every total is the sum of its rows."""
 
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 from msgspec.structs import replace
 
-from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Profile, Sums
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.roofline.gains import gains
-from gpu_regime.core.sums import added, total
+from gpu_regime.core.settings import WorkloadSettings
+from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
+from gpu_regime.fleet.history.records import EARLIEST_DATE, History
 from gpu_regime.fleet.report import alerts
-from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps, unpriced
-from gpu_regime.fleet.report.known_models import mean_step
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import (
-    Alert,
-    FleetReport,
-    History,
-    Period,
-    WorkloadKey,
-    WorkloadRow,
-)
-from gpu_regime.fleet.report.workload import (
-    WorkloadHistory,
-    energy_kwh,
-    hours_of,
-    reclaimable_hours,
-    row_of,
-)
+from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Period, WorkloadRow
+from gpu_regime.fleet.report.rows import energy_kwh, hours, periods_of, row_of
+from gpu_regime.fleet.report.workload import WorkloadHistory, by_period, grouped, on_one_axis
+from gpu_regime.fleet.serving.expectations import expectations_of
 
 
-def build_report(history: History, prices: Prices) -> FleetReport:
-    workloads, free = _by_workload(history)
-    workloads.sort(
-        key=lambda work: (-reclaimable_hours(work.sums), -work.gpu_seconds, str(work.key))
-    )
-    slower = [alerts.slower_revisions(work) for work in workloads]
-    rows = [
-        _row(work, found, history, prices) for work, found in zip(workloads, slower, strict=True)
-    ]
-    held = total((work.sums for work in workloads), Sums())
-    free_by_model = read.grouped(free, lambda part: part.key.gpu_model)
-    free_hours = {model: sum(hours_of(each).values()) for model, each in free_by_model.items()}
-    fleet = added(held, total(free_by_model.values(), Sums()))
-    free_cost = prices.cost(free_hours)
-    gpu_models = {*free_hours, *(model for work in workloads for model in work.by_gpu_model)}
+def build_report(
+    history: History, prices: Prices, settings: Sequence[WorkloadSettings] = ()
+) -> FleetReport:
+    held = grouped(history.accounts, lambda each: each.holder.workload)
+    workloads = {key: WorkloadHistory(key, some) for key, some in held.items() if key.workload}
+    _assess(workloads, history, settings)
+    several = len({key.cluster for key in held}) > 1
+    pairs = [(x, row_of(x, history, prices, names_cluster=several)) for x in workloads.values()]
+    in_money = all(row.saving_cost is not None for _, row in pairs)
+    pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
+    works, rows = [work for work, _ in pairs], [row for _, row in pairs]
+
+    free = [each for each in history.accounts if each.holder.key.workload is None]
+    free_hours = {
+        model: sum(hours(each.timeline.seconds.sum()) for each in some)
+        for model, some in grouped(free, lambda each: each.holder.key.gpu_model).items()
+    }
+    fleet = Timeline.joined(each.timeline for each in history.accounts)
+    models = {each.holder.key.gpu_model for each in history.accounts}
+    has_frozen = any(each.id == "frozen_exporter" for each in history.gaps)
+    whole = _added_up(None, None, rows, prices)
     return FleetReport(
         source=history.source,
         simulated=history.simulated,
@@ -52,71 +48,132 @@ def build_report(history: History, prices: Prices) -> FleetReport:
         end=history.end,
         step_seconds=history.step_seconds,
         period_seconds=history.period_seconds,
-        gpu_hours=sum(hours_of(fleet).values()),
+        gpu_hours=whole.gpu_hours + sum(free_hours.values()),
         unallocated_gpu_hours=float(sum(free_hours.values())),
-        reclaimable_gpu_hours=reclaimable_hours(held),
-        cost=_sum_if_whole([free_cost, *(row.cost for row in rows)]),
-        unallocated_cost=free_cost,
-        reclaimable_cost=_sum_if_whole([prices.cost({}), *(row.reclaimable_cost for row in rows)]),
+        reclaimable_gpu_hours=whole.reclaimable_gpu_hours,
+        cost=_sum_if_whole([prices.cost(free_hours), whole.cost]),
+        unallocated_cost=prices.cost(free_hours),
+        reclaimable_cost=whole.reclaimable_cost,
         energy_kwh=energy_kwh(fleet),
-        hours=hours_of(held),
+        hours={regime: float(sum(row.hours[regime] for row in rows)) for regime in Regime},
         workloads=tuple(rows),
-        would_have_fired=_alerts(workloads, rows, slower),
-        quiet_values=alerts.quiet_values(zip(workloads, slower, strict=True)),
-        data_gaps=(*history.gaps, *data_gaps(workloads, fleet), *unpriced(gpu_models, prices)),
-        periods=_periods(rows, free),
+        would_have_fired=alerts.would_have_fired(pairs, settings),
+        quiet_values=alerts.quiet_values(works, settings),
+        data_gaps=(
+            *history.gaps,
+            *data_gaps(works, fleet, has_frozen=has_frozen),
+            *unpriced(models, prices),
+        ),
+        periods=_periods(on_one_axis(history.accounts), history.period_seconds),
+        covered_seconds=history.covered_seconds,
+        gpus=history.gpus,
+        spare_gpu_hours=whole.spare_gpu_hours,
+        spare_cost=whole.spare_cost,
+        currency=prices.currency,
+        prices={
+            model or "": price
+            for model in sorted(models, key=str)
+            if (price := prices.per_hour(model)) is not None
+        },
+        namespaces=_namespaces(rows, prices),
+        logs=tuple(map(_log, history.logs)),
     )
 
 
-def _row(
-    work: WorkloadHistory, slower: list[alerts.Slower], history: History, prices: Prices
-) -> WorkloadRow:
-    step = mean_step(work, history.deployments)
-    row = row_of(work, history, prices, first_step(work, slower, step))
-    return replace(row, gains=gains(*step)) if step else row
-
-
-def _by_workload(history: History) -> tuple[list[WorkloadHistory], Profile]:
-    """And the unallocated time."""
-    profiles: dict[WorkloadKey, Profile] = {}
-    free = Profile()
-    for cluster, profile in history.profiles.items():
-        for part, sums in profile.parts.items():
-            if part.key.workload is None:
-                free.parts[part] = added(free.parts.get(part, Sums()), sums)
-            else:
-                key = WorkloadKey(cluster, part.key.namespace or None, part.key.workload)
-                profiles.setdefault(key, Profile()).parts[part] = sums
-    return [WorkloadHistory(key, profile) for key, profile in profiles.items()], free
-
-
-def _alerts(
-    workloads: list[WorkloadHistory], rows: list[WorkloadRow], slower: list[list[alerts.Slower]]
-) -> tuple[Alert, ...]:
-    """The pages first."""
-    pages, warnings = [], []
-    for work, row, found in zip(workloads, rows, slower, strict=True):
-        names = (row.cluster, row.namespace, row.workload)
-        pages += [Alert("GpuDecodeSlower", *names, each.text) for each in found]
-        if low := alerts.low_dram(work):
-            warnings.append(Alert("GpuDecodeDramLow", *names, low.text))
-    return (*pages, *warnings)
-
-
-def _periods(rows: list[WorkloadRow], free: Profile) -> tuple[Period, ...]:
-    hours: dict[float, dict[Regime, float]] = {}
-    for period in (period for row in rows for period in row.periods):
-        hours[period.start] = added(hours.get(period.start, {}), period.hours)
-    free_hours = {
-        start: sum(hours_of(sums).values())
-        for start, sums in read.grouped(free, lambda part: part.period or 0.0).items()
+def _assess(
+    workloads: Mapping[WorkloadId, WorkloadHistory],
+    history: History,
+    settings: Sequence[WorkloadSettings],
+) -> None:
+    # The engines' series may lack the cluster's label that the GPUs' series have.
+    named: dict[tuple[str | None, str], list[WorkloadHistory]] = {}
+    for key, each in workloads.items():
+        named.setdefault(key[1:], []).append(each)
+    tokens = {
+        key: sum(float(np.nansum(each.load.tokens_per_second)) for each in replicas)
+        for key, replicas in history.replicas.items()
     }
-    return tuple(
-        Period(start, hours.get(start, {}), free_hours.get(start, 0.0))
-        for start in sorted({*hours, *free_hours})
+    for curve in sorted(tokens, key=lambda each: -tokens[each]):
+        found = named.get((curve.namespace, curve.workload), [])
+        found = [each for each in found if curve.cluster in (None, each.key.cluster)]
+        if len(found) != 1:
+            continue
+        (work,), replicas = found, history.replicas[curve]
+        work.replicas += replicas
+        if expectations := expectations_of(curve, settings):
+            # A file's last window may end a little after the file does.
+            ends = [each.within.end if each.within else history.end for each in work.accounts]
+            now = max(*ends, *(float(each.load.end[-1]) for each in replicas))
+            work.assessments.append((curve, assess(replicas, now, expectations)))
+
+
+def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
+    money = (row.saving_cost or 0.0) * in_money
+    return tuple(-round(each, 9) for each in (money, row.saving_gpu_hours, row.gpu_hours))
+
+
+def _namespaces(rows: Sequence[WorkloadRow], prices: Prices) -> tuple[NamespaceRow, ...]:
+    groups: dict[tuple[str | None, str | None], list[WorkloadRow]] = {}
+    for row in rows:
+        groups.setdefault((row.cluster, row.namespace), []).append(row)
+    totals = (_added_up(*key, some, prices) for key, some in groups.items())
+    return tuple(sorted(totals, key=lambda each: -each.gpu_hours))
+
+
+def _added_up(
+    cluster: str | None, namespace: str | None, rows: Sequence[WorkloadRow], prices: Prices
+) -> NamespaceRow:
+    nothing, spare = prices.cost({}), [row for row in rows if row.spare_gpu_hours is not None]
+    energy = [row.energy_kwh for row in rows if row.energy_kwh is not None]
+    return NamespaceRow(
+        cluster,
+        namespace,
+        float(sum(row.gpu_hours for row in rows)),
+        float(sum(row.reclaimable_gpu_hours for row in rows)),
+        sum(row.spare_gpu_hours or 0.0 for row in spare) if spare else None,
+        _sum_if_whole([nothing, *(row.cost for row in rows)]),
+        _sum_if_whole([nothing, *(row.reclaimable_cost for row in rows)]),
+        _sum_if_whole(row.spare_cost for row in spare) if spare else None,
+        sum(energy) if energy else None,
     )
 
 
-def _sum_if_whole(costs: list[float | None]) -> float | None:
-    known = [each for each in costs if each is not None]
-    return sum(known) if len(known) == len(costs) else None
+def _periods(accounts: Sequence[Account], period_seconds: float) -> tuple[Period, ...]:
+    """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
+    whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
+    owned = grouped(accounts, lambda each: each.holder.key.workload is not None)
+    held, free = (
+        Timeline.joined((each.timeline for each in owned.get(x, ())), whole.period_seconds)
+        for x in (True, False)
+    )
+    periods = {each.start: each for each in periods_of(held)}
+    unallocated = by_period(whole, free.starts, free.seconds)
+    return tuple(
+        replace(
+            periods.get(start, Period(start, {})),
+            unallocated_gpu_hours=hours(seconds),
+            decode_dram_active_ratio=None,
+            token_seconds=None,
+        )
+        for start, seconds in zip(whole.starts.tolist(), unallocated, strict=True)
+    )
+
+
+def _log(log: History) -> LogRow:
+    return LogRow(
+        name=log.source,
+        start=log.start,
+        end=log.end,
+        dated=log.start >= EARLIEST_DATE,
+        snapshot=log.is_snapshot,
+        gpus=log.gpus,
+        idle_gpus=sum(each.idle_gpus for each in log.hosts),
+        hosts=tuple(sorted(log.hosts, key=lambda each: (-each.idle_gpus, each.host or ""))),
+        period_seconds=log.period_seconds,
+        periods=_periods(log.accounts, log.period_seconds),
+    )
+
+
+def _sum_if_whole(costs: Iterable[float | None]) -> float | None:
+    every = list(costs)
+    return None if None in every else float(sum(each or 0.0 for each in every))

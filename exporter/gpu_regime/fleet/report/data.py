@@ -3,9 +3,12 @@
 import csv
 import io
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
@@ -18,12 +21,29 @@ _TRAILING_COLUMNS = (
     *("decode_dram_active_ratio", "token_seconds", "tokens_per_gpu_hour", "energy_kwh"),
     *("sampling_error_ratio", "gpu_models", "models", "first_step"),
 )
+_LATER_COLUMNS = (
+    *("spare_gpu_hours", "spare_cost", "inter_token_seconds", "first_token_seconds"),
+    *("cost_per_million_tokens", "energy_kwh_per_million_tokens"),
+)
+_CAPACITY_COLUMNS = ("requests_per_second", "limit", "replicas_needed_at_peak")
 # The last four are the full-width forms, which spreadsheets in East Asian locales also act on.
 _FORMULA_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"
 
 
-def as_json(report: FleetReport) -> str:
-    return json.dumps(_rounded(msgspec.to_builtins(report)), indent=2)
+def json_pieces(report: FleetReport) -> Iterator[str]:
+    """A workload at a time, since the periods of a large fleet make tens of megabytes."""
+    head, tail = _json(replace(report, workloads=())).split('\n  "workloads": []', 1)
+    yield f'{head}\n  "workloads": ['
+    for number, row in enumerate(report.workloads):
+        text = _json(replace(row, assessments=()), "assessments")
+        yield ("," * bool(number) + f"\n{text}").replace("\n", "\n    ")
+    yield f"\n  ]{tail}\n"
+
+
+def _json(record: Struct, left_out: str = "") -> str:
+    fields = _rounded(msgspec.to_builtins(record, enc_hook=float))
+    fields.pop(left_out, None)
+    return msgspec.json.format(json.dumps(fields), indent=2)
 
 
 def as_csv(report: FleetReport) -> str:
@@ -34,6 +54,8 @@ def as_csv(report: FleetReport) -> str:
         *(f"latency_{cause}_hours" for cause in LatencyCause),
         *_TRAILING_COLUMNS,
         "partial",
+        *_LATER_COLUMNS,
+        *_CAPACITY_COLUMNS,
     ]
     unallocated = {
         "workload": "(unallocated)",
@@ -52,6 +74,8 @@ def as_csv(report: FleetReport) -> str:
 def _columns(row: WorkloadRow) -> dict[str, Any]:
     return {
         **{name: getattr(row, name) for name in (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)},
+        **{name: getattr(row, name) for name in _LATER_COLUMNS},
+        **{name: getattr(row.capacity, name, None) for name in _CAPACITY_COLUMNS},
         **{f"{regime}_hours": row.hours.get(regime, 0.0) for regime in Regime},
         **{f"latency_{each}_hours": row.latency_hours.get(each, 0.0) for each in LatencyCause},
     }
@@ -71,8 +95,8 @@ def _cell(value: object) -> str:
 
 
 def _rounded(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, _DECIMALS)
     if isinstance(value, dict):
         return {key: _rounded(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_rounded(each) for each in value]
-    return round(value, _DECIMALS) if isinstance(value, float) else value
+    return [_rounded(each) for each in value] if isinstance(value, list | tuple) else value

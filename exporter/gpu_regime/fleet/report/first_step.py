@@ -7,22 +7,55 @@ from gpu_regime.core.profile import totals as read
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
-from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO, Slower
-from gpu_regime.fleet.report.known_models import MeanStep
+from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.history.known_models import MeanStep
+from gpu_regime.fleet.history.ledger import Sum
+from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
-# Holding GPUs idle for less of the time than this is ordinary: restarts, checkpoints, lulls.
-_IDLE_WORTH_ACTING_SHARE = 0.2
+# Holding GPUs idle or spare for less of the time than this is ordinary: restarts, lulls, reserve.
+_WORTH_ACTING_SHARE = 0.2
 
 
-def first_step(work: WorkloadHistory, slower: list[Slower], step: MeanStep | None) -> str | None:
-    if current := [each for each in slower if each.is_current]:
-        return f"Find what changed since revision {current[-1].before}, or roll back to it."
-    idle, gaps = work.seconds[Regime.IDLE], read.gap_seconds(work.sums)
-    if idle > max(_IDLE_WORTH_ACTING_SHARE * work.gpu_seconds, gaps):
-        action = "Scale it down when there is no traffic" if work.engine else "Release idle GPUs"
-        return f"{action}: they do nothing {idle / work.gpu_seconds:.0%} of the time."
+def first_step(work: WorkloadHistory, step: MeanStep | None) -> str | None:
+    """What users suffer from comes first, then what is wasted, then what could be faster."""
+    return _for_users(work) or _for_waste(work) or _for_speed(work, step)
 
+
+def _for_users(work: WorkloadHistory) -> str | None:
+    if work.live_slowdowns:
+        slowdown = work.live_slowdowns[-1]
+        slow = {each.revision for _, found in work.assessments for each in found.slowdowns}
+        good = [x for x in work.revisions.values() if x.holder.key.revision not in {None, *slow}]
+        if not (slowdown.after_rollout and good):
+            return slowdown.first_step
+        latest = max(good, key=lambda each: each.last_seen).holder.key.revision
+        check = wording.first_step(slowdown.judgement.cause)
+        return f"Revision {slowdown.revision} is slower: roll back to {latest}. {check}"
+    for _, assessment in work.assessments:
+        for replica in assessment.slow_replicas:
+            return f"{replica.name}: {replica.first_step}"
+        if assessment.saturation:
+            return assessment.saturation.first_step
+    return None
+
+
+def _for_waste(work: WorkloadHistory) -> str | None:
+    idle, gaps = work.timeline.total(Regime.IDLE), work.timeline.total(Sum.GAP_SECONDS)
+    spare, whole = sum(work.spare_seconds.values()), work.gpu_seconds
+    if max(idle, spare) <= max(_WORTH_ACTING_SHARE * whole, gaps):
+        return None
+    if spare > idle:
+        peak = sum(x.capacity.replicas_needed_at_peak for _, x in work.assessments if x.capacity)
+        return (
+            f"Scale it with its traffic: it needs {peak} replica{'s' * (peak > 1)} at the peak, "
+            f"and up to {spare / whole:.0%} of its GPU-hours are spare."
+        )
+    action = "Scale it down when there is no traffic" if work.engine else "Release idle GPUs"
+    return f"{action}: they do nothing {idle / whole:.0%} of the time."
+
+
+def _for_speed(work: WorkloadHistory, step: MeanStep | None) -> str | None:
     advice = advise(work.verdict, throttled=read.was_held_back(work.sums))
     if advice is None or advice.id == "balanced":
         return None
@@ -32,7 +65,7 @@ def first_step(work: WorkloadHistory, slower: list[Slower], step: MeanStep | Non
             return "Find what its GPUs wait for between kernels: input data, requests or the host."
         return f"{advice.helps[0]}."
     # Moving fewer bytes would lower dram% further, so it is no answer to a low one.
-    low = (read.decode_dram_ratio(work.sums) or 1) < THRESHOLD_RATIO
+    low = (work.timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS) or 1) < THRESHOLD_RATIO
     advice = for_serving(ADVICE["memory_below_roof"] if advice.id == "memory" and low else advice)
     general = with_flags(advice, work.engine).helps[0]
     if step is None:

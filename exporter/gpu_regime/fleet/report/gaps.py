@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Label, LabelSums, Sums
+from gpu_regime.core.profile.records import Label, LabelSums
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
+from gpu_regime.fleet.history.ledger import NO_OWNER, Sum, Timeline
+from gpu_regime.fleet.history.records import DataGap
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import DataGap
-from gpu_regime.fleet.report.unowned import NO_OWNER
 from gpu_regime.fleet.report.workload import WorkloadHistory, has_figures
 
 # Of the working time. A smaller gap changes no decision.
 _WORTH_TELLING_SHARE = 0.05
 _NAMES_SHOWN = 3
+_WORTH_TELLING_OF_ENERGY = 0.005
 
 
-def data_gaps(workloads: Sequence[WorkloadHistory], fleet: Sums) -> Iterator[DataGap]:
+def data_gaps(
+    workloads: Sequence[WorkloadHistory], fleet: Timeline, *, has_frozen: bool
+) -> Iterator[DataGap]:
+    labels = (item for each in workloads for item in each.sums.labels.items())
+    work = [(label, each) for label, each in labels if label.regime is not Regime.IDLE]
+    # A frozen exporter lacks no counter, and has a remark of its own.
+    work = [each for each in work if not (has_frozen and each[0] == Label(Regime.UNKNOWN))]
+
     def share(counts: Callable[[Label, LabelSums], bool]) -> float:
-        work = {k: v for k, v in fleet.labels.items() if k.regime is not Regime.IDLE}
-        whole = sum(each.seconds for each in work.values())
-        part = sum(each.seconds for label, each in work.items() if counts(label, each))
+        whole = sum(each.seconds for _, each in work)
+        part = sum(each.seconds for label, each in work if counts(label, each))
         return part / whole if part > _WORTH_TELLING_SHARE * whole else 0.0
 
     if estimated := share(
@@ -29,7 +35,8 @@ def data_gaps(workloads: Sequence[WorkloadHistory], fleet: Sums) -> Iterator[Dat
             "no_dram",
             f"{estimated:.0%} of working hours have no usable DRAM counter, so their labels are "
             "estimates or unknown.",
-            "Collect DCGM_FI_PROF_DRAM_ACTIVE, _PIPE_TENSOR_ACTIVE and _SM_ACTIVE.",
+            "Collect DCGM_FI_PROF_DRAM_UTIL_RATIO, _TENSOR_UTIL_RATIO and _SM_UTIL_RATIO (before "
+            "dcgm-exporter 4.9: _DRAM_ACTIVE, _PIPE_TENSOR_ACTIVE and _SM_ACTIVE).",
         )
     if blind := share(
         lambda label, each: label.source is Source.DCGM and _lacks(each, "sm_active_ratio")
@@ -37,7 +44,8 @@ def data_gaps(workloads: Sequence[WorkloadHistory], fleet: Sums) -> Iterator[Dat
         yield DataGap(
             "no_sm_active",
             f"{blind:.0%} of working hours have no SM activity, so a latency label is never sure.",
-            "Add DCGM_FI_PROF_SM_ACTIVE and _PIPE_FP32_ACTIVE to dcgm-exporter's counters.",
+            "Collect DCGM_FI_PROF_SM_UTIL_RATIO and _FP32_UTIL_RATIO (before dcgm-exporter 4.9: "
+            "_SM_ACTIVE and _PIPE_FP32_ACTIVE).",
         )
     unowned = [each for each in workloads if each.key.namespace == NO_OWNER]
     if len(unowned) == len(workloads) or _is_much(unowned, workloads):
@@ -62,9 +70,18 @@ def data_gaps(workloads: Sequence[WorkloadHistory], fleet: Sums) -> Iterator[Dat
             "be told from prefill or from pauses.",
             "gpu-regime serve reads the engine and the GPU together, every second.",
         )
-    if fleet.device.joules is None:
+    if young := [x.key.workload for x in workloads if any(y.no_baseline for _, y in x.assessments)]:
         yield DataGap(
-            "no_power", "There is no power, so no energy.", "Collect DCGM_FI_DEV_POWER_USAGE."
+            "no_baseline",
+            f"Whether {_listed(young)} got slower cannot be told: that takes an hour of history "
+            "with traffic in it.",
+        )
+    unmetered = 1 - fleet.total(Sum.METERED_SECONDS) / fleet.seconds.sum()
+    if unmetered > _WORTH_TELLING_OF_ENERGY:
+        yield DataGap(
+            "no_power",
+            f"{unmetered:.0%} of GPU-hours have no figure for power, so energy leaves them out.",
+            "Collect DCGM_FI_DEV_BOARD_POWER_WATTS (before dcgm-exporter 4.9: _POWER_USAGE).",
         )
 
 
@@ -97,7 +114,7 @@ def _may_serve_unseen(work: WorkloadHistory) -> bool:
 
 
 def _is_mostly_unjudged(work: WorkloadHistory) -> bool:
-    return read.decode_totals(work.sums).seconds < read.token_totals(work.sums).seconds / 2
+    return work.timeline.total(Sum.JUDGED_SECONDS) < work.timeline.total(Sum.DECODE_SECONDS) / 2
 
 
 def _listed(names: list[str]) -> str:

@@ -7,14 +7,21 @@ from collections.abc import Iterable, Mapping
 from gpu_regime.core.errors import InputError
 
 _WORD = re.compile(r"[^\W_]+")
-_AMOUNT = re.compile(r"[$€£]?\s*(\d+\.?\d*|\.\d+)", re.ASCII)
+# A sign such as $ or R$, or a code such as EUR.
+_CURRENCY = r"[A-Za-z]{0,2}[$€£¥₹₩₪₺]|[A-Za-z]{3}"
+_AMOUNT = re.compile(rf"({_CURRENCY})?\s*(\d+\.?\d*|\.\d+)\s*({_CURRENCY})?", re.ASCII)
 
 
 class Prices:
     """Names match by whole words, since A10 is not an A100. The name with the most words wins."""
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
-        self._by_name = dict(map(_parse, texts))
+        prices = list(map(_parse, texts))
+        self._by_name = {name: amount for name, amount, _ in prices}
+        currencies = sorted({currency for *_, currency in prices if currency})
+        if len(currencies) > 1:
+            raise InputError(f"--price: give one currency, and not {' and '.join(currencies)}")
+        self.currency = currencies[0] if currencies else None
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
@@ -34,15 +41,15 @@ class Prices:
         return total if self else None
 
 
-def _parse(text: str) -> tuple[str, float]:
+def _parse(text: str) -> tuple[str, float, str]:
     name, _, amount = text.rpartition("=")
     found = _AMOUNT.fullmatch(amount.strip())
-    if found is None or not math.isfinite(float(found[1])):
+    if found is None or not math.isfinite(float(found[2])) or (found[1] and found[3]):
         raise InputError(
             f"--price {text}: give a GPU model and its price for an hour, as in H100=2.50, "
-            "or 2.50 alone for any model"
+            "'H100=2.50 EUR', or 2.50 alone for any model"
         )
-    return name, float(found[1])
+    return name, float(found[2]), (found[1] or found[3] or "").upper()
 
 
 def _words(name: str) -> frozenset[str]:

@@ -1,50 +1,15 @@
 """Where a fleet's GPU-hours went. The field names are the keys of `report --json`."""
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
-from gpu_regime.core.profile.records import Profile, ProfileKey
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
-from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.roofline.records import Gain
 from gpu_regime.fleet.curve import load
 from gpu_regime.fleet.curve.records import Assessment, Limit, Range
+from gpu_regime.fleet.history.records import EARLIEST_DATE as EARLIEST_DATE
+from gpu_regime.fleet.history.records import DataGap, Host
 
 JSON_VERSION = 1
-# An earlier time is not a date, but counts from the start of a log that has none.
-EARLIEST_DATE = 10**9
-
-
-class DataGap(Struct, frozen=True):
-    """Something that the data cannot show."""
-
-    id: str
-    text: str
-    fix: str | None = None
-
-
-class WorkloadKey(NamedTuple):
-    cluster: str | None
-    namespace: str | None
-    workload: str
-
-
-class History(Struct, frozen=True, kw_only=True):
-    """All that a source gives for a report."""
-
-    source: str  # for people, and with no secret
-    profiles: dict[str | None, Profile]  # by cluster, and kept by period
-    start: float
-    end: float
-    period_seconds: float
-    # Where each point stands for time that was not read: their spacing, and how many there were.
-    step_seconds: float | None = None
-    points: dict[WorkloadKey, int] = {}
-    partial: bool = False  # some of the range could not be read
-    deployments: dict[ProfileKey, Deployment] = {}  # where the source describes the model
-    gaps: tuple[DataGap, ...] = ()
-    simulated: bool = False
 
 
 class Period(Struct, frozen=True):
@@ -118,6 +83,7 @@ class WorkloadRow(Struct, frozen=True, kw_only=True):
     cost_per_million_tokens: float | None = None
     energy_kwh_per_million_tokens: float | None = None
     capacity: CapacityRow | None = None
+    no_capacity: str | None = None  # for an engine: why there is no figure, and what is needed
     # One for each model and GPU model, the busiest first. They are left out of the JSON.
     assessments: tuple[tuple[load.WorkloadKey, Assessment], ...] = ()
 
@@ -144,6 +110,7 @@ class Alert(Struct, frozen=True):
     namespace: str | None
     workload: str
     text: str
+    firing: bool = False  # its cause is still there at the end
 
     @property
     def title(self) -> str:
@@ -162,12 +129,6 @@ class NamespaceRow(Struct, frozen=True):
     energy_kwh: float | None
 
 
-class HostRow(Struct, frozen=True):
-    host: str | None
-    gpus: int
-    idle_gpus: int
-
-
 class LogRow(Struct, frozen=True, kw_only=True):
     """One file, or several that hold different metrics of the same GPUs, in its own time."""
 
@@ -178,7 +139,7 @@ class LogRow(Struct, frozen=True, kw_only=True):
     snapshot: bool  # one reading, which holds no duration
     gpus: int
     idle_gpus: int  # idle for all but moments of the log
-    hosts: tuple[HostRow, ...]
+    hosts: tuple[Host, ...]
     period_seconds: float
     periods: tuple[Period, ...]
 

@@ -1,147 +1,215 @@
-"""The report on one screen."""
+"""The report in a terminal."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.core.regime.records import Confidence, Regime
+from gpu_regime.fleet.curve.wording import LIMITS
 from gpu_regime.fleet.report import wording
-from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
-from gpu_regime.fleet.report.wording import amount
-from gpu_regime.terminal.printable import printable
+from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
+from gpu_regime.fleet.report.wording import amount, milliseconds
+from gpu_regime.terminal.drawing import Cell, fields, table, text
 
 _BAR_CELLS = 10
 _LETTERS = dict(zip(Regime, "CMBL.?", strict=True))
 _FIRST_STEPS = 3
+_HOSTS_NAMED = 8
 _NAME_CELLS = (16, 48)  # the least and the most
 _GAP_CELLS = 2
 
 
 class _Column(NamedTuple):
     title: str
-    cell: Callable[[WorkloadRow], str]
-    total: Callable[[Sequence[WorkloadRow]], str] = lambda _rows: ""
+    field: str
+    shown: Callable[[float | None], str] = amount
+    adds_up: bool = False
+
+    def cell(self, row: Any) -> str:
+        return self.shown(getattr(row, self.field))
+
+    def total(self, rows: Sequence[Any]) -> str:
+        known = [value for row in rows if (value := getattr(row, self.field)) is not None]
+        return self.shown(sum(known) if known else None) if self.adds_up else ""
 
 
 class _Unit(NamedTuple):
+    """What GPU time is counted in. In a short log, hours would all be zeros."""
+
     name: str
-    per_hour: int
+    title: str
+    per_hour: float
+
+    def amount(self, hours: float | None) -> str:
+        if hours is None or self.name != "GPUs":
+            return amount(hours and hours * self.per_hour)
+        return f"{round(hours * self.per_hour, 1):,g}"
 
 
-def _summed(title: str, read: Callable[[WorkloadRow], float | None], scale: float = 1) -> _Column:
-    def total(rows: Sequence[WorkloadRow]) -> str:
-        known = [value for row in rows if (value := read(row)) is not None]
-        return amount(scale * sum(known) if len(known) == len(rows) else None)
-
-    return _Column(title, lambda row: total([row]), total)
-
-
-def _columns(unit: _Unit) -> tuple[_Column, ...]:
-    """On a narrow terminal the last ones are left out."""
-    time = f"GPU-{unit.name[0]}"
-    energy, per_kwh = ("kWh", 1) if unit.per_hour == 1 else ("Wh", 1000)
-    return (
-        _summed(time, lambda row: row.gpu_hours, unit.per_hour),
-        _summed(f"reclaim\n{time}", lambda row: row.reclaimable_gpu_hours, unit.per_hour),
-        _summed("reclaim\ncost", lambda row: row.reclaimable_cost),
-        _Column("decode\ndram%", lambda row: wording.percent(row.decode_dram_active_ratio)),
-        _Column("ms per\ntoken", lambda row: wording.milliseconds(row.token_seconds)),
-        _Column("tokens\n/GPU-h", lambda row: wording.count(row.tokens_per_gpu_hour)),
-        _summed(energy, lambda row: row.energy_kwh, per_kwh),
-    )
-
-
-def print_report(report: FleetReport, console: Console, top: int) -> None:
-    """`top` bounds each list, and 0 shows everything."""
-    with console.capture() as captured:
-        for each in _parts(report, console, top or None):
-            console.print(each, crop=False)
-    # Tables pad their lines, which would wrap when pasted somewhere narrower.
-    console.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
-
-
-def _parts(report: FleetReport, console: Console, top: int | None) -> Iterator[RenderableType]:
-    def text(words: str, style: str = "") -> Text:
-        return _text(words, console, style)
-
+def report_parts(
+    report: FleetReport, console: Console, top: int | None
+) -> Iterator[RenderableType]:
+    """`top` bounds each list."""
     yield text(f"{report.source}: {wording.time_range(report)}", "dim")
     if report.partial:
         yield text("PARTIAL DATA: some of it could not be read. See the end.", "bold red")
-    # In a snapshot or a short log, hours would all be zeros.
-    unit = _Unit("hours", 1) if report.gpu_hours >= 1 else _Unit("seconds", 3600)
+    unit, rows = _unit(report), report.workloads
     yield text(_headline(report, unit), "bold")
-    if report.workloads:
-        yield ""
-        yield _table(report.workloads, unit, console, top)
-        yield _legend(report, console)
-    steps = [(row.title, row.first_step) for row in report.workloads if row.first_step]
-    yield from _section("Try first", steps[: top and _FIRST_STEPS], console)
+    if report.prices and unit.name != "GPUs":
+        prices = (
+            f"{wording.price(x, report)} for {y or 'a GPU'}" for y, x in report.prices.items()
+        )
+        yield text(f"An hour costs {', '.join(prices)}.", "dim")
+    columns = _columns(report, unit)
+    if rows:
+        yield from ("", _workloads(rows, columns, console, top), _legend(report, console))
+    yield from _section("Logs", [(x.name, _log(x)) for x in report.logs], top)
+    troubled = {x.title for x in report.would_have_fired if x.firing and "Dram" not in x.alert}
+    steps = [(row.title, row.first_step) for row in rows if row.first_step]
+    steps.sort(key=lambda each: each[0] not in troubled)
+    yield from _section("Try first", steps[: top and min(len(troubled), top) + _FIRST_STEPS], None)
     fired = [(each.title, f"{each.alert}: {each.text}") for each in report.would_have_fired]
-    if top and len(fired) > top:
-        fired[top:] = [("", f"and {len(fired) - top} more")]
-    yield from _section("Would have fired", fired, console)
+    yield from _section("Would have fired", fired, top)
     if report.quiet_values:
-        yield text("These values would keep the first day quiet:", "dim")
+        yield text("These have always been under the threshold. To keep them quiet:", "dim")
         for line in report.quiet_values.splitlines():
-            yield Text(_text(line, console).plain, no_wrap=True, overflow="ignore")
+            yield Text(text(line).plain, no_wrap=True, overflow="ignore")
+    capacities = [(row.title, words) for row in rows if (words := _capacity(row))]
+    yield from _section("Capacity", capacities, top)
+    if len(report.namespaces) > 1:
+        yield from ("", _namespaces(report, columns, top))
     gaps = [("-", f"{each.text} {each.fix or ''}") for each in report.data_gaps]
-    yield from _section("What the data cannot show", gaps, console)
-    yield ""
-    yield text(f"{wording.RECLAIMABLE} {wording.sampling(report) or ''}", "dim")
+    yield from _section("What the data cannot show", gaps, None)
+    if unit.name != "GPUs":
+        yield from ("", text(f"{wording.RECLAIMABLE} {wording.sampling(report) or ''}", "dim"))
+
+
+def _unit(report: FleetReport) -> _Unit:
+    logs = report.logs
+    if logs and all(each.snapshot for each in logs) and report.gpu_hours:
+        return _Unit("GPUs", "GPUs", sum(each.gpus for each in logs) / report.gpu_hours)
+    return (
+        _Unit("GPU-hours", "GPU-h", 1)
+        if report.gpu_hours >= 1
+        else _Unit("GPU-seconds", "GPU-s", 3600)
+    )
+
+
+def _columns(report: FleetReport, unit: _Unit) -> tuple[_Column, ...]:
+    """On a narrow terminal the last ones are left out."""
+
+    def money(value: float | None) -> str:
+        return wording.money(value, report)
+
+    time = _Column(unit.title, "gpu_hours", unit.amount, adds_up=True)
+    if unit.name == "GPUs":
+        return (time,)  # one reading holds no duration, so it has no cost and no energy
+    energy, per_kwh = ("kWh", 1) if unit.per_hour == 1 else ("Wh", 1000)
+    return (
+        time,
+        _Column(f"reclaim\n{unit.title}", "reclaimable_gpu_hours", unit.amount, adds_up=True),
+        _Column(f"spare\n{unit.title}", "spare_gpu_hours", unit.amount, adds_up=True),
+        _Column("saves\nup to", "saving_cost", money, adds_up=True),
+        _Column("ms per\ntoken", "inter_token_seconds", milliseconds),
+        _Column("decode\ndram%", "decode_dram_active_ratio", percent),
+        _Column("cost per\nM tokens", "cost_per_million_tokens", money),
+        _Column("kWh per\nM tokens", "energy_kwh_per_million_tokens"),
+        _Column("tokens\n/GPU-h", "tokens_per_gpu_hour", wording.count),
+        _Column(energy, "energy_kwh", lambda x: amount(x and x * per_kwh), adds_up=True),
+    )
 
 
 def _headline(report: FleetReport, unit: _Unit) -> str:
-    def part(hours: float, cost: float | None, what: str) -> str:
-        money = "" if cost is None else f", cost {amount(cost)}"
-        return f"{amount(hours * unit.per_hour)} {what} ({wording.share(hours, report)}{money})"
+    if unit.name == "GPUs":
+        gpus, idle = (sum(getattr(x, name) for x in report.logs) for name in ("gpus", "idle_gpus"))
+        return f"{gpus:,} GPU{'s' * (gpus != 1)}, {idle:,} idle at that moment"
 
-    cost = "" if report.cost is None else f" (cost {amount(report.cost)})"
+    def part(hours: float, cost: float | None, what: str) -> str:
+        money = "" if cost is None else f", cost {wording.money(cost, report)}"
+        return f"{unit.amount(hours)} {what} ({wording.share(hours, report)}{money})"
+
+    parts = [part(report.reclaimable_gpu_hours, report.reclaimable_cost, "reclaimable")]
+    if report.spare_gpu_hours is not None:
+        parts.append(part(report.spare_gpu_hours, report.spare_cost, "spare"))
+    cost = "" if report.cost is None else f" (cost {wording.money(report.cost, report)})"
     return (
-        f"{amount(report.gpu_hours * unit.per_hour)} GPU-{unit.name}{cost}: "
-        f"{part(report.reclaimable_gpu_hours, report.reclaimable_cost, 'reclaimable')} and "
+        f"{unit.amount(report.gpu_hours)} {unit.name}{cost}: {', '.join(parts)} and "
         f"{part(report.unallocated_gpu_hours, report.unallocated_cost, 'unallocated')}"
     )
 
 
-def _table(rows: Sequence[WorkloadRow], unit: _Unit, console: Console, top: int | None) -> Table:
+def _workloads(
+    rows: Sequence[WorkloadRow], columns: Iterable[_Column], console: Console, top: int | None
+) -> RenderableType:
     shown = rows if top is None or len(rows) <= top + 1 else rows[:top]
     rest = rows[len(shown) :]
-    names = [_text(row.title, console) for row in shown]
-    labels = [wording.label(row) for row in shown]
-    least, most = _NAME_CELLS
-    wanted = max(min(max(name.cell_len for name in names), most), least)
-    room = console.width - _BAR_CELLS - max(map(len, [*labels, "regime"])) - 2 * _GAP_CELLS
-    columns: list[tuple[_Column, list[str]]] = []
-    for column in _columns(unit):
-        cells = [*map(column.cell, shown), column.total(rest) if rest else ""]
-        width = max(map(len, [*cells, *column.title.split("\n")])) + _GAP_CELLS
-        if set(cells[:-1]) == {wording.ABSENT}:
-            continue
-        if len(columns) > 1 and room - width < wanted:
-            break
-        columns.append((column, cells))
-        room -= width
-
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("workload", max_width=max(room, least), overflow="fold")
-    table.add_column("time", no_wrap=True)
-    table.add_column("regime", no_wrap=True)
-    for column, _ in columns:
-        table.add_column(column.title, justify="right", no_wrap=True)
-    for number, row in enumerate(shown):
-        label = Text(labels[number], REGIME_COLOURS[row.regime])
-        figures = (cells[number] for _, cells in columns)
-        table.add_row(names[number], _bar(row.hours, console), label, *figures)
+    titles = ["workload", "time", "regime"]
+    lines: list[list[Cell]] = [
+        [x.title, _bar(x.hours, console), text(wording.label(x), REGIME_COLOURS[x.regime])]
+        for x in shown
+    ]
     if rest:
         hours = {regime: sum(row.hours[regime] for row in rest) for regime in Regime}
-        totals = (cells[-1] for _, cells in columns)
-        table.add_row(f"{len(rest)} more (--top 0)", _bar(hours, console), "", *totals)
-    return table
+        lines.append([f"{len(rest)} more (--top 0)", _bar(hours, console), ""])
+    least, most = _NAME_CELLS
+    names, _, labels = (
+        max(text(x).cell_len for x in each) for each in zip(titles, *lines, strict=True)
+    )
+    room = console.width - _BAR_CELLS - labels - 2 * _GAP_CELLS - max(min(names, most), least)
+    for column in columns:
+        cells = [*map(column.cell, shown), column.total(rest)]
+        if set(cells[:-1]) == {ABSENT}:
+            continue
+        room -= max(map(len, [*cells, *column.title.split("\n")])) + _GAP_CELLS
+        if room < 0 and len(titles) > 4:
+            break
+        titles.append(column.title)
+        for line, cell in zip(lines, cells, strict=False):
+            line.append(cell)
+    drawn = table(titles, lines, "<<<".ljust(len(titles), ">"))
+    drawn.columns[1].no_wrap = drawn.columns[2].no_wrap = True
+    return drawn
+
+
+def _namespaces(report: FleetReport, columns: Sequence[_Column], top: int | None) -> RenderableType:
+    rows = report.namespaces
+    columns = [x for x in columns if hasattr(rows[0], x.field)]
+    if len(columns) > 1:
+        columns.insert(1, _Column("cost", "cost", lambda x: wording.money(x, report), adds_up=True))
+    columns = [x for x in columns if x.total(rows) != ABSENT]
+    lines = [
+        ["/".join(filter(None, (row.cluster, row.namespace))), *(x.cell(row) for x in columns)]
+        for row in rows[:top]
+    ]
+    if rest := rows[len(lines) :]:
+        lines.append([f"{len(rest)} more (--top 0)", *(x.total(rest) for x in columns)])
+    return table(["namespace", *(x.title for x in columns)], lines, "<" + ">" * len(columns))
+
+
+def _capacity(row: WorkloadRow) -> str | None:
+    if (capacity := row.capacity) is None:
+        return row.no_capacity
+    low, high = capacity.requests_per_second_range
+    within = "" if amount(low) == amount(high) else f" ({amount(low)} to {amount(high)})"
+    return (
+        f"A replica takes {amount(capacity.requests_per_second)} requests a second{within}, and "
+        f"then {LIMITS[capacity.limit]}. The peak needs {capacity.replicas_needed_at_peak}. "
+        f"The target is {milliseconds(capacity.token_time_target_seconds)} ms a token"
+        f"{', twice its median' * capacity.target_is_default}."
+    )
+
+
+def _log(log: LogRow) -> str:
+    words = f"{wording.time_range(log)}{', with no dates' * (not log.dated)}: "
+    words += f"{log.gpus:,} GPU{'s' * (log.gpus != 1)}, {log.idle_gpus:,} idle"
+    idle = [f"{x.host} ({x.idle_gpus} of {x.gpus})" for x in log.hosts if x.host and x.idle_gpus]
+    more = f" and {len(idle) - _HOSTS_NAMED} more hosts" * (len(idle) > _HOSTS_NAMED)
+    return f"{words}, on {', '.join(idle[:_HOSTS_NAMED])}{more}" if idle else words
 
 
 def _bar(hours: Mapping[Regime, float], console: Console) -> Text:
@@ -173,21 +241,8 @@ def _legend(report: FleetReport, console: Console) -> Text:
     return legend
 
 
-def _section(
-    title: str, items: Iterable[tuple[str, str | None]], console: Console
-) -> Iterator[RenderableType]:
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column(max_width=console.width // 3, overflow="fold")
-    grid.add_column(overflow="fold")
-    for name, words in items:
-        grid.add_row(_text(name, console), _text(words or "", console))
-    if grid.row_count:
-        yield ""
-        yield Text(title, "bold")
-        yield Padding.indent(grid, 2)
-
-
-def _text(words: str, console: Console, style: str = "") -> Text:
-    """Never read as markup, and with nothing that a terminal would act on or fail to encode."""
-    encoding = console.encoding
-    return Text(printable(words).encode(encoding, "backslashreplace").decode(encoding), style)
+def _section(title: str, items: list[tuple[str, str]], top: int | None) -> Iterator[Cell | Padding]:
+    if top and len(items) > top:
+        items[top:] = [("", f"and {len(items) - top} more (--top 0)")]
+    if items:
+        yield from ("", text(title, "bold"), fields(items))

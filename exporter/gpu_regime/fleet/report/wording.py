@@ -1,16 +1,20 @@
 """The figures and sentences that the terminal and the HTML file share."""
 
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from gpu_regime.core.quantities import ABSENT as ABSENT
+from gpu_regime.core.quantities import percent as percent
 from gpu_regime.core.regime.records import Confidence, LatencyCause
-from gpu_regime.fleet.report.records import EARLIEST_DATE, FleetReport, WorkloadRow
+from gpu_regime.fleet.report.records import EARLIEST_DATE, FleetReport, LogRow, WorkloadRow
 
-ABSENT = "-"
 RECLAIMABLE = (
     "Reclaimable hours are those held and idle, plus the time with no kernel running in hours that "
-    "have gaps or recurring waits. Other latency-bound time does work, and is not counted."
+    "have gaps or recurring waits. Spare hours are those of replicas that the traffic did not "
+    "need. No hour is both, and both are upper bounds."
 )
+_MOSTLY_COVERED = 0.97
 _SPANS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 _COUNTS = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}
 
@@ -25,10 +29,17 @@ def amount(value: float | None) -> str:
 
 
 def money(value: float | None, report: FleetReport) -> str:
-    currency = report.currency
-    if value is None or currency is None:
-        return amount(value)
-    return f"{amount(value)} {currency}" if currency.isalpha() else f"{currency}{amount(value)}"
+    return ABSENT if value is None else _in_currency(amount(value), report)
+
+
+def price(per_hour: float, report: FleetReport) -> str:
+    """As it was given, and not rounded."""
+    return _in_currency(f"{per_hour:,.6f}".rstrip("0").ljust(len(f"{per_hour:,.2f}"), "0"), report)
+
+
+def _in_currency(figure: str, report: FleetReport) -> str:
+    currency = report.currency or ""
+    return f"{figure} {currency}" if currency.isalpha() else f"{currency}{figure}"
 
 
 def count(value: float | None) -> str:
@@ -36,10 +47,6 @@ def count(value: float | None) -> str:
         return ABSENT
     unit = next((unit for unit, size in _COUNTS.items() if value >= size), "")
     return amount(value / _COUNTS[unit]) + unit
-
-
-def percent(ratio: float | None) -> str:
-    return ABSENT if ratio is None else f"{ratio:.0%}"
 
 
 def milliseconds(seconds: float | None) -> str:
@@ -55,11 +62,24 @@ def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
     return datetime.fromtimestamp(at, UTC).strftime(pattern) if at >= EARLIEST_DATE else span(at)
 
 
-def time_range(report: FleetReport) -> str:
-    length = span(report.end - report.start)
+def time_range(report: FleetReport | LogRow) -> str:
+    seconds = report.end - report.start
+    length = span(seconds)
+    if isinstance(report, LogRow):
+        logs: Sequence[LogRow] = [report]
+    else:
+        logs = report.logs
+        if report.covered_seconds < _MOSTLY_COVERED * seconds:
+            length = f"{span(report.covered_seconds)} of data in {length}"
+    if logs and all(each.snapshot for each in logs):
+        length = "one reading" if len(logs) == 1 else "one reading each"
+        if report.start >= EARLIEST_DATE and moment(report.start) == moment(logs[-1].start):
+            return f"{moment(report.start)} UTC ({length})"
     if report.start < EARLIEST_DATE:
-        return length
-    return f"{moment(report.start)} to {moment(report.end)} UTC ({length})"
+        return length if len(logs) < 2 else "no dates"
+    undated = sum(not each.dated for each in logs)
+    others = f", and {undated} with no dates" if undated else ""
+    return f"{moment(report.start)} to {moment(report.end)} UTC ({length}){others}"
 
 
 def cause_name(cause: LatencyCause) -> str:

@@ -56,6 +56,9 @@ def test_real_gpus_get_the_labels_that_analyze_gives_them(tmp_path):
     with holding("prometheus", tmp_path, series) as url:
         rows = rows_of(report_on(url, START, end))
     assert len(expected) > 50
+    # Its DRAM activity wavers around 40%, where only the hysteresis of a live label decides.
+    wavering = "h200_vllm_qwen35b-a3b_c64.dcgmi.txt", "gpu0.None"
+    assert rows[wavering]["regime"] in (expected.pop(wavering), "memory")
     assert {key: rows[key]["regime"] for key in expected} == expected
 
 
@@ -65,6 +68,8 @@ def test_247_real_gpus_fit_one_screen(monkeypatch):
     lines = run_report(*paths).splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 120
+    assert "247 GPUs, 128 idle" in lines[1]
+    assert not any("GPU-hours" in line or "GPU-seconds" in line for line in lines[:5])
     report = json.loads(run_report(*paths, "--json"))
     assert report["gpu_hours"] * 3600 / (report["end"] - report["start"]) == pytest.approx(
         247, rel=0.01

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
-from gpu_regime.core.advice.guidance import current_gains
+from gpu_regime.core.advice.guidance import advice_and_gains
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.settings import Settings
 from gpu_regime.files.recording.format import TickEncoder, header_line
@@ -17,7 +17,9 @@ def test_the_gains_are_the_status_pages_and_lead_the_advice(tmp_path):
     ticks, writer = demo_observations(60), TickEncoder()
     path, page = tmp_path / "demo.jsonl", tmp_path / "report.html"
     path.write_bytes(b"".join([header_line(Settings()), *map(writer.line, ticks)]))
-    live = {owner_of(gpu).workload: current_gains(gpu) for gpu in last_report(ticks).snapshot.gpus}
+    live = {
+        owner_of(gpu).workload: advice_and_gains(gpu)[1] for gpu in last_report(ticks).snapshot.gpus
+    }
     rows = json.loads(CliRunner().invoke(main, ["report", str(path), "--json"]).stdout)["workloads"]
     known = [row for row in rows if row["gains"]]
     assert known

@@ -1,0 +1,122 @@
+"""What each pod's engine did in each step, and decode's own share of that."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
+from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
+from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
+from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
+from gpu_regime.fleet.history.dcgm_series import Readings
+from gpu_regime.fleet.history.holders import Groups, over
+from gpu_regime.fleet.history.ledger import Sum
+from gpu_regime.fleet.history.points import IN_FLIGHT_RATIO
+from gpu_regime.fleet.history.steps import Steps
+from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.prometheus.pod_owners import of_pod
+from gpu_regime.fleet.prometheus.table import Floats
+
+# An assumed prefill cost is right within this factor, and so bounds the engine's own timing.
+_ASSUMED_ERROR_FACTOR = 2.0
+# A window has no dram% if the doubt about its prefill could move that by more than this share.
+_MOST_DOUBT = 1 / 8
+# In the time that prompts add, their activations keep memory at least this busy.
+_PREFILL_DRAM_RATIO = 0.05
+
+
+class _Rates(NamedTuple):
+    """For each window of one scheduler, or summed over a pod's schedulers for each step."""
+
+    schedulers: Floats
+    busy: Floats  # the share of the time with requests
+    decode: Floats  # the same without prefill
+    requests: Floats  # decoding at once, without prefill's share of their time
+    tokens: Floats
+    generated: Floats  # with each request's first token
+    judged: Floats  # 1 if it was busy throughout, and the share of prefill is known well enough
+
+
+class PodEngines:
+    def __init__(self, workloads: Mapping[WorkloadKey, Sequence[Replica]]) -> None:
+        self.joined = False  # whether any engine's pod was found on a GPU
+        self._replicas: dict[PodKey, list[Replica]] = {}
+        self._models: dict[PodKey, tuple[str | None, str | None]] = {}
+        for key, replicas in workloads.items():
+            for replica in replicas:
+                pod = PodKey(key.cluster, key.namespace or "", replica.pod or "")
+                self._replicas.setdefault(pod, []).append(replica)
+                self._models[pod] = key.model, replica.engine
+
+    def model_of(self, pod: PodKey) -> tuple[str | None, str | None]:
+        """With the kind of engine."""
+        return of_pod(self._models, pod) or (None, None)
+
+    def in_steps(
+        self, readings: Readings, seconds: Floats, steps: Steps
+    ) -> tuple[Floats, dict[Sum, Floats]]:
+        """For each claim and step: the share of time with requests, and the engine's sums."""
+        pods = Groups(each.owner for each in readings.claims)
+        ends = steps.edges[1:]
+        table = np.zeros((len(_Rates._fields), len(pods.keys), len(ends)))
+        for row, pod in enumerate(pods.keys):
+            for replica in (of_pod(self._replicas, pod) if isinstance(pod, PodKey) else None) or ():
+                table[:, row] += _at(replica, ends, steps.step)
+                self.joined = True
+        pod_rates = _Rates(*table[:, pods.of_row])
+        count, known = pod_rates.schedulers, pod_rates.schedulers > 0
+        # A pod's tokens are divided between its GPUs, so that they are counted once.
+        part = over(seconds, pods.sum(seconds)[pods.of_row])
+        pod_seconds = pods.max(readings.holdings.present)[pods.of_row]
+
+        figures, absent = readings.figures, np.full(seconds.shape, np.nan)
+        estimate = DRAM_PER_MEMORY_BUSY * figures.get("memory_busy_ratio", absent)
+        dram = np.where(
+            np.isnan(figures.get("dram", absent)), estimate, figures.get("dram", absent)
+        )
+        judged = known & (pod_rates.judged == count) & ~np.isnan(dram) & ~readings.frozen
+        decode = over(pod_rates.decode, pod_rates.busy)
+        own = over(dram - (1 - decode) * np.minimum(dram, _PREFILL_DRAM_RATIO), decode)
+        return np.where(known, over(pod_rates.busy, count), np.nan), {
+            Sum.SCRAPED_SECONDS: seconds * known,
+            Sum.GENERATED_TOKENS: pod_rates.generated * pod_seconds * part,
+            Sum.DECODE_SECONDS: pod_rates.decode * seconds,
+            Sum.REQUEST_SECONDS: pod_rates.requests * seconds,
+            Sum.DECODE_TOKENS: pod_rates.tokens * seconds,
+            Sum.JUDGED_SECONDS: seconds * judged,
+            Sum.DRAM_SECONDS: np.where(judged, seconds * np.minimum(own, 1), 0),
+        }
+
+
+def _at(replica: Replica, ends: Floats, step: float) -> Floats:
+    """The rates of the window that ends with each step, or else of the last one within it."""
+    load = replica.load
+    places = np.searchsorted(load.end, ends + load.seconds.max() / 2, side="right") - 1
+    found = load[places.clip(0)]
+    is_near = (places >= 0) & (found.end >= ends - step - found.seconds)
+    return np.where(is_near, np.nan_to_num(_rates(found, replica.engine)), 0)
+
+
+def _rates(load: Load, engine: str | None) -> Floats:
+    decoding, tokens = load.decoding.astype(float), load.tokens_per_second.astype(float)
+    step_seconds = over(decoding, tokens) * np.fmax(load.tokens_per_step, 1)
+    busy = np.fmin(np.minimum(decoding, 1), load.steps_per_second * step_seconds)
+    # As in the daemon, a step is assumed to cost as much as so many prompt tokens.
+    prompts = over(load.prompt_tokens_per_second * step_seconds, busy)
+    assumed = over(prompts, prompts + DEFAULT_RIDGE / 2 + 2 * over(decoding, busy))
+    is_timed = ~np.isnan(load.prefill_ratio)
+    prefill = np.where(
+        is_timed, np.fmin(load.prefill_ratio, _ASSUMED_ERROR_FACTOR * assumed), assumed
+    )
+    # vLLM times prompts that share a step together, so it may be off by the prompts in a step.
+    crowding = load.requests_per_second * step_seconds * (engine == "vllm")
+    doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / _ASSUMED_ERROR_FACTOR)
+    judged = (busy >= IN_FLIGHT_RATIO) & (prefill <= MOST_PREFILL_SHARE)
+    judged &= doubt <= _MOST_DOUBT * (1 - prefill)
+    decode = 1 - np.nan_to_num(prefill)
+    generated = tokens + np.nan_to_num(load.requests_per_second)
+    rates = _Rates(
+        np.ones(len(load)), busy, busy * decode, decoding * decode, tokens, generated, judged * 1.0
+    )
+    return np.array(rates)

@@ -1,0 +1,177 @@
+"""A workload's row in the report. A new column begins here."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from gpu_regime.core.profile import totals as read
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.roofline.gains import gains
+from gpu_regime.fleet.curve.load import Column, Replica
+from gpu_regime.fleet.history.holders import over
+from gpu_regime.fleet.history.known_models import MeanStep
+from gpu_regime.fleet.history.ledger import Account, Sum, Timeline
+from gpu_regime.fleet.history.records import History, Presence
+from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.report.first_step import first_step
+from gpu_regime.fleet.report.prices import Prices
+from gpu_regime.fleet.report.records import CapacityRow, Period, RevisionRow, WorkloadRow
+from gpu_regime.fleet.report.workload import HOUR_SECONDS, WorkloadHistory, by_period, on_one_axis
+
+_KWH_JOULES = 3.6e6
+# Times 1 / sqrt(points): the 95% margin of a share at its worst, which is at one half.
+_MARGIN = 0.98
+
+
+def row_of(
+    work: WorkloadHistory, history: History, prices: Prices, *, names_cluster: bool
+) -> WorkloadRow:
+    key, verdict, timeline = work.key, work.verdict, work.timeline
+
+    def cost_of(seconds: Callable[[Timeline], Floats]) -> float | None:
+        by_model = work.by_gpu_model.items()
+        return prices.cost({model: hours(seconds(each).sum()) for model, each in by_model})
+
+    gpu_hours, cost = hours(work.gpu_seconds), cost_of(lambda each: each.seconds)
+    spare = {model: hours(seconds) for model, seconds in work.spare_seconds.items()}
+    spare_hours = sum(spare.values()) if spare else None
+    causes = read.seconds_by(work.sums, lambda label: label.cause)
+    presence = history.presence.get(key, Presence())
+    points = presence.points if history.step_seconds else 0
+    tokens, watts = _tokens_per_gpu_hour(timeline), timeline.ratio(Sum.JOULES, Sum.METERED_SECONDS)
+    traffic, step = _Traffic(work.replicas, history), _mean_step(work, history)
+    is_one_reading = history.logs and all(each.is_snapshot for each in history.logs)
+    plotted = on_one_axis(work.accounts)
+    axis = Timeline.joined(each.timeline for each in plotted)
+    spans = [each.within or (history.start, history.end) for each in plotted]
+    capacity = next((each.capacity for _, each in work.assessments if each.capacity), None)
+    return WorkloadRow(
+        cluster=key.cluster if names_cluster else None,
+        namespace=key.namespace,
+        workload=key.workload,
+        gpu_hours=gpu_hours,
+        regime=verdict.regime,
+        cause=verdict.cause,
+        confidence=verdict.confidence,
+        hours={regime: hours(timeline.total(regime)) for regime in Regime},
+        latency_hours={cause: hours(each) for cause, each in causes.items() if cause},
+        gap_gpu_hours=hours(timeline.total(Sum.GAP_SECONDS)),
+        reclaimable_gpu_hours=hours(timeline.reclaimable_seconds.sum()),
+        cost=cost,
+        reclaimable_cost=cost_of(lambda each: each.reclaimable_seconds),
+        decode_dram_active_ratio=timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS),
+        token_seconds=timeline.ratio(Sum.REQUEST_SECONDS, Sum.DECODE_TOKENS),
+        tokens_per_gpu_hour=tokens,
+        energy_kwh=energy_kwh(timeline),
+        sampling_error_ratio=_MARGIN / math.sqrt(points) if points else None,
+        first_step=None if is_one_reading else first_step(work, step),
+        gains=gains(*step) if step else (),
+        gpu_models=tuple(sorted(filter(None, work.by_gpu_model))),
+        models=tuple(sorted(filter(None, {each.holder.key.model for each in work.accounts}))),
+        revisions=tuple(_revision(work, each, history) for each in work.revisions.values()),
+        periods=tuple(periods_of(axis, traffic.inter_token_seconds_in(axis))),
+        period_seconds=axis.period_seconds,
+        start=min(start for start, _ in spans),
+        end=max(end for _, end in spans),
+        gpus=work.gpu_seconds / presence.seconds if presence.seconds else None,
+        spare_gpu_hours=spare_hours,
+        spare_cost=prices.cost(spare) if spare else None,
+        inter_token_seconds=traffic.inter_token_seconds,
+        first_token_seconds=traffic.first_token_seconds,
+        cost_per_million_tokens=cost / gpu_hours / tokens * 1e6 if tokens and cost else None,
+        energy_kwh_per_million_tokens=watts / tokens * 1e3 if tokens and watts else None,
+        capacity=None
+        if capacity is None
+        else CapacityRow(
+            capacity.token_time_target_seconds,
+            capacity.target_is_default,
+            capacity.requests_per_second,
+            capacity.requests_per_second_range,
+            capacity.limit,
+            capacity.replicas_needed_at_peak,
+            spare_hours,
+        ),
+        no_capacity=None if capacity else next((x.no_capacity for _, x in work.assessments), None),
+        assessments=tuple(work.assessments),
+    )
+
+
+def hours(seconds: float) -> float:
+    return float(seconds) / HOUR_SECONDS
+
+
+def energy_kwh(timeline: Timeline) -> float | None:
+    return timeline.total(Sum.JOULES) / _KWH_JOULES if timeline.total(Sum.METERED_SECONDS) else None
+
+
+def periods_of(timeline: Timeline, inter_token_seconds: Floats | None = None) -> Iterator[Period]:
+    by_regime = np.array([timeline[regime] for regime in Regime]).T / HOUR_SECONDS
+    columns = (
+        timeline.starts,
+        by_regime,
+        over(timeline[Sum.DRAM_SECONDS], timeline[Sum.JUDGED_SECONDS]),
+        over(timeline[Sum.REQUEST_SECONDS], timeline[Sum.DECODE_TOKENS]),
+        timeline[Sum.GAP_SECONDS] / HOUR_SECONDS,
+        0 * timeline.starts if inter_token_seconds is None else inter_token_seconds,
+    )
+    regimes = tuple(Regime)
+    for start, row, dram, token, gaps, between in zip(*(x.tolist() for x in columns), strict=True):
+        shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
+        yield Period(start, shown, 0.0, dram or None, token or None, gaps or 0.0, between or None)
+
+
+class _Traffic:
+    """Sums over the engines' windows, each weighted by the time that it stands for."""
+
+    def __init__(self, replicas: Iterable[Replica], history: History) -> None:
+        columns: list[list[Column]] = [[np.empty(0)] * 5]
+        for load in (each.load for each in replicas):
+            apart = np.diff(load.end, prepend=-np.inf)
+            seconds = np.where(apart > 2 * load.seconds, history.step_seconds or 0, 0)
+            seconds = np.maximum(np.minimum(seconds, apart), load.seconds)
+            tokens = np.where(load.decoding > 0, load.tokens_per_second, 0)
+            requests = np.where(load.first_token_seconds > 0, load.requests_per_second, 0)
+            rates = (load.decoding * (tokens > 0), tokens, load.first_token_seconds * requests)
+            sums = (np.nan_to_num(each * seconds) for each in (*rates, requests))
+            columns.append([load.end - load.seconds / 2, *sums])
+        self._times, self._waited, self._tokens, first, begun = np.hstack(columns)
+        self.inter_token_seconds = float(over(self._waited.sum(), self._tokens.sum())) or None
+        self.first_token_seconds = float(over(first.sum(), begun.sum())) or None
+
+    def inter_token_seconds_in(self, timeline: Timeline) -> Floats:
+        return over(*(by_period(timeline, self._times, x) for x in (self._waited, self._tokens)))
+
+
+def _tokens_per_gpu_hour(timeline: Timeline) -> float | None:
+    """Over the periods in which an engine was scraped, and all of the workload's GPUs.
+
+    The workers of an engine that spans nodes have no series, and their GPUs count all the same.
+    """
+    scraped = timeline.seconds[timeline[Sum.SCRAPED_SECONDS] > 0].sum()
+    return timeline.total(Sum.GENERATED_TOKENS) / hours(scraped) if scraped else None
+
+
+def _revision(work: WorkloadHistory, revision: Account, history: History) -> RevisionRow:
+    name, timeline = revision.holder.key.revision, revision.timeline
+    traffic = _Traffic((each for each in work.replicas if each.revision == name), history)
+    return RevisionRow(
+        name,
+        revision.first_seen,
+        revision.last_seen,
+        hours(timeline.seconds.sum()),
+        timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS),
+        timeline.ratio(Sum.REQUEST_SECONDS, Sum.DECODE_TOKENS),
+        timeline.ratio(Sum.REQUEST_SECONDS, Sum.DECODE_SECONDS),
+        traffic.inter_token_seconds,
+        work.is_current(revision),
+    )
+
+
+def _mean_step(work: WorkloadHistory, history: History) -> MeanStep | None:
+    """Of the newest revision, on the GPU model that decodes most."""
+    newest = next(reversed(work.revisions))
+    known = [x for x in work.accounts if x.holder.key in history.mean_steps]
+    known = [x for x in known if x.holder.key.revision == newest]
+    most = max(known, key=lambda each: each.timeline.total(Sum.DECODE_SECONDS), default=None)
+    return history.mean_steps[most.holder.key] if most else None
