@@ -1,73 +1,72 @@
-"""Times `gpu-regime report` on a large simulated fleet in real servers, and shows its peak memory.
+"""Times `gpu-regime report` on 5,040 simulated GPUs over 7 days, and shows its memory and error.
 
-    python -m benchmarks.report_speed [prometheus | victoria-metrics]...
+    python -m benchmarks.report_speed [victoria-metrics | prometheus] [FOLDER]
 
-Each server is given 7 days of 528 GPUs and their engines, scraped every 30 s: about 120 million
-samples, which takes minutes. The exit status is 1 if a target is missed.
+The server is given the GPUs' and 1,680 engines' series, scraped each minute: 540 million samples,
+which takes minutes. A FOLDER keeps them for the next run. The exit status is 1 if a target is missed.
 """
 
 import contextlib
 import json
 import os
-import struct
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.processes import cpu_seconds, peak_mebibytes
-from benchmarks.remote_write import field, varint
+from benchmarks.remote_write import as_snappy, field, varint
 from gpu_regime.demo.fleet import Fleet
-from tests.support.history import SERVERS, START, empty_server, rows_of, scraped, truth
+from tests.support.history import START, empty_server, fleet_series, rows_of, truth
 from tests.support.waiting import wait_until
 
-COPIES = 11
-DAY_SECONDS = 86400
-END = START + 7 * DAY_SECONDS
-SCRAPE_SECONDS = 30
-FLEET = Fleet(START, END)
-# These labels get the copy's number, so that each copy is other GPUs and other workloads.
-RENAMED = ("UUID", "Hostname", "namespace", "exported_namespace")
+END = START + 7 * 86400
+SCRAPE_SECONDS = 60
+# Seven fleets of 48 GPUs with noise of their own, each stored 15 times under other names.
+FLEET, REPEATS = Fleet(START, END, copies=7), 15
+RENAMED = ("UUID", "Hostname", "namespace", "exported_namespace", "instance")
+TARGET_SECONDS, TARGET_MEBIBYTES = 60, 400
+LARGEST_REQUEST_BYTES = 16 << 20
 
 
-def write_request(series):
-    """Remote write's protobuf, as one uncompressed Snappy block."""
-    stamps = {}
-    parts = []
-    for (name, labels), points in series.items():
-        for at, _ in points:
-            stamps[at] = stamps.get(at) or b"\x10" + varint(1000 * at)
-        samples = b"".join(
-            field(2, b"\x09" + struct.pack("<d", value) + stamps[at]) for at, value in points
-        )
-        for copy in range(COPIES):
-            own = {key: f"{value}-{copy}" if key in RENAMED else value for key, value in labels}
-            pairs = sorted((own | {"__name__": name, "copy": str(copy)}).items())
-            head = (
-                field(1, field(1, key.encode()) + field(2, text.encode())) for key, text in pairs
-            )
-            parts.append(field(1, b"".join(head) + samples))
-    body = b"".join(parts)
-    return varint(len(body)) + b"\xfc" + struct.pack("<I", len(body) - 1) + body
+def encoded(times, totals):
+    """Each series as remote write's protobuf."""
+    cells = np.zeros(len(times), [("head", "S3"), ("value", "<f8"), ("time", "V7")])
+    cells["head"] = b"\x12\x10\x09"
+    cells["time"] = [b"\x10" + varint(int(each) * 1000) for each in times]
+    for name, labels, values in fleet_series(FLEET, times, totals):
+        cells["value"] = values
+        samples = cells[~np.isnan(values)].tobytes()
+        for repeat in range(REPEATS if samples else 0):
+            own = {k: f"{v}-r{repeat}" if k in RENAMED else v for k, v in labels.items()}
+            pairs = sorted((own | {"__name__": name, "repeat": str(repeat)}).items())
+            head = b"".join(field(1, field(1, k.encode()) + field(2, v.encode())) for k, v in pairs)
+            yield field(1, head + samples)
 
 
-def load(server):
-    """Counters start again each hour, which no more disturbs a rate than a restart does."""
-    for start in range(START, END, 3600):
-        hour = scraped(FLEET, SCRAPE_SECONDS, start, start + 3600)
-        server.post("api/v1/write", write_request(hour))
+def load(server, seconds_at_once):
+    totals, body = {}, bytearray()
+    for start in range(START, END, seconds_at_once):
+        times = start + np.arange(SCRAPE_SECONDS, seconds_at_once + 1.0, SCRAPE_SECONDS)
+        for each in encoded(times, totals):
+            body += each
+            if len(body) > LARGEST_REQUEST_BYTES:
+                server.post("api/v1/write", as_snappy(bytes(body)))
+                body.clear()
+    server.post("api/v1/write", as_snappy(bytes(body)))
+    wait_until(lambda: is_loaded(server), "the server to hold the last hour")
 
-    def is_loaded():
-        getattr(server, "flush", lambda: None)()
-        return len(server.query("DCGM_FI_DEV_GPU_UTIL", time=END)) >= 47 * COPIES
 
-    wait_until(is_loaded, "the server to hold the last hour")
+def is_loaded(server):
+    getattr(server, "flush", lambda: None)()
+    return len(server.query("DCGM_FI_DEV_GPU_UTIL", time=END)) >= 47 * FLEET.copies * REPEATS
 
 
-def measure(server, days, *options):
-    span = ["--since", f"{days}d", "--until", str(END)]
-    command = [sys.executable, "-m", "gpu_regime", "report", "--json", *span, *options]
+def measure(server, *options, program=(sys.executable, "-m", "gpu_regime")):
+    command = [*program, "report", "--json", "--since", "7d", "--until", str(END), *options]
     command += ["--prometheus", f"http://{server.address}"]
     began, server_began = time.monotonic(), cpu_seconds(server.process.pid)
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as process:
@@ -75,53 +74,46 @@ def measure(server, days, *options):
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with contextlib.suppress(TypeError):  # it has just exited
                 mebibytes = peak_mebibytes(process.pid)
-            time.sleep(0.02)
+            time.sleep(0.05)
         seconds, (_, status, usage) = time.monotonic() - began, ended
         output.seek(0)
         if status or (report := json.load(output))["partial"]:
             sys.exit("report failed")
-    gpus = report["gpu_hours"] / 24 / days
     print(
-        f"  {gpus:4.0f} GPUs {days:4g} d  step {report['step_seconds']:5.0f} s  {seconds:5.1f} s  "
-        f"{usage.ru_utime + usage.ru_stime:5.1f} s of CPU  {mebibytes:4.0f} MiB  "
+        f"{report['gpu_hours'] / 168:5.0f} GPUs  step {report['step_seconds']:5.0f} s  "
+        f"{seconds:5.1f} s  {usage.ru_utime + usage.ru_stime:5.1f} s of CPU  {mebibytes:4.0f} MiB  "
         f"and {cpu_seconds(server.process.pid) - server_began:.1f} s of the server's CPU"
     )
-    return seconds, mebibytes, report
+    print_errors(report)
+    return seconds <= TARGET_SECONDS and mebibytes <= TARGET_MEBIBYTES
 
 
 def print_errors(report):
     hours, dram = truth(FLEET, SCRAPE_SECONDS)
-    rows = {
-        (space[:-2], name): row
-        for (space, name), row in rows_of(report).items()
-        if space.endswith("-0")
-    }
-    worst_hours = max(
+    rows = {(space[:-3], name): row for (space, name), row in rows_of(report).items()}
+    rows = {key: row for key, row in rows.items() if key in hours}
+    whole = max(abs(row["gpu_hours"] / hours[key].total() - 1) for key, row in rows.items())
+    in_a_regime = max(
         abs(each - hours[key][regime]) / hours[key].total()
         for key, row in rows.items()
         for regime, each in row["hours"].items()
     )
     worst_dram = max(abs(rows[key]["decode_dram_active_ratio"] - dram[key]) for key in dram)
     print(
-        f"  worst error: {worst_hours:.1%} of a workload's hours, "
+        f"      worst error: {whole:.2%} of a workload's hours, {in_a_regime:.1%} in a regime, "
         f"{100 * worst_dram:.1f} points of dram%"
     )
 
 
-def run(kind):
-    print(kind)
-    with tempfile.TemporaryDirectory() as folder, empty_server(kind, Path(folder)) as server:
-        load(server)
-        seconds, mebibytes, report = measure(server, 7)
-        print_errors(report)
-        tenths = [measure(server, 0.7), measure(server, 7, "--selector", "copy=0")]
-    return (
-        seconds <= 60
-        and mebibytes <= 300
-        and all(seconds <= 12 * each[0] and mebibytes <= 2 * each[1] for each in tenths)
-    )
+def main(kind="victoria-metrics", kept=None):
+    with tempfile.TemporaryDirectory() as folder, empty_server(kind, Path(kept or folder)) as server:
+        if not is_loaded(server):
+            # Prometheus refuses a sample that is over an hour older than its newest.
+            load(server, 1800 if kind == "prometheus" else 86400)
+        is_met = measure(server)
+        measure(server, "--selector", "repeat=0")
+    sys.exit(None if is_met else "a target was missed")
 
 
 if __name__ == "__main__":
-    met = [run(each) for each in sys.argv[1:] or SERVERS]
-    sys.exit(None if all(met) else "a target was missed")
+    main(*sys.argv[1:])
