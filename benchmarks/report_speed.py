@@ -3,7 +3,7 @@
     python -m benchmarks.report_speed [victoria-metrics | prometheus] [FOLDER]
 
 The server is given the GPUs' and 1,680 engines' series, scraped each minute: 540 million samples,
-which takes minutes. A FOLDER keeps them for the next run. The exit status is 1 if a target is missed.
+which takes minutes. A FOLDER keeps them for the next run. It exits 1 if a target is missed.
 """
 
 import contextlib
@@ -106,7 +106,10 @@ def print_errors(report):
 
 
 def main(kind="victoria-metrics", kept=None):
-    with tempfile.TemporaryDirectory() as folder, empty_server(kind, Path(kept or folder)) as server:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        empty_server(kind, Path(kept or folder)) as server,
+    ):
         if not is_loaded(server):
             # Prometheus refuses a sample that is over an hour older than its newest.
             load(server, 1800 if kind == "prometheus" else 86400)

@@ -16,7 +16,7 @@ from gpu_regime.core.profile.records import Part, Profile, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.sums import scaled
-from gpu_regime.files.logs.ticks import MADE_UP_UUID_PREFIX
+from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.history.known_models import deployments_in, mean_steps
