@@ -193,6 +193,7 @@ def test_a_pod_with_no_sign_of_an_engine_is_never_contacted(details):
     "details",
     [
         running("vllm/vllm-openai:v0.35.0"),
+        running("vllm/vllm-openai:v0.35.0", "--model /ckpt/deepspeed/train.2026/trainer.out"),
         running("lmcache/vllm-openai:latest"),
         running("lmsysorg/sglang:v1.0"),
         running("nvcr.io/nim/meta/llama-3.1-8b-instruct:1.8"),

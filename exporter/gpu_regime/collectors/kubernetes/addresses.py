@@ -11,8 +11,8 @@ from gpu_regime.collectors.kubernetes.signs import command_of, rendezvous_ports
 MOST_PORTS_PROBED = 8
 DCGM_EXPORTER_PORT = 9400
 # HTTP sent to a training job's rendezvous or to a KV transfer port can upset the job. These are
-# the defaults of SSH, Ray's GCS, Kubeflow's PyTorchJob, torchrun and torch.distributed.
-_NOT_HTTP_PORTS = frozenset({22, 6379, 23456, 29400, 29500})
+# the defaults of SSH, Ray's GCS and client, Kubeflow's PyTorchJob, torchrun and torch.distributed.
+_NOT_HTTP_PORTS = frozenset({22, 6379, 10001, 23456, 29400, 29500})
 _NOT_HTTP_NAMES = re.compile(r"grpc|ssh|nccl|nixl|ucx|zmq|gcs|rdzv|dist|job-port|bootstrap")
 # Reading trtllm-serve's /metrics empties a queue, so no other path is tried on it.
 _TRTLLM_PATH = "/prometheus/metrics"

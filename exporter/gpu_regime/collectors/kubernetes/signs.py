@@ -20,8 +20,10 @@ _ENGINE_WORD = re.compile(
     r"|--(?:gpu.memory.utilization|max.model.len|mem-fraction-static)",
     re.IGNORECASE,
 )
+# A launcher, or a script or module with "train" in its name. A model's path may have that word too.
 _TRAINING_COMMAND = re.compile(
-    r"torchrun|torch\.distributed|deepspeed|accelerate\s+launch|--rdzv|train(?:er|ing)?(?:\.|_\w*\.py)"
+    r"\b(?:torchrun|deepspeed|accelerate\s+launch)\s|torch\.distributed|--rdzv"
+    r"|train\w{0,40}\.(?:py|sh)\b|-m\s[\w.]{0,80}train"
 )
 _TRAINING_OWNERS = frozenset({"PyTorchJob", "MPIJob", "TFJob", "JAXJob", "PaddleJob", "XGBoostJob"})
 _RENDEZVOUS_FLAG = re.compile(

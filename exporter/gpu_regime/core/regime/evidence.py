@@ -100,10 +100,13 @@ def best_evidence(
         throttled=(sample.throttle_mask or 0) & _POWER_OR_HEAT != 0,
         clock_ratio=min(clock / highest, 1.0) if clock and highest else None,
         video_ratio=_larger(encoder, decoder) if encoder else decoder,
-        draws_working_power=draws_working_power(sample, gpu.name),
     )
-    if not runs_kernels(evidence) and _counters_show_work(evidence, gpm or dcgm):
-        evidence = replace(evidence, counters_show_work=True)
+    if (evidence.busy_ratio or 0.0) < WORKING_BUSY_RATIO:
+        evidence = replace(
+            evidence,
+            draws_working_power=draws_working_power(sample, gpu.name),
+            counters_show_work=_counters_show_work(evidence, gpm or dcgm),
+        )
     return evidence if links is None else _with_links(evidence, links)
 
 

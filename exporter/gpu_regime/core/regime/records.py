@@ -57,7 +57,7 @@ class Evidence(Struct, frozen=True):
     c2c_rate: float | None = None
     pcie_receive_rate: float | None = None
     pcie_transmit_rate: float | None = None
-    # Either of these keeps a GPU that shows no kernels from being called idle.
+    # These are set only where busy time shows no work. Either keeps a GPU from being called idle.
     draws_working_power: bool = False
     counters_show_work: bool = False
     # The rest is only known of a mean.
