@@ -3,11 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.clock_test.judging import words
 from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import DcgmSettings
+from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.server.web import api
 from tests.support.clock_rig import LOW_MHZ, SUNDAY_0300, WEEK_SECONDS, Card, Engine, Rig
@@ -255,3 +257,10 @@ async def test_the_status_has_the_locked_clock_and_why_other_gpus_are_not_tested
         cards[2].regime = Regime.MEMORY
         await rig.until(lambda: "GPU-2" in rig.status.results)
         assert shown()[2]["last_stop"] is None
+
+
+async def test_a_dry_run_does_not_say_that_it_has_restored_a_clock(tmp_path):
+    async with Rig(tmp_path, dry_run=True) as rig:
+        await rig.until(lambda: rig.status.phases == {"GPU-0": "recovery"})
+        said = words.running("GPU-0", NodeReport(Mode.LIVE, Snapshot(0, 0), rig.status))
+    assert said == "A dry run of the clock test is in its recovery phase. It changes no clock."

@@ -222,4 +222,4 @@ async def test_a_step_of_the_wall_clock_is_followed_at_the_next_tick(start, hour
         clock.wall_offset += hours * 3600
         assert schedule.open_now() is None
         schedule.catch_up()
-        await eventually(lambda: told == [opens], "the change")
+        assert told == [opens]

@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+from gpu_regime.clock_test.driver import guard
 from tests.standins.nvml import GEMM, FakeDriver
 from tests.support.waiting import wait_until
 
@@ -26,13 +27,16 @@ def busy_driver(folder):
             kill(*driver.users())
 
 
+GUARD = guard.__name__.encode()
+
+
 def guards(state_dir):
     """The ids of the guards that were started to lock for this state_dir."""
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             line = path.read_bytes()
-            if b"clock_guard" in line and os.fsencode(f"{state_dir}/") in line:
+            if GUARD in line and os.fsencode(f"{state_dir}/") in line:
                 found.append(int(path.parent.name))
     return found
 

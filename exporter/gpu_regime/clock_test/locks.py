@@ -1,4 +1,4 @@
-"""When a clock gets locked or restored. Audit this file, restoration.py and the guard.
+"""When a clock gets locked or restored. Audit this file, restoration.py and driver/guard.py.
 
 1. No journal, no lock.
 2. The journal stays until each GPU in it was restored at a time when no lock could still land.

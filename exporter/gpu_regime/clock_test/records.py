@@ -99,6 +99,7 @@ class ClockTestStatus(Struct, frozen=True):
     skips: dict[str, int] = {}  # counters, by reason
     aborts: dict[str, int] = {}  # counters, by reason
     next_window: tuple[float, float] | None = None  # Unix start and end; may be open now
+    dry_run: bool = False
 
 
 class ClockTestReport(Protocol):

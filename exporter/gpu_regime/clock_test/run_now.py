@@ -50,12 +50,15 @@ class OneTest:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, tester, "interrupted")
         tasks = [
-            asyncio.create_task(job) for job in (self._watch(node, tester), show_phases(tester))
+            asyncio.create_task(self._watch(node, tester)),
+            # A timed command writes to the terminal itself, and would garble a bar.
+            asyncio.create_task(show_phases(tester, self._clock, with_bar=not timed)),
         ]
         failures = []
         try:
             uuids = await self._find(selectors, tester)
             results = await tester.test(uuids, timed)
+            await cancel(*tasks)
             print_results(results, self._snapshot)
         except StopError as error:
             what = "aborted" if any(tester.status().aborts.values()) else "skipped"

@@ -38,7 +38,8 @@ class Schedule:
     def catch_up(self) -> None:
         """Call it each tick. APScheduler's timer misses a step of the wall clock, or a suspend."""
         if not self._is_on_time():
-            self._run_job_in(0)
+            self._move_on()
+            self._changed()
 
     def close(self) -> None:
         self._scheduler.shutdown(wait=False)

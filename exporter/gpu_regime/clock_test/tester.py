@@ -140,6 +140,7 @@ class Tester:
             skips=zeros | self._skips,
             aborts={key: 0 for key in zeros if key not in _ONLY_SKIPS} | self._aborts,
             next_window=self._schedule.open_or_next if self._schedule else None,
+            dry_run=self._settings.perturbation.dry_run,
         )
 
     async def test(
@@ -201,11 +202,11 @@ class Tester:
         return self._schedule.open_now() if self._schedule else None
 
     def _window_changed(self) -> None:
-        if not self._open_window():
-            # Ticks are not observed between windows, so this snapshot would be stale by the next.
+        if self.experiment is None:
+            # Ticks are not observed between windows, so a test must wait for a fresh one.
             self._snapshot = None
-            if self.experiment:
-                self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
+        elif not self._open_window():
+            self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
         self._needed.set()
 
     def _left_slow(self) -> frozenset[str]:

@@ -38,6 +38,9 @@ def running(uuid: str, report: ClockTestReport) -> str | None:
             f"A clock test has locked its SM clock{_at(mhz)}. "
             "Its regime and figures are paused, and date from before the lock."
         )
+    # Another process's real test may run beside a daemon's dry run, and is told of above.
+    if report.clock_test.dry_run:
+        return f"A dry run of the clock test is in its {phase} phase. It changes no clock."
     return _PHASES.get(phase, f"A clock test is in its {phase} phase.")
 
 
