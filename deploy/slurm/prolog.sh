@@ -2,7 +2,7 @@
 # Slurm's Prolog: adds the job's id to the mapping file of each of its GPUs.
 # It always exits with 0, because any other status would drain the node.
 slurm=${SLURM_PREFIX:-/opt/slurm}
-export PATH="/usr/bin:/bin:/usr/sbin:/usr/local/bin:/usr/local/sbin:$slurm/bin:$slurm/sbin"
+export LC_ALL=C PATH="/usr/bin:/bin:/usr/sbin:/usr/local/bin:/usr/local/sbin:$slurm/bin:$slurm/sbin"
 folder=${JOB_MAPPING_DIR:-/run/gpu-regime-jobs}
 cards=${NVIDIA_PROC_DIR:-/proc/driver/nvidia}
 
@@ -17,9 +17,8 @@ device_files() {
 # Prints the index of the GPU with this minor number. nvidia-smi counts in the order of PCI
 # addresses, as these folders are named. Without them, the exporter finds the GPU by its device file.
 name_of_minor() {
-    index=$(grep --no-messages --files-without-match '^GPU Excluded:.*Yes' "$cards"/gpus/*/information |
-        LC_ALL=C sort | xargs -r grep --no-filename '^Device Minor:' |
-        awk -v minor="$1" '$3 == minor { print NR - 1 }')
+    index=$(timeout 5 grep -shE '^(Device Minor|GPU Excluded):' "$cards"/gpus/*/information |
+        awk -v minor="$1" '/^Device/ { if ($3 == minor) print n + 0; n++ } /Yes/ { n-- }')
     echo "${index:-nvidia$1}"
 }
 
