@@ -22,6 +22,7 @@ COMMANDS = (
     "status",
     "doctor",
     "check-config",
+    "fleet",
     "report",
     "analyze",
     "record",

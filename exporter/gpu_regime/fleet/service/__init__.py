@@ -1,0 +1,1 @@
+"""`gpu-regime fleet`: reads Prometheus each minute, and exports the verdicts of the curve."""

@@ -1,0 +1,129 @@
+"""The last week of a fleet, kept so that each pass need only read what is new.
+
+Nothing here is state of our own: a new process reads the same windows again.
+"""
+
+import asyncio
+from collections import defaultdict
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_regime.fleet.curve.baseline import DAY, GONE_SECONDS
+from gpu_regime.fleet.curve.load import Replica, WorkloadKey
+from gpu_regime.fleet.prometheus.client import Client
+from gpu_regime.fleet.prometheus.failures import UnansweredError
+from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
+from gpu_regime.fleet.prometheus.pod_owners import PodOwners
+from gpu_regime.fleet.serving.reader import (
+    WINDOW_SECONDS,
+    history_times,
+    in_pieces,
+    look_up_owners,
+    read_tracks,
+)
+from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
+from gpu_regime.fleet.serving.tracks import Tracks, merged
+
+HISTORY_SECONDS = 7 * DAY
+# Samples may arrive this late by remote write, so the newest windows are read again.
+_SETTLING_SECONDS = 240
+# A workload is gone once Prometheus has scraped its cluster without it in this many windows. A
+# large model takes about that many minutes to load again.
+_GONE_WINDOWS = 20
+_SCRAPED = f"group by ({','.join(CLUSTER_LABELS)}) (count_over_time(up[90s]))"
+
+
+class Reading(NamedTuple):
+    workloads: Workloads
+    # The workloads whose series have stopped, with the end of the last window of each.
+    late: dict[WorkloadKey, float]
+    fault: str | None = None  # one sentence, if Prometheus has stopped taking in samples
+
+
+class History:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._tracks: Tracks = {}
+        self._settled: set[int] = set()  # the ends of the windows that need not be read again
+        self._late: dict[WorkloadKey, float] = {}
+        self._gone: dict[WorkloadKey, float] = {}
+        self._owners, self._owners_day = PodOwners(), 0.0
+
+    async def read(self, end: int) -> Reading:
+        """Up to the window that ends then. Raises InputError, and keeps what it had read whole."""
+        self._client.warnings.clear()
+        # Otherwise the names of all the pods that there ever were would pile up.
+        if self._owners_day != end // DAY:
+            self._owners, self._owners_day = PodOwners(), end // DAY
+        workloads = await self._workloads(end)
+        newest = {key: last_seen(each) for key, each in workloads.items()}
+        late = {key: at for key, at in newest.items() if end - at >= GONE_SECONDS}
+        # A store that catches up after an outage fills in windows that were empty when read.
+        if back := [at for key, at in self._late.items() if key in newest.keys() - late.keys()]:
+            self._settled = {at for at in self._settled if at <= min(back)}
+            workloads = await self._workloads(end)
+        scraped = await self._scraped(workloads, late, end)
+        self._gone = {k: at for k, at in late.items() if self._is_gone(k, at, scraped, end)}
+        self._late = {key: at for key, at in late.items() if key not in self._gone}
+        serving = {key: each for key, each in workloads.items() if key not in self._gone}
+        # One cluster that is cut off makes only its own workloads stale.
+        latest = (max(scraped[key.cluster], default=0) for key in serving)
+        fault = None
+        if self._late and max(latest) <= end - GONE_SECONDS:
+            fault = f"{self._client.server.url} has no recent samples. Check that it still scrapes."
+        return Reading(serving, self._late, fault)
+
+    async def _workloads(self, end: int) -> Workloads:
+        times = history_times(end - HISTORY_SECONDS, end)
+        self._settled &= {at for ends in times for at in ends}
+        kept = np.array(sorted(self._settled), dtype=np.float64)
+        parts = [{k: x.where(np.isin(x.end, kept)) for k, x in self._tracks.items()}]
+        self._tracks = {}
+        try:
+            for ends in in_pieces(run for each in times for run in self._unread(each)):
+                part = await read_tracks(self._client, ends)
+                self._check_whole()
+                parts.append(part)
+                self._settled.update(at for at in ends if at <= end - _SETTLING_SECONDS)
+        finally:
+            self._tracks = merged(parts)
+        del parts
+        await look_up_owners(self._client, self._owners, self._tracks)
+        self._check_whole()
+        return await asyncio.to_thread(workloads_of, self._tracks, self._owners.name_of)
+
+    def _unread(self, ends: range) -> list[range]:
+        runs = (list(run) for read, run in groupby(ends, self._settled.__contains__) if not read)
+        return [range(run[0], run[-1] + 1, ends.step) for run in runs]
+
+    def _check_whole(self) -> None:
+        if warnings := self._client.warnings:
+            raise UnansweredError(f"{self._client.server.url} gave a partial answer: {warnings[0]}")
+
+    async def _scraped(
+        self, workloads: Workloads, late: dict[WorkloadKey, float], end: int
+    ) -> dict[str | None, set[float]]:
+        """By cluster, the ends of windows for which Prometheus is known to have samples."""
+        scraped: dict[str | None, set[float]] = defaultdict(set)
+        for key, replicas in workloads.items() if late else ():
+            scraped[key.cluster].update(*(each.load.end.tolist() for each in replicas))
+        if unsure := [at for key, at in late.items() if not self._is_gone(key, at, scraped, end)]:
+            times = range(int(min(unsure)), end + 1, WINDOW_SECONDS)
+            for labels, row in zip(*await self._client.table(_SCRAPED, times), strict=True):
+                scraped[cluster_of(labels)].update(np.array(times)[row > 0].tolist())
+            self._check_whole()
+        return scraped
+
+    def _is_gone(
+        self, key: WorkloadKey, last: float, scraped: dict[str | None, set[float]], end: int
+    ) -> bool:
+        # Its last window moves back as older history is thinned.
+        if last <= self._gone.get(key, 0) or end - last > DAY:
+            return True
+        return sum(at > last for at in scraped[key.cluster]) >= _GONE_WINDOWS
+
+
+def last_seen(replicas: list[Replica]) -> float:
+    return max(float(each.load.end[-1]) for each in replicas)
