@@ -153,7 +153,7 @@ class Node:
 
 
 class _Guard(Process):
-    """Runs clock_guard, and is what clock_control would give its parent."""
+    """Runs the guard, and is what the clock control would give its parent."""
 
     def __init__(self, parent, order):
         super().__init__(parent.scheduler)

@@ -13,7 +13,7 @@ from tests.standins.nvml import LOCK, UNLOCK
 from tests.standins.vllm import FakeVllm, steady
 from tests.support.clock_daemon import OFF, ON, kill_all_under_the_lock, wait_retired
 from tests.support.clock_rig import SUNDAY_0300
-from tests.support.locked_driver import LOW, guards, kill, wait_locked, wait_unlocked
+from tests.support.locked_driver import GUARD, LOW, guards, kill, wait_locked, wait_unlocked
 from tests.support.waiting import wait_until
 
 
@@ -28,7 +28,7 @@ def test_switched_off_it_sets_no_clock_loads_no_scheduler_and_needs_no_state(ser
     config = OFF | {"perturbation": ON | {"enabled": False}}
     with serve(config, PYTHONPROFILEIMPORTTIME="1") as daemon:
         daemon.wait_for(lambda each: each.total("state_seconds_total", gpu=0) > 1, "some ticks")
-        assert not any("clock_guard" in line for line in daemon.children().values())
+        assert not any(GUARD.decode() in line for line in daemon.children().values())
     assert driver.clock_setting_calls() == 0
     assert not state.exists()
     imports = daemon.log_path.read_text()
