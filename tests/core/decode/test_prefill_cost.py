@@ -1,37 +1,37 @@
 import pytest
 
-from gpu_regime.core.decode.prefill_cost import Load, PromptPrice
+from gpu_regime.core.decode.prefill_cost import BusyPeriod, PrefillCost
 
 
-def add_pairs(price, estimates, start):
+def add_pairs(cost, estimates, start):
     """Two neighbouring periods for each estimate: one with no prompt, and one with many."""
     for number, seconds_per_token in enumerate(estimates):
         at = start + 3 * number
         for load in (
-            Load(at, at + 1, 100, 0.01, 0, 32),
-            Load(at + 1, at + 2, 70, 0.01 + 100 * seconds_per_token, 100, 32),
+            BusyPeriod(at, at + 1, 100, 0.01, 0, 32),
+            BusyPeriod(at + 1, at + 2, 70, 0.01 + 100 * seconds_per_token, 100, 32),
         ):
-            price.add_period(load, whole_prompts=False)
+            cost.add_period(load, whole_prompts=False)
 
 
 def test_a_few_estimates_that_agree_by_chance_give_way_to_many():
-    price = PromptPrice()
-    add_pairs(price, [60e-6] * 5, start=0)
-    assert price.seconds_per_token == pytest.approx(60e-6)
-    add_pairs(price, [15e-6, 40e-6, 90e-6, 20e-6, 40e-6] * 3, start=15)
-    assert price.seconds_per_token == pytest.approx(40e-6)
+    cost = PrefillCost()
+    add_pairs(cost, [60e-6] * 5, start=0)
+    assert cost.seconds_per_token == pytest.approx(60e-6)
+    add_pairs(cost, [15e-6, 40e-6, 90e-6, 20e-6, 40e-6] * 3, start=15)
+    assert cost.seconds_per_token == pytest.approx(40e-6)
 
 
 def test_nothing_waits_long_for_a_price_where_the_prompts_are_even():
-    price = PromptPrice()
+    cost = PrefillCost()
     for at in range(10):
-        price.add_period(Load(at, at + 1, 70, 0.014, 100, 32), whole_prompts=False)
-    assert price.is_being_learnt(7)
-    assert not price.is_being_learnt(9)
+        cost.add_period(BusyPeriod(at, at + 1, 70, 0.014, 100, 32), whole_prompts=False)
+    assert cost.is_being_learnt(7)
+    assert not cost.is_being_learnt(9)
 
 
 def test_nothing_waits_over_20_seconds_for_estimates_that_do_not_agree():
-    price = PromptPrice()
-    add_pairs(price, [10e-6, 90e-6] * 4, start=0)
-    assert price.is_being_learnt(20)
-    assert not price.is_being_learnt(23)
+    cost = PrefillCost()
+    add_pairs(cost, [10e-6, 90e-6] * 4, start=0)
+    assert cost.is_being_learnt(20)
+    assert not cost.is_being_learnt(23)

@@ -132,9 +132,9 @@ class Engine:
             return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
         periods = [period for each in ranks for period in each.since(start)]
-        unpriced = [period for each in ranks for period in each.unpriced]
-        final = _Means(periods)  # only the step time rests on the price of prompts
-        means = _Means(periods + unpriced) if unpriced else final
+        waiting_for_cost = [period for each in ranks for period in each.waiting_for_cost]
+        final = _Means(periods)  # only the step time rests on the cost of prompts
+        means = _Means(periods + waiting_for_cost) if waiting_for_cost else final
         recent = total((each.meter.recent() for each in ranks), TrafficTotals())
         seconds = recent.seconds / max(1, len(self._ranks))
         has_room = False if means.prefill_share > _MOST_PREFILL_WITH_ROOM else None

@@ -9,7 +9,7 @@ from gpu_regime.core.engines import RankReading, When
 
 # Steps this much slower than the last judged ones may be the chunks of a long prompt.
 _SLOW_STEP_FACTOR = 1.5
-# A prompt's price is linear in its length and attention is not: at 128,000 tokens, Llama-3-8B does
+# A prompt's cost is linear in its length and attention is not: at 128,000 tokens, Llama-3-8B does
 # about three times the arithmetic that its weights account for.
 _LONG_PROMPT_FACTOR = 4.0
 # A smaller share of a period is ordinary variation: it is no sign of a prompt, nor a long prompt.
@@ -38,7 +38,7 @@ def charge(
         most = _LONG_PROMPT_FACTOR * seconds - here
     for each in reversed(earlier):
         spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
-        # Only a period that showed signs of a prompt may take more than the price accounts for.
+        # Only a period that showed signs of a prompt may take more than the cost accounts for.
         taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
         if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
             break

@@ -7,7 +7,7 @@ from gpu_regime.core.decode import periods
 from gpu_regime.core.decode.deltas import Deltas, request_steps, timed_step_seconds
 from gpu_regime.core.decode.late_prompts import UnreportedPrompts, charge
 from gpu_regime.core.decode.periods import ScrapePeriod
-from gpu_regime.core.decode.prefill_cost import Load, PromptPrice
+from gpu_regime.core.decode.prefill_cost import BusyPeriod, PrefillCost
 from gpu_regime.core.engines import RankReading, When
 
 # One odd period must not become the pace by which the next are found slow.
@@ -31,7 +31,7 @@ class Measurer:
     def __init__(self) -> None:
         self.usual_step_seconds: float | None = None  # of decode alone
         self.prompts = UnreportedPrompts()
-        self.cost = PromptPrice()
+        self.cost = PrefillCost()
         self._steps_overcounted = False
         self._unfilled_seconds = 0.0
         self._crowded_scrapes = 0
@@ -87,8 +87,8 @@ class Measurer:
         if ridge is None:
             prefill = deltas.prefill_seconds or 0.0
         elif deltas.prefill_seconds is None:
-            prefill = self._price_prompts(period, before, after, deltas, ridge, never_empty)
-            self._price_again(earlier)
+            prefill = self._prefill_seconds(period, before, after, deltas, ridge, never_empty)
+            self._cost_again(earlier)
         else:
             prefill = deltas.prefill_seconds
         usual = self.usual_step_seconds
@@ -116,18 +116,18 @@ class Measurer:
         if late and after.timing.prompts is When.AT_FIRST_TOKEN:
             self.prompts.note_work(period, before, after, deltas, usual)
 
-    def awaits_price(self, period: ScrapePeriod, now: float) -> bool:
-        """The first prices can be several times too high, so a period with many prompts waits."""
+    def awaits_cost(self, period: ScrapePeriod, now: float) -> bool:
+        """The first costs can be several times too high, so a period with many prompts waits."""
         much = period.prefill_seconds > periods.MOST_ASSUMED_PREFILL_SHARE * period.busy_seconds
-        return much and period.tokens_to_price > 0 and self.cost.is_being_learnt(now)
+        return much and period.tokens_to_cost_again > 0 and self.cost.is_being_learnt(now)
 
-    def _price_again(self, earlier: Sequence[ScrapePeriod]) -> None:
-        if (price := self.cost.neighbours_price) is None:
+    def _cost_again(self, earlier: Sequence[ScrapePeriod]) -> None:
+        if (cost := self.cost.neighbours_cost) is None:
             return
         for each in earlier:
-            if each.tokens_to_price:
-                each.prefill_seconds = min(each.busy_seconds, price * each.tokens_to_price)
-                each.tokens_to_price, each.doubt_seconds, each.price_assumed = 0.0, 0.0, False
+            if each.tokens_to_cost_again:
+                each.prefill_seconds = min(each.busy_seconds, cost * each.tokens_to_cost_again)
+                each.tokens_to_cost_again, each.doubt_seconds, each.cost_assumed = 0.0, 0.0, False
 
     def note_final(self, period: ScrapePeriod) -> None:
         # A period whose prefill rests on the usual step would confirm it, however wrong it is.
@@ -135,7 +135,7 @@ class Measurer:
             slowest = _USUAL_STEP_GROWTH * (self.usual_step_seconds or math.inf)
             self.usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
 
-    def _price_prompts(
+    def _prefill_seconds(
         self,
         period: ScrapePeriod,
         before: RankReading,
@@ -145,7 +145,7 @@ class Measurer:
         never_empty: bool,
     ) -> float:
         """The seconds that the period's prompts took, for an engine that does not say."""
-        price, timing = self.cost, after.timing
+        cost, timing = self.cost, after.timing
         steps, batch = periods.steps_and_batch(before, after, deltas)
         tokens = deltas.prompt_tokens or 0.0
         if timing.prompts is When.AT_REQUEST_END:
@@ -154,35 +154,35 @@ class Measurer:
             tokens = max(tokens, gained - steps * batch)
         timed = timed_step_seconds(after, deltas) if timing.token_gaps is When.EACH_STEP else None
         prompts = deltas.begun
-        price.count(steps, prompts, tokens)
+        cost.count(steps, prompts, tokens)
         if timed and deltas.finished and deltas.finished_prefill_seconds:
             computed = deltas.finished_prefill_tokens
             if computed is None and deltas.finished >= _REQUESTS_TO_MATCH_PROMPTS:
                 computed = tokens
             if computed:
                 own_steps = timing.steps_in_prefill * deltas.finished * timed
-                price.add_requests(deltas.finished_prefill_seconds - own_steps, computed)
+                cost.add_requests(period.end, deltas.finished_prefill_seconds - own_steps, computed)
         if sampled := periods.sampled_step_seconds(before, after):
-            price.assume(sampled, 1.0, 0.0, max(1.0, after.running or 0.0), ridge)
+            cost.assume(sampled, 1.0, 0.0, max(1.0, after.running or 0.0), ridge)
         elif steps:
             step_seconds = timed or period.seconds / steps
             # A request has no gap in the step that computes its own prompt.
             in_steps = tokens * (1 - 1 / max(1.0, batch)) if timed else tokens
             if never_empty:
-                price.assume(period.seconds, steps, tokens, batch, ridge)
+                cost.assume(period.seconds, steps, tokens, batch, ridge)
             else:
-                price.assume(steps * step_seconds, steps, in_steps, batch, ridge)
+                cost.assume(steps * step_seconds, steps, in_steps, batch, ridge)
             if never_empty and batch >= 2 and timing.prompts is not When.AT_REQUEST_END:
-                load = Load(period.start, period.end, steps, step_seconds, in_steps / steps, batch)
-                if price.holds_its_prompts(load):
-                    price.add_period(load, whole_prompts=timing.prompts is When.AT_FIRST_TOKEN)
-                    period.tokens_to_price = tokens if price.neighbours_price is None else 0.0
-        period.price_assumed = not price.measured
-        per_token = price.seconds_per_token
+                load = BusyPeriod(period.start, period.end, steps, step_seconds, in_steps / steps, batch)
+                if cost.holds_its_prompts(load):
+                    cost.add_period(load, whole_prompts=timing.prompts is When.AT_FIRST_TOKEN)
+                    period.tokens_to_cost_again = tokens if cost.neighbours_cost is None else 0.0
+        period.cost_assumed = not cost.measured
+        per_token = cost.seconds_per_token
         seconds = period.seconds / 2 * bool(tokens) if per_token is None else per_token * tokens
         # An older vLLM's prefill time spans a second step if it was told to schedule ahead.
         unsure_steps = prompts if deltas.finished_prefill_tokens is None else 0.0
-        period.doubt_seconds = price.doubt_seconds(seconds, unsure_steps * (timed or 0.0))
+        period.doubt_seconds = cost.doubt_seconds(seconds, unsure_steps * (timed or 0.0))
         if timing.prompts is When.AT_REQUEST_END:
             prefilling = (bool(before.prefilling) + bool(after.prefilling)) / 2
             return max(seconds, prefilling * period.seconds)

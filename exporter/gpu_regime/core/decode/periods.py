@@ -6,9 +6,9 @@ from gpu_regime.core.decode.deltas import Deltas, in_flight, request_steps, time
 from gpu_regime.core.engines import RankReading, When
 
 # dram% divides by the share of the time that was decode, and so magnifies any error in that share:
-# at this much prefill, a price that is 5% off moves dram% by a tenth.
+# at this much prefill, a cost that is 5% off moves dram% by a tenth.
 MOST_PREFILL_SHARE = 2 / 3
-# The same limit while the price of prompts is only assumed, and may be off by half.
+# The same limit while the cost of prompts is only assumed, and may be off by half.
 MOST_ASSUMED_PREFILL_SHARE = 0.2
 # A period is not judged if doubt about its prefill could move dram% by more than this share.
 _MOST_DOUBT_SHARE = 0.125
@@ -35,15 +35,15 @@ class ScrapePeriod(Struct):
     end: float
     busy_seconds: float = 0.0  # with requests in flight
     prefill_seconds: float = 0.0  # the part of that which prompts added
-    doubt_seconds: float = 0.0  # how far off that may be, where the price has a known weakness
+    doubt_seconds: float = 0.0  # how far off that may be, where the cost has a known weakness
     steps: float = 0.0  # that decoded something
     prefill_steps: float = 0.0  # that computed only prompts
     batch: float = 0.0
     whole: bool = False  # busy throughout
     timed: bool = False  # busy_seconds rests on the engine's own timing, or on `whole`
     exact: bool = False  # and is known well enough to divide a DRAM reading by
-    price_assumed: bool = False  # of its prompts
-    tokens_to_price: float = 0.0  # its prompt tokens, while a better price for them may come
+    cost_assumed: bool = False  # of its prompts
+    tokens_to_cost_again: float = 0.0  # its prompt tokens, while a better cost for them may come
     has_prompt: bool = False  # the engine reported one
     shares_prompt: bool = False  # with another period; the usual step decided how it was split
     may_hide_prompt: bool = False  # it may hold part of one that is not reported yet
@@ -71,7 +71,7 @@ class ScrapePeriod(Struct):
     @property
     def prefill_is_guessed(self) -> bool:
         most = MOST_ASSUMED_PREFILL_SHARE * self.busy_seconds
-        return self.price_assumed and self.prefill_seconds > most
+        return self.cost_assumed and self.prefill_seconds > most
 
     @property
     def judged(self) -> bool:

@@ -1,27 +1,30 @@
-"""The seconds that one prompt token adds to an engine's steps.
+"""The prefill cost: the seconds that one prompt token adds to an engine's steps.
 
 It is in seconds and not in steps, so that slower steps do not look like more prefill. There are
 three ways to know it, and the first that is available is used:
 
-1. From neighbouring periods. The mean step is a decode step plus the price times the prompt tokens
-   in each step, so two periods with the same batch and different prompts give the price.
+1. From neighbouring periods. The mean step is a decode step plus the cost times the prompt tokens
+   in each step, so two periods with the same batch and different prompts give the cost.
 2. From the engine's timing of each finished request's prefill, less the steps that it spans.
 3. Assumed, from the fastest steps so far and the GPU's ridge point.
+
+A cost that is too low turns prefill into slow decode, and raises a false alert. One that is too
+high leaves fewer seconds to judge and reads high, which is the lesser harm.
 """
 
 import math
 from collections import deque
 from typing import NamedTuple
 
+from gpu_regime.core.decode.estimates import add_estimate, quartiles
+
 # Between A100 (153) and H100 (295).
 DEFAULT_RIDGE = 200.0
-# The assumed price is taken to be right within this factor.
+# The assumed cost is taken to be right within this factor.
 _ASSUMED_ERROR_FACTOR = 2.0
-# About two minutes of a busy server's estimates are kept.
-_ESTIMATES_KEPT = 120
 _FEWEST_ESTIMATES = 5
-# On chat traffic, neighbouring periods mostly give a price within the first of these times. Where
-# they give no estimate for the second, the prompts are too even for a price to come soon.
+# On chat traffic, neighbouring periods mostly give a cost within the first of these times. Where
+# they give no estimate for the second, the prompts are too even for a cost to come soon.
 _LEARNING_SECONDS = 20.0
 _LEARNING_PAUSE_SECONDS = 8.0
 # The median is believed once its standard error is under this share of it.
@@ -35,18 +38,19 @@ _PROMPT_OVER_BATCH_CHANGE = 3.0
 _FEWEST_PROMPTS_OF_DIFFERENCE = 1.5
 # Prompts that would take this many times their period began before it, and the period is no guide.
 _OVERFULL_FACTOR = 1.25
-# A prompt that takes over this share of a period is often cut in two by a scrape.
+# A prompt that takes over the first share of a period is often cut in two by a scrape. Past the
+# second, most are, and finished requests give the better cost.
 _LONG_PROMPT_SHARE = 0.1
-# Past this share most are, and finished requests give the better price.
 _LONGEST_PROMPT_SHARE = 0.45
-# A request's prefill time tells the price only while most steps have no prompt. Otherwise it is
+# A request's prefill time tells the cost only while most steps have no prompt. Otherwise it is
 # simply a few mean steps, whatever part of them the prompts are.
 _MOST_PROMPTS_PER_STEP = 0.3
 _FEWEST_STEPS = 20
-_KEPT_SHARE = 0.9  # of the recent sums, at each period
+# Each period, the recent sums keep this share of their value.
+_KEPT_SHARE = 0.9
 
 
-class Load(NamedTuple):
+class BusyPeriod(NamedTuple):
     """A period that was busy throughout."""
 
     start: float
@@ -65,42 +69,42 @@ def tokens_worth_a_step(batch: float, ridge: float = DEFAULT_RIDGE) -> float:
     return ridge / 2 + 2 * batch
 
 
-class PromptPrice:
+class PrefillCost:
     def __init__(self) -> None:
-        self._latest: Load | None = None
-        self._steps = self._prompts = self._tokens = 0.0  # recent sums
-        self._busy_seconds = self._work_tokens = 0.0  # likewise, with steps counted as tokens
-        self._by_neighbours: deque[float] = deque(maxlen=_ESTIMATES_KEPT)
-        self._by_requests: deque[float] = deque(maxlen=_ESTIMATES_KEPT)
-        self.neighbours_price: float | None = None
-        self._requests_price: float | None = None
-        self._periods = 0
-        self._assumed_price = math.inf
-        self._highest_price = math.inf  # that the neighbours allow, before they agree on one
+        self.neighbours_cost: float | None = None
+        self._requests_cost: float | None = None
+        self._assumed_cost = math.inf
+        self._highest_cost = math.inf  # that the neighbours allow, before they agree on one
+        self._by_neighbours: list[float] = []
+        self._by_requests: list[float] = []
+        self._estimated_at = deque([-math.inf], maxlen=_FEWEST_ESTIMATES)  # by neighbours
         self._first_prompt_at: float | None = None
-        self._estimated_at = -math.inf
+        self._latest: BusyPeriod | None = None
+        self._periods = 0
+        # Recent sums. In the work, each step counts as the prompt tokens that it is worth.
+        self._steps = self._prompts = self._tokens = self._busy_seconds = self._work_tokens = 0.0
 
     def is_being_learnt(self, now: float) -> bool:
-        """Whether neighbouring periods may soon give a price."""
-        if self.neighbours_price is not None or self._first_prompt_at is None:
+        """Whether neighbouring periods may soon give a cost."""
+        if self.neighbours_cost is not None or self._first_prompt_at is None:
             return False
-        pause = now - max(self._first_prompt_at, self._estimated_at)
+        pause = now - max(self._first_prompt_at, self._estimated_at[-1])
         return now - self._first_prompt_at < _LEARNING_SECONDS and pause < _LEARNING_PAUSE_SECONDS
 
     @property
     def measured(self) -> bool:
-        return self.neighbours_price is not None or self._requests_price is not None
+        return self.neighbours_cost is not None or self._requests_cost is not None
 
     @property
     def seconds_per_token(self) -> float | None:
-        if self.neighbours_price is not None:
-            return self.neighbours_price
-        if self._requests_price is not None:
-            # After a burst of requests that is far too high, so two weaker signs may bound it.
-            assumed = self._assumed_price
-            most = max(assumed / _ASSUMED_ERROR_FACTOR, self._highest_price)
-            return min(self._requests_price, most, assumed * _ASSUMED_ERROR_FACTOR)
-        return None if self._assumed_price == math.inf else self._assumed_price
+        if self.neighbours_cost is not None:
+            return self.neighbours_cost
+        if self._requests_cost is not None:
+            # After a burst of requests this is far too high, so two weaker signs may bound it.
+            assumed = self._assumed_cost
+            most = max(assumed / _ASSUMED_ERROR_FACTOR, self._highest_cost)
+            return min(self._requests_cost, most, assumed * _ASSUMED_ERROR_FACTOR)
+        return None if self._assumed_cost == math.inf else self._assumed_cost
 
     @property
     def _prompts_per_step(self) -> float:
@@ -111,7 +115,7 @@ class PromptPrice:
 
         `unsure_seconds` are those of steps that this timing may or may not span.
         """
-        if self.neighbours_price is not None or self._requests_price is None:
+        if self.neighbours_cost is not None or self._requests_cost is None:
             return 0.0
         return self._prompts_per_step * prefill_seconds + unsure_seconds
 
@@ -121,10 +125,10 @@ class PromptPrice:
         self._prompts = _KEPT_SHARE * self._prompts + prompts
         self._tokens = _KEPT_SHARE * self._tokens + prompt_tokens
 
-    def holds_its_prompts(self, load: Load) -> bool:
-        return self._assumed_price * load.prompt_tokens <= _OVERFULL_FACTOR * load.step_seconds
+    def holds_its_prompts(self, period: BusyPeriod) -> bool:
+        return self._assumed_cost * period.prompt_tokens <= _OVERFULL_FACTOR * period.step_seconds
 
-    def add_period(self, two: Load, *, whole_prompts: bool) -> None:
+    def add_period(self, two: BusyPeriod, *, whole_prompts: bool) -> None:
         """Learn from a period that holds its prompts."""
         if self._first_prompt_at is None and two.prompt_tokens:
             self._first_prompt_at = two.start
@@ -133,53 +137,53 @@ class PromptPrice:
             return
         more_tokens = two.prompt_tokens - one.prompt_tokens
         prompt = self._tokens / self._prompts if whole_prompts and self._prompts else 0.0
-        prompt_seconds = prompt * min(self._requests_price or 0.0, self._assumed_price)
+        prompt_seconds = prompt * min(self._requests_cost or 0.0, self._assumed_cost)
         if prompt_seconds > _LONGEST_PROMPT_SHARE * (two.end - two.start):
             return
         if abs(more_tokens) * min(one.steps, two.steps) < _FEWEST_PROMPTS_OF_DIFFERENCE * prompt:
             return
-        self._by_neighbours.append((two.step_seconds - one.step_seconds) / more_tokens)
-        self._estimated_at = two.end
-        ordered, count = sorted(self._by_neighbours), len(self._by_neighbours)
-        low, median, high = (ordered[count * quarters // 4] for quarters in (1, 2, 3))
-        error = (high - low) / math.sqrt(count)
+        add_estimate(self._by_neighbours, (two.step_seconds - one.step_seconds) / more_tokens)
+        self._estimated_at.append(two.end)
+        count = len(self._by_neighbours)
+        _, median, high, error = quartiles(self._by_neighbours)
         # An estimate in which a prompt was cut in two is too low.
-        price = high if high * prompt > _LONG_PROMPT_SHARE * (two.end - two.start) else median
-        self._highest_price = price + 2 * error if count > 1 and median > error else math.inf
+        cost = high if high * prompt > _LONG_PROMPT_SHARE * (two.end - two.start) else median
+        self._highest_cost = cost + 2 * error if count > 1 and median > error else math.inf
         agreed = count >= _FEWEST_ESTIMATES and error < _LARGEST_ERROR_SHARE * median
         # A few estimates can agree by chance, and a median of those and more is never worse.
-        refined = self.neighbours_price is not None and count < _ESTIMATES_KEPT and median > 0
-        if agreed or refined:
-            self.neighbours_price = price
+        if agreed or (self.neighbours_cost is not None and median > 0):
+            self.neighbours_cost = cost
 
-    def add_requests(self, prefill_seconds: float, prompt_tokens: float) -> None:
+    def add_requests(self, at: float, prefill_seconds: float, prompt_tokens: float) -> None:
         """Learn from finished requests, whose steps have been taken out of `prefill_seconds`."""
-        sparse = self._prompts_per_step <= _MOST_PROMPTS_PER_STEP
-        if self.neighbours_price is None and sparse and self._steps >= _FEWEST_STEPS:
-            # The two mean steps that were taken out held 2 x prompts_per_step of a prompt. Prompts
-            # that arrive at random make up for that by sharing steps, and evenly spaced ones do
-            # not. The middle is taken, which may be off by prompts_per_step either way.
-            kept_share = 1 - self._prompts_per_step
-            self._by_requests.append(max(0.0, prefill_seconds) / (kept_share * prompt_tokens))
-            # Prompts that arrive together each count the others' time too, so the high ones are
-            # the wrong ones.
-            self._requests_price = sorted(self._by_requests)[len(self._by_requests) // 3]
+        if self._prompts_per_step > _MOST_PROMPTS_PER_STEP or self._steps < _FEWEST_STEPS:
+            return
+        # The two mean steps that were taken out held 2 x prompts_per_step of a prompt. Prompts
+        # that arrive at random make up for that by sharing steps, and evenly spaced ones do not.
+        # The middle is taken, which may be off by prompts_per_step either way.
+        estimate = max(0.0, prefill_seconds) / ((1 - self._prompts_per_step) * prompt_tokens)
+        changed = add_estimate(self._by_requests, estimate)
+        # Prompts that arrive together each count the others' time too, so the high ones are wrong.
+        self._requests_cost = sorted(self._by_requests)[len(self._by_requests) // 3]
+        if changed and at - self._estimated_at[0] > _LEARNING_SECONDS:
+            # Neighbours give too few estimates in this traffic to follow the change themselves.
+            self._by_neighbours, self.neighbours_cost, self._highest_cost = [], None, math.inf
 
     def assume(
         self, seconds: float, steps: float, tokens: float, batch: float, ridge: float
     ) -> None:
         self._busy_seconds = _KEPT_SHARE * self._busy_seconds + seconds
-        self._work_tokens = (
-            _KEPT_SHARE * self._work_tokens + tokens + steps * tokens_worth_a_step(batch, ridge)
-        )
+        work_tokens = tokens + steps * tokens_worth_a_step(batch, ridge)
+        self._work_tokens = _KEPT_SHARE * self._work_tokens + work_tokens
         self._periods += 1
         # Once the sums are steady it never rises, so that slower steps do not raise it.
-        before = self._assumed_price if self._periods > _FEWEST_ESTIMATES else math.inf
-        self._assumed_price = min(before, self._busy_seconds / self._work_tokens)
+        before = self._assumed_cost if self._periods > _FEWEST_ESTIMATES else math.inf
+        self._assumed_cost = min(before, self._busy_seconds / self._work_tokens)
 
 
-def _differ_in_prompts(one: Load, two: Load) -> bool:
-    # When steps slow down, one of these two changes by itself. Both change only with prompts.
+def _differ_in_prompts(one: BusyPeriod, two: BusyPeriod) -> bool:
+    # Slower steps change either the prompt tokens in a step or those in a second. Only a change in
+    # the prompts themselves moves both.
     per_step = _change(one.prompt_tokens, two.prompt_tokens)
     per_second = _change(one.prompt_tokens / one.step_seconds, two.prompt_tokens / two.step_seconds)
     least = max(

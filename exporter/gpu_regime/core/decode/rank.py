@@ -48,8 +48,8 @@ class Rank:
         self.in_flight = False  # throughout the time between the last two scrapes
         # The least share of that time that had requests in flight. None if it had none at all.
         self.requests_ratio: float | None = None
-        # The periods that wait for a better price. Their steps and batch are known already.
-        self.unpriced: tuple[ScrapePeriod, ...] = ()
+        # The periods that wait for a better cost. Their steps and batch are known already.
+        self.waiting_for_cost: tuple[ScrapePeriod, ...] = ()
         self.meter = TrafficMeter()
         self._measurer = Measurer()
         self._final: deque[ScrapePeriod] = deque()
@@ -124,14 +124,14 @@ class Rank:
             self.reading.timing.prompts is not When.EACH_STEP
             and limits.interval_seconds < _SPARSE_INTERVAL_SECONDS
         )
-        self.unpriced = ()
+        self.waiting_for_cost = ()
         while self._pending:
             period = self._pending[0]
             suspect = period.may_hide_prompt and self._measurer.prompts.suspected and period.judged
             if waits and now - period.end < (_SUSPECT_WAIT_SECONDS if suspect else _WAIT_SECONDS):
                 return period.start
-            if waits and self._measurer.awaits_price(period, now):
-                self.unpriced = tuple(self._pending)
+            if waits and self._measurer.awaits_cost(period, now):
+                self.waiting_for_cost = tuple(self._pending)
                 return period.start
             self._measurer.note_final(period)
             self._final.append(self._pending.popleft())
