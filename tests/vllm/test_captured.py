@@ -50,7 +50,7 @@ def test_the_figures_agree_with_the_step_log(name):
 
 @pytest.mark.parametrize("first", [0, 4, 8])
 @pytest.mark.parametrize("name", ["chat-4x-slower", "chat-30-percent-slower", "retrieval"])
-def test_the_seconds_before_the_price_of_a_prompt_is_known_get_that_price(name, first):
+def test_the_seconds_before_the_prefill_cost_is_known_get_that_cost(name, first):
     gpu, measured, actual = replay(name, first=first)
     counted = gpu.health.phase_seconds["decode"] / actual.steps
     assert [measured.step_seconds, counted] == pytest.approx([actual.step_seconds] * 2, rel=0.05)

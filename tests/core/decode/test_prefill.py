@@ -122,7 +122,7 @@ def test_an_older_vllm_is_not_judged_from_sparse_points_where_that_step_could_hi
 
 
 def judged_seconds(prefill_share, *, timed):
-    """Of ten seconds at batch 8. The GPU's ridge prices a step at 163.5 prompt tokens."""
+    """Of ten seconds at batch 8. The GPU's ridge makes a step worth 163.5 prompt tokens."""
     tracked = TrackedGpu("engine")
     for second in range(11):
         reading = RankReading(running=8, waiting=1, steps_total=100 * second)
@@ -139,7 +139,7 @@ def test_a_second_is_judged_with_up_to_two_thirds_of_measured_prefill():
     assert [judged_seconds(share, timed=True) for share in (0.65, 0.68)] == [10, 0]
 
 
-def test_a_second_is_judged_with_up_to_a_fifth_of_prefill_whose_price_is_assumed():
+def test_a_second_is_judged_with_up_to_a_fifth_of_prefill_whose_cost_is_assumed():
     assert [judged_seconds(share, timed=False) for share in (0.19, 0.21)] == [10, 0]
 
 

@@ -22,7 +22,7 @@ def test_a_few_estimates_that_agree_by_chance_give_way_to_many():
     assert cost.seconds_per_token == pytest.approx(40e-6)
 
 
-def test_nothing_waits_long_for_a_price_where_the_prompts_are_even():
+def test_nothing_waits_long_for_a_cost_where_the_prompts_are_even():
     cost = PrefillCost()
     for at in range(10):
         cost.add_period(BusyPeriod(at, at + 1, 70, 0.014, 100, 32), whole_prompts=False)

@@ -135,7 +135,7 @@ class Engine:
         waiting_for_cost = [period for each in ranks for period in each.waiting_for_cost]
         final = _Means(periods)  # only the step time rests on the cost of prompts
         means = _Means(periods + waiting_for_cost) if waiting_for_cost else final
-        recent = total((each.meter.recent() for each in ranks), TrafficTotals())
+        recent = total((each.meter.recent() for each in ranks), None) or TrafficTotals()
         seconds = recent.seconds / max(1, len(self._ranks))
         has_room = False if means.prefill_share > _MOST_PREFILL_WITH_ROOM else None
         shortages = (each.meter.shortage(has_room) for each in ranks)
