@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.vllm import clients
 from tests.vllm.real import RealVllm
-from tests.vllm.scenarios import SCENARIOS, SERVERS
+from tests.vllm.scenarios import LONG_RUNS, SCENARIOS, SERVERS
 
 FOLDER = Path(__file__).with_name("captured")
 _WARM_UP_SECONDS = 12
@@ -42,25 +42,31 @@ def save(name, pages, ranks):
 
 
 def _capture(vllm, name):
-    vllm.set_costs(SCENARIOS[name].costs)
+    if run := LONG_RUNS.get(name):
+        groups, stretches, warm_up = [run.clients], run.stretches, 1
+    else:
+        groups, stretches = SCENARIOS[name].users, [(_SCRAPES, SCENARIOS[name].costs)]
+        warm_up = _WARM_UP_SECONDS
     pages = []
-    with clients.running(vllm.port, SCENARIOS[name].users):
-        start = time.monotonic() + _WARM_UP_SECONDS
-        for second in range(_SCRAPES):
-            time.sleep(max(0, start + second - time.monotonic()))
-            page = vllm.page()
-            pages.append((time.monotonic(), page))
+    with clients.running(vllm.port, groups):
+        start = time.monotonic() + warm_up
+        for scrapes, costs in stretches:
+            vllm.set_costs(costs)
+            for _ in range(scrapes):
+                time.sleep(max(0, start + len(pages) - time.monotonic()))
+                page = vllm.page()
+                pages.append((time.monotonic(), page))
         time.sleep(1)
     save(name, pages, vllm.steps(start - 1, time.monotonic()))
 
 
 def main(wanted):
     for server, flags in SERVERS.items():
-        if names := [name for name in wanted if SCENARIOS[name].server == server]:
+        if names := [name for name in wanted if (SCENARIOS | LONG_RUNS)[name].server == server]:
             with tempfile.TemporaryDirectory() as folder, RealVllm(folder, flags) as vllm:
                 for name in names:
                     _capture(vllm, name)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(SCENARIOS))
+    main(sys.argv[1:] or [*SCENARIOS, *LONG_RUNS])

@@ -19,7 +19,7 @@ from tests.support.daemon import Daemon
 from tests.support.prometheus import Alertmanager, Prometheus, hurried_rules
 from tests.vllm import clients, truth
 from tests.vllm.real import RealVllm
-from tests.vllm.scenarios import CHAT, SCENARIOS, SERVERS, slower
+from tests.vllm.scenarios import CHAT, LONG_RUNS, SCENARIOS, SERVERS, slower
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -153,6 +153,21 @@ def test_the_daemon_agrees_with_the_step_log(server, tmp_path, name):
     truth.check(measured, actual, judged=scenario.judged)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in LONG_RUNS if len(LONG_RUNS[name].stretches) == 1]
+)
+def test_the_daemon_says_why_requests_queue(server, tmp_path, name):
+    run = LONG_RUNS[name]
+    vllm, ((seconds, costs),) = server(run.server), run.stretches
+    vllm.set_costs(costs)
+    with watched(vllm, tmp_path) as daemon, clients.running(vllm.port, [run.clients]):
+        time.sleep(seconds)
+        page = daemon.metrics()
+    shown = [each.labels["advice"] for each in page.samples if "advice" in each.labels]
+    queues = [advice.removeprefix("queue_") for advice in shown if advice.startswith("queue_")]
+    assert queues == ([run.shortage] if run.shortage else [])
+
+
 def recorded(vllm, path, users, costs):
     folder = path.with_suffix(".driver")
     folder.mkdir()
@@ -177,7 +192,7 @@ def recorded(vllm, path, users, costs):
             [
                 (16, {}, "same", []),
                 (16, slower(4 * 1.3), "slower", ["gaps"]),
-                (64, {}, "same", []),
+                (64, {}, "inconclusive", []),
             ],
         ),
         ("speculating", [(16, {"accept": 0.4}, "slower", ["fewer_tokens"])]),

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from tests.vllm.clients import Users
+from tests.vllm.clients import Arrivals, Users
 
 _SPECULATION = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 SERVERS = {
@@ -11,6 +11,12 @@ SERVERS = {
     "two-ranks": ("--data-parallel-size", "2", "--data-parallel-address", "127.0.0.1"),
     "four-api-servers": ("--api-server-count", "4"),
     "speculating": ("--speculative-config", json.dumps(_SPECULATION)),
+    "eight-requests": ("--max-num-seqs", "8"),
+    "small-cache": ("--num-gpu-blocks-override", "640", "--max-model-len", "4096"),
+    "no-prefix-cache": (
+        *("--num-gpu-blocks-override", "1400", "--max-model-len", "8192"),
+        "--no-enable-prefix-caching",
+    ),
 }
 
 
@@ -54,4 +60,34 @@ SCENARIOS = {
     ),
     "speculation": Scenario("speculating", (Users(32, 100, 2000),)),
     "speculation-chat": Scenario("speculating", (Users(16, 1000, 500),)),
+}
+
+
+@dataclass(frozen=True)
+class LongRun:
+    """It begins on an idle server, and takes minutes."""
+
+    server: str
+    clients: Arrivals | Users
+    stretches: tuple[tuple[int, dict], ...]  # the seconds and the costs of each
+    shortage: str | None = None  # at its end
+
+
+def _large_model(steps=3, prompts=1):
+    return slower(steps) | {"per_prompt_token": 0.00016 * prompts}
+
+
+_LARGE = _large_model()
+_USUAL_RATE = Arrivals(1.5, 1000, 200)
+LONG_RUNS = {
+    "dearer-prompts": LongRun(
+        "plain", _USUAL_RATE, ((120, _LARGE), (180, _large_model(prompts=2.5)), (240, _LARGE))
+    ),
+    "twice-the-rate": LongRun("plain", Arrivals(3, 1000, 200), ((100, _LARGE),)),
+    "overload": LongRun("plain", Arrivals(6, 1000, 200), ((150, _LARGE),), "capacity"),
+    "batch-limit": LongRun("eight-requests", _USUAL_RATE, ((100, _LARGE),), "batch_limit"),
+    "small-cache": LongRun("small-cache", _USUAL_RATE, ((150, _LARGE),), "kv_cache"),
+    "recomputing": LongRun(
+        "no-prefix-cache", Users(40, 500, 500), ((150, _large_model(steps=2)),), "kv_cache"
+    ),
 }

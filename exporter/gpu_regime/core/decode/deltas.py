@@ -14,7 +14,7 @@ _SMALLEST_DELTA = 1e-6
 _WORK_FACTOR = 2.0
 _PAGE_LAG_SECONDS = 3.0
 _PERIODIC_PAGE_LAG_SECONDS = 30.0  # Ray publishes every 10 s by default
-# For an engine that does not time its steps: no release makes them this much faster at once.
+# No release makes steps this much faster at once.
 _LARGEST_SPEED_UP = 10.0
 _FASTEST_STEP_SECONDS = 0.0002
 # Token gaps this many times the usual step are taken to hold a stall.
@@ -41,6 +41,7 @@ _counters = attrgetter(
     "finished_prefill_tokens_total",
     "read_bytes_total",
     "prefill_steps_total",
+    "preemptions_total",
 )
 
 
@@ -60,6 +61,7 @@ class Deltas(Struct):
     finished_prefill_tokens: float | None
     read_bytes: float | None
     prefill_steps: float | None
+    preemptions: float | None
     admitted_tokens: float | None
     new_step: bool  # the gauge of the latest step's length changed
     rough_batch: float | None = None  # where `steps` was set aside, and the batch is small
@@ -154,9 +156,9 @@ def is_impossible(
     step_seconds, usual = timed_step_seconds(after, deltas), usual_step_seconds
     # The first gaps after a stall are as long as the stall, and say nothing of the steps since.
     if step_seconds is None or (usual and step_seconds > _LONG_GAP_FACTOR * usual):
-        step_seconds = max(_FASTEST_STEP_SECONDS, (usual or 0.0) / _LARGEST_SPEED_UP)
-    elif usual:
-        step_seconds = min(step_seconds, usual)
+        step_seconds = 0.0
+    fastest = max(_FASTEST_STEP_SECONDS, (usual or 0.0) / _LARGEST_SPEED_UP)
+    step_seconds = max(fastest, min(step_seconds, usual or step_seconds))
     periodic = after.timing.gauges is When.PERIODICALLY
     lag = _PERIODIC_PAGE_LAG_SECONDS if periodic else _PAGE_LAG_SECONDS
     return (fewest or 0.0) * step_seconds > _WORK_FACTOR * seconds + lag

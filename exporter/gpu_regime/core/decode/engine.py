@@ -39,6 +39,7 @@ class Engine:
         self.final_until = 0.0
         self.new_tokens_per_gpu = 0.0  # since the tick before
         self._ranks: dict[str | None, Rank] = {}
+        self._work: dict[tuple[float, float, float], work.IntervalWork] = {}  # of this tick
         self._aborts = AbortWatch()
         self._steps_total = 0.0
 
@@ -54,7 +55,7 @@ class Engine:
         gpus: Sequence[DecodeInput],
         limits: Limits,
     ) -> EngineStatus:
-        tokens = 0.0
+        tokens, self._work = 0.0, {}
         for sample in samples:
             self.latest = sample
             if sample.fault is None:
@@ -83,6 +84,13 @@ class Engine:
         return self._status(target.id, fault, limits)
 
     def work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
+        """The result is shared among the engine's GPUs, so it must not be changed."""
+        key = (start, end, slack_seconds)
+        if key not in self._work:
+            self._work[key] = self._work_between(*key)
+        return self._work[key]
+
+    def _work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
         parts = []
         for rank in self._ranks.values():
             part = work.of_rank(rank.since(start), start, end, slack_seconds)

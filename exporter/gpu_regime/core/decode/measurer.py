@@ -7,6 +7,7 @@ from gpu_regime.core.decode import periods
 from gpu_regime.core.decode.deltas import Deltas, request_steps, timed_step_seconds
 from gpu_regime.core.decode.late_prompts import UnreportedPrompts, charge
 from gpu_regime.core.decode.periods import ScrapePeriod
+from gpu_regime.core.decode.preemption import PreemptedRequests
 from gpu_regime.core.decode.prefill_cost import BusyPeriod, PrefillCost
 from gpu_regime.core.engines import RankReading, When
 
@@ -32,6 +33,7 @@ class Measurer:
         self.usual_step_seconds: float | None = None  # of decode alone
         self.prompts = UnreportedPrompts()
         self.cost = PrefillCost()
+        self._preempted = PreemptedRequests()
         self._steps_overcounted = False
         self._unfilled_seconds = 0.0
         self._crowded_scrapes = 0
@@ -117,7 +119,7 @@ class Measurer:
             self.prompts.note_work(period, before, after, deltas, usual)
 
     def awaits_cost(self, period: ScrapePeriod, now: float) -> bool:
-        """The first costs can be several times too high, so a period with many prompts waits."""
+        """Early estimates can be several times too high, so a period with many prompts waits."""
         much = period.prefill_seconds > periods.MOST_ASSUMED_PREFILL_SHARE * period.busy_seconds
         return much and period.tokens_to_cost_again > 0 and self.cost.is_being_learnt(now)
 
@@ -154,6 +156,9 @@ class Measurer:
             tokens = max(tokens, gained - steps * batch)
         timed = timed_step_seconds(after, deltas) if timing.token_gaps is When.EACH_STEP else None
         prompts = deltas.begun
+        # A resumed request computes anything from none to all of its context again.
+        again = self._preempted.resumed_tokens(before, after, deltas) / 2
+        tokens += again
         cost.count(steps, prompts, tokens)
         if timed and deltas.finished and deltas.finished_prefill_seconds:
             computed = deltas.finished_prefill_tokens
@@ -173,7 +178,9 @@ class Measurer:
             else:
                 cost.assume(steps * step_seconds, steps, in_steps, batch, ridge)
             if never_empty and batch >= 2 and timing.prompts is not When.AT_REQUEST_END:
-                load = BusyPeriod(period.start, period.end, steps, step_seconds, in_steps / steps, batch)
+                load = BusyPeriod(
+                    period.start, period.end, steps, step_seconds, in_steps / steps, batch
+                )
                 if cost.holds_its_prompts(load):
                     cost.add_period(load, whole_prompts=timing.prompts is When.AT_FIRST_TOKEN)
                     period.tokens_to_cost_again = tokens if cost.neighbours_cost is None else 0.0
@@ -182,7 +189,8 @@ class Measurer:
         seconds = period.seconds / 2 * bool(tokens) if per_token is None else per_token * tokens
         # An older vLLM's prefill time spans a second step if it was told to schedule ahead.
         unsure_steps = prompts if deltas.finished_prefill_tokens is None else 0.0
-        period.doubt_seconds = cost.doubt_seconds(seconds, unsure_steps * (timed or 0.0))
+        period.doubt_seconds = cost.doubt_seconds(seconds, steps, unsure_steps * (timed or 0.0))
+        period.doubt_seconds += again * (per_token or 0.0)
         if timing.prompts is When.AT_REQUEST_END:
             prefilling = (bool(before.prefilling) + bool(after.prefilling)) / 2
             return max(seconds, prefilling * period.seconds)

@@ -110,12 +110,17 @@ class PrefillCost:
     def _prompts_per_step(self) -> float:
         return self._prompts / max(1.0, self._steps)
 
-    def doubt_seconds(self, prefill_seconds: float, unsure_seconds: float) -> float:
-        """How far off a prefill time may be that rests on the timing of finished requests.
+    def doubt_seconds(self, prefill_seconds: float, steps: float, unsure_seconds: float) -> float:
+        """How far off a period's prefill time may be.
 
-        `unsure_seconds` are those of steps that this timing may or may not span.
+        `unsure_seconds` are those of steps that a request's own timing may or may not span.
         """
-        if self.neighbours_cost is not None or self._requests_cost is None:
+        if self.neighbours_cost is not None:
+            # A scrape cuts a step in two, and all of its prompts count in the second period. Where
+            # steps carry many prompts, as under overload, the first would pass for slow decode.
+            usual = self.neighbours_cost * self._tokens / max(1.0, self._steps)
+            return max(usual / 2, prefill_seconds / max(1.0, steps))
+        if self._requests_cost is None:
             return 0.0
         return self._prompts_per_step * prefill_seconds + unsure_seconds
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpu_regime.core.decode import preemption
 from gpu_regime.core.decode.deltas import Deltas, deltas_between, in_flight, is_impossible
 from gpu_regime.core.decode.late_prompts import UnreportedPrompts
 from gpu_regime.core.decode.measurer import Measurer
@@ -159,6 +160,7 @@ class Rank:
             # One fall is a restart. No engine restarts twice in so short a time.
             wrong, self._fell_at = at - self._fell_at < distrust_seconds, at
         else:
+            preemption.remove_waits(at - start.at, last.reading, reading, deltas)
             usual = self._measurer.usual_step_seconds
             wrong = is_impossible(at - start.at, last.reading, reading, deltas, usual)
         if wrong:

@@ -14,8 +14,9 @@ from gpu_regime.core.traffic import TrafficTotals, ratio
 # Long enough for a mean over several requests, and for a burst to drain.
 _RECENT_SECONDS = 60.0
 _MARK_SECONDS = 5.0  # the minute moves on in steps of this length
-# A queue counts once it has stood for this long without emptying.
+# A queue counts once it has stood for the first of these times, and never emptied for the second.
 _LASTING_SECONDS = 30.0
+_EMPTY_SECONDS = 5.0
 
 
 class _Mark(Struct):
@@ -30,11 +31,14 @@ class TrafficMeter:
     def __init__(self) -> None:
         self.totals = TrafficTotals()
         self._marks: deque[_Mark] = deque()
-        self._queued_since = math.inf
+        self._queued_since, self._queued_until = math.inf, -math.inf
 
     def add(self, start: float, end: float, before: RankReading, after: RankReading) -> None:
         marks = self._marks
-        self._queued_since = min(self._queued_since, start) if after.waiting else math.inf
+        if after.waiting:
+            self._queued_since, self._queued_until = min(self._queued_since, start), end
+        elif end - self._queued_until > _EMPTY_SECONDS:
+            self._queued_since = math.inf
         if not marks or start - marks[-1].at >= _MARK_SECONDS or start == self._queued_since:
             marks.append(_Mark(start, self.totals))
         while len(marks) > 1 and marks[0].at < end - _RECENT_SECONDS:
@@ -102,7 +106,7 @@ def traffic_between(
         rise("finished_total", share),
         rise("first_token_seconds_total", share),
         rise("first_tokens_total", share),
-        rise("preemptions_total"),
+        deltas.preemptions,
         rise("prefix_hit_tokens_total"),
         rise("prefix_query_tokens_total"),
         held("running"),
