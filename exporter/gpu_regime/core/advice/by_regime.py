@@ -155,7 +155,7 @@ _TABLE = (
         "unknown",
         "Cannot tell from NVML alone: measure the SMs",
         (
-            "Run dcgm-exporter with DCGM_FI_PROF_SM_ACTIVE and the pipes' activity",
+            "Run dcgm-exporter with DCGM_FI_PROF_SM_ACTIVE (_SM_UTIL_RATIO from 4.9) and the pipes",
             _PROFILE,
         ),
         ("Choosing a GPU or a precision from these figures",),
@@ -229,7 +229,10 @@ STARVED = Advice(
 _NO_DRAM = replace(
     ADVICE["unknown"],
     title="Cannot tell without DRAM activity: measure it",
-    helps=("Collect DCGM_FI_PROF_DRAM_ACTIVE, or NVML's utilization.memory", _PROFILE),
+    helps=(
+        "Collect DCGM_FI_PROF_DRAM_ACTIVE (_DRAM_UTIL_RATIO from 4.9), or utilization.memory",
+        _PROFILE,
+    ),
 )
 # No pipe was seen at work, so nothing says how near the roof is.
 _LIKELY_COMPUTE = replace(

@@ -1,4 +1,4 @@
-"""Decode health, and the live roofline."""
+"""Decode health, what each engine's users get, and the live roofline."""
 
 from gpu_regime.core.decode.records import DecodeHealth
 from gpu_regime.core.metrics import Metric, Report, by_label, joinable, of_gpu, of_node
@@ -66,7 +66,7 @@ METRICS: tuple[Metric[Report], ...] = (
     ),
     of_gpu(
         "decode_steps_total",
-        "Decode steps that would fill that time. decode_seconds_total over it is the step time.",
+        "Steps that would fill that time. decode_seconds_total over it is the decode-only step.",
         _decode,
         lambda decode: {(batch,): each.steps for batch, each in decode.by_batch.items()},
         ("batch",),
@@ -114,7 +114,7 @@ METRICS: tuple[Metric[Report], ...] = (
     _engine_decode(
         "request_seconds",
         "That time, summed over requests. Over the seconds it is the batch, "
-        "and over the tokens the time per token.",
+        "and over the tokens the decode-only time per token.",
     ),
     _engine_decode(
         "request_steps",
@@ -147,7 +147,7 @@ METRICS: tuple[Metric[Report], ...] = (
     ),
     of_gpu(
         "decode_step_duration_seconds",
-        "Time of each recent decode step.",
+        "Time of each recent step, decode only: users also wait for the prefill between steps.",
         _serving,
         lambda gpu: {(engine.id,): engine.step_seconds for engine in gpu.engines},
         ("engine_id",),
