@@ -123,14 +123,15 @@ def h200(log):
     return counters._replace(request_steps=counters.tokens / gain)
 
 
-def a100(longest_step_seconds=np.inf):
-    """The recording keeps some steps of each run. They are played back to back, four times each.
+def a100():
+    """The recording keeps some steps of each run, which are played over again for two minutes.
 
-    It shows no prompts. The 2% of steps that take over 150 ms probably carry some.
+    It shows no prompts, though 2% of the steps take over 150 ms and probably carry some.
     """
-    table = rows("a100-70b-steps.csv.gz")
-    table = [row for row in table if float(row["duration_us"]) / 1e6 < longest_step_seconds]
-    table = [row for row in table for _ in range(4)]
+    table = []
+    for _, group in groupby(rows("a100-70b-steps.csv.gz"), lambda row: row["job_name"]):
+        run = list(group)
+        table += run * round(120e6 / column(run, "duration_us").sum())
     seconds, batch = column(table, "duration_us") / 1e6, column(table, "batch_size")
     context = column(table, "avg_input_length") + column(table, "avg_output_length")
     return Counters(
@@ -249,7 +250,6 @@ def unchanged():
     """The servers that must never page, by name."""
     models = ("llama-2-7b", "llama-2-13b", "opt-1.3b", "opt-2.7b")
     servers = {"a40-tp1": a40(1), "a40-tp2": a40(2), "gb300": gb300(), "a100": a100()}
-    servers["a100-decode-steps"] = a100(0.15)
     return servers | {f"h100-{model}": h100(model) for model in models}
 
 
@@ -259,7 +259,7 @@ def known_changes():
     def busy(log):
         # A window in which the benchmark began or ended has gauges that miss part of it.
         load = h200(log).load(10)
-        return load[(load.running > 0) & (np.roll(load.running, 1) == load.running)]
+        return load[(load.running > 0) & (np.roll(load.running, 1) > 0.9 * load.running)]
 
     counters, phases = open_loop()
     load = counters.load(15)

@@ -125,6 +125,9 @@ class Simulated:
     def now(self):
         return self._start + 60 * len(self._sums)
 
+    def latest(self):
+        return dict(zip(_SUMS, self._sums[-1], strict=True))
+
     def sums(self):
         return dict(zip(_SUMS, np.array(self._sums).reshape(-1, len(_SUMS)).T, strict=True))
 

@@ -10,7 +10,6 @@ from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.baseline import (
     GONE_SECONDS,
     HOUR,
-    LEAST_BASELINE_WINDOWS,
     STRETCHES,
     Revision,
     Walk,
@@ -22,7 +21,6 @@ from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from gpu_regime.fleet.curve.plot import plot_of
 from gpu_regime.fleet.curve.records import (
     Assessment,
-    Capacity,
     Judgement,
     Outcome,
     Plot,
@@ -30,8 +28,8 @@ from gpu_regime.fleet.curve.records import (
 )
 from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
 from gpu_regime.fleet.curve.siblings import slow_replicas
-from gpu_regime.fleet.curve.steady import mean_of, mix_of
-from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
+from gpu_regime.fleet.curve.steady import mix_of
+from gpu_regime.fleet.curve.steps import Steps, mean_of, quantile, steps_of
 
 _NO_BASELINE = "It has no baseline yet: that takes an hour of history with traffic in it."
 _TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."
@@ -50,16 +48,16 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     lasting = [each.slowdown for each in verdicts if each.slowdown]
 
     main = _main_revision(walk, serving)
-    model = capacity = plot = None
+    model = capacity = last_batch = plot = None
     no_capacity: str | None = _TOO_SHORT
     known = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
     if main and baseline_seconds(known) >= _LEAST_CAPACITY_SECONDS:
         model = _model(walk, main, Reference(known), judged, expectations)
         try:
-            capacity, no_capacity = capacity_of(model, replicas, load, now), None
+            (capacity, last_batch), no_capacity = capacity_of(model, replicas, load, now), None
         except NoCapacityError as error:
             no_capacity = str(error)
-        plot = _plot(walk, main, known, model, judged, load, capacity)
+        plot = _plot(walk, main, known, model, judged, load, last_batch)
     saturated, saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
 
     references = [each.reference for each in serving if each.reference]
@@ -158,13 +156,14 @@ def _model(
     expectations: Expectations,
 ) -> Model:
     own = walk.steps[revision.rows]
-    since = revision.slowdown.since if revision.slowdown else -math.inf
-    latest = own[own.end > max(since, own.end.max(initial=0) - HOUR)]
+    hour_ago = own.end.max(initial=0) - HOUR
+    since = revision.slowdown.since if revision.slowdown else hour_ago
+    latest = own[own.end > max(since, hour_ago)]
     # A revision that is slower or faster than the curve has less or more capacity than it says.
     ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
     return model_of(
         known.curve,
-        ratio if len(latest) >= LEAST_BASELINE_WINDOWS or revision.slowdown else 1.0,
+        (ratio if len(latest) >= FEWEST_WINDOWS else 1.0, since),
         Load.joined(each.load for each in replicas if each.revision == revision.name),
         quantile(known.steps.inter_token_seconds),
         expectations.token_time_target_seconds,
@@ -178,7 +177,7 @@ def _plot(
     model: Model,
     replicas: Sequence[Replica],
     load: Load,
-    capacity: Capacity | None,
+    capacity_batch: float | None,
 ) -> Plot:
     steps, reference = walk.steps, revision.reference
     recent = steps[steps.end > steps.end[-1] - _SIBLING_SECONDS]
@@ -189,7 +188,7 @@ def _plot(
         reference.steps if reference else known,
         recent,
         [each.revision for each in replicas],
-        max(model.rates(mix).decoding, 1) if capacity else None,
+        capacity_batch,
     )
 
 

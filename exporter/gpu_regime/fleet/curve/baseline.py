@@ -24,7 +24,7 @@ _LONGEST_BASELINE_SECONDS = 7 * DAY
 # A stretch is the last windows of a revision, however long it took to have that many. Each has the
 # number of them that must be slow, so that a few bad minutes page nobody. The longer one finds
 # what light or bursty traffic hides in the shorter.
-STRETCHES = {12: 9, 36: 22}
+STRETCHES = {12: 9, 36: 20}
 _FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
 # A revision has left once others have served without it for this long.
 GONE_SECONDS = 180.0
@@ -118,8 +118,9 @@ class Walk:
         first = times.searchsorted(start, side="right")
         if first < len(times):
             rows = rows[self.steps.end[rows] >= times[max(int(first) - max(STRETCHES), 0)]]
-            ratios = reference.ratios(self.steps[rows])
-            self._hold_out(rows, ratios, start)
+            stretch = self.steps[rows]
+            ratios = reference.ratios(stretch)
+            self._hold_out(rows, ratios, reference.curve.allowance_for_hidden(stretch), start)
             revision.judged_until = max(revision.judged_until, start)
             by_time = ratios.by_time()
             while self._next_change(revision, reference, by_time):
@@ -143,10 +144,10 @@ class Walk:
             if len(enough) and enough[0] < end:
                 self._follow(revision, enough[0], end)
 
-    def _hold_out(self, rows: np.ndarray, ratios: Ratios, start: float) -> None:
+    def _hold_out(self, rows: np.ndarray, ratios: Ratios, allowance: Column, start: float) -> None:
         """A slow window is never healthy. One at a new load is, after a day with no page."""
         new = ratios.end > start
-        self._healthy_from[rows[new & (ratios.likely >= SLOWER_RATIO)]] += DAY
+        self._healthy_from[rows[new & (ratios.likely >= SLOWER_RATIO * allowance)]] += DAY
         self._healthy_from[rows[new & (ratios.least >= SLOWER_RATIO)]] = np.inf
 
     def _next_change(self, revision: Revision, reference: Reference, ratios: Ratios) -> bool:

@@ -1,7 +1,9 @@
 """How much one replica takes within the target, and how many replicas the traffic needs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +12,12 @@ from msgspec import Struct
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.queueing import is_queueing
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS, HOUR
-from gpu_regime.fleet.curve.demand import Demand, demand_of
+from gpu_regime.fleet.curve.demand import demand_of
 from gpu_regime.fleet.curve.fit import Curve
-from gpu_regime.fleet.curve.load import Load, Replica
+from gpu_regime.fleet.curve.load import Column, Load, Replica
 from gpu_regime.fleet.curve.records import Capacity, HourlyNeed, Limit
-from gpu_regime.fleet.curve.steady import Mix, decoding_at, mean_of, mix_of, sweep, token_rate
-from gpu_regime.fleet.curve.steps import quantile
+from gpu_regime.fleet.curve.steady import Mix, decoding_at, mix_of, sweep, token_rate
+from gpu_regime.fleet.curve.steps import mean_of, quantile
 
 BURST_MARGIN_RATIO = 0.25
 DEFAULT_TARGET_MEDIANS = 2
@@ -33,59 +35,68 @@ class NoCapacityError(Exception):
 
 
 class Rates(NamedTuple):
-    """Tokens a second for one scheduler."""
+    """Tokens a second for one scheduler, with a value for each mix."""
 
-    low: float
-    likely: float
-    high: float
-    limit: Limit
-    decoding: float
+    low: Column
+    likely: Column
+    high: Column
+    limits: dict[Limit, Column]  # the decoding requests at which each is met
+
+    def first_limit(self, row: int) -> tuple[Limit, float]:
+        return min(((name, float(at[row])) for name, at in self.limits.items()), key=itemgetter(1))
 
 
 class Model(Struct, frozen=True):
     """One scheduler as it is now, and the target that it is held to."""
 
     curve: Curve
-    slowdown_ratio: float
+    slowdown_ratio: float  # over the curve
+    slowdown_since: float  # earlier hours ran as the curve says
     target_seconds: float
     target_is_default: bool
     kv_ratio_per_request: float  # NaN where the engine does not show it
     context_tokens: float  # of those requests
-    batch_limit: float  # infinite until it has been met
+    batch_limit: float  # NaN until it has been met
 
-    def rates(self, mix: Mix) -> Rates:
-        seconds = sweep(self.curve, mix, self.slowdown_ratio)
+    def rates(self, mix: Mix, until: Column) -> Rates:
+        """`until` is the end of the time that each mix is from."""
+        ratio = np.where(until > self.slowdown_since, self.slowdown_ratio, 1)
+        seconds = sweep(self.curve, mix, ratio)
         longer = np.nan_to_num(mix.context_tokens / self.context_tokens, nan=1)
         limits = {
             Limit.KV_CACHE: _without_queueing(1 / (self.kv_ratio_per_request * longer)),
-            Limit.BATCH_LIMIT: _without_queueing(self.batch_limit),
+            Limit.BATCH_LIMIT: _without_queueing(np.full(len(until), self.batch_limit)),
             Limit.KNOWLEDGE: decoding_at(seconds.beyond, _FARTHEST_RATIO),
         }
-        most = min(limits.values())
-        limits[Limit.LATENCY] = decoding_at(seconds.likely, self.target_seconds)
-        low, likely, high = (
-            token_rate(each, min(decoding_at(each, self.target_seconds), most))
-            for each in (seconds.high, seconds.likely, seconds.low)
+        most = np.min([*limits.values()], axis=0)
+        at_target = [decoding_at(each, self.target_seconds) for each in seconds[:3]]
+        high, likely, low = (
+            token_rate(each, np.minimum(decoding, most))
+            for each, decoding in zip(seconds, at_target, strict=False)
         )
-        limit = min(limits, key=limits.__getitem__)
-        return Rates(low, likely, high, limit, limits[limit])
+        return Rates(low, likely, high, limits | {Limit.LATENCY: at_target[1]})
 
     def has_room(self, mix: Mix, decoding: float) -> bool:
         """Whether this many requests at once would stay within the target."""
         seconds = sweep(self.curve, mix, self.slowdown_ratio).likely
-        return decoding_at(seconds, self.target_seconds) >= decoding
+        return bool(decoding_at(seconds, self.target_seconds)[0] >= decoding)
 
 
 def model_of(
-    curve: Curve, slowdown_ratio: float, load: Load, median_seconds: float, target: float | None
+    curve: Curve,
+    slowdown: tuple[float, float],
+    load: Load,
+    median_seconds: float,
+    target: float | None,
 ) -> Model:
-    """`load` is that of the revision whose limits count."""
+    """`slowdown` is a ratio and since when. `load` is that of the revision whose limits count."""
     recent = load.between(load.end[-1] - HOUR, math.inf)
     with np.errstate(all="ignore"):
         kv_ratio = mean_of(recent.kv_usage_ratio / recent.running, recent.running)
     return Model(
         curve=curve,
-        slowdown_ratio=slowdown_ratio,
+        slowdown_ratio=slowdown[0],
+        slowdown_since=slowdown[1],
         target_seconds=target or DEFAULT_TARGET_MEDIANS * median_seconds,
         target_is_default=not target,
         kv_ratio_per_request=kv_ratio if kv_ratio > 0 else np.nan,
@@ -94,93 +105,89 @@ def model_of(
     )
 
 
-def capacity_of(model: Model, replicas: Sequence[Replica], load: Load, now: float) -> Capacity:
-    """`load` joins those of the replicas."""
-    served = load[load.tokens_per_second > 0]
-    today = load.between(served.end[-1] - HOUR, served.end[-1])
-    mix = mix_of(today)
-    rates = model.rates(mix)
-    _check(model, served, mix, rates)
-    finished = np.nansum(today.requests_per_second)
-    if not finished > 0:
-        raise NoCapacityError(
-            "The engine shows no finished requests, so their lengths are unknown."
-        )
-    demand = demand_of(replicas, load)
+def capacity_of(
+    model: Model, replicas: Sequence[Replica], load: Load, now: float
+) -> tuple[Capacity, float]:
+    """With the batch at which it ends. `load` joins those of the replicas."""
+    served, demand = load[load.tokens_per_second > 0], demand_of(replicas, load)
+    latest = served.end[-1]
+    hour_ends = np.unique(np.ceil(demand.end / HOUR)) * HOUR
+    # The spans are the last hour with traffic, the last minutes, and then each hour of the clock.
+    starts = np.append((latest - HOUR, now - _NOW_SECONDS), hour_ends - HOUR)
+    ends = np.append((latest, now), hour_ends)
+    rates = model.rates(mix_of(load, starts, ends), ends)
+    today = load.between(starts[0], ends[0])
+    _check(model, served, today, rates)
+
+    # From the low end of the range, so that fewer replicas are advised only as far as it supports.
+    # Where no rate meets the target at a span's own mix, the last hour's stands in.
+    pod_rates = np.where(rates.low > 0, rates.low, rates.low[0]) * demand.schedulers_per_pod
+    peaks = demand.peaks(starts, ends)
+    needed = np.maximum(np.ceil(peaks * (1 + BURST_MARGIN_RATIO) / pod_rates), 1).astype(int)
+    pods, hours = demand.pods_and_hours(starts[2:], ends[2:])
+    spare = np.maximum(pods - needed[2:], 0) * hours * demand.gpus_per_pod * (peaks[2:] > 0)
+    has_gpus, is_serving = math.isfinite(demand.gpus_per_pod), demand.end[-1] > now - GONE_SECONDS
+    serving_rate = (
+        (rates.likely[1] or rates.likely[0]) * demand.schedulers_per_pod * demand.pods[-1]
+    )
     # What turns one scheduler's tokens a second into one pod's requests a second.
-    scale = float(finished / np.nansum(today.tokens_per_second)) * demand.schedulers_per_pod
-    hours = tuple(_hours(model, demand, load, rates, now))
-    used = needed = None
-    if demand.end[-1] > now - GONE_SECONDS:
-        present = _rates_or(model, load.between(now - _NOW_SECONDS, now), rates)
-        needed = _replicas(demand.peak(now - _NOW_SECONDS, now), present, demand)
-        used = demand.latest / (demand.pods[-1] * demand.schedulers_per_pod * present.likely)
-    spare = [each.spare_gpu_hours for each in hours if each.spare_gpu_hours is not None]
-    return Capacity(
+    scale = demand.schedulers_per_pod * float(
+        np.nansum(today.requests_per_second) / np.nansum(today.tokens_per_second)
+    )
+    low, likely, high = (float(each[0]) * scale for each in rates[:3])
+    limit, decoding = rates.first_limit(0)
+    capacity = Capacity(
         token_time_target_seconds=model.target_seconds,
         target_is_default=model.target_is_default,
-        requests_per_second=rates.likely * scale,
-        requests_per_second_range=(rates.low * scale, rates.high * scale),
-        limit=rates.limit,
+        requests_per_second=likely,
+        requests_per_second_range=(low, high),
+        limit=limit,
         burst_margin_ratio=BURST_MARGIN_RATIO,
-        used_ratio=None if used is None else float(used),
-        replicas_needed=needed,
-        replicas_needed_at_peak=max(needed or 1, *(each.replicas_needed for each in hours)),
-        spare_gpu_hours=sum(spare) if spare else None,
-        by_hour=hours,
+        used_ratio=float(demand.tokens_per_second[-1] / serving_rate) if is_serving else None,
+        replicas_needed=int(needed[1]) if is_serving else None,
+        replicas_needed_at_peak=int(needed[1:].max()),
+        spare_gpu_hours=float(spare.sum()) if has_gpus else None,
+        by_hour=tuple(
+            map(
+                HourlyNeed,
+                starts[2:].tolist(),
+                pods.tolist(),
+                needed[2:].tolist(),
+                spare.tolist() if has_gpus else repeat(None),
+                (peaks[2:] == 0).tolist(),
+            )
+        ),
     )
+    return capacity, max(decoding, 1)
 
 
-def _check(model: Model, served: Load, mix: Mix, rates: Rates) -> None:
+def _check(model: Model, served: Load, today: Load, rates: Rates) -> None:
     spread = quantile(served.decoding, 0.9) / quantile(served.decoding, 0.1)
     if spread < _LEAST_SPREAD_RATIO and not _queued(served).any():
         raise NoCapacityError(
             "The load has hardly varied, so the curve has no slope. It needs some minutes with "
             "more or fewer requests."
         )
-    alone = duration(sweep(model.curve, mix, model.slowdown_ratio).likely[0])
     target = duration(model.target_seconds)
-    if not rates.high:
+    if not rates.high[0]:
+        alone = sweep(model.curve, mix_of(today), model.slowdown_ratio).likely[0, 0]
         raise NoCapacityError(
-            f"No number of replicas meets the target of {target}: a single request takes {alone} "
-            "a token."
+            f"No number of replicas meets the target of {target}: a single request takes "
+            f"{duration(alone)} a token."
         )
-    if not rates.low:
+    if not rates.low[0]:
         raise NoCapacityError(
             f"A single request may itself take the target of {target} a token. It needs a higher "
             "target, or some minutes at a lighter load."
         )
+    if not np.nansum(today.requests_per_second) > 0:
+        raise NoCapacityError("The engine shows no finished requests, so their rate is unknown.")
 
 
-def _hours(
-    model: Model, demand: Demand, load: Load, usual: Rates, now: float
-) -> Iterator[HourlyNeed]:
-    for start in np.unique(np.ceil(demand.end / HOUR) - 1) * HOUR:
-        end = start + HOUR
-        peak = demand.peak(start, end)
-        needed = _replicas(peak, _rates_or(model, load.between(start, end), usual), demand)
-        pods, hours = demand.mean_pods(start, end), demand.hours_seen(start, end)
-        spare = max(pods - needed, 0) * hours * demand.gpus_per_pod * (peak > 0)
-        yield HourlyNeed(float(start), pods, needed, None if math.isnan(spare) else spare, not peak)
-
-
-def _rates_or(model: Model, load: Load, usual: Rates) -> Rates:
-    """At this load's own mix of lengths, unless it has none or no rate meets the target."""
-    if not np.nansum(load.tokens_per_second) > 0:
-        return usual
-    rates = model.rates(mix_of(load))
-    return rates if rates.low else usual
-
-
-def _replicas(tokens_per_second: float, rates: Rates, demand: Demand) -> int:
-    """From the low end of the range, so that fewer are advised only as far as it supports."""
-    schedulers = tokens_per_second * (1 + BURST_MARGIN_RATIO) / rates.low
-    return max(math.ceil(schedulers / demand.schedulers_per_pod), 1)
-
-
-def _without_queueing(places: float) -> float:
+def _without_queueing(places: Column) -> Column:
     """Random arrivals seldom fill every place while their mean is a standard deviation under."""
-    return max(places - math.sqrt(places), places / 2) if math.isfinite(places) else math.inf
+    most: Column = np.nan_to_num(np.maximum(places - np.sqrt(places), places / 2), nan=np.inf)
+    return most
 
 
 def _queued(load: Load) -> np.ndarray:
@@ -194,4 +201,4 @@ def _batch_limit(load: Load) -> float:
     """No engine exports it. It is the largest batch, if requests queue there with KV to spare."""
     most = float(np.fmax.reduce(load.running))
     at_most = load[(load.running >= 0.9 * most) & ~(load.kv_usage_ratio >= _FULL_KV_RATIO)]
-    return most if _queued(at_most).sum() >= _FEWEST_QUEUED_WINDOWS else math.inf
+    return most if _queued(at_most).sum() >= _FEWEST_QUEUED_WINDOWS else math.nan

@@ -40,7 +40,7 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
         prefill += 2 * _CLEAR_EVIDENCE
     if prefill > max(every_step, every_request, attention) + _CLEAR_EVIDENCE:
         return Cause.PREFILL
-    if attention > max(every_step, every_request, prefill) + _CLEAR_EVIDENCE:
+    if attention > max(every_step + _CLEAR_EVIDENCE, every_request + 1, prefill + 1):
         return Cause.ATTENTION
     if more_bytes:
         return Cause.MORE_BYTES

@@ -17,15 +17,19 @@ _NEGLIGIBLE = np.array([0, 50, 1])
 # A window that is further off than this has more than a cliff in it.
 _LARGEST_ERROR = 0.25
 _FULL_WINDOWS = 10
-# The range widens by this much for each cell's side between a load and the cells that are known.
+# The range widens by this much for each cell's side between a load and the cells that are known,
+# and again for each by which its lengths are outside all but the rarest ones.
 _ERROR_PER_SIDE = 0.07
-_NEAR_SIDES = 0.7
+_NEAR_SIDES = 0.5
+_KNOWN_WINDOWS = 3
+_RARE_ONE_IN = 50
 
 
 class Cells(NamedTuple):
     places: Column  # in sides
     windows: Column
     errors: Column  # the logarithm of measured over fitted
+    usual_lengths: Column  # a low and a high place of the context and the prompts
 
     def at(self, batch: Column, cached: Column, prompt: Column) -> tuple[Column, Column]:
         """The factor that corrects the curve at these loads, and that which widens its range."""
@@ -35,10 +39,12 @@ class Cells(NamedTuple):
         squares = (places**2).sum(axis=1)[:, None] + (self.places**2).sum(axis=1)
         weights = np.exp(2 * places @ self.places.T - squares) * self.windows
         support = weights.sum(axis=1)
-        sides = np.sqrt(-np.log((support / _FULL_WINDOWS).clip(1e-30, 1)))
+        sides = np.sqrt(-np.log((support / _KNOWN_WINDOWS).clip(1e-30, 1)))
+        low, high = self.usual_lengths
+        new_mix = np.maximum(low - places[:, 1:], places[:, 1:] - high).max(axis=1, initial=0)
         return (
             np.exp(weights @ self.errors / (support + 1)),
-            np.exp(_ERROR_PER_SIDE * np.maximum(sides - _NEAR_SIDES, 0)),
+            np.exp(_ERROR_PER_SIDE * (np.maximum(sides - _NEAR_SIDES, 0) + new_mix)),
         )
 
 
@@ -48,9 +54,12 @@ def cells_of(batch: Column, cached: Column, prompt: Column, error_ratios: Column
     _, cell, windows = np.unique(keys, return_inverse=True, return_counts=True)
     errors = np.log(error_ratios).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
     means = np.array([np.bincount(cell, each) for each in (*places.T, errors)]) / windows
-    return Cells(means[:3].T, np.minimum(windows, _FULL_WINDOWS), means[3])
+    rare = len(places) // _RARE_ONE_IN
+    usual = np.sort(places[:, 1:], axis=0)[[rare, -1 - rare]]
+    return Cells(means[:3].T, np.minimum(windows, _FULL_WINDOWS), means[3], usual)
 
 
 def _places(batch: Column, cached: Column, prompt: Column) -> Column:
-    places: Column = np.log(np.array((batch, cached / batch, prompt / batch)).T + _NEGLIGIBLE)
-    return places / _SIDES
+    loads = np.array((batch, cached / batch, prompt / batch)).T
+    places: Column = np.log(loads + _NEGLIGIBLE) / _SIDES
+    return places

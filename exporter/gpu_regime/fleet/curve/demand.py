@@ -21,26 +21,20 @@ class Demand(Struct, frozen=True, eq=False):
     schedulers_per_pod: float
     gpus_per_pod: float  # NaN where it is unknown
 
-    @property
-    def latest(self) -> float:
-        return float(self.tokens_per_second[-1])
+    def peaks(self, starts: Column, ends: Column) -> Column:
+        spans = zip(*self._rows(starts, ends), strict=True)
+        return np.array([self.tokens_per_second[slice(*each)].max(initial=0) for each in spans])
 
-    def peak(self, start: float, end: float) -> float:
-        return float(self.tokens_per_second[self._rows(start, end)].max(initial=0))
+    def pods_and_hours(self, starts: Column, ends: Column) -> tuple[Column, Column]:
+        """The mean number of pods in each span, and how much of it the history covers."""
+        firsts, lasts = self._rows(starts, ends)
+        seconds = np.append(0, self.stands_for_seconds.cumsum())
+        pod_seconds = np.append(0, (self.stands_for_seconds * self.pods).cumsum())
+        covered = seconds[lasts] - seconds[firsts]
+        return (pod_seconds[lasts] - pod_seconds[firsts]) / covered, covered / 3600
 
-    def mean_pods(self, start: float, end: float) -> float:
-        rows = self._rows(start, end)
-        return (
-            float(self.pods[rows] @ self.stands_for_seconds[rows])
-            / 3600
-            / self.hours_seen(start, end)
-        )
-
-    def hours_seen(self, start: float, end: float) -> float:
-        return float(self.stands_for_seconds[self._rows(start, end)].sum()) / 3600
-
-    def _rows(self, start: float, end: float) -> slice:
-        return slice(*self.end.searchsorted((start, end), side="right"))
+    def _rows(self, starts: Column, ends: Column) -> tuple[np.ndarray, np.ndarray]:
+        return self.end.searchsorted(starts, "right"), self.end.searchsorted(ends, "right")
 
 
 def demand_of(replicas: Sequence[Replica], load: Load) -> Demand:

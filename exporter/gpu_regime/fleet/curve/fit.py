@@ -19,6 +19,7 @@ FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
 _Filter = Callable[[Column, Column], Mask]
 _CHOICES = np.array(list(product((1.0, 0.0), repeat=5))[:-1])
 _MOST_ROWS = 10_000
+_HEAVY_SHARE = 0.9
 # A window is an outlier at four times the median error, which is 2.7 standard deviations.
 _OUTLIER_ERRORS = 4
 _LEAST_OUTLIER_RATIO = 0.05
@@ -42,7 +43,7 @@ _LOWER_POWER = 0.15
 _DEAREST_PROMPT_TOKEN_RATIO = 2
 # What the range allows for where an engine shows no contexts, or no prompts.
 _NO_CONTEXT_RATIO = 1.1
-_NO_PROMPTS_POWER = 0.5  # of how much longer than usual the contexts are
+_HIGH_ERROR_SHARE = 0.95
 
 
 class Estimate(NamedTuple):
@@ -56,11 +57,13 @@ class Estimate(NamedTuple):
 class Curve(Struct, frozen=True, eq=False):
     rivals: Column  # a row of five coefficients for each fit that is good enough, the best first
     error_ratio: float  # the median
+    high_error_ratio: float  # measured over fitted, in all but the slowest windows
     tokens_per_step: tuple[float, float]  # a low value and the median
     context_tokens: float  # the median, or NaN where the engine shows none
     prompt_tokens_per_request_step: float  # likewise
     heaviest: Column  # a row of batch, cached and prompt tokens for each of the largest steps seen
     busiest: Column  # the same for each second, at the highest traffic seen
+    heavy: Column  # a high value of each, which is no single burst
     lightest: Column  # the least of each
     cells: Cells
 
@@ -72,8 +75,9 @@ class Curve(Struct, frozen=True, eq=False):
         )
 
     def beyond(self, terms: Column) -> Column:
-        """How many times the nearest load seen each of these is, and 1 for a load within them."""
-        return _excess(_work(terms), self.heaviest)
+        """How many times a load that was often seen each of these is, and 1 within those."""
+        beyond: Column = np.maximum((_work(terms) / self.heavy).max(axis=1), 1)
+        return beyond
 
     def at(self, steps: Steps) -> Estimate:
         """What these windows' steps should have taken."""
@@ -95,14 +99,15 @@ class Curve(Struct, frozen=True, eq=False):
         return Estimate(
             low=low * local / either_way / under**_LOWER_POWER,
             likely=times[:, 0] * local,
-            high=high * local * either_way * self._allowance_for_hidden(steps),
+            high=high * local * either_way * self.allowance_for_hidden(steps),
         )
 
-    def _allowance_for_hidden(self, steps: Steps) -> Column:
+    def allowance_for_hidden(self, steps: Steps) -> Column:
+        """How much longer these steps may be for what the engine does not show."""
         longer = steps.context_tokens / self.context_tokens
         shows_prompts = self.prompt_tokens_per_request_step > 0
         # The error that hidden prompts cause does not even out over a stretch.
-        unexplained = np.fmax(longer, 1) ** _NO_PROMPTS_POWER * np.exp(self.error_ratio)
+        unexplained = self.high_error_ratio ** np.fmax(longer, 1).clip(max=10) ** 2
         for_prompts = 1 if shows_prompts else unexplained
         return np.where(np.isnan(longer), _NO_CONTEXT_RATIO, for_prompts)
 
@@ -117,21 +122,24 @@ def fit(steps: Steps) -> Curve:
         _or_usual(steps.prompt_tokens, prompts * steps.batch),
     )
     rivals, inliers, error = fit_terms(terms, steps.step_seconds, _plausible)
-    work = _work(terms[inliers])
+    work, errors = _work(terms[inliers]), steps.step_seconds / (terms @ rivals[0])
+    ordered = np.sort(work, axis=0)
     return Curve(
         rivals=rivals,
         error_ratio=error,
+        high_error_ratio=max(quantile(errors, _HIGH_ERROR_SHARE), 1),
         tokens_per_step=(quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)),
         context_tokens=context,
         prompt_tokens_per_request_step=prompts,
         heaviest=_extremes(work),
         busiest=_extremes(work / steps.step_seconds[inliers, None]),
-        lightest=work.min(axis=0),
+        heavy=ordered[int(_HEAVY_SHARE * (len(work) - 1))],
+        lightest=ordered[0],
         cells=cells_of(
             terms[:, BATCH],
             terms[:, CACHED],
             terms[:, PROMPT],
-            steps.step_seconds / (terms @ rivals[0]),
+            errors,
         ),
     )
 

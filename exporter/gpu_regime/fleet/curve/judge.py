@@ -17,7 +17,8 @@ from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
 SLOWER_RATIO = 1.15
 FEWEST_WINDOWS = 3
-# How far a median may be off, in median errors of one window over the root of their number. It
+_FARTHEST_WINDOW_RATIO = 1.25
+# How far a ratio may be off, in median errors of one window over the root of their number. It
 # is two standard errors.
 _MEDIAN_ERRORS = 3.7
 # A level at which the reference itself spent this share of its time is one of its normal ones.
@@ -59,7 +60,8 @@ class Reference:
         measured = stretch.inter_token_seconds
         return Ratios(
             end=stretch.end,
-            least=measured * low_gain / high,
+            # How many drafted tokens are accepted depends on the text, within what has been seen.
+            least=measured * stretch.tokens_per_step.clip(low_gain, gain) / high,
             likely=measured * gain / likely,
             most=measured * gain / low,
             measured_seconds=measured,
@@ -73,7 +75,7 @@ class Reference:
         count = len(ratios.end)
         if count < FEWEST_WINDOWS:
             return Judgement(Outcome.CANNOT_TELL, wording.too_short("It", count, FEWEST_WINDOWS))
-        least, ratio, most = map(quantile, (ratios.least, ratios.likely, ratios.most))
+        least, ratio, most = map(_typical, (ratios.least, ratios.likely, ratios.most))
         own_error = quantile(np.abs(np.log(ratios.likely / ratio)))
         margin = math.exp(
             _MEDIAN_ERRORS
@@ -83,7 +85,7 @@ class Reference:
             )
         )
         low, high = least / margin, most * margin
-        # The median must pass the threshold, and chance must not account for half of the way.
+        # The ratio must pass the threshold, and chance must not account for half of the way.
         halfway = math.sqrt(slower_ratio)
         if least >= slower_ratio and low > halfway and low > self._usual_high:
             outcome = Outcome.SLOWER
@@ -109,6 +111,14 @@ class Reference:
         runs = ratios[len(ratios) % _RUN_WINDOWS :].reshape(-1, _RUN_WINDOWS)
         levels = np.sort(runs)[:, _RUN_WINDOWS // 2]
         return quantile(levels, 1 - _USUAL_SHARE) if len(runs) else 1.0
+
+
+def _typical(ratios: Column) -> float:
+    """The mean, since users feel every slow window, but with no window far from the rest."""
+    median = quantile(ratios)
+    return float(
+        ratios.clip(median / _FARTHEST_WINDOW_RATIO, median * _FARTHEST_WINDOW_RATIO).mean()
+    )
 
 
 def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) -> Judgement:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.records import Plot, Point
-from gpu_regime.fleet.curve.steady import Mix, sweep
+from gpu_regime.fleet.curve.steady import BATCH, Mix, sweep
 from gpu_regime.fleet.curve.steps import Steps
 
 _MOST_POINTS = 120
@@ -20,17 +20,18 @@ def plot_of(
     capacity_batch: float | None,
 ) -> Plot:
     """`revisions` has each replica's."""
-    seconds = sweep(curve, mix._replace(tokens_per_step=curve.tokens_per_step[1]))
+    usual = mix._replace(tokens_per_step=np.array(curve.tokens_per_step[1:]))
+    low, likely, high, _ = (each[0] for each in sweep(curve, usual))
 
     def points(steps: Steps) -> tuple[Point, ...]:
         steps = steps[:: len(steps) // _MOST_POINTS + 1]
-        own_mix = curve.at(steps).likely / curve.tokens_per_step[1]
-        present_mix = np.interp(steps.batch, seconds.batch, seconds.likely)
-        latency = steps.inter_token_seconds * present_mix / own_mix
+        terms = curve.terms(steps.batch, steps.context_tokens, steps.prompt_tokens)
+        present_mix = np.interp(steps.batch, BATCH, likely) * curve.tokens_per_step[1]
+        latency = steps.inter_token_seconds * present_mix / (terms @ curve.rivals[0])
         names = [revisions[each] for each in steps.replica]
         return tuple(map(Point, steps.end.tolist(), steps.batch.tolist(), latency.tolist(), names))
 
     largest = max(baseline.batch.max(), recent.batch.max(initial=0), capacity_batch or 0)
-    line = np.array((seconds.batch, seconds.low, seconds.likely, seconds.high)).T
-    shown = line[: seconds.batch.searchsorted(largest * _ROOM_RATIO) + 1][::-2][::-1]
+    line = np.array((BATCH, low, likely, high)).T
+    shown = line[: BATCH.searchsorted(largest * _ROOM_RATIO) + 1]
     return Plot(tuple(map(tuple, shown.tolist())), points(baseline), points(recent), capacity_batch)

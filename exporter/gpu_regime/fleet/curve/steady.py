@@ -1,17 +1,20 @@
 """A replica's steady state under random arrivals: batch = token rate x time per token.
 
-The curve gives the time per token for each batch, so each batch has its token rate.
+The curve gives the time per token for each batch, so each batch has its token rate. Everything here
+is worked out for several mixes of lengths at once, with a row for each.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load
 
-# The mean numbers of decoding requests that are tried, each 8% more than the one before.
-DECODING = np.geomspace(0.05, 4096, 148)
+# The mean numbers of decoding requests that are tried, each a fifth more than the one before.
+DECODING = np.geomspace(0.05, 4096, 64)
+BATCH = DECODING / -np.expm1(-DECODING)  # while there is any
 # Beyond the loads seen, latency may be over or under the curve by these powers of how far beyond.
 # On real servers the median error is 12% at four times the batch.
 _HIGH_POWER, _LOW_POWER = 0.2, 0.15
@@ -20,63 +23,62 @@ _HIGH_POWER, _LOW_POWER = 0.2, 0.15
 class Mix(NamedTuple):
     """What the requests are like. NaN stands for the usual."""
 
-    context_tokens: float
-    prompt_tokens_per_token: float
-    tokens_per_step: float
+    context_tokens: Column
+    prompt_tokens_per_token: Column
+    tokens_per_step: Column
 
 
 class Sweep(NamedTuple):
-    """A figure for each of DECODING. The first three are seconds for each token."""
+    """A figure for each mix and each of DECODING. The first three are seconds for each token."""
 
     low: Column
     likely: Column
     high: Column
-    batch: Column
     beyond: Column  # how many times the loads seen
 
 
-def mean_of(values: Column, weights: Column) -> float:
-    known = np.isfinite(values * weights)
-    total = weights[known].sum(dtype=np.float64)
-    return float(values[known] @ weights[known] / total) if total > 0 else np.nan
+@np.errstate(all="ignore")
+def mix_of(load: Load, starts: ArrayLike = (-np.inf,), ends: ArrayLike = (np.inf,)) -> Mix:
+    """A row for each span of time."""
+    firsts, lasts = (load.end.searchsorted(each, side="right") for each in (starts, ends))
 
+    def for_each_token(values: Column) -> Column:
+        known = np.isfinite(values * load.tokens_per_second)
+        sums = np.zeros((2, len(load) + 1))
+        sums[:, 1:] = np.where(known, (values, load.tokens_per_second), 0).cumsum(1, np.float64)
+        total, tokens = sums[:, lasts] - sums[:, firsts]
+        return np.where(tokens > 0, total / tokens, np.nan)
 
-def mix_of(load: Load) -> Mix:
-    tokens = load.tokens_per_second
-    with np.errstate(all="ignore"):
-        prompts = np.nansum(load.prompt_tokens_per_second) / np.nansum(tokens)
     return Mix(
-        context_tokens=mean_of(load.context_tokens, tokens),
-        prompt_tokens_per_token=float(prompts),
-        tokens_per_step=float(np.fmax(mean_of(load.tokens_per_step, tokens), 1)),
+        for_each_token(load.context_tokens * load.tokens_per_second),
+        for_each_token(load.prompt_tokens_per_second),
+        np.fmax(for_each_token(load.tokens_per_step * load.tokens_per_second), 1),
     )
 
 
-def sweep(curve: Curve, mix: Mix, slowdown_ratio: float = 1.0) -> Sweep:
-    batch = DECODING / -np.expm1(-DECODING)
-    prompt_tokens = DECODING * mix.tokens_per_step * mix.prompt_tokens_per_token
-    terms = curve.terms(batch, np.full(len(batch), mix.context_tokens), prompt_tokens)
-    times = terms @ curve.rivals.T * slowdown_ratio / mix.tokens_per_step
-    beyond, error = curve.beyond(terms), 1 + 2 * curve.error_ratio
+def sweep(curve: Curve, mix: Mix, slowdown_ratio: ArrayLike = 1.0) -> Sweep:
+    prompt_tokens = np.outer(mix.tokens_per_step * mix.prompt_tokens_per_token, DECODING)
+    shape = prompt_tokens.shape
+    terms = curve.terms(
+        np.tile(BATCH, shape[0]), mix.context_tokens.repeat(shape[1]), prompt_tokens.ravel()
+    )
+    scale = (np.asarray(slowdown_ratio) / mix.tokens_per_step)[:, None]
+    times = (curve.rivals @ terms.T).reshape(-1, *shape) * scale
+    beyond, error = curve.beyond(terms).reshape(shape), 1 + 2 * curve.error_ratio
     return Sweep(
-        low=times.min(axis=1) / beyond**_LOW_POWER / error,
-        likely=times[:, 0],
-        high=times.max(axis=1) * beyond**_HIGH_POWER * error,
-        batch=batch,
+        low=times.min(axis=0) / beyond**_LOW_POWER / error,
+        likely=times[0],
+        high=times.max(axis=0) * beyond**_HIGH_POWER * error,
         beyond=beyond,
     )
 
 
-def decoding_at(values: Column, limit: float) -> float:
+def decoding_at(values: Column, limit: float) -> Column:
     """The most decoding requests at which a figure that grows with them stays within a limit."""
-    return float(np.interp(limit, np.maximum.accumulate(values), DECODING, left=0))
+    return np.array([np.interp(limit, each, DECODING, left=0) for each in values])
 
 
-def token_rate(seconds: Column, decoding: float) -> float:
-    return decoding / float(np.interp(decoding, DECODING, seconds))
-
-
-def latency_at(seconds: Column, tokens_per_second: float) -> float:
-    """Infinite where the replica cannot keep up with that rate."""
-    rates = np.maximum.accumulate(DECODING / seconds)
-    return float(np.interp(tokens_per_second, rates, seconds, right=np.inf))
+def token_rate(seconds: Column, decoding: Column) -> Column:
+    at = [np.interp(each, DECODING, row) for each, row in zip(decoding, seconds, strict=True)]
+    rates: Column = decoding / at
+    return rates

@@ -93,5 +93,12 @@ def quantile(values: Column, share: float = 0.5) -> float:
     return float(known[int(position)] + known[int(np.ceil(position))]) / 2
 
 
+def mean_of(values: Column, weights: Column) -> float:
+    """Of the values that are known, and NaN if none is."""
+    known = np.isfinite(values * weights)
+    total = weights[known].sum(dtype=np.float64)
+    return float(values[known] @ weights[known] / total) if total > 0 else np.nan
+
+
 def _known(values: Column, valid: Mask | bool = True) -> Column:
     return np.where(np.isfinite(values) & valid, values, np.nan)

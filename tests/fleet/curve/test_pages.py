@@ -1,0 +1,184 @@
+"""When a workload pages, and for how long."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.curve.load import Expectations, Load, Replica
+from tests.support import serving_recordings
+from tests.support.workloads import DENSE, FAST, SLOW, assessed, at, replica, sampled
+
+DAY = 1440
+
+
+def paging(found):
+    return [each.revision for each in found.revisions if each.slowdown]
+
+
+def test_it_pages_within_15_minutes_once_it_has_an_hour_and_says_since_when():
+    (page,) = assessed(replica((60, DENSE), (15, SLOW))).slowdowns
+    assert (page.since, page.until, page.after_rollout) == (at(60), None, False)
+    assert page.judgement.cause == "gaps"
+    assert "CUDA graphs" in page.first_step
+
+
+def test_with_less_than_an_hour_it_says_that_it_has_no_baseline():
+    found = assessed(replica((30, DENSE), (15, SLOW)))
+    assert "an hour of history" in found.no_baseline
+    assert (found.slowdowns, found.revisions[0].against_baseline.outcome) == ((), "cannot_tell")
+    assert assessed(replica((60, DENSE))).no_baseline is None
+
+
+def test_the_hour_counts_from_when_the_traffic_began():
+    found = assessed(replica((1, DENSE), (600, DENSE, 0), (60, DENSE), (15, SLOW)))
+    assert paging(found) == [None]
+
+
+def test_a_few_bad_minutes_page_nobody():
+    assert assessed(replica((90, DENSE), (5, SLOW), (30, DENSE))).slowdowns == ()
+
+
+def test_a_page_holds_through_a_lull_and_heavier_traffic_until_it_is_fixed():
+    server = replica((90, DENSE), (20, SLOW), (90, SLOW, 0), (30, SLOW, 5), (20, DENSE))
+    assert [paging(assessed(server, minute=each)) for each in (110, 200, 230)] == [[None]] * 3
+    (page,) = assessed(server).slowdowns
+    assert (page.ending, page.until) == ("fixed", pytest.approx(at(240), abs=180))
+
+
+def test_slow_time_stays_out_of_the_baseline():
+    found = assessed(replica((70, DENSE), (600, SLOW), (30, DENSE), (15, SLOW)))
+    assert [each.ending for each in found.slowdowns] == ["fixed", None]
+
+
+def test_a_page_ends_after_a_day_and_stays_ended_as_history_is_thinned():
+    server = replica((300, DENSE), (DAY + 400, SLOW), (15, replace(SLOW, gaps=0.016)))
+    minutes = range(315, DAY + 700, 20)
+    pages = [bool(paging(assessed(sampled(server, each), minute=each))) for each in minutes]
+    last = minutes[sum(pages) - 1]
+    assert pages == sorted(pages, reverse=True)
+    assert DAY - 20 <= last - 300 <= DAY + 60
+    assert [each.ending for each in assessed(server).slowdowns] == ["expired", None]
+
+
+def test_baseline_since_accepts_a_slowdown():
+    server = replica((90, DENSE), (80, SLOW))
+    found = assessed(server, baseline_since=at(90))
+    assert (paging(assessed(server)), paging(found), found.no_baseline) == ([None], [], None)
+
+
+def test_a_baseline_since_in_the_future_is_no_baseline():
+    assert assessed(replica((90, DENSE)), baseline_since=at(500)).no_baseline
+
+
+def test_after_a_rollout_the_first_step_is_the_rollback():
+    old, new = (
+        replica((90, DENSE), revision="1"),
+        replica((20, SLOW), name="b", start=90, revision="2"),
+    )
+    found = assessed(old, new)
+    assert [each.revision for each in found.revisions] == paging(found) == ["2"]
+    assert found.slowdowns[0].first_step.startswith("Roll back")
+    assert found.slowdowns[0].since == at(90)
+
+
+def test_a_slow_canary_fails_its_gate_with_no_baseline_and_an_equal_one_passes():
+    stable = replica((20, DENSE), revision="1")
+    for costs, outcome in ((SLOW, "slower"), (DENSE, "same")):
+        canary = replica((6, costs), name="b", start=14, revision="2")
+        assert assessed(stable, canary).revisions[1].against_others.outcome == outcome
+
+
+def test_an_aborted_canary_ends_its_page_and_is_no_baseline_for_the_next():
+    found = assessed(
+        replica((200, DENSE), revision="1"),
+        replica((25, SLOW), name="b", start=30, revision="2"),
+        replica((25, SLOW), name="c", start=100, revision="3"),
+        replica((20, SLOW), name="d", start=180, revision="4"),
+    )
+    assert [(each.revision, each.ending) for each in found.slowdowns] == [
+        ("3", "removed"),
+        ("4", None),
+    ]
+
+
+def test_a_slow_revision_that_comes_back_days_later_pages_again():
+    found = assessed(
+        replica((2 * DAY, DENSE), revision="1"),
+        replica((20, SLOW), name="b", start=100, revision="2"),
+        replica((20, SLOW), name="c", start=2 * DAY - 20, revision="2"),
+    )
+    assert [each.ending for each in found.slowdowns] == ["removed", None]
+    assert found.slowdowns[1].after_rollout
+
+
+def test_the_rollback_of_a_faster_revision_is_not_slower():
+    found = assessed(
+        replica((90, DENSE), revision="1"),
+        replica((300, FAST), name="b", start=90, revision="2"),
+        replica((60, DENSE), name="c", start=390, revision="1"),
+    )
+    assert found.slowdowns == ()
+
+
+def test_a_gain_that_a_later_revision_loses_pages():
+    found = assessed(
+        replica((2 * DAY, DENSE), revision="1"),
+        replica((DAY + 120, FAST), name="b", start=2 * DAY, revision="2"),
+        replica((20, DENSE), name="c", start=3 * DAY + 120, revision="3"),
+    )
+    assert paging(found) == ["3"]
+
+
+@pytest.mark.parametrize("healthy", [1, 2])
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_one_bad_replica_is_named_and_pages_nobody(healthy, from_the_start):
+    good = [replica((120, DENSE), name=f"good-{number}") for number in range(healthy)]
+    bad = replica((90, SLOW if from_the_start else DENSE), (30, SLOW), name="bad", node="n7")
+    found = assessed(*good, bad)
+    assert [(each.name, each.node) for each in found.slow_replicas] == [("bad", "n7")]
+    assert found.slowdowns == ()
+
+
+def test_a_replica_that_was_always_bad_does_not_hide_a_slowdown_of_the_rest():
+    good = [replica((120, DENSE), (15, SLOW), name=name) for name in "ab"]
+    assert paging(assessed(*good, replica((135, SLOW), name="c"))) == [None]
+
+
+def test_a_busier_replica_is_not_a_slow_one():
+    light = [replica((90, DENSE), name=name) for name in "ab"]
+    assert assessed(*light, replica((90, DENSE, 6), name="c")).slow_replicas == ()
+
+
+def test_a_page_outlasts_a_restart_but_not_the_workload():
+    server = replica((90, DENSE), (20, SLOW))
+    assert paging(assessed(server, minute=120)) == [None]
+    assert [each.ending for each in assessed(server, minute=140).slowdowns] == ["removed"]
+
+
+@pytest.mark.parametrize("replicas", [[], [Replica("a", Load.of([]))], [replica((90, DENSE, 0))]])
+def test_no_traffic_gives_no_figures(replicas):
+    found = assess(replicas, at(90), Expectations())
+    assert found.no_baseline
+    assert (found.capacity, found.inter_token_seconds, found.slowdowns) == (None, None, ())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", Load.__struct_fields__[2:])
+@pytest.mark.parametrize("value", [np.nan, 0, np.inf, -1])
+def test_a_figure_that_is_absent_or_impossible_raises_no_page(name, value):
+    server = replica((100, DENSE))
+    for rows in (slice(70, None), slice(None)):
+        column = getattr(server.load, name).copy()
+        column[rows] = value
+        load = structs.replace(server.load, **{name: column})
+        assert assessed(structs.replace(server, load=load)).slowdowns == ()
+
+
+def test_real_servers_page_only_when_their_steps_are_stretched():
+    for name, counters in serving_recordings.unchanged().items():
+        assert assessed(Replica(name, counters.load())).slowdowns == (), name
+        slower = counters.stretched(counters.at[0] + 3600, 1.25)
+        assert assessed(Replica(name, slower.load())).slowdowns, name
