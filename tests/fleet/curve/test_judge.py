@@ -52,9 +52,13 @@ def test_the_fit_finds_the_terms_that_made_the_steps_and_ignores_outliers():
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("fault", ["gaps", "more_bytes", "prefill"])
 def test_a_quarter_slower_under_random_arrivals_is_found_with_its_cause(model, fault):
-    found = judge(*before_and_after(MODELS[model], slowed(MODELS[model], fault, 1.25, 3)))
+    server = Simulated(MODELS[model]).run(60, RATES)
+    server.costs = slowed(MODELS[model], fault, 1.25, 3)
+    load = server.run(30, 3, other=MODELS[model]).load()
+    found, sums = judge(load[:60], load[60:]), server.sums()
     assert (found.outcome, found.cause) == ("slower", fault)
-    assert found.ratio == pytest.approx(1.25, abs=0.07)
+    truth = sums["request_seconds"][60:].sum() / sums["other_request_seconds"].sum()
+    assert found.ratio == pytest.approx(truth, abs=0.07)
 
 
 def test_slower_attention_is_named_where_the_contexts_vary():

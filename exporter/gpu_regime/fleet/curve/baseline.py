@@ -14,12 +14,13 @@ from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
 from gpu_regime.fleet.curve.load import Column, Mask, Replica
 from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome, Slowdown
+from gpu_regime.fleet.curve.siblings import slower_than_siblings
 from gpu_regime.fleet.curve.steps import Steps
 
 HOUR, DAY = 3600.0, 86400.0
 # A little under an hour, as an hour of history has its first and last window inside it.
 LEAST_BASELINE_SECONDS = 55 * 60.0
-LEAST_BASELINE_WINDOWS = 12
+LEAST_BASELINE_WINDOWS = 10
 _LONGEST_BASELINE_SECONDS = 7 * DAY
 # A stretch is the last windows of a revision, however long it took to have that many. Each has the
 # number of them that must be slow, so that a few bad minutes page nobody. The longer one finds
@@ -72,6 +73,9 @@ class Walk:
             earlier = np.unique(steps.end[steps.end <= revision.first_seen])
             if len(earlier) < LEAST_BASELINE_WINDOWS:
                 revision.own_since = began
+                first_hour = self._rows(revision, began, start)
+                for position, _ in slower_than_siblings(steps[first_hour]):
+                    self._healthy_from[first_hour & (steps.replica == position)] = np.inf
             else:
                 self._healthy_from[self._rows(revision, began, start)] = np.inf
         while start < now:
@@ -81,7 +85,7 @@ class Walk:
             end = min((start // period + 1) * period, now)
             for revision in self.revisions:
                 if revision.first_seen < end and (revision.last_seen > start or revision.slowdown):
-                    self._follow(revision, start, end)
+                    self._follow(revision, max(start, revision.first_seen), end)
             start = end
 
     def healthy(self, revision: Revision, at: float, *, with_new_loads: bool = False) -> Mask:

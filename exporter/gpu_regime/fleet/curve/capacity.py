@@ -62,9 +62,11 @@ class Model(Struct, frozen=True):
         """`until` is the end of the time that each mix is from."""
         ratio = np.where(until > self.slowdown_since, self.slowdown_ratio, 1)
         seconds = sweep(self.curve, mix, ratio)
-        longer = np.nan_to_num(mix.context_tokens / self.context_tokens, nan=1)
+        longer = np.where(mix.context_tokens > 0, mix.context_tokens / self.context_tokens, 1)
         limits = {
-            Limit.KV_CACHE: _without_queueing(1 / (self.kv_ratio_per_request * longer)),
+            Limit.KV_CACHE: _without_queueing(
+                1 / (self.kv_ratio_per_request * np.nan_to_num(longer, nan=1))
+            ),
             Limit.BATCH_LIMIT: _without_queueing(np.full(len(until), self.batch_limit)),
             Limit.KNOWLEDGE: decoding_at(seconds.beyond, _FARTHEST_RATIO),
         }
@@ -100,7 +102,7 @@ def model_of(
         target_seconds=target or DEFAULT_TARGET_MEDIANS * median_seconds,
         target_is_default=not target,
         kv_ratio_per_request=kv_ratio if kv_ratio > 0 else np.nan,
-        context_tokens=mean_of(recent.context_tokens, recent.running),
+        context_tokens=mean_of(recent.context_tokens, recent.running) or np.nan,
         batch_limit=_batch_limit(load),
     )
 
@@ -162,8 +164,8 @@ def capacity_of(
 
 
 def _check(model: Model, served: Load, today: Load, rates: Rates) -> None:
-    spread = quantile(served.decoding, 0.9) / quantile(served.decoding, 0.1)
-    if spread < _LEAST_SPREAD_RATIO and not _queued(served).any():
+    light, heavy = (quantile(served.decoding, each) for each in (0.1, 0.9))
+    if heavy < _LEAST_SPREAD_RATIO * light and not _queued(served).any():
         raise NoCapacityError(
             "The load has hardly varied, so the curve has no slope. It needs some minutes with "
             "more or fewer requests."

@@ -36,11 +36,12 @@ _DIRECTIONS = np.array(list(product((0.0, 1.0, 4.0), repeat=3))[1:]).T
 # served before, only slower steps can have made the larger batch, so it hardly grows. More traffic
 # may meet a cliff, such as the largest CUDA graph, or the corner of the roofline.
 _SEEN_TRAFFIC_POWER = 0.1
-_MORE_TRAFFIC_POWER = 0.5
+_MORE_TRAFFIC_POWER = 0.35
 _MORE_TRAFFIC_RATIO = 1.1
 _LOWER_POWER = 0.15
 # A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
 _DEAREST_PROMPT_TOKEN_RATIO = 2
+_LOWEST_RIDGE = 32  # any GPU computes this many tokens in the time that it reads the weights
 # What the range allows for where an engine shows no contexts, or no prompts.
 _NO_CONTEXT_RATIO = 1.1
 _HIGH_ERROR_SHARE = 0.95
@@ -183,7 +184,11 @@ def _rivals(relative: Column, allowed: _Filter | None) -> Column:
 
 
 def _plausible(coefficients: Column, mean_terms: Column) -> Mask:
-    decode = coefficients[:, :PROMPT] @ mean_terms[:PROMPT] / mean_terms[BATCH]
+    decode = (
+        coefficients[:, :PROMPT]
+        @ mean_terms[:PROMPT]
+        / max(mean_terms[BATCH], _LOWEST_RIDGE * mean_terms[FIXED])
+    )
     plausible: Mask = coefficients[:, PROMPT] <= _DEAREST_PROMPT_TOKEN_RATIO * decode
     return plausible
 

@@ -17,7 +17,7 @@ from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
 SLOWER_RATIO = 1.15
 FEWEST_WINDOWS = 3
-_FARTHEST_WINDOW_RATIO = 1.25
+_FARTHEST_WINDOW_RATIO = 1.5
 # How far a ratio may be off, in median errors of one window over the root of their number. It
 # is two standard errors.
 _MEDIAN_ERRORS = 3.7

@@ -41,11 +41,11 @@ class Load(Struct, frozen=True, eq=False):
 
     @classmethod
     def of(cls, end: ArrayLike, **figures: ArrayLike) -> Self:
-        """A figure that is left out is absent, and a single number stands for every window."""
+        """A figure that is left out or impossible is absent. One number stands for every window."""
         times = np.asarray(end, dtype=np.float64)
         given = dict.fromkeys(cls.__struct_fields__[1:], np.nan) | figures
         columns = {
-            name: np.broadcast_to(np.asarray(values, dtype=np.float32), times.shape)
+            name: np.broadcast_to(_possible(np.asarray(values, dtype=np.float32)), times.shape)
             for name, values in given.items()
         }
         return cls(end=times, **columns)
@@ -69,6 +69,10 @@ class Load(Struct, frozen=True, eq=False):
         """The windows that end after `start`, and no later than `end`."""
         first, last = np.searchsorted(self.end, (start, end), side="right")
         return self[first:last]
+
+
+def _possible(values: Column) -> Column:
+    return np.where((values >= 0) & (values < np.inf), values, np.nan)
 
 
 class WorkloadKey(NamedTuple):

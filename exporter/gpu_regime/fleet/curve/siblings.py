@@ -7,7 +7,7 @@ import numpy as np
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Replica
-from gpu_regime.fleet.curve.records import Outcome, SlowReplica
+from gpu_regime.fleet.curve.records import Judgement, Outcome, SlowReplica
 from gpu_regime.fleet.curve.steps import Steps, quantile
 
 # Only a replica whose users wait this much longer than the median one's is looked into.
@@ -16,7 +16,13 @@ _FEWEST_WINDOWS = 8
 
 
 def slow_replicas(replicas: Sequence[Replica], recent: Steps) -> Iterator[SlowReplica]:
-    """`recent` has the last minutes of one revision, so a change to all of it is no difference."""
+    for position, found in slower_than_siblings(recent):
+        replica, advice = replicas[position], wording.replica_first_step(found.cause)
+        yield SlowReplica(replica.name, replica.revision, replica.node, found, advice)
+
+
+def slower_than_siblings(recent: Steps) -> Iterator[tuple[int, Judgement]]:
+    """`recent` has the same minutes of each replica, so a change to all of it is no difference."""
     latency = recent.inter_token_seconds
     usual = {each: quantile(latency[recent.replica == each]) for each in np.unique(recent.replica)}
     if len(usual) < 2:
@@ -33,6 +39,4 @@ def slow_replicas(replicas: Sequence[Replica], recent: Steps) -> Iterator[SlowRe
             len(own) >= _FEWEST_WINDOWS
             and (found := reference.judge(own)).outcome is Outcome.SLOWER
         ):
-            replica = replicas[position]
-            advice = wording.replica_first_step(found.cause)
-            yield SlowReplica(replica.name, replica.revision, replica.node, found, advice)
+            yield int(position), found

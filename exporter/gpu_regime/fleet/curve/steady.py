@@ -15,9 +15,11 @@ from gpu_regime.fleet.curve.load import Column, Load
 # The mean numbers of decoding requests that are tried, each a fifth more than the one before.
 DECODING = np.geomspace(0.05, 4096, 64)
 BATCH = DECODING / -np.expm1(-DECODING)  # while there is any
-# Beyond the loads seen, latency may be over or under the curve by these powers of how far beyond.
-# On real servers the median error is 12% at four times the batch.
-_HIGH_POWER, _LOW_POWER = 0.2, 0.15
+# Beyond the loads seen, latency may be over the curve by this power of how far beyond. On real
+# servers the median error is 12% at four times the batch.
+_HIGH_POWER = 0.2
+# What the curve adds there may be too much by this power, as that of a mixture of experts flattens.
+_LOW_POWER = 0.4
 
 
 class Mix(NamedTuple):
@@ -65,8 +67,10 @@ def sweep(curve: Curve, mix: Mix, slowdown_ratio: ArrayLike = 1.0) -> Sweep:
     scale = (np.asarray(slowdown_ratio) / mix.tokens_per_step)[:, None]
     times = (curve.rivals @ terms.T).reshape(-1, *shape) * scale
     beyond, error = curve.beyond(terms).reshape(shape), 1 + 2 * curve.error_ratio
+    least = times.min(axis=0)
+    seen = np.where(beyond <= beyond[:, :1], least, 0).max(axis=1, keepdims=True)
     return Sweep(
-        low=times.min(axis=0) / beyond**_LOW_POWER / error,
+        low=np.minimum(least, seen + (least - seen) / beyond**_LOW_POWER) / error,
         likely=times[0],
         high=times.max(axis=0) * beyond**_HIGH_POWER * error,
         beyond=beyond,
