@@ -88,8 +88,9 @@ def sweeps():
         measured, low, likely, high = results[2 * fitted]
         title = f"{runs[0]['model']}, {runs[0]['tp']} x A40, {runs[0]['dataset']}"
         print(
-            f"| {title} | {fitted:g}/s | {measured:.1f} ms | {likely:.1f} ({low:.1f} to {high:.1f}) "
-            f"| {likely / measured - 1:+.0%} | {sum(within)} of {len(within)} |"
+            f"| {title} | {fitted:g}/s | {measured:.1f} ms | "
+            f"{likely:.1f} ({low:.1f} to {high:.1f}) | {likely / measured - 1:+.0%} | "
+            f"{sum(within)} of {len(within)} |"
         )
     print(f"{sum(inside)} of {len(inside)} rates are inside the range")
 
@@ -151,7 +152,7 @@ def _day(policy, count, rates, means, lengths):
 
 
 def autoscaling(model="m-large", day=0):
-    """A day of ServeGen's rates and lengths, at a size that needs about ten replicas at its peak."""
+    """A day of ServeGen's rates and lengths, at a size that needs about ten replicas at most."""
     rates, means = (each[144 * day : 144 * (day + 1)] for each in traces.servegen(model))
     lengths = traces.azure()[1] / traces.azure()[1].mean(axis=0)
     rates = rates * 70_000 / (rates * means.sum(axis=1)).max()

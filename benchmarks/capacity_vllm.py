@@ -28,7 +28,7 @@ SCRAPE_SECONDS = 15
 
 
 class Driver:
-    """Sends requests and scrapes the server, and keeps what the clients and Prometheus would see."""
+    """Sends requests and scrapes the server, and keeps what each of the two has seen."""
 
     def __init__(self, server, session):
         self._server, self._session = server, session
@@ -96,11 +96,6 @@ async def driving(*flags, blocks=25_000):
             finally:
                 scraping.cancel()
                 await driver.stop()
-                if path := os.environ.get("KEEP"):
-                    import pickle
-
-                    with open(f"{path}-{blocks}-{len(flags)}.pickle", "wb") as file:
-                        pickle.dump((driver.samples, driver.streams), file)
 
 
 def show(title, found):

@@ -45,5 +45,5 @@ def sampled(each, minute):
     """As the fleet service holds it: every window of two hours, and then fewer."""
     end = each.load.end
     age = at(minute) - end
-    kept = (age < 7200) | ((age < 26 * 3600) & (end % 300 == 0)) | (end % 3600 == 0)
+    kept = (age < 7200) | ((age < 36 * 3600) & (end % 300 == 0)) | (end % 3600 == 0)
     return structs.replace(each, load=each.load[kept])

@@ -54,12 +54,12 @@ def test_slow_time_stays_out_of_the_baseline():
 
 
 def test_a_page_ends_after_a_day_and_stays_ended_as_history_is_thinned():
-    server = replica((300, DENSE), (DAY + 400, SLOW), (15, replace(SLOW, gaps=0.016)))
-    minutes = range(315, DAY + 700, 20)
+    server = replica((300, DENSE), (DAY + 1200, SLOW), (15, replace(SLOW, gaps=0.016)))
+    minutes = range(315, DAY + 1500, 30)
     pages = [bool(paging(assessed(sampled(server, each), minute=each))) for each in minutes]
     last = minutes[sum(pages) - 1]
     assert pages == sorted(pages, reverse=True)
-    assert DAY - 20 <= last - 300 <= DAY + 60
+    assert DAY - 30 <= last - 300 <= DAY + 60
     assert [each.ending for each in assessed(server).slowdowns] == ["expired", None]
 
 

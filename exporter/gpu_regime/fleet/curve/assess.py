@@ -38,7 +38,10 @@ _SIBLING_SECONDS = 900.0
 
 
 def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) -> Assessment:
-    """Every window of the last two hours should be there. Older ones may be a sample."""
+    """Every window of the last two hours should be there. Older ones may be a sample.
+
+    A page keeps its time and ends only once if there is a window every five minutes for 36 hours.
+    """
     replicas = _within(replicas, -math.inf, now)
     judged = _within(replicas, expectations.baseline_since or -math.inf, now)
     load = Load.joined(each.load for each in replicas)

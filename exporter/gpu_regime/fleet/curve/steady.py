@@ -14,6 +14,7 @@ from gpu_regime.fleet.curve.load import Column, Load
 
 # The mean numbers of decoding requests that are tried, each a fifth more than the one before.
 DECODING = np.geomspace(0.05, 4096, 64)
+_POSITIONS = np.arange(len(DECODING))
 BATCH = DECODING / -np.expm1(-DECODING)  # while there is any
 # Beyond the loads seen, latency may be over the curve by this power of how far beyond. On real
 # servers the median error is 12% at four times the batch.
@@ -79,10 +80,18 @@ def sweep(curve: Curve, mix: Mix, slowdown_ratio: ArrayLike = 1.0) -> Sweep:
 
 def decoding_at(values: Column, limit: float) -> Column:
     """The most decoding requests at which a figure that grows with them stays within a limit."""
-    return np.array([np.interp(limit, each, DECODING, left=0) for each in values])
+    over = values > limit
+    rows, first = np.arange(len(values)), over.argmax(axis=1)
+    under, above = values[rows, first - 1], values[rows, first]
+    share = np.divide(limit - under, above - under, out=np.zeros(len(rows)), where=first > 0)
+    between = np.interp(first - 1 + share, _POSITIONS, DECODING, left=0)
+    most: Column = np.where(over.any(axis=1), between, DECODING[-1])
+    return most
 
 
 def token_rate(seconds: Column, decoding: Column) -> Column:
-    at = [np.interp(each, DECODING, row) for each, row in zip(decoding, seconds, strict=True)]
-    rates: Column = decoding / at
+    position = np.interp(decoding, DECODING, _POSITIONS)
+    rows, under = np.arange(len(seconds)), np.minimum(position, len(DECODING) - 2).astype(np.intp)
+    low, high = seconds[rows, under], seconds[rows, under + 1]
+    rates: Column = decoding / (low + (high - low) * (position - under))
     return rates
