@@ -1,19 +1,38 @@
-"""The views as `gpu-regime fleet` serves them."""
+"""The views as `gpu-regime fleet` serves them.
 
+A page is one reply, and its links hold only a query, so it works behind any path prefix.
+"""
+
+import base64
+import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
+from urllib.parse import urlencode
 
-from jinja2 import Environment
 from msgspec import Struct
 
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
+from gpu_regime.fleet.pages.rendering import read_asset, render
+from gpu_regime.fleet.pages.workload import Workload
 
-HEADERS = {"Content-Security-Policy": "default-src 'none'", "Cache-Control": "no-store"}
-_PAGE = Environment(autoescape=True).from_string(
-    "<!doctype html><title>gpu-regime fleet</title><p>{{ fleet.fault or '' }}<ul>"
-    "{% for key in fleet.assessments %}<li>{{ key.namespace }}/{{ key.workload }}{% endfor %}</ul>"
-)
+# The service makes a pass each minute, so by this time two have been missed.
+_STALE_AFTER_SECONDS = 180.0
+_QUERY_KEYS = ("cluster", "namespace", "workload")
+_SCRIPT = read_asset("refresh.js")
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
+
+HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; script-src 'sha256-{_SCRIPT_HASH}'; style-src 'unsafe-inline'; "
+        "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+}
+
+_Name = tuple[str, ...]  # the values of _QUERY_KEYS, each empty where it has none
 
 
 class LiveFleet(Struct, frozen=True, kw_only=True):
@@ -28,4 +47,57 @@ class LiveFleet(Struct, frozen=True, kw_only=True):
 
 def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[HTTPStatus, str]:
     """The fleet view, or the view of the workload that the query names."""
-    return HTTPStatus.OK, _PAGE.render(fleet=fleet, query=query, now=now)
+    is_stale = bool(fleet.fault) or now - (fleet.read_at or 0) > _STALE_AFTER_SECONDS
+    workloads = _workloads(fleet, now, is_stale=is_stale)
+    wanted = tuple(query.get(key, "") for key in _QUERY_KEYS)
+    is_fleet_view = not wanted[-1]
+    if is_fleet_view:
+        shown = sorted(workloads.values(), key=_by_saving)
+    elif wanted in workloads:
+        shown = [workloads[wanted]]
+    else:
+        # An alert's link may lack the cluster or the namespace.
+        shown = [each for name, each in workloads.items() if _fits(name, wanted)]
+    page = render(
+        "live.html",
+        shown,
+        fleet=fleet,
+        now=now,
+        is_stale=is_stale,
+        wanted=None if is_fleet_view else _title(wanted),
+        script=_SCRIPT,
+        report=None,
+        unit="GPU-hours",
+        per_hour=1,
+        is_snapshot=False,
+    )
+    return HTTPStatus.OK if shown or is_fleet_view else HTTPStatus.NOT_FOUND, page
+
+
+def _workloads(fleet: LiveFleet, now: float, *, is_stale: bool) -> dict[_Name, Workload]:
+    curves = defaultdict(list)
+    for key, assessment in fleet.assessments.items():
+        curves[key.cluster or "", key.namespace or "", key.workload].append((key, assessment))
+    return {
+        name: Workload(
+            _title(name),
+            "?" + urlencode([pair for pair in zip(_QUERY_KEYS, name, strict=True) if pair[1]]),
+            tuple(each),
+            is_stale=is_stale or any(now - found.at > _STALE_AFTER_SECONDS for _, found in each),
+        )
+        for name, each in curves.items()
+    }
+
+
+def _by_saving(workload: Workload) -> tuple[float, int, str]:
+    """Replicas decide where the number of GPUs is unknown."""
+    surplus = workload.replicas - (workload.replicas_needed_at_peak or workload.replicas)
+    return -(workload.spare_gpu_hours or 0.0), -surplus, workload.title
+
+
+def _fits(name: _Name, wanted: _Name) -> bool:
+    return all(part in ("", own) for own, part in zip(name, wanted, strict=True))
+
+
+def _title(name: _Name) -> str:
+    return "/".join(filter(None, name))

@@ -1,0 +1,74 @@
+"""Fills the templates, which escape every value, so that names stay text."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from gpu_regime import __version__
+from gpu_regime.core import quantities
+from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.fleet.curve.wording import LIMITS
+from gpu_regime.fleet.pages import charts, times
+from gpu_regime.fleet.pages.waste import Action, Waste
+from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.report import wording
+from gpu_regime.terminal.printable import printable
+
+_ACTIONS = 3
+
+
+def _shown(value: object) -> object:
+    """Direction marks and control characters are spelt out, so a name cannot pass for another."""
+    if value is None:
+        return quantities.ABSENT
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def read_asset(name: str) -> str:
+    return files(__package__).joinpath("templates", name).read_text("utf-8")
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    finalize=_shown,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=["jinja2.ext.do"],
+    auto_reload=False,
+)
+_TEMPLATES.filters |= {
+    "amount": wording.amount,
+    "duration": lambda seconds: seconds and quantities.duration(seconds),
+    "figures": "{:,g}".format,
+    "moment": times.moment,
+    "percent": quantities.percent,
+    "span": wording.span,
+}
+_TEMPLATES.globals |= {
+    "charts": charts,
+    "wording": wording,
+    "Waste": Waste,
+    "LIMITS": LIMITS,
+    "REGIME_COLOURS": REGIME_COLOURS,
+    "VERSION": __version__,
+    "STYLE": read_asset("page.css"),
+}
+
+
+def render(template: str, workloads: Sequence[Workload], **values: object) -> str:
+    """`workloads` has the largest saving first."""
+    problems = [(each, each.problems[0]) for each in workloads if each.problems]
+    actions: list[tuple[Workload, Action]] = []
+    for each in workloads:
+        if len(actions) < _ACTIONS and (action := Waste(each).action):
+            actions.append((each, action))
+    return _TEMPLATES.get_template(template).render(
+        workloads=workloads,
+        problems=sorted(problems, key=lambda pair: pair[1].rank),
+        actions=actions,
+        **values,
+    )

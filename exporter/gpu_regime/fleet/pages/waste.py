@@ -1,0 +1,153 @@
+"""When a workload wasted its GPUs, and the action that would save the most of that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from gpu_regime.core.quantities import percent
+from gpu_regime.core.regime.records import Regime
+from gpu_regime.fleet.history.records import EARLIEST_DATE
+from gpu_regime.fleet.pages.times import DAY, HOUR, moment
+from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.report.wording import span
+
+Shares = Mapping[float, float]  # by the start of each period
+
+# A period is called idle if this share of it was. Gaps and spare replicas never fill one.
+_IDLE_SHARE = 0.75
+_WASTEFUL_SHARE = 0.25
+# An hour of the day is wasteful "on most days" if it was on this share of them.
+_MOST_DAYS_SHARE = 0.7
+_MOST_STRETCHES = 2
+
+
+class Action(NamedTuple):
+    text: str  # for a reader who does not run the workload
+    why: str
+
+
+class Waste:
+    """The shares of a workload's GPUs that were idle, in gaps or spare. They do not overlap."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, row = workload, workload.row
+        self.period_seconds = row.period_seconds if row else HOUR
+        self._start = row.start if row else -math.inf
+        self._end = row.end if row else max(each.at for each in workload.assessments)
+        self.idle: dict[float, float] = {}
+        self.gaps: dict[float, float] = {}
+        for period in row.periods if row else ():
+            if held := sum(period.hours.values()):
+                self.idle[period.start] = period.hours.get(Regime.IDLE, 0.0) / held
+                self.gaps[period.start] = period.gap_gpu_hours / held
+        self.replicas: dict[float, float] = defaultdict(float)
+        self.needed: dict[float, float] = defaultdict(float)
+        for hour in (hour for each in workload.capacities for hour in each.by_hour):
+            self.replicas[hour.start] += hour.replicas
+            self.needed[hour.start] += 0 if hour.idle else hour.replicas_needed
+        if row is None:
+            self.idle = {start: float(not needed) for start, needed in self.needed.items()}
+        self.spare = {
+            start: max(1 - self.needed[start] / replicas - self._unused(start), 0.0)
+            for start, replicas in self.replicas.items()
+            if replicas and self.period_seconds == HOUR
+        }
+
+    def _unused(self, start: float) -> float:
+        return self.idle.get(start, 0.0) + self.gaps.get(start, 0.0)
+
+    @property
+    def total(self) -> Shares:
+        return {start: self._unused(start) + self.spare.get(start, 0.0) for start in self.idle}
+
+    @property
+    def sentences(self) -> list[str]:
+        return [
+            each for each in (self._when_idle(), self._when_waiting(), self._when_spare()) if each
+        ]
+
+    def _when_idle(self) -> str | None:
+        return self._sentence("Idle", self.idle, _IDLE_SHARE)
+
+    def _when_waiting(self) -> str | None:
+        return self._sentence("Often waiting in gaps", self.gaps, _WASTEFUL_SHARE)
+
+    def _when_spare(self) -> str | None:
+        return self._sentence("More replicas than needed", self.spare, _WASTEFUL_SHARE)
+
+    def _sentence(self, state: str, shares: Shares, least: float) -> str | None:
+        step = self.period_seconds
+        starts = sorted(start for start, share in shares.items() if share >= least)
+        if not starts:
+            return None
+        if daily := _daily(shares, least, step):
+            return f"{state} {daily}."
+        if len(starts) == len(shares):
+            return f"{state} all the time."
+        runs = list(_runs([round((start - starts[0]) / step) for start in starts]))
+        first, last = (starts[0] + each * step for each in max(runs, key=lambda r: r[1] - r[0]))
+        first, last = max(first, self._start), min(last, self._end)
+        several = f"{len(runs)} times, the longest " * (len(runs) > 1)
+        longest = f"from {moment(first, step)} to {moment(last, step)} ({span(last - first)})"
+        return f"{state} {several}{longest}."
+
+    @property
+    def action(self) -> Action | None:
+        """For whichever kind of waste is the largest."""
+        workload, row = self._workload, self._workload.row
+        if row:
+            idle, gaps = row.hours.get(Regime.IDLE, 0.0), row.gap_gpu_hours
+            spare, whole = row.spare_gpu_hours or 0.0, row.gpu_hours
+        else:
+            # The service may not know the number of GPUs, so these are in hours of the workload.
+            idle, gaps = sum(self.idle.values()), 0.0
+            spare, whole = sum(self.spare.values()), len(self.idle)
+        if spare > max(idle, gaps):
+            peak = workload.replicas_needed_at_peak
+            if peak and peak < workload.replicas and not workload.problems:
+                why = f"It runs {workload.replicas}, and its busiest hour needs {peak}."
+                return Action("Run fewer replicas", why)
+            why = self._when_spare() or "Its quieter hours need fewer replicas."
+            return Action("Scale it with its traffic", why)
+        if gaps > idle:
+            why = f"Its GPUs wait for work {percent(gaps / whole)} of the time."
+            return Action("Fix what makes it wait", why)
+        if not idle:
+            return None
+        serves = row is None or row.models
+        text = "Scale it down when it has no traffic" if serves else "Release its idle GPUs"
+        daily = _daily(self.idle, _IDLE_SHARE, self.period_seconds)
+        return Action(text, f"Idle {daily or percent(idle / whole) + ' of the time'}.")
+
+
+def _daily(shares: Shares, least: float, period_seconds: float) -> str | None:
+    """Such as "from 21:00 to 07:00 each day". It takes two days to show that."""
+    if period_seconds != HOUR or min(shares, default=0) < EARLIEST_DATE:
+        return None
+    days: dict[int, list[bool]] = defaultdict(list)
+    for start, share in shares.items():
+        days[int(start % DAY // HOUR)].append(share >= least)
+    hours = {
+        hour for hour, each in days.items() if sum(each) >= max(_MOST_DAYS_SHARE * len(each), 2)
+    }
+    # Counted from an hour that is not wasteful, a night is one stretch and not two.
+    origin = min(days.keys() - hours, default=None)
+    if origin is None or not hours:
+        return None
+    runs = list(_runs(sorted((hour - origin) % 24 + origin for hour in hours)))
+    if len(runs) > _MOST_STRETCHES:
+        return None
+    stretches = " and ".join(
+        f"from {first % 24:02}:00 to {last % 24:02}:00" for first, last in runs
+    )
+    always = all(all(days[hour]) for hour in hours)
+    return f"{stretches} UTC {'each day' if always else 'on most days'}"
+
+
+def _runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
+    """Each run of consecutive numbers, as its first one and the one after its last."""
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield run[0], run[-1] + 1
