@@ -148,3 +148,4 @@ def test_the_pod_of_a_rollback_is_never_blamed_for_the_one_before_it():
         report = last_report(played[:end])
         (gpu,) = report.snapshot.gpus
         assert gpu_notices(gpu, report) == []
+        assert gpu.verdict.regime != "latency"

@@ -80,7 +80,7 @@ def _serving(engine: Engine) -> str:
         engine.kv_usage_ratio,
     )
     return joined(
-        f"{duration(between)} between tokens" if between else None,
+        f"{duration(between)} between tokens in the last minute" if between else None,
         f"first token after {duration(first)}" if first else None,
         None if engine.running is None else f"{engine.running:,.0f} running",
         None if engine.waiting is None else f"{engine.waiting:,.0f} waiting",

@@ -4,12 +4,14 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from gpu_regime.clock_test.records import ClockTestStop, Reason
+from gpu_regime.clock_test.records import ClockTestStatus, ClockTestStop, Reason
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.server.node_report import Mode
+from tests.server.test_trend import STEADY, heavier, ticks
 from tests.support import reports
-from tests.support.browser import open_all
+from tests.support.browser import LEAST_CONTRAST, open_all
+from tests.support.demo import last_report
 from tests.support.queued_node import queueing
 from tests.support.reports import Served
 
@@ -110,6 +112,21 @@ def test_a_lock_is_told_at_the_top_and_apart_from_the_last_result(page, visit):
     served.report = reports.demo()
     expect(page.locator("#clocks")).to_have_text("No GPU is locked by a clock test.")
     expect(page.locator("#gpu-2 .row")).not_to_contain_text("paused")
+
+
+def test_a_dry_run_claims_no_change_of_clock(page, visit):
+    report = reports.demo(20)
+    status = ClockTestStatus(True, {report.snapshot.gpus[0].key.uuid: "recovery"}, dry_run=True)
+    visit(replace(report, clock_test=status), "#gpu-0")
+    expect(page.locator("#gpu-0 .running")).to_contain_text("It changes no clock")
+    assert "restored" not in page.locator("main").inner_text()
+
+
+def test_tokens_that_take_three_times_as_long_on_one_revision_are_never_ok(page, visit):
+    visit(last_report(ticks((STEADY, 60), (heavier(STEADY, 3.4), 30))))
+    expect(page.locator("#notices .warning")).to_contain_text("times as long as before")
+    expect(page.locator("#gpu-0 .trend")).to_contain_text("Changed since 08:01:0")
+    expect(page.locator(".calm")).to_have_count(0)
 
 
 def test_the_address_follows_the_open_row_and_one_that_names_no_gpu_says_so(page, visit):
@@ -317,7 +334,9 @@ def test_a_queue_is_never_ok_and_the_row_leads_with_what_users_get(page, visit):
     expect(page.locator("#notices .notice")).to_contain_text("Out of KV cache")
     expect(page.locator("#notices .line").first).to_contain_text("--gpu-memory-utilization")
     expect(page.locator(".calm")).to_have_count(0)
-    expect(page.locator("#gpu-0 .why")).to_contain_text("72 ms between tokens, 278 waiting.")
+    expect(page.locator("#gpu-0 .why")).to_contain_text(
+        "72 ms between tokens in the last minute, 278 waiting."
+    )
     expect(page.locator("#gpu-0 .methods")).to_contain_text("ms, decode only")
 
 
@@ -331,28 +350,6 @@ def test_names_stay_text_and_long_ones_fit_a_phone(page, visit):
     for width in (320, 800, 1100):
         page.set_viewport_size({"width": width, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-# The least contrast ratio between any text and what is behind it, as WCAG 2 defines it.
-LEAST_CONTRAST = """() => {
-    const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((part) => part / 255)
-        .map((part) => (part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4))
-        .reduce((sum, part, index) => sum + part * [0.2126, 0.7152, 0.0722][index], 0.05);
-    const ground = (element) => {
-        const colour = getComputedStyle(element).backgroundColor;
-        return colour === "rgba(0, 0, 0, 0)" ? ground(element.parentElement) : colour;
-    };
-    return Math.min(...[...document.querySelectorAll("body :not(svg, svg *)")].map((element) => {
-        let opacity = 1;
-        for (let each = element; each; each = each.parentElement) {
-            opacity *= getComputedStyle(each).opacity;
-        }
-        // Faded text has no place on the page, so it counts as unreadable.
-        const ink = opacity < 1 ? ground(element) : getComputedStyle(element).color;
-        const ratio = light(ink) / light(ground(element));
-        return Math.max(ratio, 1 / ratio);
-    }));
-}"""
 
 
 def test_it_reads_in_light_and_dark_and_without_colour(page, visit):

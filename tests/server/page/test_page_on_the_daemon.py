@@ -79,6 +79,16 @@ def test_a_replayed_log_is_named_and_its_estimate_explained(page, tmp_path):
         page.goto("about:blank")
 
 
+def test_a_replay_says_that_it_loops_and_that_its_log_has_no_timestamps(page, tmp_path):
+    log = tmp_path / "run.csv"
+    log.write_text("index, utilization.gpu [%], utilization.memory [%]\n" + "0, 100 %, 80 %\n" * 3)
+    with Daemon(tmp_path, "--replay", log) as daemon:
+        page.goto(daemon.url)
+        expect(page.locator("#source")).to_contain_text("starts over when it ends")
+        expect(page.locator("#source")).to_contain_text("no timestamps")
+        page.goto("about:blank")
+
+
 @pytest.fixture
 def node(tmp_path):
     """Over TLS. GPU 0 gets a clock test, 1 is split by MIG, and 2 has an engine."""

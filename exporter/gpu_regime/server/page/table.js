@@ -66,7 +66,7 @@ function row(gpu, open, node, seconds) {
 function serving(gpu, node) {
   const engine = gpu.engine_ids.length === 1 && node.engines.find((each) => each.id === gpu.engine_ids[0]);
   const facts = engine ? [
-    engine.inter_token_seconds != null && `${milliseconds(engine.inter_token_seconds)} between tokens`,
+    engine.inter_token_seconds != null && `${milliseconds(engine.inter_token_seconds)} between tokens in the last minute`,
     engine.waiting > 0 && `${engine.waiting} waiting`,
   ].filter(Boolean) : [];
   return facts.length > 0 && html("b", {}, `${facts.join(", ")}. `);

@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
-from gpu_regime.core.sums import increase, total
-from gpu_regime.core.traffic import TrafficTotals, ratio
+from gpu_regime.core.traffic import ratio
 from gpu_regime.server.trend.records import Point, State, Trend, appended, state_of, unpacked
 
 POINT_SECONDS = 5.0
@@ -89,9 +87,16 @@ class _Tenure:
 
 
 class _Counters(NamedTuple):
-    judged: BatchTotals
-    timed: TokenTotals
-    traffic: TrafficTotals
+    """Running totals. They are plain numbers, since this is worked out for every GPU."""
+
+    judged_seconds: float
+    dram_seconds: float
+    decode_seconds: float
+    request_seconds: float
+    decode_tokens: float
+    watched_seconds: float
+    inter_token_seconds: float
+    tokens: float
 
 
 class _Gpu(Struct):
@@ -138,7 +143,9 @@ class Trends:
 
     def _measure(self, gpu: _Gpu, slot: Slot, pipeline: Pipeline, now: float) -> None:
         before, gpu.counters = gpu.counters, _counters(slot, pipeline)
-        point = _point(now, _Counters._make(map(increase, before, gpu.counters)))
+        # A counter that has fallen has started again from 0.
+        pairs = zip(before, gpu.counters, strict=True)
+        point = _point(now, _Counters._make([new - old * (new >= old) for old, new in pairs]))
         gpu.points = appended(gpu.points, point, _MOST_POINTS)
         if not point.has_decode:
             return
@@ -166,25 +173,32 @@ def _if_usable(state: State | None, now: float) -> State | None:
 
 
 def _counters(slot: Slot, pipeline: Pipeline) -> _Counters:
-    ranks = (rank for engine in _engines_on(slot, pipeline) for rank in engine.traffic.values())
-    return _Counters(
-        total((each for each in slot.health.by_batch.values() if each.seconds), BatchTotals()),
-        total(slot.health.tokens_by_batch.values(), TokenTotals()),
-        total(ranks, TrafficTotals()),
-    )
+    judged = dram = decode = requests = decode_tokens = watched = waited = tokens = 0.0
+    for batch in slot.health.by_batch.values():
+        judged += batch.seconds
+        dram += batch.dram_seconds
+    for timed in slot.health.tokens_by_batch.values():
+        decode += timed.seconds
+        requests += timed.request_seconds or 0.0
+        decode_tokens += timed.tokens or 0.0
+    for engine in _engines_on(slot, pipeline):
+        for rank in engine.traffic.values():
+            watched += rank.seconds
+            waited += rank.inter_token_seconds or 0.0
+            tokens += rank.tokens or 0.0
+    return _Counters(judged, dram, decode, requests, decode_tokens, watched, waited, tokens)
 
 
 def _point(time: float, grown: _Counters) -> Point:
-    judged, timed, traffic = grown
     # There is no timed decode under a clock lock, whose slow tokens are no change to warn of.
-    traffic = traffic if timed.seconds else TrafficTotals()
+    tokens = grown.tokens if grown.decode_seconds and grown.tokens else None
     return Point(
         time,
-        ratio(judged.dram_seconds, judged.seconds),
-        ratio(traffic.inter_token_seconds or None, traffic.tokens),
-        ratio(timed.request_seconds or None, timed.tokens),
-        ratio(timed.request_seconds or None, timed.seconds),
-        ratio(traffic.tokens, traffic.seconds),
+        ratio(grown.dram_seconds, grown.judged_seconds),
+        ratio(grown.inter_token_seconds or None, tokens),
+        ratio(grown.request_seconds or None, grown.decode_tokens),
+        ratio(grown.request_seconds or None, grown.decode_seconds),
+        ratio(tokens, grown.watched_seconds),
     )
 
 
