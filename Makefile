@@ -3,15 +3,22 @@ VENV ?= .venv
 RUN_VENV ?= .venv-run
 BIN := $(VENV)/bin
 LISTEN ?= 127.0.0.1:10940
+FLEET_LISTEN ?= 127.0.0.1:10941
 # Most slow tests wait on other processes, so more workers than cores still pay.
 WORKERS ?= 4
 VLLM_FOLDER ?= /opt/gpu-regime-vllm
-BENCH ?= footprint listener analyze_speed report_speed fleet healthy_week endurance clock_faults compare_errors
+BENCH ?= footprint listener analyze_speed report_speed fleet slowdowns capacity endurance clock_faults compare_errors
 
-.PHONY: demo test test-vllm lint generate bench image-check dist lock
+.PHONY: demo demo-node demo-fleet test test-vllm lint generate bench image-check dist lock
 
 demo: $(RUN_VENV)/.installed
+	$(MAKE) --no-print-directory -j2 demo-node demo-fleet
+
+demo-node:
 	$(RUN_VENV)/bin/gpu-regime serve --demo --listen $(LISTEN)
+
+demo-fleet:
+	$(RUN_VENV)/bin/gpu-regime fleet --demo --listen $(FLEET_LISTEN)
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n $(WORKERS) --dist loadgroup

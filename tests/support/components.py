@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# The folders of real recordings that have been asked for, which conftest.py counts.
+RECORDINGS_ASKED_FOR = []
 GPU_REGIME = str(Path(sys.executable).with_name("gpu-regime"))
 
 
@@ -32,6 +34,7 @@ def recordings_dir():
 
 def recordings(folder):
     """Other people's recordings, which their licences keep out of this repository."""
+    RECORDINGS_ASKED_FOR.append(folder)
     path = recordings_dir() / folder
     if not path.is_dir():
         pytest.skip(f"third-party recordings are absent: RECORDINGS_DIR has no {folder}/")

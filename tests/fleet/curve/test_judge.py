@@ -127,6 +127,14 @@ def test_a_fixed_number_of_users_is_judged_as_far_as_one_load_allows(users, seco
     assert judge(steady(32, 0.01), steady(users, seconds)).outcome == outcome
 
 
+def test_the_wait_of_preempted_requests_is_not_a_slower_step():
+    preempting = Load.of(
+        **structs.asdict(steady(32, 0.01))
+        | {"decoding": 48, "running": 32, "preemptions_per_second": 0.01}
+    )
+    assert judge(steady(32, 0.01), preempting).ratio == pytest.approx(1, abs=0.01)
+
+
 def test_hidden_contexts_widen_the_range():
     def outcome(seconds):
         return judge(*(steady(8, each, context_tokens=np.nan) for each in (0.01, seconds))).outcome

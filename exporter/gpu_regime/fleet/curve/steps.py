@@ -53,12 +53,16 @@ def steps_of(loads: Sequence[Load]) -> Steps:
     tables = map(structs.astuple, (*loads, Load.of([])))
     load = Load(*(np.concatenate(each, dtype=np.float64) for each in zip(*tables, strict=True)))
     gain = np.where(np.isfinite(load.tokens_per_step), np.fmax(load.tokens_per_step, 1), 1)
-    step = load.decoding / load.tokens_per_second * gain
+    # A preempted request waits outside the batch, and its context is then computed again.
+    preemptions = np.nan_to_num(load.preemptions_per_second)
+    decoding = np.where(preemptions > 0, np.fmin(load.decoding, load.running), load.decoding)
+    prompts = load.prompt_tokens_per_second + preemptions * np.nan_to_num(load.context_tokens)
+    step = decoding / load.tokens_per_second * gain
     # Requests that come in bursts share their steps with more others than the window's mean says.
     busy = np.where(load.steps_per_second > 0, np.minimum(load.steps_per_second * step, 1), 1)
-    batch = np.maximum(load.decoding / busy, 1)
+    batch = np.maximum(decoding / busy, 1)
     # Under random arrivals a request meets prompts at their mean rate, and in a burst at more.
-    crowding = np.fmax((batch - 1) / load.decoding, 1)
+    crowding = np.fmax((batch - 1) / decoding, 1)
     steps = Steps(
         end=load.end,
         seconds=load.seconds,
@@ -67,9 +71,7 @@ def steps_of(loads: Sequence[Load]) -> Steps:
         tokens_per_step=gain,
         batch=batch,
         context_tokens=_known(load.context_tokens, load.context_tokens > 0),
-        prompt_tokens=_known(
-            load.prompt_tokens_per_second * step * crowding, load.prompt_tokens_per_second >= 0
-        ),
+        prompt_tokens=_known(prompts * step * crowding),
         request_prompt_tokens=_known(load.prompt_tokens_per_second / load.requests_per_second),
         first_token_seconds=load.first_token_seconds,
         waiting=load.waiting,
