@@ -77,3 +77,11 @@ def lock_may_land(state: StateDir) -> bool:
 def retire(state: StateDir) -> None:
     """Needs no free space, and no fsync: the crash that could undo it also clears every lock."""
     (state.path / JOURNAL).replace(state.path / RESTORED_JOURNAL)
+
+
+def still_locked(state: StateDir) -> frozenset[str]:
+    """GPUs that a journal of this boot names, and that have no receipt. Raises StateFileError."""
+    journal = read(state)
+    if journal is None or journal.boot_id != boot_id():
+        return frozenset()
+    return frozenset(journal.uuids).difference(finished(state, journal))

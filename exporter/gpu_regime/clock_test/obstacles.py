@@ -36,12 +36,11 @@ def _state_dir_obstacle(path: Path) -> str | None:
 
 def _journal_obstacle(state: StateDir) -> str | None:
     try:
-        boot_id, journal = journals.boot_id(), journals.read(state)
+        journals.boot_id()  # No journal can be written without it.
+        locked = sorted(journals.still_locked(state))
     except StateFileError as error:
         return str(error)
-    if journal is None or journal.boot_id != boot_id:
-        return None
-    if locked := sorted(set(journal.uuids) - journals.finished(state, journal).keys()):
+    if locked:
         return (
             f"the journal names {', '.join(locked)} as locked: "
             "unless a test is running, run gpu-regime restore-clocks"

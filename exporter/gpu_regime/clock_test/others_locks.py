@@ -20,12 +20,9 @@ class OthersLocks:
 
     def _locked(self) -> frozenset[str]:
         try:
-            journal = journals.read(self._state)
-            uuids: set[str] = set()
-            if journal and journal.boot_id == journals.boot_id():
-                uuids = set(journal.uuids) - journals.finished(self._state, journal).keys()
+            uuids = journals.still_locked(self._state)
         except StateFileError as error:
             self._faults.report_all({"state_dir": f"{error}, so clock locks are not marked"})
             return frozenset()
         self._faults.report_all({"state_dir": None})
-        return frozenset(uuids)
+        return uuids

@@ -23,30 +23,6 @@ HISTORY = "clock-history.json"
 RESULTS_PER_GPU = 26
 MOST_GPUS = 64
 
-# As wide as what the sampler lets through, so that no result of ours is ever refused.
-_Mhz = Annotated[float, Meta(ge=0, le=50_000)]
-_Amount = Annotated[float, Meta(ge=0)]
-
-
-class _Result(Struct, frozen=True):
-    finished_at: float
-    verdict: str
-    cause: str | None
-    reason: str
-    sensitivity: float | None = None
-    base_clock_mhz: _Mhz | None = None
-    low_clock_mhz: _Mhz | None = None
-    rate_source: str | None = None
-    confidence: str | None = None
-    live_regime: str | None = None
-    agrees: bool | None = None
-    base_power_watts: _Amount | None = None
-    low_power_watts: _Amount | None = None
-    base_step_joules: _Amount | None = None
-    low_step_joules: _Amount | None = None
-    energy_saving_ratio: float | None = None
-    slowdown_ratio: float | None = None
-
 
 class StuckClock(Struct, frozen=True):
     """The driver accepted an unlock, and the clock stayed here."""
@@ -59,7 +35,7 @@ class StuckClock(Struct, frozen=True):
 class _Gpu(Struct):
     tried_at: float | None = None  # Unix time
     dry_run: bool = False  # of that try
-    results: list[_Result] = []  # oldest first
+    results: list[ClockTestResult] = []  # oldest first
     stuck: StuckClock | None = None
 
 
@@ -114,8 +90,7 @@ class ResultHistory:
         changed = {}
         for uuid, result in results.items():
             old = self._of(uuid)
-            row = _Result(**{name: getattr(result, name) for name in _Result.__struct_fields__})
-            changed[uuid] = replace(old, results=[*old.results, row][-RESULTS_PER_GPU:])
+            changed[uuid] = replace(old, results=[*old.results, result][-RESULTS_PER_GPU:])
         self._save_or_remember(changed)
 
     def note_stuck(self, uuids: Iterable[str], stuck: StuckClock | None) -> None:
@@ -146,10 +121,4 @@ class ResultHistory:
     def _adopt(self, gpus: dict[str, _Gpu]) -> None:
         self._gpus = gpus
         self.stuck = {uuid: gpu.stuck for uuid, gpu in gpus.items() if gpu.stuck}
-        self.latest = {
-            uuid: ClockTestResult(
-                **{name: getattr(gpu.results[-1], name) for name in _Result.__struct_fields__}
-            )
-            for uuid, gpu in gpus.items()
-            if gpu.results
-        }
+        self.latest = {uuid: gpu.results[-1] for uuid, gpu in gpus.items() if gpu.results}

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.snapshot import Snapshot
+
+# As wide as what the sampler lets through, so that no result of ours is ever refused.
+_Mhz = Annotated[float, Meta(ge=0, le=50_000)]
+_Amount = Annotated[float, Meta(ge=0)]
 
 
 class Reason(StrEnum):
@@ -48,22 +52,24 @@ class StopError(Exception):
 
 
 class ClockTestResult(Struct, frozen=True):
+    """The history stores this, so a field is never renamed, and a new one has a default."""
+
     finished_at: float  # Unix time
     verdict: str  # compute, memory, latency, mixed or inconclusive
     cause: str | None  # a short label: where the latency is, or why it is inconclusive
     reason: str  # one sentence
     sensitivity: float | None = None
-    base_clock_mhz: float | None = None
-    low_clock_mhz: float | None = None
+    base_clock_mhz: _Mhz | None = None
+    low_clock_mhz: _Mhz | None = None
     rate_source: str | None = None
     confidence: str | None = None
     live_regime: str | None = None
     agrees: bool | None = None  # with the live label
     # Of this GPU alone. A step is the engine's, or one run of a timed command.
-    base_power_watts: float | None = None
-    low_power_watts: float | None = None
-    base_step_joules: float | None = None
-    low_step_joules: float | None = None
+    base_power_watts: _Amount | None = None
+    low_power_watts: _Amount | None = None
+    base_step_joules: _Amount | None = None
+    low_step_joules: _Amount | None = None
     # What the low clock does to the same work: 0.1 is a tenth less energy, or a tenth more time.
     energy_saving_ratio: float | None = None
     slowdown_ratio: float | None = None
