@@ -71,7 +71,7 @@ def test_chat_is_judged_with_decodes_own_figures(traffic, source):
 
 
 @pytest.mark.parametrize("interval", [15, 60])
-def test_points_as_far_apart_as_a_prometheus_has_them_are_judged(interval):
+def test_scrapes_that_are_far_apart_are_judged(interval):
     assert_right(Run(CHAT, interval=interval, source=Source.DCGM).measure(4 * interval))
 
 

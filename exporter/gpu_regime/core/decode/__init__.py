@@ -10,5 +10,4 @@ between two samples of a GPU. Every period is divided in three:
 Start at tracker.py. Each tick it steps every engine.py and its rank.py, where measurer.py makes
 the periods. Then work.py cuts those to each interval, and gpu.py counts them with dram.py's
 reading. No module here knows an engine by name: a reading says when each of its figures moves.
-Periods may be of any length, so history from Prometheus takes the same path.
 """

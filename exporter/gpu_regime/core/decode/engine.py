@@ -19,8 +19,9 @@ from gpu_regime.core.traffic import TrafficTotals, ratio
 # and gets this many times `decode.stall_after` to come out of it.
 _WORKING_DRAM_RATIO = 0.05
 _LONG_PREFILL_PATIENCE = 4
+# A GPU this busy with no step to show is hung, whatever the clients did.
 _HUNG_BUSY_RATIO = 0.9
-# Batch size and step time follow the window, up to this: their cost grows with its length.
+# Batch size and step time are means over the window, but at most this long, to bound the work.
 _LONGEST_MEAN_SECONDS = 60.0
 # With this share of the time in prefill, even twice the batch adds under a fifth to the throughput.
 _MOST_PREFILL_WITH_ROOM = 2 / 3
@@ -60,7 +61,6 @@ class Engine:
             self.latest = sample
             if sample.fault is None:
                 readings = self._aborts.true_ranks(sample)
-                # A GPU that stays busy with no step to show is hung, whatever the clients did.
                 hung = any((gpu.busy_ratio or 0.0) > _HUNG_BUSY_RATIO for gpu in gpus)
                 self.good = sample if hung else replace(sample, ranks=readings)
                 self.role = target.role or _shared_role(gpus) or sample.role
@@ -141,11 +141,11 @@ class Engine:
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
         periods = [period for each in ranks for period in each.since(start)]
         waiting_for_cost = [period for each in ranks for period in each.waiting_for_cost]
-        final = _Means(periods)  # only the step time rests on the cost of prompts
+        final = _Means(periods)  # only the step time rests on the prefill cost
         means = _Means(periods + waiting_for_cost) if waiting_for_cost else final
         recent = total((each.meter.recent() for each in ranks), None) or TrafficTotals()
         seconds = recent.seconds / max(1, len(self._ranks))
-        has_room = False if means.prefill_share > _MOST_PREFILL_WITH_ROOM else None
+        has_room = False if means.mostly_prefill else None
         shortages = (each.meter.shortage(has_room) for each in ranks)
         return EngineStatus(
             engine_id,
@@ -204,14 +204,14 @@ class _Means:
             if period.tokens_per_request_step is not None:
                 tokens += period.steps * period.tokens_per_request_step
                 token_steps += period.steps
-        self.prefill_share = prefill / seconds if seconds else 0.0
-        self.batch = batch / steps if steps else None
-        self.step_seconds = decode / timed_steps if timed_steps else None
+        self.mostly_prefill = prefill > _MOST_PREFILL_WITH_ROOM * seconds
+        self.batch = ratio(batch, steps)
+        self.step_seconds = ratio(decode, timed_steps)
         self.steps_per_second = all_steps / seconds if steps else None
-        self.context_tokens = context / context_steps if context_steps else None
-        self.tokens_per_request_step = tokens / token_steps if token_steps else None
+        self.context_tokens = ratio(context, context_steps)
+        self.tokens_per_request_step = ratio(tokens, token_steps)
         # vLLM leaves its byte counter at 0 unless it is asked to keep it.
-        self.read_bytes_per_second = read_bytes / seconds if read_bytes else None
+        self.read_bytes_per_second = ratio(read_bytes or None, seconds)
 
 
 def _counts_steps(sample: EngineSample) -> bool:

@@ -18,7 +18,7 @@ from gpu_regime.core.engines import RankReading, When
 # 7B model on an H100. One that shows signs of such a prompt waits up to the longer time.
 _WAIT_SECONDS = 3.0
 _SUSPECT_WAIT_SECONDS = 60.0
-# With scrapes this far apart, as in Prometheus, few prompts are cut in two and no period waits.
+# With scrapes this far apart, few prompts are cut in two and no period waits.
 _SPARSE_INTERVAL_SECONDS = 15.0
 # A step that takes longer than this is not decode, however patient `decode.stall_after` is.
 _LONGEST_STEP_SECONDS = 30.0
