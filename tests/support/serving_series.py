@@ -39,7 +39,7 @@ class Scraper:
         known = ~np.isnan(values)
         if known.any():
             pairs = tuple((k, str(v)) for k, v in (self.labels | labels).items() if v is not None)
-            rounded = np.maximum(values[known].astype(float), 0).round(5).tolist()
+            rounded = np.maximum(values[known].astype(float), 0).round(7).tolist()
             points = zip(self.times[known].tolist(), rounded, strict=True)
             self.series.setdefault((name, pairs), []).extend(points)
 

@@ -85,7 +85,9 @@ def test_the_newest_two_revisions_are_compared(compare):
     status, result = compare("prod/chat")
     before, after = result["before"], result["after"]
     assert (status, before["name"], after["name"], result["causes"]) == (1, "b", "a", ["gaps"])
-    assert result["token_time_ratio"] == pytest.approx(1.3, abs=0.02)
+    assert after["token_seconds"] / before["token_seconds"] == pytest.approx(1.3, abs=0.02)
+    # Users also wait for prefill, which takes about an eighth of the time and is no slower.
+    assert result["token_time_ratio"] == pytest.approx(1 + 0.3 * 0.88, abs=0.02)
     assert after["decode_dram_active_ratio"] < before["decode_dram_active_ratio"] / 1.2
     assert after["joules_per_token"] > before["joules_per_token"]
     assert before["batch"] == pytest.approx(16, abs=0.5)

@@ -90,7 +90,7 @@ def older(series):
 
 def test_older_history_is_a_sample_of_the_same_windows(read):
     found = only(read(older, START - 4 * 3600)).load
-    assert_is(found, OLD[OLD.end % 600 == 0])
+    assert_is(found, OLD[OLD.end % 300 == 0])
 
 
 @case

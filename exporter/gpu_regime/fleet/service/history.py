@@ -63,6 +63,7 @@ class History:
         # A store that catches up after an outage fills in windows that were empty when read.
         if back := [at for key, at in self._late.items() if key in newest.keys() - late.keys()]:
             self._settled = {at for at in self._settled if at <= min(back)}
+            del workloads
             workloads = await self._workloads(end)
         scraped = await self._scraped(workloads, late, end)
         self._gone = {k: at for k, at in late.items() if self._is_gone(k, at, scraped, end)}
@@ -79,8 +80,9 @@ class History:
         times = history_times(end - HISTORY_SECONDS, end)
         self._settled &= {at for ends in times for at in ends}
         kept = np.array(sorted(self._settled), dtype=np.float64)
-        parts = [{k: x.where(np.isin(x.end, kept)) for k, x in self._tracks.items()}]
-        self._tracks = {}
+        for key, track in self._tracks.items():
+            self._tracks[key] = track.where(np.isin(track.end, kept))
+        parts = [self._tracks]
         try:
             for ends in in_pieces(run for each in times for run in self._unread(each)):
                 part = await read_tracks(self._client, ends)
@@ -89,7 +91,6 @@ class History:
                 self._settled.update(at for at in ends if at <= end - _SETTLING_SECONDS)
         finally:
             self._tracks = merged(parts)
-        del parts
         await look_up_owners(self._client, self._owners, self._tracks)
         self._check_whole()
         return await asyncio.to_thread(workloads_of, self._tracks, self._owners.name_of)

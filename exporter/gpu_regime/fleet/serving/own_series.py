@@ -114,7 +114,8 @@ async def _info(windows: Windows, figure: Figure, names: tuple[str, ...]) -> _In
 def _holds(gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info) -> Iterator[_Hold]:
     cluster, node, uuid, instance = gpu
     (gpu_model,) = min(names.get((cluster, node, uuid, ""), {("",): None}))
-    sharers = np.maximum(sum(pods[gpu].values()), 1)
+    # How much of a GPU a MIG instance is, these series do not say.
+    share = (np.nan if instance else 1) / np.maximum(sum(pods[gpu].values()), 1)
     for owner, held in owners[gpu].items():
         namespace, workload, revision, kind, model = (
             each if each not in ("", SHARED) else None for each in owner[:-1]
@@ -123,22 +124,20 @@ def _holds(gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info) 
         others = [each for other, each in owners[gpu].items() if other[:-1] != owner[:-1]]
         held = held & ~np.any(others, axis=0) if others else held  # noqa: PLW2901
         for (space, pod), in_pod in (pods[gpu] or {("", ""): held}).items():
-            ids = {id_: each for (id_,), each in engines[gpu].items() if (each & in_pod).any()}
-            of_pod = {k: v for k, v in ids.items() if f"{k}/".startswith(f"{space}/{pod}/")}
-            for id_, running in (of_pod or ids or {"": held}).items():
+            had = held & in_pod
+            ids = {id_: each for (id_,), each in engines[gpu].items() if (each & had).any()}
+            ids = {k: v for k, v in ids.items() if f"{k}/".startswith(f"{space}/{pod}/")} or ids
+            for id_, running in (ids or {"": had}).items() if pod or kind else ():
                 address = None if pod else f"{node}/{id_ or uuid}"
                 place = Place(cluster, space or namespace, pod or None, address)
-                if (pod or kind) and (windows := held & in_pod).any():
-                    # How much of a GPU a MIG instance is, these series do not say.
-                    share = np.where(running | (len(of_pod or ids) < 2), 1 / sharers, 0)
-                    yield _Hold(
-                        gpu,
-                        Gpus(place, None, gpu_model or None, node, model, workload, revision),
-                        Scheduler(OWN_TRAFFIC, place, model, None, kind, None, id_ or uuid, node),
-                        owner[-1],
-                        windows,
-                        share * np.nan if instance else share,
-                    )
+                yield _Hold(
+                    gpu,
+                    Gpus(place, None, gpu_model or None, node, model, workload, revision),
+                    Scheduler(OWN_TRAFFIC, place, model, None, kind, None, id_ or uuid, node),
+                    owner[-1],
+                    had & running if len(ids) > 1 else had,
+                    share,
+                )
 
 
 async def _gpus(windows: Windows, holds: list[_Hold]) -> Tracks:

@@ -17,7 +17,7 @@ from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, gpu_
 WINDOW_SECONDS = 60
 # Up to each age, the seconds from one window that is read to the next. Each step divides the
 # next, so that as time passes windows are only dropped, and never have to be read again.
-_STEPS = ((2 * 3600, WINDOW_SECONDS), (26 * 3600, 600), (np.inf, 3600))
+_STEPS = ((2 * 3600, WINDOW_SECONDS), (36 * 3600, 300), (np.inf, 3600))
 # For 2,500 engines this many windows make replies of a few megabytes.
 _WINDOWS_AT_ONCE = 75
 _NAMES = frozenset(

@@ -100,13 +100,14 @@ def windows_read(tracks: Tracks) -> dict[tuple[Place, str | None], set[float]]:
 
 
 def merged(parts: Iterable[Tracks]) -> Tracks:
-    """The parts must not share a window."""
+    """The parts must not share a window. They are emptied, so that a week is never held twice."""
     pieces: dict[Scheduler | Gpus, list[Track]] = {}
     for part in parts:
         for key, track in part.items():
             if len(track.end):
                 pieces.setdefault(key, []).append(track)
-    return {key: _joined(each) for key, each in pieces.items()}
+        part.clear()
+    return {key: _joined(pieces.pop(key)) for key in [*pieces]}
 
 
 def _joined(tracks: list[Track]) -> Track:
