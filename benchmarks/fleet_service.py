@@ -1,0 +1,202 @@
+"""Times the fleet service on a real Prometheus that holds a week of a large fleet.
+
+    python -m benchmarks.fleet_service [ENGINES [ENGINES_IN_A_WORKLOAD]]
+
+Each engine is a vLLM on four GPUs, which dcgm-exporter and our daemon show too, every 30 s. So that
+the week loads in minutes, older samples exist only around the windows that are read. A real store
+also decodes the samples between them: `--whole` loads those too, and is for a fleet of about 50.
+The exit status is 1 if a pass takes over 20 s or 500 MiB, or a cold start over 5 minutes.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.remote_write import as_snappy, field, series, varint
+from gpu_regime.fleet.serving.reader import history_times
+from tests.support.components import GPU_REGIME
+from tests.support.daemon import Metrics
+from tests.support.history import empty_server
+from tests.support.serving_series import H100, KV_TOKENS
+from tests.support.serving_simulator import MODELS, Simulated, slowed
+from tests.support.waiting import free_port
+
+PASS_SECONDS, COLD_SECONDS, MEBIBYTES = 20, 300, 500
+WEEK, SCRAPE_SECONDS, GPUS = 7 * 86400, 30, 4
+AHEAD_SECONDS = 3000  # samples run on past the present, for the passes that are timed
+# With blocks this long, Prometheus takes a series' whole week at once, and compacts nothing.
+FLAGS = ("--storage.tsdb.min-block-duration=30d", "--storage.tsdb.max-block-duration=30d")
+SAMPLES_IN_A_REQUEST = 500_000
+TAPES, TAPE_MINUTES = 8, 720
+SLOW_EVERY = 50  # one workload in this many is slower for the last half hour
+
+
+def tape(costs, seed):
+    """Half a day of one replica: its counters' rates and its gauges, minute by minute."""
+    rates = 3 + 1.5 * np.sin(np.arange(TAPE_MINUTES) * 2 * np.pi / TAPE_MINUTES * 6)
+    load = Simulated(costs, seed).run(TAPE_MINUTES, rates).load()
+    requests, prompts = load.requests_per_second, load.prompt_tokens_per_second
+    counters = {
+        "inter_token_latency_seconds_sum": load.decoding,
+        "inter_token_latency_seconds_count": load.tokens_per_second,
+        "generation_tokens_total": load.tokens_per_second + requests,
+        "iteration_tokens_total_count": load.steps_per_second,
+        "prompt_tokens_total": prompts,
+        "prompt_tokens_by_source_total source=local_compute": prompts,
+        "request_prefill_time_seconds_sum": requests * load.first_token_seconds,
+        "request_prefill_kv_computed_tokens_sum": prompts,
+        "time_to_first_token_seconds_sum": requests * load.first_token_seconds,
+        "time_to_first_token_seconds_count": requests,
+        "prefix_cache_queries_total": prompts,
+        "prefix_cache_hits_total": 0 * prompts,
+        "num_preemptions_total": load.preemptions_per_second,
+        "request_success_total finished_reason=stop": requests,
+        **{f"request_success_total finished_reason={x}": 0 * requests for x in "abcd"},
+    }
+    gauges = {
+        "vllm:num_requests_running": load.running,
+        "vllm:num_requests_waiting": load.waiting,
+        "vllm:kv_cache_usage_perc": load.kv_usage_ratio,
+        "dram": load.dram_active_ratio,
+        "one": 1 + 0 * requests,
+        "zero": 0 * requests,
+    }
+    return {f"vllm:{name}": each for name, each in counters.items()}, gauges
+
+
+def labels_of(engine, size, figures):
+    """(labels, the name of its figure) for each series about one engine that the service reads."""
+    workload, node = f"w{engine // size}", f"node-{engine // 2}"
+    pod = f"{workload}-7d9c8b6f54-{engine:05}"
+    own = {"job": "vllm", "instance": f"{pod}:8000", "namespace": "prod", "pod": pod}
+    own |= {"container": "vllm", "endpoint": "http", "engine": "0", "model_name": "m"}
+    for figure in figures:
+        name, *more = figure.split()
+        if name.startswith("vllm:"):
+            yield own | {"__name__": name} | dict(each.split("=") for each in more), figure
+    size_label = {"kv_cache_size_tokens": str(KV_TOKENS)}
+    yield own | {"__name__": "vllm:cache_config_info"} | size_label, "one"
+    holder = {"workload_namespace": "prod"}
+    for gpu in range(GPUS):
+        uuid = f"GPU-{engine:08}-0000-0000-0000-{gpu:012}"
+        dcgm = {"UUID": uuid, "gpu": str(gpu), "modelName": H100, "Hostname": node}
+        dcgm |= {"instance": f"{node}:9400", "exported_namespace": "prod", "exported_pod": pod}
+        yield dcgm | {"__name__": "DCGM_FI_PROF_DRAM_ACTIVE"}, "dram"
+        yield dcgm | {"__name__": "DCGM_FI_DEV_GPU_UTIL"}, "one"
+        ours = {"uuid": uuid, "gpu": str(gpu), "node": node, "instance": f"{node}:10940"}
+        owner = {"workload": workload, "revision": "7d9c8b6f54", "engine": "vllm", "model": "m"}
+        for name, more, figure in (
+            ("workload_info", holder | owner, "one"),
+            ("pod_info", holder | {"workload_pod": pod}, "one"),
+            ("engine_info", {"engine_id": f"prod/{pod}"}, "one"),
+            ("gpu_info", {"name": H100}, "one"),
+            ("dram_active_ratio", {}, "dram"),
+            *(
+                ("throttled_seconds_total", {"reason": each}, "zero")
+                for each in ("thermal", "hardware_slowdown", "power_brake")
+            ),
+        ):
+            yield ours | more | {"__name__": f"gpu_regime_{name}"}, figure
+
+
+def load_week(prometheus, engines, size, now, *, whole):
+    start = (now - WEEK - 3600) // 3600 * 3600
+    times = np.arange(start, now + AHEAD_SECONDS, SCRAPE_SECONDS)
+    minutes = np.arange((times[-1] - start) // 60 + 2)
+    slow = slowed(MODELS["dense"], "gaps", 1.4, 3)
+    tapes = [tape(MODELS["dense"], seed) for seed in range(TAPES)]
+    tapes.append(tape(slow, TAPES))
+    if not whole:
+        # Both ends of each window that is read in the next hour.
+        ends = [at for each in history_times(now - WEEK, now)[:-1] for at in each]
+        times = times[np.isin(times, ends) | np.isin(times + 60, ends) | (times > now - 7500)]
+
+    def values(number, kind, name):
+        rates = tapes[number % TAPES][kind][name][minutes % TAPE_MINUTES].astype(float)
+        late = tapes[number][kind][name][minutes % TAPE_MINUTES]
+        rates = np.nan_to_num(np.where(start + 60 * minutes > now - 1800, late, rates))
+        if kind:
+            return rates[(times - start - 1) // 60]
+        return np.interp(times, start + 60 * minutes, 60 * (np.cumsum(rates) - rates))
+
+    columns = {
+        (number, name): values(number, kind, name)
+        for number, each in enumerate(tapes)
+        for kind in (0, 1)
+        for name in each[kind]
+    }
+    stored = [
+        (
+            series(labels, 0).labels,
+            (TAPES if engine // size % SLOW_EVERY == 0 else engine % TAPES, x),
+        )
+        for engine in range(engines)
+        for labels, x in labels_of(engine, size, [*tapes[0][0], *tapes[0][1]])
+    ]
+    cells = np.zeros(len(times), [("a", "S3"), ("v", "<f8"), ("t", "V7")])
+    cells["a"], cells["t"] = b"\x12\x10\x09", [b"\x10" + varint(int(x) * 1000) for x in times]
+    samples, some = {}, SAMPLES_IN_A_REQUEST // len(times)
+    for key, column in columns.items():
+        cells["v"] = column
+        samples[key] = cells.tobytes()
+    for first in range(0, len(stored), some):
+        body = b"".join(field(1, x + samples[key]) for x, key in stored[first : first + some])
+        prometheus.post("api/v1/write", as_snappy(body))
+    return len(stored), len(times)
+
+
+def cpu_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().split()
+    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def time_passes(prometheus):
+    """The cold start's figures and then each later pass's, and the service's peak memory."""
+    address = f"127.0.0.1:{free_port()}"
+    command = [GPU_REGIME, "fleet", "--prometheus", prometheus.address, "--listen", address]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    passes, last, used = [], None, np.array([0, cpu_seconds(prometheus.process)])
+    with subprocess.Popen(command) as service:
+        while len(passes) < 4 and service.poll() is None:
+            time.sleep(30)
+            with opener.open(f"http://{address}/metrics") as reply:
+                metrics = Metrics(reply.read().decode())
+            if (at := metrics.value("fleet_last_success_timestamp_seconds")) != last:
+                last, before = at, used
+                used = np.array([cpu_seconds(service), cpu_seconds(prometheus.process)])
+                passes.append((metrics.value("fleet_pass_duration_seconds"), *(used - before)))
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{service.pid}/status").read_text())
+        service.terminate()
+    return passes, int(peak[1]) / 1024, metrics
+
+
+def main(engines=2500, size=10):
+    sys.stdout.reconfigure(line_buffering=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        empty_server("prometheus", Path(folder), *FLAGS) as store,
+    ):
+        count, samples = load_week(
+            store, engines, size, int(time.time()), whole="--whole" in sys.argv
+        )
+        print(f"{engines} engines on {GPUS * engines} GPUs: {count} series of {samples} samples")
+        passes, mebibytes, metrics = time_passes(store)
+    print("seconds, and CPU seconds of the service with its scrapes and of Prometheus:")
+    for number, figures in enumerate(passes):
+        print("  {:6.1f} {:6.1f} {:6.1f}".format(*figures), "pass" if number else "cold start")
+    workloads, slower = metrics.value("fleet_workloads"), metrics.total("workload_slower")
+    print(f"{mebibytes:.0f} MiB at the peak; {slower:.0f} of {workloads:.0f} workloads are slower")
+    print(f"{os.cpu_count()} cores, load average {os.getloadavg()[1]:.1f}")
+    slowest = max(seconds for seconds, *_ in passes[1:])
+    return passes[0][0] > COLD_SECONDS or slowest > PASS_SECONDS or mebibytes > MEBIBYTES
+
+
+if __name__ == "__main__":
+    sys.exit(main(*(int(each) for each in sys.argv[1:] if each.isdecimal())))
