@@ -88,6 +88,14 @@ def test_files_that_are_not_parts_of_one_log_are_not_mixed():
     assert "are not different metrics of the same GPUs" in refused.stderr
 
 
+@pytest.mark.parametrize(("start", "logs"), [(0, 1), (2900, 1), (86_400, 2)])
+def test_files_are_one_log_only_if_their_times_overlap(tmp_path, start, logs):
+    for title, first in (("gpu_util", 0), ("mem_util", start)):
+        rows = "".join(f"{1_800_000_000 + first + at},0,90\n" for at in range(3000))
+        (tmp_path / title).write_text(f"time,gpu,{title}\n{rows}")
+    assert len(list(play_all([str(each) for each in tmp_path.iterdir()]))) == logs
+
+
 @pytest.mark.parametrize("metric", ["util", "mem-util", "power"])
 def test_each_file_of_a_real_fleet_gives_its_gpus_and_hosts(metric):
     gpus = document(recordings("fleet") / f"fleet-247-h100-{metric}.csv")["gpus"]

@@ -25,8 +25,8 @@ def analyze(
     played = next(all_played)
     if other := next(all_played, None):
         raise InputError(
-            f"{played.name} and {other.name} are not different metrics of the same GPUs; "
-            "analyze one at a time, or give them all to gpu-regime report"
+            f"{played.name} and {other.name} are not different metrics of the same GPUs at the "
+            "same time; analyze one at a time, or give them all to gpu-regime report"
         )
     summary = summarize(Profiler(by_gpu=True).add_all(played.ticks))
     if not summary.gpus:

@@ -9,6 +9,7 @@ observations.py  gathers rows into what the daemon would have observed
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -22,7 +23,7 @@ from gpu_regime.files.logs.lines import cleaned
 from gpu_regime.files.logs.observations import observe_rows, tick_seconds
 from gpu_regime.files.logs.order import is_out_of_order, sorted_if_needed
 from gpu_regime.files.logs.pacing import pace
-from gpu_regime.files.logs.reshape import gathered
+from gpu_regime.files.logs.reshape import LONGEST_ROUND_SECONDS, gathered
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, quoted
 
 SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
@@ -121,21 +122,43 @@ def _thinned(lines: Iterator[str], kept_whole: int) -> Iterator[str]:
 
 def _groups(files: Sequence[File], titles: list[str] | None) -> list[list[File]]:
     groups: list[tuple[list[File], set[Entity], set[str]]] = []
-    for name, lines in files:
-        first: list[Row] = []
-        if len(files) > 1 and not isinstance(lines, Iterator):
-            reading = LogPass(name)
-            first += islice(read_rows(cleaned(lines, reading), titles, reading)[0], LOOKAHEAD_ROWS)
+    for file in files:
+        can_join = len(files) > 1 and not isinstance(file[1], Iterator)
+        first = list(islice(_unsorted(file, titles), LOOKAHEAD_ROWS)) if can_join else []
         gpus = {entity for _, time, entity, _, _ in first if time is not None}
         signals = {signal for row in first for signal in row[3]}
         for group, group_gpus, group_signals in groups:
-            if gpus & group_gpus and signals.isdisjoint(group_signals):
-                group.append((name, lines))
+            may_join = gpus & group_gpus and signals.isdisjoint(group_signals)
+            if may_join and _overlap_in_time((group[0], file), titles):
+                group.append(file)
                 group_signals.update(signals)
                 break
         else:
-            groups.append(([(name, lines)], gpus, signals))
+            groups.append(([file], gpus, signals))
     return [group for group, _, _ in groups]
+
+
+def _unsorted(file: File, titles: list[str] | None) -> Iterator[Row]:
+    reading = LogPass(file[0])
+    return read_rows(cleaned(file[1], reading), titles, reading)[0]
+
+
+def _overlap_in_time(files: Sequence[File], titles: list[str] | None) -> bool:
+    """Every host has a GPU 0, so logs of different times need not be of the same GPUs."""
+
+    def span(file: File, rows: int | None) -> tuple[float, float]:
+        start, end = math.inf, -math.inf
+        for _, time, _, _, _ in islice(_unsorted(file, titles), rows):
+            if time is not None:
+                start, end = min(start, time), max(end, time)
+        return start, end
+
+    # The first rows mostly show it, which saves a pass over each file.
+    for rows in (LOOKAHEAD_ROWS, None):
+        starts, ends = zip(*(span(file, rows) for file in files), strict=True)
+        if max(starts) <= min(ends) + LONGEST_ROUND_SECONDS:
+            return True
+    return False
 
 
 def _joined(parts: list[Iterator[Row]], reading: LogPass) -> Iterator[Row]:

@@ -26,7 +26,7 @@ from gpu_regime.files.logs.rows import (
 
 MOST_TITLES = 200
 # An export that queries one metric after another stamps them seconds apart.
-_LONGEST_ROUND_SECONDS = 60.0
+LONGEST_ROUND_SECONDS = 60.0
 _MOST_PIECES_AT_ONCE = 100 * MOST_GPUS
 
 _Gathered = dict[Entity, tuple[int, float | None, Entity, dict[str, Figure], Owners]]
@@ -43,7 +43,7 @@ def gathered(pieces: Iterator[RowOf[Figure]], reading: LogPass) -> Iterator[RowO
     for moment in _moments(pieces, reading):
         arrived = _by_gpu(moment)
         time = moment[0][1] or 0.0
-        if not 0 <= time - start <= _LONGEST_ROUND_SECONDS or any(
+        if not 0 <= time - start <= LONGEST_ROUND_SECONDS or any(
             entity in rows and not rows[entity][3].keys().isdisjoint(row[3])
             for entity, row in arrived.items()
         ):
