@@ -18,6 +18,7 @@ from gpu_regime.fleet.curve.steady import DECODING, mix_of, sweep
 from gpu_regime.fleet.curve.steps import steps_of
 from tests.support import serving_recordings, traces
 from tests.support.serving_simulator import MODELS, START, Simulated
+from tests.support.workloads import sampled
 
 WINDOW_SECONDS = 15
 START_UP_MINUTES = 5
@@ -25,6 +26,8 @@ START_UP_MINUTES = 5
 STABILISATION_MINUTES = 5
 TARGET_SECONDS = 0.03
 QUEUE_FOR_EACH_REPLICA = 5
+FIRST_REPLICAS = 10
+FIXED_WITHIN_RATIO = 0.99
 
 
 def _sweeps():
@@ -96,19 +99,18 @@ def sweeps():
 
 
 class Fleet:
-    """Replicas behind a router that picks at random. A replica that is told to stop drains."""
+    """Replicas behind a router that picks at random. One that is told to stop does so at once."""
 
     def __init__(self, count, lengths):
         self._lengths, self.now = lengths, START
-        self.all, self.serving, self.starting = [], [], []
+        self.stopped, self.serving, self.starting = [], [], []
         self.gpu_minutes, self.within, self.waiting = 0, [], 0
         for _ in range(count):
             self._add()
 
     def _add(self):
-        server = Simulated(MODELS["dense"], len(self.all), self.now, self._lengths)
-        self.all.append(server)
-        self.serving.append(server)
+        seed = len(self.stopped) + len(self.serving)
+        self.serving.append(Simulated(MODELS["dense"], seed, self.now, self._lengths))
 
     def minute(self, rate, scale):
         for _ in range(self.starting.count(self.now)):
@@ -129,11 +131,14 @@ class Fleet:
     def scale(self, count):
         more = count - len(self.serving) - len(self.starting)
         self.starting += [self.now + 60 * START_UP_MINUTES] * more
+        self.stopped += [each.load() for each in self.serving[count:]]
         del self.starting[max(count - len(self.serving), 0) :], self.serving[count:]
 
 
 def by_curve(fleet):
-    replicas = [Replica(str(number), each.load()) for number, each in enumerate(fleet.all)]
+    loads = [*fleet.stopped, *(each.load() for each in fleet.serving)]
+    minute = (fleet.now - START) / 60
+    replicas = [sampled(Replica(str(number), each), minute) for number, each in enumerate(loads)]
     capacity = assess(replicas, fleet.now, Expectations(TARGET_SECONDS)).capacity
     return capacity and capacity.replicas_needed
 
@@ -156,19 +161,15 @@ def autoscaling(model="m-large", day=0):
     rates, means = (each[144 * day : 144 * (day + 1)] for each in traces.servegen(model))
     lengths = traces.azure()[1] / traces.azure()[1].mean(axis=0)
     rates = rates * 70_000 / (rates * means.sum(axis=1)).max()
-    fixed = next(
-        (count, result)
-        for count in range(8, 30)
-        if (result := _day(lambda _: None, count, rates, means, lengths))[0] >= 0.99
-    )
-    results = {
-        f"{fixed[0]} fixed replicas": fixed[1],
-        "replicas_needed": _day(by_curve, fixed[0], rates, means, lengths),
-        "the queue's length": _day(by_queue, fixed[0], rates, means, lengths),
-    }
     print("| scaled by | minutes within the target | GPU-hours |\n|---|---|---|")
-    for name, (within, hours) in results.items():
-        print(f"| {name} | {within:.1%} | {hours:.0f} |")
+    for name, policy in (("replicas_needed", by_curve), ("the queue's length", by_queue)):
+        within, hours = _day(policy, FIRST_REPLICAS, rates, means, lengths)
+        print(f"| {name} | {within:.1%} | {hours:.0f} |", flush=True)
+    for count in range(FIRST_REPLICAS, 3 * FIRST_REPLICAS):
+        within, hours = _day(lambda _: None, count, rates, means, lengths)
+        if within >= FIXED_WITHIN_RATIO:
+            print(f"| nothing: {count} replicas for the peak | {within:.1%} | {hours:.0f} |")
+            break
 
 
 if __name__ == "__main__":

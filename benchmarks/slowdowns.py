@@ -1,10 +1,11 @@
 """How often the pager is right: on real servers' recordings, and on simulated ones under real load.
 
-python -m benchmarks.slowdowns [recordings] [faults] [healthy] [--seed N]
+python -m benchmarks.slowdowns [recordings] [faults] [healthy] [bursty] [--seed N]
 """
 
 import argparse
 from collections import Counter
+from itertools import product
 
 import numpy as np
 
@@ -101,8 +102,19 @@ def healthy(seed):
     print(f"{paged} of {WORKLOADS} healthy workloads paged in two weeks")
 
 
+def bursty(seed):
+    """A week of each trace over and over, at a fifth of full load, where windows are noisiest."""
+    paged = 0
+    for costs, trace in product(MODELS.values(), (traces.azure(), traces.mooncake())):
+        rate = traces.highest_rate(costs, trace[1]) / 5
+        paged += len(
+            pages(traces.replay(Simulated(costs, seed), trace, 7 * 1440, rate, seed).load())
+        )
+    print(f"{paged} pages in a week of {2 * len(MODELS)} light and bursty healthy workloads")
+
+
 def main():
-    parts = {each.__name__: each for each in (recordings, faults, healthy)}
+    parts = {each.__name__: each for each in (recordings, faults, healthy, bursty)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*parts])
     parser.add_argument("--seed", type=int, default=0)

@@ -164,6 +164,7 @@ class Walk:
         candidates = sorted(
             (int(last), windows)
             for windows, fewest in STRETCHES.items()
+            if slowdown or windows == max(STRETCHES) or not reference.is_noisy
             for last in np.flatnonzero(
                 (counts[1:] - counts[np.maximum(np.arange(1, len(counts)) - windows, 0)] >= fewest)
                 & (ratios.end > revision.judged_until)

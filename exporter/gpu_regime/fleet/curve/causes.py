@@ -32,7 +32,9 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
         _evidence(term, stretch.step_seconds, expected)
         for term in terms.T[[FIXED, BATCH, CACHED, PROMPT]]
     )
-    every_step = max(every_step, _evidence(expected, stretch.step_seconds, expected))
+    # A step that is longer in all its parts is much like one that is longer in any large part.
+    in_all_parts = _evidence(expected, stretch.step_seconds, expected)
+    every_step = max(every_step, in_all_parts - _CLEAR_EVIDENCE)
     first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
     if more_bytes or first_token_ratio < 1:
         prefill = -np.inf
@@ -40,7 +42,7 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
         prefill += 2 * _CLEAR_EVIDENCE
     if prefill > max(every_step, every_request, attention) + _CLEAR_EVIDENCE:
         return Cause.PREFILL
-    if attention > max(every_step + _CLEAR_EVIDENCE, every_request + 1, prefill + 1):
+    if attention > max(every_step + _CLEAR_EVIDENCE, in_all_parts, every_request + 1, prefill + 1):
         return Cause.ATTENTION
     if more_bytes:
         return Cause.MORE_BYTES

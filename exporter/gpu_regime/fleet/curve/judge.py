@@ -21,6 +21,9 @@ _FARTHEST_WINDOW_RATIO = 1.5
 # How far a ratio may be off, in median errors of one window over the root of their number. It
 # is two standard errors.
 _MEDIAN_ERRORS = 3.7
+# Windows are noisy where the worst are this far off, and have this few requests each.
+_NOISY_ERROR_RATIO = 1.1
+_NOISY_REQUESTS = 20
 # A level at which the reference itself spent this share of its time is one of its normal ones.
 _USUAL_SHARE = 0.1
 _RUN_WINDOWS = 9  # whose median is a level
@@ -58,10 +61,13 @@ class Reference:
         low, likely, high = self.curve.at(stretch)
         low_gain, gain = self.curve.tokens_per_step
         measured = stretch.inter_token_seconds
+        # How many drafted tokens are accepted depends on the text, within what has been seen.
+        least = measured * stretch.tokens_per_step.clip(low_gain, gain) / high
+        # A noisy window's load is noisy too, and looks newer than it is. `weigh` counts that noise.
+        least *= math.exp(self.curve.error_ratio)
         return Ratios(
             end=stretch.end,
-            # How many drafted tokens are accepted depends on the text, within what has been seen.
-            least=measured * stretch.tokens_per_step.clip(low_gain, gain) / high,
+            least=np.minimum(least, measured * gain / likely),
             likely=measured * gain / likely,
             most=measured * gain / low,
             measured_seconds=measured,
@@ -104,6 +110,12 @@ class Reference:
             return found
         found = replace(found, cause=cause_of(self.curve, self.steps, stretch))
         return replace(found, reason=wording.reason(found))
+
+    @cached_property
+    def is_noisy(self) -> bool:
+        """Whether a few long requests can make a quarter of an hour look slow."""
+        few = quantile(self.steps.requests) < _NOISY_REQUESTS
+        return few and self.curve.high_error_ratio > _NOISY_ERROR_RATIO
 
     @cached_property
     def _usual_high(self) -> float:

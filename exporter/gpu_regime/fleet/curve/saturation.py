@@ -60,7 +60,7 @@ def saturation_of(
         or Shortage.CAPACITY
     )
     advice = queueing.first_step(shortage, replica.engine)
-    return True, Saturation(shortage, queueing.REASONS[shortage], advice, waiting)
+    return True, Saturation(shortage, f"{queueing.REASONS[shortage]}.", f"{advice}.", waiting)
 
 
 def _queues(load: Load) -> bool:

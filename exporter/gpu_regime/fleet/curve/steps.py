@@ -26,6 +26,7 @@ class Steps(Struct, frozen=True, eq=False):
     batch: Column
     context_tokens: Column
     prompt_tokens: Column  # in a step
+    requests: Column  # finished in the window
     request_prompt_tokens: Column  # in a request
     first_token_seconds: Column
     waiting: Column
@@ -72,6 +73,7 @@ def steps_of(loads: Sequence[Load]) -> Steps:
         batch=batch,
         context_tokens=_known(load.context_tokens, load.context_tokens > 0),
         prompt_tokens=_known(prompts * step * crowding),
+        requests=load.requests_per_second * load.seconds,
         request_prompt_tokens=_known(load.prompt_tokens_per_second / load.requests_per_second),
         first_token_seconds=load.first_token_seconds,
         waiting=load.waiting,
