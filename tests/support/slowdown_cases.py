@@ -1,10 +1,4 @@
-"""Changes to a model server, and the row of the table that each must get.
-
-The alert rules and `compare` are both held to these. To play one:
-
-    replica = Replica()
-    before, after = (list(replica.observations(each, 60)) for each in (case.before, case.after))
-"""
+"""Changes to a simulated model server, and what `compare` must find for each."""
 
 from typing import NamedTuple
 
@@ -31,7 +25,7 @@ OPEN = Setup(EngineSetup(BF16), Traffic(200, 1000, requests_per_second=1.35))
 class Change(NamedTuple):
     before: Setup
     after: Setup
-    rows: set[str]  # any of these is right
+    finding: str  # the cause of a slowdown, or else the verdict
 
 
 def with_gaps(setup, times):
@@ -53,14 +47,14 @@ def _regressions(usual):
     speculative = usual.serving(tokens_per_step=3)
     eager = rolled_out(with_gaps(usual, 4))
     return {
-        "eager mode": Change(usual, eager, {"gaps"}),
+        "eager mode": Change(usual, eager, "gaps"),
         "quantisation lost": Change(
-            quantised, rolled_out(quantised.serving(model=BF16)), {"more_bytes"}
+            quantised, rolled_out(quantised.serving(model=BF16)), "more_bytes"
         ),
-        "speculation dies": Change(speculative, usual, {"fewer_tokens"}),
-        "eager mode under a new model name": Change(usual, eager.but(model_name="new"), {"gaps"}),
-        "30% slower": Change(usual, with_gaps(usual, 1.3), {"gaps"}),
-        "30% slower in a new revision": Change(usual, rolled_out(with_gaps(usual, 1.3)), {"gaps"}),
+        "speculation dies": Change(speculative, usual, "fewer_tokens"),
+        "eager mode under a new model name": Change(usual, eager.but(model_name="new"), "gaps"),
+        "30% slower": Change(usual, with_gaps(usual, 1.3), "gaps"),
+        "30% slower in a new revision": Change(usual, rolled_out(with_gaps(usual, 1.3)), "gaps"),
     }
 
 
@@ -68,22 +62,19 @@ _OPEN_CHAT = CHAT.under(users=0, requests_per_second=4.5)
 SLOWER = {
     **_regressions(STEADY),
     **{f"{name}, on chat": change for name, change in _regressions(CHAT).items()},
-    "the queue makes the batch": Change(OPEN, with_gaps(OPEN, 2.5), {"queued_gaps"}),
-    "the queue makes the batch, on chat": Change(
-        _OPEN_CHAT, with_gaps(_OPEN_CHAT, 2.5), {"queued_gaps"}
-    ),
+    "the queue makes the batch": Change(OPEN, with_gaps(OPEN, 2.5), "gaps"),
+    "the queue makes the batch, on chat": Change(_OPEN_CHAT, with_gaps(_OPEN_CHAT, 2.5), "gaps"),
 }
 
-_LOAD = {"same", "traffic"}
 _LONG = STEADY.under(prompt_tokens=3000, users=16)
 HARMLESS = {
-    "4x the traffic": Change(STEADY, STEADY.under(users=32), _LOAD),
-    "4x the traffic, on chat": Change(CHAT, CHAT.under(users=64), _LOAD),
-    "4x the request rate": Change(OPEN, OPEN.under(requests_per_second=5.4), _LOAD),
-    "contexts 4x longer": Change(_LONG, _LONG.under(prompt_tokens=14250), {"traffic"}),
-    "twice the prompt length": Change(CHAT, CHAT.under(prompt_tokens=2000), _LOAD),
-    "scale-out": Change(STEADY, STEADY.under(users=2), {"same"}),
-    "FP8 gained": Change(STEADY, rolled_out(STEADY.serving(model=FP8)), {"faster"}),
-    "clock tests": Change(CHAT, CHAT.but(clock_tests=True), {"same"}),
-    "10% noise": Change(STEADY.but(noise=0.1), rolled_out(STEADY.but(noise=0.1)), {"same"}),
+    "4x the traffic": Change(STEADY, STEADY.under(users=32), "same"),
+    "4x the traffic, on chat": Change(CHAT, CHAT.under(users=64), "same"),
+    "4x the request rate": Change(OPEN, OPEN.under(requests_per_second=5.4), "same"),
+    "contexts 4x longer": Change(_LONG, _LONG.under(prompt_tokens=14250), "same"),
+    "twice the prompt length": Change(CHAT, CHAT.under(prompt_tokens=2000), "same"),
+    "scale-out": Change(STEADY, STEADY.under(users=2), "same"),
+    "FP8 gained": Change(STEADY, rolled_out(STEADY.serving(model=FP8)), "faster"),
+    "clock tests": Change(CHAT, CHAT.but(clock_tests=True), "same"),
+    "10% noise": Change(STEADY.but(noise=0.1), rolled_out(STEADY.but(noise=0.1)), "same"),
 }

@@ -35,21 +35,19 @@ def edited(setup, samples=lambda each: each, reading=lambda each: each):
 
 @pytest.mark.parametrize("name", SLOWER)
 def test_what_pages_is_slower_for_the_same_cause_within_thirty_seconds(name):
-    before, after, rows = SLOWER[name]
+    before, after, cause = SLOWER[name]
     result = compared(before, after)
-    causes = {each.removeprefix("queued_") for each in rows}
-    assert (result.outcome, {*result.causes[:1]}) == ("slower", causes), result.reason
+    assert (result.outcome, *result.causes[:1]) == ("slower", cause), result.reason
 
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_what_does_not_page_is_not_slower_and_passes_at_like_load(name):
-    before, after, rows = HARMLESS[name]
+    before, after, verdict = HARMLESS[name]
     # That case's speed is steady for two minutes at a time, so a short run cannot see its noise.
     how = {"seconds": 2400, "interval": 10.0} if before.noise else {"seconds": 120, "interval": 2.0}
     result = compared(before, after, **how)
-    right = {"faster" if rows == {"faster"} else "same"}
     # One load says little about another, so the curve may decline to answer.
-    right |= set() if before.traffic == after.traffic else {"cannot_tell"}
+    right = {verdict} if before.traffic == after.traffic else {verdict, "cannot_tell"}
     assert result.outcome in right, result.reason
 
 

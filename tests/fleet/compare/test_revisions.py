@@ -124,8 +124,7 @@ def test_revisions_can_be_named_and_the_namespace_left_out(compare):
 @pytest.mark.parametrize("name", ROWS)
 def test_the_cause_is_the_pagers(compare, name):
     status, result = compare(f"prod/{name}")
-    causes = {each.removeprefix("queued_") for each in SLOWER[name].rows}
-    assert (status, {result["causes"][0]}) == (1, causes)
+    assert (status, result["causes"][0]) == (1, SLOWER[name].finding)
 
 
 def test_a_cold_start_is_left_out(compare):

@@ -42,7 +42,10 @@ def url(tmp_path_factory):
     vllm(series, load, POD, case="cluster", cluster="b")
     vllm(series, load[:100], POD, case="cluster", cluster="c")
     vllm(series, load[:80], "chat-primary-5f6b7c9d88-m4p7z", case="flagger")
-    vllm(series, Simulated(SLOW, start=minute(60)).run(20, 3).load(), POD, case="flagger")
+    canary = Simulated(SLOW, start=minute(60)).run(20, 3).load()
+    vllm(series, canary, POD, case="flagger")
+    vllm(series, load[:80], "chat-5f6b7c9d88-m4p7z", case="renamed", model_name="old")
+    vllm(series, canary, POD, case="renamed")
     with holding("prometheus", tmp_path_factory.mktemp("service"), series) as url:
         yield url
 
@@ -125,9 +128,14 @@ def test_a_deleted_workload_goes_and_a_cluster_that_is_cut_off_stays(url):
     assert found.value("workload_slower", cluster="c") == 1
 
 
-def test_flaggers_canary_is_held_to_its_primary(url):
-    with started(url, "case=flagger") as passes:
-        assert passes.at(minute(80)).value("workload_rollout_slowdown_ratio", workload="chat") > 1.3
+@pytest.mark.parametrize("case", ["flagger", "renamed"])
+def test_a_canary_is_held_to_its_primary_or_to_its_model_under_an_older_name(url, case):
+    with started(url, f"case={case}") as passes:
+        gates = passes.at(minute(80)).series("workload_rollout_slowdown_ratio")
+    assert {x.labels["revision"]: x.value > 1.3 for x in gates} == {
+        "7d9c8b6f54": True,
+        "5f6b7c9d88": False,
+    }
 
 
 def test_the_config_sets_the_target_and_accepts_a_slowdown(url, tmp_path):
