@@ -27,7 +27,7 @@ def test_a_snapshot_gives_counts_and_hosts_and_no_hours(show):
     expect(page.locator(".log .headline")).to_have_text("247 GPUs, 128 idle on 31 hosts")
     expect(page.locator(".hosts li")).to_have_count(31)
     expect(page.locator(".hosts li").first).to_contain_text("8 of 8 idle")
-    assert not re.search(r"\d GPU-(hours|seconds)", page.locator("main").text_content())
+    assert not re.search(r"\d GPU-(hours|minutes|seconds)", page.locator("main").text_content())
 
 
 def test_each_log_has_its_own_time_and_its_real_gpu_count(show, tmp_path):
@@ -47,7 +47,22 @@ def test_each_log_has_its_own_time_and_its_real_gpu_count(show, tmp_path):
         section = page.locator(".log", has_text=name)
         expect(section).to_contain_text(words)
         expect(section.locator(".y i")).to_have_text(["0", "1", "2"])
+        expect(page.locator("article", has_text=name).locator("svg")).to_have_count(1)
     assert not re.search(r"20\d\d-", section.inner_text().partition(".csv")[2])
+
+
+def test_a_host_in_logs_of_different_days_is_drawn_once_for_each_and_never_across_them(
+    show, tmp_path
+):
+    for start in (1_700_000_000, 1_800_000_000):
+        rows = "".join(f"{start + second}, node-1, 0, 100 %, 90 %\n" for second in range(120))
+        header = "timestamp, hostname, index, utilization.gpu [%], utilization.memory [%]\n"
+        (tmp_path / f"{start}.csv").write_text(header + rows)
+    page = show(*tmp_path.glob("*.csv"))
+    expect(page.locator(".log svg")).to_have_count(2)
+    expect(page.locator("article h1")).to_have_text(["(no owner)/node-1"])
+    expect(page.locator("article svg")).to_have_count(0)
+    expect(page.locator("article")).to_contain_text("4.0 GPU-minutes")
 
 
 def test_an_idle_log_is_idle_although_it_works_for_a_moment(show):

@@ -67,8 +67,6 @@ def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[H
         wanted=None if is_fleet_view else _title(wanted),
         script=_SCRIPT,
         report=None,
-        unit="GPU-hours",
-        per_hour=1,
         is_snapshot=False,
     )
     return HTTPStatus.OK if shown or is_fleet_view else HTTPStatus.NOT_FOUND, page

@@ -17,6 +17,7 @@ from gpu_regime.fleet.report import wording
 from gpu_regime.terminal.printable import printable
 
 _ACTIONS = 3
+_TIME_UNITS = (("hours", "h", 1), ("minutes", "min", 60), ("seconds", "s", 3600))
 
 
 def _shown(value: object) -> object:
@@ -24,6 +25,14 @@ def _shown(value: object) -> object:
     if value is None:
         return quantities.ABSENT
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _gpu_time(hours: float, *, short: bool = False) -> str:
+    """In a short log, hours would all be zeros."""
+    name, symbol, per_hour = next(
+        (each for each in _TIME_UNITS if hours * each[2] >= 1), _TIME_UNITS[-1 if hours else 0]
+    )
+    return f"{wording.amount(hours * per_hour)} {symbol if short else f'GPU-{name}'}"
 
 
 def read_asset(name: str) -> str:
@@ -50,6 +59,7 @@ _TEMPLATES.filters |= {
 }
 _TEMPLATES.globals |= {
     "charts": charts,
+    "gpu_time": _gpu_time,
     "wording": wording,
     "Waste": Waste,
     "LIMITS": LIMITS,

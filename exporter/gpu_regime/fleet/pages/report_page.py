@@ -12,15 +12,11 @@ _MOST_CHARTED = 300
 
 def as_html(report: FleetReport) -> str:
     workloads = [Workload(row.title, _link(row), row.assessments, row) for row in report.workloads]
-    # In a short log, hours would all be zeros.
-    unit, per_hour = ("hours", 1) if report.gpu_hours >= 1 else ("seconds", 3600)
     return render(
         "report.html",
         workloads,
         report=report,
         by_title={each.title: each for each in workloads},
-        unit=f"GPU-{unit}",
-        per_hour=per_hour,
         is_snapshot=bool(report.logs) and all(each.snapshot for each in report.logs),
         is_stale=False,
         most_charted=_MOST_CHARTED,
