@@ -1,5 +1,6 @@
 """The live views in Chromium, behind a path prefix."""
 
+import re
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,11 +10,14 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome
 from gpu_regime.fleet.pages.live import HEADERS, LiveFleet, live_page
 from tests.support.assessed_fleet import NOW, live_fleet
 from tests.support.browser import LEAST_CONTRAST, OVERFLOW
 from tests.support.reports import MARKUP
+from tests.support.serving_recordings import a10g, a40, gb300
 
 pytestmark = pytest.mark.xdist_group("chromium")
 
@@ -118,6 +122,24 @@ def test_names_stay_text_and_each_links_to_its_own_view(page, served):
     expect(page.locator("h1")).to_contain_text("<img src=x")
     expect(page.locator(".by-load")).to_be_visible()
     assert (page.locator("img").count(), page.evaluate(OVERFLOW)) == (0, 0)
+
+
+def test_real_servers_have_their_views(page, served):
+    loads = {"gb300": gb300().load(), "a40": a40(1).load(), "a10g": a10g(1)}
+    assessments = {
+        WorkloadKey(None, None, name, None, None): assess(
+            [Replica("a", load)], float(load.end[-1]), Expectations()
+        )
+        for name, load in loads.items()
+    }
+    for key, found in assessments.items():
+        served.fleet = LiveFleet(source="recordings", assessments={key: found}, read_at=found.at)
+        served.now = found.at
+        for query in ("", f"?workload={key.workload}"):
+            page.goto(served.url + query)
+            assert not re.search(r"\b(None|nan|inf)\b", page.locator("main").inner_html())
+        expect(page.locator(".by-load")).to_have_count(int(found.plot is not None))
+    assert any(each.plot for each in assessments.values())
 
 
 def test_a_link_without_its_cluster_finds_the_workload_or_lists_those_of_its_name():
