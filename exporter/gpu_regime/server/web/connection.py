@@ -4,7 +4,8 @@ import asyncio
 import asyncio.sslproto
 import contextlib
 import socket
-from collections.abc import Callable
+import ssl
+from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 import structlog
@@ -14,7 +15,6 @@ from aiohttp.web_response import Response, StreamResponse
 from aiohttp.web_server import Server
 
 from gpu_regime.server.web.responses import text_response
-from gpu_regime.server.web.tls import Certificates
 
 log = structlog.get_logger()
 
@@ -36,15 +36,16 @@ asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 Handler: TypeAlias = Callable[[BaseRequest], Response]
 
 
-async def serve(link: socket.socket, certificates: Certificates | None, handle: Handler) -> None:
+async def serve(
+    link: socket.socket, tls: Callable[[], Awaitable[ssl.SSLContext | None]], handle: Handler
+) -> None:
     """Answer until the client leaves, errs or runs out of time."""
     # A client's faults are not ours, and must not fill the log.
     with contextlib.suppress(OSError):
         async with asyncio.timeout(_FIRST_REQUEST_SECONDS) as deadline:
             await _first_byte(link)
-            context = await certificates.newest() if certificates else None
             transport, protocol = await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: _Protocol(handle, deadline), link, ssl=context
+                lambda: _Protocol(handle, deadline), link, ssl=await tls()
             )
             try:
                 await protocol.ended.wait()

@@ -6,9 +6,12 @@ to count a client that stays silent.
 
 import asyncio
 import contextlib
+import itertools
+import math
 import os
 import resource
 import socket
+import ssl
 from collections.abc import Mapping
 
 import structlog
@@ -40,6 +43,9 @@ _BACKLOG = 2048
 # The kernel's buffers count against a container's memory, and would grow to megabytes each.
 _KERNEL_BUFFER_BYTES = {socket.SO_RCVBUF: 16 << 10, socket.SO_SNDBUF: 64 << 10}
 _RETRY_SECONDS = 0.1
+# Few enough that a round of the event loop stays short, and a tick or an unlock is not held up.
+_ACCEPTS_PER_ROUND = 24
+_HANDSHAKES_PER_ROUND = 2
 
 
 class HttpServer:
@@ -49,8 +55,9 @@ class HttpServer:
         self._certificates: Certificates | None = None
         self._accepting: asyncio.Task[None] | None = None
         self._pauses = 0
-        # By address and oldest first, each with the count of pauses when it was accepted.
-        self._clients: dict[str, dict[asyncio.Task[None], int]] = {}
+        self._handshake_turns = asyncio.Semaphore(_HANDSHAKES_PER_ROUND)
+        # By address and oldest first, each with the count of pauses at which its grace ends.
+        self._clients: dict[str, dict[asyncio.Task[None], float]] = {}
 
     async def start(self, address: ListenAddress, tls: ServerTls | None) -> str:
         """The URL at which it now listens. Raises InputError."""
@@ -89,7 +96,7 @@ class HttpServer:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         most = min(MOST_CONNECTIONS, int(_SHARE_OF_DESCRIPTORS * descriptors))
         faults = FaultLog("listener")
-        while True:
+        for attempt in itertools.count():
             try:
                 link, address = await asyncio.get_running_loop().sock_accept(listening)
             except ConnectionError:
@@ -101,13 +108,23 @@ class HttpServer:
             faults.report("accept", None)
             self._admit(link, address[0])
             await self._shrink_to(most)
-            # One client in each round of the event loop, so that handshakes do not hold up a tick.
-            await asyncio.sleep(0)
+            if attempt % _ACCEPTS_PER_ROUND == 0:
+                await asyncio.sleep(0)
 
     def _admit(self, link: socket.socket, address: str) -> None:
-        serving = connection.serve(link, self._certificates, self._handle)
-        client = asyncio.create_task(serving, name="connection")
-        self._clients.setdefault(address, {})[client] = self._pauses
+        async def tls() -> ssl.SSLContext | None:
+            if self._certificates is None:
+                return None
+            clients[client] = math.inf  # Time in our own queue is not held against the client.
+            context = await self._certificates.newest()
+            async with self._handshake_turns:
+                await asyncio.sleep(0)
+            clients[client] = self._pauses + _GRACE_PAUSES
+            return context
+
+        client = asyncio.create_task(connection.serve(link, tls, self._handle), name="connection")
+        clients = self._clients.setdefault(address, {})
+        clients[client] = self._pauses + _GRACE_PAUSES
 
         def ended(_: object) -> None:
             link.close()
@@ -123,8 +140,8 @@ class HttpServer:
         """Close the oldest of the address that has most, so that a flood displaces itself."""
         while sum(map(len, self._clients.values())) > most:
             address = max(self._clients, key=lambda each: len(self._clients[each]))
-            oldest, accepted_at_pause = next(iter(self._clients[address].items()))
-            if self._pauses - accepted_at_pause >= _GRACE_PAUSES:
+            clients = self._clients[address]
+            if oldest := next((each for each in clients if clients[each] <= self._pauses), None):
                 oldest.cancel()
                 self._forget(address, oldest)
             else:
