@@ -66,6 +66,21 @@ def demo_node():
         yield {"__name__": name} | target | dict(pairs), value, rate
 
 
+def fleet_service(node):
+    """The series that the rules read of the fleet service, for that node's serving workloads."""
+    healthy = {"slower": 0, "slowdown_ratio": 1.01, "rollout_slowdown_ratio": 1.01}
+    healthy |= {"judged": 1, "stale": 0, "saturated": 0, "requests_per_second": 5.5}
+    serving = {
+        (labels["workload_namespace"], labels["workload"])
+        for labels, *_ in node
+        if labels["__name__"] == "gpu_regime_workload_info" and labels["engine"]
+    }
+    for namespace, workload in serving:
+        labels = {"job": "gpu-regime-fleet", "workload_namespace": namespace, "workload": workload}
+        for name, value in healthy.items():
+            yield {"__name__": f"gpu_regime_workload_{name}"} | labels, value, 0.0
+
+
 def recorded_from(folder, node):
     """What the rules make of that node after an hour, with the interval of each."""
     seconds = np.arange(0, HOUR + 600, REPLAY_SCRAPE_SECONDS)
@@ -108,6 +123,7 @@ def history_seconds():
 class History:
     def __init__(self, folder, nodes):
         node, back = list(demo_node()), history_seconds()
+        node += list(fleet_service(node))
         self.scraped = [series(each, *rest) for one, *rest in node for each in copies(one, nodes)]
         self.recorded = defaultdict(list)  # by seconds back, and seconds between samples
         for labels, value, interval in recorded_from(folder, node):
@@ -212,7 +228,9 @@ def main(gpu_count=10_000):
         figures = f"{median:5.2f} {max(runs[name]):5.2f} {cpu[name]:5.2f}"
         print(f"  {figures} {group['interval']:>5}  {name}")
         missed |= median > INTERVAL_SHARE * in_seconds(group["interval"])
-    print(f"\nPrometheus's resident memory: {memory:.1f} GiB")
+    cores = sum(cpu[group["name"]] / in_seconds(group["interval"]) for group in GROUPS)
+    print(f"\nThe rules' queries take {cores:.3f} of a core")
+    print(f"Prometheus's resident memory: {memory:.1f} GiB")
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[1]:.1f}")
     return missed
 

@@ -222,11 +222,6 @@ def _phases() -> list[Panel]:
         RATIO,
         over_time(f"avg by (phase) ({rates})", "{{phase}}"),
     )
-    observable = f"and on ({GPU}) {_raw('decode_observable')} == 1"
-    judged, busy = (
-        f"sum by ({_REVISION}) ({with_owner(f'{_rate(each)} {observable}')})"
-        for each in ("decode_seconds_total", "engine_busy_seconds_total")
-    )
     tokens = panels.lines(
         "Tokens per GPU",
         "Generated tokens a second.",
@@ -235,9 +230,10 @@ def _phases() -> list[Panel]:
     )
     coverage = panels.lines(
         "Busy time that could be judged",
-        "Seconds with much prefill, or with idle gaps, say nothing of decode dram%.",
+        "Seconds with much prefill, or with idle gaps, say nothing of decode dram%. It covers "
+        "all of the workload's nodes, while they have half a GPU's worth of work.",
         RATIO,
-        over_time(f"{judged} / ({busy} > 0)", _LEGEND),
+        over_time(_recorded("revision:gpu_regime_engine_judged:ratio5m"), _LEGEND),
     )
     x = _mean(
         f"{_raw('roofline_intensity_flops_per_byte')} / {_raw('roofline_ridge_flops_per_byte')}"

@@ -73,7 +73,7 @@ def _totals() -> list[Panel]:
             "Expected and not answering, on the chosen nodes. Planned driver work counts too.",
             "none",
             f"sum({select('node:gpu_regime_gpus_missing:count', 'node')}"
-            f" or last_over_time({select('node:gpu_regime_gpus_missing:latch', 'node')}[7d])"
+            f" or last_over_time({select('node:gpu_regime_gpus_lost:decided', 'node')}[7d])"
             f" or 0 * {select('node:gpu_regime_gpus_expected:count', 'node')})",
         ).thresholds(trouble),
         panels.number(

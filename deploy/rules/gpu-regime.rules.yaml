@@ -4,8 +4,9 @@
 # Four conventions hold throughout:
 #
 # - No rule reads its own output or ALERTS, so a ruler that gets its results back late only delays an
-#   alert. An alert that must remember has a record whose name ends in `:latch`. That is above 0 when
-#   the alert should begin, 0 when it should end, and absent in between, so its last sample decides.
+#   alert. An alert that must remember has a latch: a record whose name ends in `:decided`. It is set
+#   (above 0) when the alert should begin, cleared (0) when it should end, and absent in between, so its
+#   last sample decides.
 # - A GPU is (job, instance, uuid, gpu_instance_id). A scraped series is never matched to a recorded
 #   one on any other label, because a ruler may add labels, even `cluster`, to what it records.
 # - `topk(1, gpu:gpu_regime_owner:info)` keeps a join from failing in the five minutes after a restart
@@ -26,22 +27,22 @@ groups:
               topk by (cluster, job, node, uuid, gpu_instance_id) (1, label_replace(label_join(
                 timestamp(gpu_regime_workload_info{workload!=""})
                 # A nameless GPU that decodes is a workload of its own, as a mean could hide it.
-                or on (cluster, job, instance, uuid, gpu_instance_id) label_join(label_replace(label_join(
-                  timestamp(gpu_regime_decode_seconds_total),
+                or label_join(label_replace(label_join(
+                  timestamp(gpu_regime_decode_seconds_total) unless on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_workload_info{workload!=""},
                 "node", "|", "node", "instance"), "node", "$1", "node", "[|]?([^|]+).*"), "workload", " GPU ", "node", "gpu")
-                or on (cluster, job, instance, uuid, gpu_instance_id) label_replace(timestamp(gpu_regime_workload_info), "workload", "(none)", "", ""),
+                or label_replace(timestamp(gpu_regime_workload_info{workload=""}), "workload", "(none)", "", "")
+                  unless on (cluster, job, instance, uuid, gpu_instance_id) gpu_regime_decode_seconds_total,
               "node", "|", "node", "instance"), "node", "$1", "node", "[|]?([^|]+).*"))
+              # In each join the fallback is 0, so topk takes it only if the first series is missing.
               * on (cluster, job, instance, uuid) group_left (name) topk by (cluster, job, instance, uuid) (1,
-                gpu_regime_gpu_info
-                or on (cluster, job, instance, uuid) label_replace(gpu_regime_workload_info or gpu_regime_decode_seconds_total, "name", "(unknown)", "", "")
+                gpu_regime_gpu_info or label_replace(0 * (gpu_regime_workload_info or gpu_regime_decode_observable), "name", "(unknown)", "", "")
               )
               * on (cluster, job, instance, uuid, gpu_instance_id) group_left (profile) topk by (cluster, job, instance, uuid, gpu_instance_id) (1,
-                gpu_regime_mig_info
-                or on (cluster, job, instance, uuid, gpu_instance_id) (gpu_regime_workload_info or gpu_regime_decode_seconds_total)
+                gpu_regime_mig_info or 0 * (gpu_regime_workload_info or gpu_regime_decode_observable)
               )
               * on (cluster, job, instance, uuid, gpu_instance_id) group_left (threshold) topk by (cluster, job, instance, uuid, gpu_instance_id) (1,
                 count_values by (cluster, job, instance, uuid, gpu_instance_id) ("threshold", gpu_regime_decode_dram_threshold_ratio)
-                or on (cluster, job, instance, uuid, gpu_instance_id) label_replace(gpu_regime_workload_info or gpu_regime_decode_seconds_total, "threshold", "0.7", "", "")
+                or label_replace(0 * (gpu_regime_workload_info or gpu_regime_decode_observable), "threshold", "0.7", "", "")
               ),
             "gpu_model", " ", "name", "profile"), "gpu_model", "$1", "gpu_model", "(.*?) ?")
           )
@@ -75,7 +76,7 @@ groups:
             gpu_regime_decode_seconds_total{batch!~"1-2|3-11"} and ignoring (batch)
               avg_over_time(gpu_regime_compute_active_ratio[2m]) > clamp(avg_over_time(gpu_regime_dram_active_ratio[2m]), 0.4, 0.6)
             or gpu_regime_decode_seconds_total and on (cluster, job, instance, uuid, gpu_instance_id)
-              (gpu_regime_workload_info offset 2m unless gpu_regime_workload_info)
+              count by (cluster, job, instance, uuid, gpu_instance_id) (count_over_time(gpu_regime_workload_info[2m])) > 1
           )
 
       # Decode time, in GPUs' worth, for each revision and batch size.
@@ -135,7 +136,7 @@ groups:
             >= revision:gpu_regime_decode_dram_threshold:ratio
 
       # Set by ten minutes under the threshold. Cleared 3 points above it, or by ten minutes not under it.
-      - record: revision:gpu_regime_decode_dram_low:latch
+      - record: revision:gpu_regime_decode_dram_low:decided
         expr: |-
           0 * (revision:gpu_regime_decode_dram_active:ratio5m >= revision:gpu_regime_decode_dram_threshold:ratio + 0.03)
           or 0 * (revision:gpu_regime_decode_dram_threshold:ratio unless last_over_time(revision:gpu_regime_decode_dram_active:under_threshold[10m]))
@@ -144,7 +145,7 @@ groups:
       - record: revision:gpu_regime_decode_dram_active:low
         expr: |-
           revision:gpu_regime_decode_dram_active:under_threshold
-          or (revision:gpu_regime_decode_dram_active:ratio5m and last_over_time(revision:gpu_regime_decode_dram_low:latch[1d]) > 0)
+          or (revision:gpu_regime_decode_dram_active:ratio5m and last_over_time(revision:gpu_regime_decode_dram_low:decided[1d]) > 0)
 
       - alert: GpuDecodeDramLow
         # The offset keeps the warning until the info alert has fired, so that there is no gap.
@@ -250,7 +251,8 @@ groups:
           (sum without (threshold, batch) (avg_over_time(batch:gpu_regime_decode_seconds:rate2m[5m])) >= 0.1)
           / (sum without (threshold, batch) (avg_over_time(batch:gpu_regime_decode_steps:rate2m[5m])) > 0)
 
-      # Tokens that a GPU generates in each second with requests in flight.
+      # Tokens that a GPU generates in each second with requests in flight. GPUs that arithmetic or their
+      # links limit are left out, as a larger batch makes no more tokens there even when nothing is wrong.
       - record: revision:gpu_regime_generated_tokens_per_busy_second:ratio5m
         expr: |-
           avg by (cluster, job, workload_namespace, workload, revision, model, gpu_model) (
@@ -258,6 +260,8 @@ groups:
             * on (job, instance, uuid, gpu_instance_id) group_left () max by (job, instance, uuid, gpu_instance_id) (
               (rate(gpu_regime_engine_generated_tokens_total[5m]) > 0) / (rate(gpu_regime_engine_busy_seconds_total[5m]) > 0)
             )
+            unless on (job, instance, uuid, gpu_instance_id)
+              (gpu_regime_state{regime=~"compute|balanced"} == 1 or gpu_regime_advice_info{advice="latency_communication"})
           )
 
       # The dram% that a revision used to have, while it has under 75% of that and its steps take 15% longer.
@@ -284,7 +288,7 @@ groups:
             avg without (revision) (quantile_over_time(0.5, revision:gpu_regime_generated_tokens_per_busy_second:ratio5m[1h] offset 20m)) * 1.2
 
       # Set to that dram% after ten minutes. Cleared when the revision is back at 85% of it.
-      - record: revision:gpu_regime_decode_dram_regressed:latch
+      - record: revision:gpu_regime_decode_dram_regressed:decided
         expr: |-
           revision:gpu_regime_decode_dram_active:fallen_from and count_over_time(revision:gpu_regime_decode_dram_active:fallen_from[10m:1m]) >= 10
           or 0 * (max without (threshold) (revision:gpu_regime_decode_dram_active:ratio5m)
@@ -292,15 +296,17 @@ groups:
 
       - alert: GpuDecodeDramRegressed
         # A latched page holds while the revision has a GPU. Where the fleet service judges a workload, or
-        # is paging for it, this one is quiet.
+        # is paging for it, this one is quiet. So it is while the service learns a baseline that was just reset.
         expr: |-
           (
             revision:gpu_regime_decode_dram_active:fallen_from
-            or (last_over_time(revision:gpu_regime_decode_dram_regressed:latch[25h]) > 0
+            or (last_over_time(revision:gpu_regime_decode_dram_regressed:decided[25h]) > 0
               and ignoring (threshold) last_over_time(revision:gpu_regime_decode_dram_threshold:ratio[5m]))
           )
           unless on (cluster, workload_namespace, workload) (
-            workload:gpu_regime_fleet_judged:max == 1 or last_over_time(revision:gpu_regime_fleet_slower:latch[1d]) > 0
+            workload:gpu_regime_fleet_judged:max == 1
+            or (max_over_time(workload:gpu_regime_fleet_judged:max[2h]) == 1 and on () cluster:gpu_regime_fleet_working:max == 1)
+            or last_over_time(revision:gpu_regime_fleet_slower:decided[1d]) > 0
           )
         for: 10m
         labels:
@@ -360,7 +366,7 @@ groups:
           ) > 0.5)
 
       # Set by half an hour above 80%. Cleared at 60%, or by ten minutes with too little work.
-      - record: revision:gpu_regime_serving_latency:latch
+      - record: revision:gpu_regime_serving_latency:decided
         expr: |-
           0 * (last_over_time(revision:gpu_regime_serving_latency:ratio5m[15m]) unless last_over_time(revision:gpu_regime_serving_latency:ratio5m[10m]) > 0.6)
           or count_over_time((revision:gpu_regime_serving_latency:ratio5m > 0.8)[30m:1m]) >= 30
@@ -369,7 +375,7 @@ groups:
         expr: |-
           (
             revision:gpu_regime_serving_latency:ratio5m > 0.8
-            or (last_over_time(revision:gpu_regime_serving_latency:ratio5m[10m]) and last_over_time(revision:gpu_regime_serving_latency:latch[1d]) > 0)
+            or (last_over_time(revision:gpu_regime_serving_latency:ratio5m[10m]) and last_over_time(revision:gpu_regime_serving_latency:decided[1d]) > 0)
           )
           unless (
             revision:gpu_regime_decode_dram_active:as_usual
@@ -390,7 +396,7 @@ groups:
         expr: |-
           (
             revision:gpu_regime_serving_latency:ratio5m > 0.8
-            or (last_over_time(revision:gpu_regime_serving_latency:ratio5m[10m]) and last_over_time(revision:gpu_regime_serving_latency:latch[1d]) > 0)
+            or (last_over_time(revision:gpu_regime_serving_latency:ratio5m[10m]) and last_over_time(revision:gpu_regime_serving_latency:decided[1d]) > 0)
           )
           and last_over_time(revision:gpu_regime_decode_dram_active:as_usual[30m])
         for: 30m
@@ -441,7 +447,7 @@ groups:
           ) > 0.5)
 
       # Set by an hour under 10%, where GpuDecodeDramLow stops judging a busy GPU. Cleared at 15%.
-      - record: revision:gpu_regime_engine_judged:latch
+      - record: revision:gpu_regime_engine_judged:decided
         expr: |-
           0 * (last_over_time(revision:gpu_regime_engine_judged:ratio5m[15m]) unless last_over_time(revision:gpu_regime_engine_judged:ratio5m[10m]) < 0.15)
           or count_over_time((revision:gpu_regime_engine_judged:ratio5m < 0.1)[1h:1m]) >= 60
@@ -450,7 +456,7 @@ groups:
         expr: |-
           (
             revision:gpu_regime_engine_judged:ratio5m < 0.1
-            or (last_over_time(revision:gpu_regime_engine_judged:ratio5m[10m]) and last_over_time(revision:gpu_regime_engine_judged:latch[1d]) > 0)
+            or (last_over_time(revision:gpu_regime_engine_judged:ratio5m[10m]) and last_over_time(revision:gpu_regime_engine_judged:decided[1d]) > 0)
           )
           unless ignoring (node) last_over_time(node_revision:gpu_regime_engine_stalled:gpus[10m])
         for: 1h
@@ -544,7 +550,7 @@ groups:
           <= node:gpu_regime_gpus_expected:count
 
       # Set to that number. Cleared when as many answer again, or the node is deleted or retired.
-      - record: node:gpu_regime_gpus_before_loss:latch
+      - record: node:gpu_regime_gpus_before_loss:decided
         expr: |-
           0 * max_over_time(node:gpu_regime_gpus_before_loss:count[7d]) and on (cluster, node) (
             node:gpu_regime_gpus_answering:count >= max_over_time(node:gpu_regime_gpus_before_loss:count[7d])
@@ -555,12 +561,12 @@ groups:
       # The GPUs that are expected or were there before, less those that answer, where that is above 0.
       - record: node:gpu_regime_gpus_missing:count
         expr: |-
-          (last_over_time(node:gpu_regime_gpus_before_loss:latch[7d]) > node:gpu_regime_gpus_expected:count or node:gpu_regime_gpus_expected:count)
+          (last_over_time(node:gpu_regime_gpus_before_loss:decided[7d]) > node:gpu_regime_gpus_expected:count or node:gpu_regime_gpus_expected:count)
           - node:gpu_regime_gpus_answering:count > 0
 
       # Set by two minutes of that, since a node that shuts down can lose its GPUs before its exporter.
       # Cleared when the node reports with none missing, under any job, or is deleted or retired.
-      - record: node:gpu_regime_gpus_missing:latch
+      - record: node:gpu_regime_gpus_lost:decided
         expr: |-
           0 * last_over_time(node:gpu_regime_gpus_missing:count[7d]) and on (cluster, node) (
             (node:gpu_regime_gpus_expected:count unless node:gpu_regime_gpus_missing:count)
@@ -571,7 +577,7 @@ groups:
       - alert: GpuLost
         # A driver build and a reboot fit in two hours.
         expr: |-
-          (node:gpu_regime_gpus_missing:count or last_over_time(node:gpu_regime_gpus_missing:latch[7d]) > 0)
+          (node:gpu_regime_gpus_missing:count or last_over_time(node:gpu_regime_gpus_lost:decided[7d]) > 0)
           unless last_over_time(node:gpu_regime_nvml_released:max[2h]) == 1
         for: 10m
         labels:
@@ -606,7 +612,7 @@ groups:
           "node", "|", "node", "instance"), "node", "$1", "node", "[|]?([^|]+).*"))
 
       # Cleared when such an exporter reports no lock, under any job, or the node is deleted or retired.
-      - record: node:gpu_regime_clocks_suspect:latch
+      - record: node:gpu_regime_clocks_suspect:decided
         expr: |-
           0 * last_over_time(node:gpu_regime_clocks_suspect:count[7d]) and on (cluster, node) (
             (node:gpu_regime_clocks_known:info unless node:gpu_regime_clocks_suspect:count)
@@ -617,7 +623,7 @@ groups:
       - alert: GpuClocksNotRestored
         expr: |-
           (node:gpu_regime_clocks_suspect:count and node:gpu_regime_clocks_known:info)
-          or last_over_time(node:gpu_regime_clocks_suspect:latch[7d]) > 0
+          or last_over_time(node:gpu_regime_clocks_suspect:decided[7d]) > 0
         for: 10m
         labels:
           severity: critical
@@ -641,7 +647,7 @@ groups:
           "node", "|", "node", "instance"), "node", "$1", "node", "[|]?([^|]+).*"))
 
       # Set by a quarter of an hour above 10%. Cleared at 2%.
-      - record: node:gpu_regime_throttled:latch
+      - record: node:gpu_regime_throttled:decided
         expr: |-
           0 * (last_over_time(node:gpu_regime_throttled_seconds:max_rate5m[5m]) unless node:gpu_regime_throttled_seconds:max_rate5m > 0.02)
           or count_over_time((node:gpu_regime_throttled_seconds:max_rate5m > 0.1)[15m:1m]) >= 15
@@ -649,7 +655,7 @@ groups:
       - alert: GpuThrottled
         expr: |-
           node:gpu_regime_throttled_seconds:max_rate5m > 0.1
-          or (node:gpu_regime_throttled_seconds:max_rate5m and last_over_time(node:gpu_regime_throttled:latch[1d]) > 0)
+          or (node:gpu_regime_throttled_seconds:max_rate5m and last_over_time(node:gpu_regime_throttled:decided[1d]) > 0)
         for: 15m
         labels:
           severity: warning
@@ -780,7 +786,7 @@ groups:
 
       # Set to the slowdown, or to 1 while that is not known. A stale copy is heard only if none is fresh.
       # A revision that has gone is cleared only while the service of its cluster works, so no restart ends a page.
-      - record: revision:gpu_regime_fleet_slower:latch
+      - record: revision:gpu_regime_fleet_slower:decided
         expr: |-
           max by (cluster, workload_namespace, workload, revision, model, gpu_model) (label_replace(
             (gpu_regime_workload_slower * gpu_regime_workload_slowdown_ratio or gpu_regime_workload_slower)
@@ -790,7 +796,7 @@ groups:
           "cluster", "$1", "exported_cluster", "(.+)"))
 
       - alert: GpuDecodeSlower
-        expr: last_over_time(revision:gpu_regime_fleet_slower:latch[1d]) > 0
+        expr: last_over_time(revision:gpu_regime_fleet_slower:decided[1d]) > 0
         for: 0m
         labels:
           severity: critical

@@ -10,6 +10,7 @@ import yaml
 from gpu_regime.core.decode.records import Blindness
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.core.regime.records import Source
+from gpu_regime.fleet.service.metrics import WORKLOAD_METRICS
 from gpu_regime.server.metrics.collector import CATALOGUE
 from tests.support.components import ROOT, missing, program
 from tests.support.dashboards import NAMES, load
@@ -61,8 +62,10 @@ def test_every_metric_that_is_read_exists():
         rule.get("record") for group in shipped_rules()["groups"] for rule in group["rules"]
     }
     known = {metric.name for metric in CATALOGUE} | recorded | {"gpu_regime_node_retired"}
+    known |= {f"gpu_regime_workload_{name}" for name in WORKLOAD_METRICS}
+    known |= {"gpu_regime_fleet_stale", "gpu_regime_fleet_workloads"}
     text = json.dumps(BOARDS) + RULES_PATH.read_text()
-    text = re.sub(r"\bgpu_regime_(workload|fleet)_\w+", "", text)
+    text += (ROOT / "deploy/keda/scaled-object.yaml").read_text()
     assert set(re.findall(r"(?:\w+:)?gpu_regime_[\w:]+", text)) <= known
 
 

@@ -82,6 +82,11 @@ def fullest_view(prometheus, name, job):
     return view(prometheus, name, job=job, **chosen.get(name, {}))
 
 
+def needs_the_service(target):
+    """The test beside this one runs such queries."""
+    return "gpu_regime_workload_" in target["expr"] and "gpu_regime_traffic" not in target["expr"]
+
+
 def labels(results, name):
     return {each["metric"].get(name) for each in results}
 
@@ -103,7 +108,7 @@ def test_every_panel_variable_and_annotation_has_data(prometheus, name, job):
         (panel["title"], target["refId"])
         for panel in viewer.dashboard["panels"]
         for target in panel["targets"]
-        if not viewer.run(target) and "gpu_regime_workload_" not in target["expr"]
+        if not (needs_the_service(target) or viewer.run(target))
     ]
     assert not empty
     if name == "decode":  # only this workload has an alert to mark
@@ -117,7 +122,7 @@ def test_each_column_of_a_table_is_in_its_results(prometheus, name):
     # Grafana shows no column for a label that no row has.
     optional = {"gpu_instance_id", "cause", "node"}
     for panel in viewer.dashboard["panels"]:
-        if panel["type"] == "table" and "gpu_regime_workload_" not in str(panel):
+        if panel["type"] == "table" and not needs_the_service(panel["targets"][0]):
             (organize,) = [each for each in panel["transformations"] if each["id"] == "organize"]
             columns = {key for key in organize["options"]["includeByName"] if "Value" not in key}
             found = {key for row in viewer.run(panel["targets"][0]) for key in row["metric"]}

@@ -54,7 +54,9 @@ def test_it_needs_decode_that_is_low_for_long_enough_and_enough_of_it(tmp_path):
 
 def test_a_day_old_workload_that_was_no_better_gets_info_with_a_threshold(tmp_path):
     def after_a_day(**timelines):
-        return Case(apart(**timelines), every_minutes=4)
+        """Each is away for most of that day, which keeps the test short."""
+        nodes = apart(**timelines).items()
+        return Case({k: {32: GONE, 1380: v[0]} | v for k, v in nodes}, every_minutes=4)
 
     moe, just_above = SERVING.but(dram=0.392, regime="latency"), SERVING.but(dram=0.72)
     case = after_a_day(

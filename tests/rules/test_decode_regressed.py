@@ -132,6 +132,7 @@ def test_a_batch_that_slower_steps_made_is_no_excuse_but_one_that_traffic_made_i
             rolled_out={0: usual, LEARNT: queued.but(revision="v2")},
             cured={0: usual, LEARNT: queued, 100: usual},
             busier={0: usual, LEARNT: larger.but(tokens_per_second=1100)},
+            overloaded={0: usual, LEARNT: queued.but(regime="compute", compute=None)},
             quieter={
                 0: usual,
                 LEARNT: usual.but(batch="1-2", dram=0.4, step_seconds=0.009, tokens_per_second=100),

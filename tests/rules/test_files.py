@@ -101,7 +101,7 @@ def test_the_rules_have_the_codes_own_thresholds():
     assert f'"threshold", "{float(DecodeSettings().threshold)}"' in expr(
         "gpu:gpu_regime_owner:info"
     )
-    assert f"+ {HOLD_RATIO})" in expr("revision:gpu_regime_decode_dram_low:latch")
+    assert f"+ {HOLD_RATIO})" in expr("revision:gpu_regime_decode_dram_low:decided")
     assert f">= {SLOWER_RATIO}\n" in expr("rollout:gpu_regime_decode_slowdown:conclusive")
 
 
@@ -128,8 +128,9 @@ def test_selectors_reach_every_series_but_ask_no_job_of_another_exporters(tmp_pa
         "gpu_regime_node_retired",
         "node:gpu_regime_node_deleted:info",
         "gpu_regime_fleet_stale",
+        "cluster:gpu_regime_fleet_working:max",
         "workload:gpu_regime_fleet_judged:max",
-        "revision:gpu_regime_fleet_slower:latch",
+        "revision:gpu_regime_fleet_slower:decided",
     }
     for text in (*own, fleet):
         assert len(rulers.SERIES.findall(text)) == text.count('cluster=~"c"')

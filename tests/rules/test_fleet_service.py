@@ -90,7 +90,7 @@ def test_a_fresh_copy_overrules_a_stale_one_and_no_other_clusters_service_does(t
 
 
 def test_one_regression_pages_once_and_the_daemons_page_covers_what_is_not_judged(tmp_path):
-    names = ("judged", "slower", "no baseline")
+    names = ("judged", "slower", "no baseline", "accepted")
     nodes = {
         name: {0: node(SERVING.but(workload=name)), 35: node(REGRESSED.but(workload=name))}
         for name in names
@@ -101,11 +101,13 @@ def test_one_regression_pages_once_and_the_daemons_page_covers_what_is_not_judge
         | slower({0: 0}, workload="judged")
         | verdict("stale", {0: 0, 55: 1}, workload="judged")
         | slower({0: 0, 45: 1}, workload="slower")
+        | slower({0: 0, 40: GONE}, workload="accepted")
         | verdict("judged", {0: 0}, workload="no baseline"),
     )
     case.firing(REGRESSED_PAGE, 50, 70, workload="no baseline")
     case.silent(REGRESSED_PAGE, until=70, workload="slower")
-    case.silent(REGRESSED_PAGE, until=64, workload="judged")
+    for name in ("judged", "accepted"):
+        case.silent(REGRESSED_PAGE, until=64, workload=name)
     case.firing(REGRESSED_PAGE, 66, 70, workload="judged")
     case.run(tmp_path)
 

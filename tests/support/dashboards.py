@@ -45,7 +45,7 @@ class Viewer:
         if choice is None and variable["includeAll"]:
             value = variable["allValue"]
         else:
-            value = as_regex(options[0] if choice is None else choice)
+            value = as_regex(next(iter(options), "") if choice is None else choice)
         self._values[f"${{{variable['name']}:regex}}"] = value
 
     def _filled(self, query):

@@ -294,7 +294,8 @@ class Case:
             if any("alert" in rule for rule in group["rules"]) or group["interval"] == "30s":
                 group["interval"] = f"{self._every}s"
         start = rulers.start_for(series)
-        with rulers.victoria_metrics(folder, series, start) as server:
+        # A running vmalert looks back by one interval.
+        with rulers.victoria_metrics(folder, series, start, f"{self._every}s") as server:
             rulers.replay(folder, server, groups, start, start + self._end * 60)
             wrong = []
             for expr, minute, value in self._queries:

@@ -81,10 +81,10 @@ def start_for(series):
 
 
 @contextlib.contextmanager
-def victoria_metrics(folder, series, start):
+def victoria_metrics(folder, series, start, staleness="5m"):
     """A running server that holds the series."""
     # A replay writes no staleness markers, and by default a sparse series would linger for hours.
-    with VictoriaMetrics(folder, "-search.maxStalenessInterval=5m") as server:
+    with VictoriaMetrics(folder, f"-search.maxStalenessInterval={staleness}") as server:
         for some in np.array_split(list(series), len(series) // 200 + 1):
             lines = (_as_json(name, series[name], start) for name in some)
             server.post("api/v1/import", "\n".join(lines).encode())
