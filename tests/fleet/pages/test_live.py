@@ -182,6 +182,7 @@ def test_it_advises_without_a_gpu_count_and_never_fewer_replicas_for_a_workload_
     for assessment, advised in ((found, True), (queueing, False)):
         text = live_page(replace(live_fleet(), assessments={key: assessment}), {}, NOW)[1]
         assert ("Run fewer replicas" in text) is advised
+        assert ("Fix it, then scale it" in text) is not advised
         assert "Up to" not in text
 
 

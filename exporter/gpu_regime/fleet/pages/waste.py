@@ -110,7 +110,8 @@ class Waste:
                 why = f"It runs {workload.replicas}, and its busiest hour needs {peak}."
                 return Action("Run fewer replicas", why)
             why = self._when_spare() or "Its quieter hours need fewer replicas."
-            return Action("Scale it with its traffic", why)
+            scale = "Fix it, then scale" if workload.problems else "Scale"
+            return Action(f"{scale} it with its traffic", why)
         if gaps > idle:
             why = f"Its GPUs wait for work {percent(gaps / whole)} of the time."
             return Action("Fix what makes it wait", why)
