@@ -1,11 +1,14 @@
 """Times `gpu-regime report` on 5,040 simulated GPUs over 7 days, and shows its memory and error.
 
-    python -m benchmarks.report_speed [victoria-metrics | prometheus] [FOLDER]
+    python -m benchmarks.report_speed [--server prometheus] [--sparse] [--keep FOLDER]
 
 The server is given the GPUs' and 1,680 engines' series, scraped each minute: 540 million samples,
-which takes minutes. A FOLDER keeps them for the next run. It exits 1 if a target is missed.
+which takes minutes. With --sparse it gets a sixth of them: the GPUs' every five minutes, and the
+engines' only where `report` looks. `report` then has the same work, and the server less.
+It exits 1 if a target is missed.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -20,7 +23,8 @@ import numpy as np
 from benchmarks.processes import cpu_seconds, peak_mebibytes
 from benchmarks.remote_write import as_snappy, field, varint
 from gpu_regime.demo.fleet import Fleet
-from tests.support.history import START, empty_server, fleet_series, rows_of, truth
+from gpu_regime.fleet.history.steps import step_for, usable_step
+from tests.support.history import SERVERS, START, empty_server, fleet_series, rows_of, truth
 from tests.support.waiting import wait_until
 
 END = START + 7 * 86400
@@ -32,14 +36,18 @@ TARGET_SECONDS, TARGET_MEBIBYTES = 60, 400
 LARGEST_REQUEST_BYTES = 16 << 20
 
 
-def encoded(times, totals):
+def encoded(times, totals, sparse):
     """Each series as remote write's protobuf."""
     cells = np.zeros(len(times), [("head", "S3"), ("value", "<f8"), ("time", "V7")])
     cells["head"] = b"\x12\x10\x09"
     cells["time"] = [b"\x10" + varint(int(each) * 1000) for each in times]
+    step = usable_step(step_for(END - START, 48 * FLEET.copies * REPEATS), 300)
+    of_gpus = times % 300 == 0
+    of_engines = (-times % step < 3 * SCRAPE_SECONDS) | (times > END - 7500)
     for name, labels, values in fleet_series(FLEET, times, totals):
         cells["value"] = values
-        samples = cells[~np.isnan(values)].tobytes()
+        kept = (of_gpus if name.startswith("DCGM") else of_engines) | (not sparse)
+        samples = cells[kept & ~np.isnan(values)].tobytes()
         for repeat in range(REPEATS if samples else 0):
             own = {k: f"{v}-r{repeat}" if k in RENAMED else v for k, v in labels.items()}
             pairs = sorted((own | {"__name__": name, "repeat": str(repeat)}).items())
@@ -47,11 +55,11 @@ def encoded(times, totals):
             yield field(1, head + samples)
 
 
-def load(server, seconds_at_once):
+def load(server, seconds_at_once, sparse):
     totals, body = {}, bytearray()
     for start in range(START, END, seconds_at_once):
         times = start + np.arange(SCRAPE_SECONDS, seconds_at_once + 1.0, SCRAPE_SECONDS)
-        for each in encoded(times, totals):
+        for each in encoded(times, totals, sparse):
             body += each
             if len(body) > LARGEST_REQUEST_BYTES:
                 server.post("api/v1/write", as_snappy(bytes(body)))
@@ -105,18 +113,22 @@ def print_errors(report):
     )
 
 
-def main(kind="victoria-metrics", kept=None):
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--server", choices=SERVERS, default="victoria-metrics")
+    parser.add_argument("--sparse", action="store_true")
+    parser.add_argument("--keep", metavar="FOLDER", help="keeps the samples for the next run")
+    options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        empty_server(kind, Path(kept or folder)) as server,
+        empty_server(options.server, Path(options.keep or folder)) as server,
     ):
         if not is_loaded(server):
             # Prometheus refuses a sample that is over an hour older than its newest.
-            load(server, 1800 if kind == "prometheus" else 86400)
+            load(server, 1800 if options.server == "prometheus" else 86400, options.sparse)
         is_met = measure(server)
-        measure(server, "--selector", "repeat=0")
     sys.exit(None if is_met else "a target was missed")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -142,7 +142,8 @@ class _Rows:
         if owner is None or owner.job or not owner.pod:
             return owner.job if owner else None
         # On a free GPU, `pod` is the one that was scraped, whatever the exporter is called.
-        if not labels.get("exported_pod") and owner.pod == labels.get("pod"):
+        is_renamed = labels.get("exported_pod") or labels.get("exported_namespace")
+        if not is_renamed and owner.pod == labels.get("pod"):
             names = {labels.get(x, "").rpartition("/")[2] for x in ("job", "service")}
             is_exporter = workload_of_pod(owner.pod).name in names or (
                 labels.get("container") in _EXPORTERS_CONTAINERS

@@ -1,0 +1,301 @@
+"""Histories in the shape of public bug reports, each a cluster of its own in one real server.
+
+A case fills the lab, yields, and is then given its rows by workload and a way to ask for the
+whole report on its own cluster.
+"""
+
+import functools
+
+import pytest
+
+from tests.support.history import SERVERS, START, holding, report_on
+from tests.support.history_lab import (
+    A100,
+    CHAT,
+    END,
+    FIRST,
+    FREE,
+    IDLE,
+    NEW_NAMES,
+    OLD_NAMES,
+    SECOND,
+    TIMES,
+    TRAIN,
+    Lab,
+    held,
+)
+
+pytestmark = pytest.mark.xdist_group("history_cases")
+
+A, B, C = "7d9c8b6f54", "5f6b7c9d88", "66b7c9d844"
+POD = f"chat-{A}-x2k9q"
+IN_MIG = (*TRAIN[:3], None, None, 280)
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def near(value, share=0.01):
+    return pytest.approx(value, rel=share, abs=0.01)
+
+
+def gaps(report):
+    return {each["id"]: each["text"] for each in report["data_gaps"]}
+
+
+@case
+def a_finished_pod_lingers(lab):
+    lab.gpu(TRAIN, 0, FIRST, **held("ml", "job-bcdfg"))
+    lab.gpu(IDLE, 0, SECOND, **held("ml", "job-bcdfg"))
+    # On the second GPU, the next job has begun beside it.
+    lab.gpu(TRAIN, 1, **held("ml", "job-bcdfg"))
+    lab.gpu(TRAIN, 1, SECOND, **held("ml", "next-0"))
+    phase = {"namespace": "ml", "pod": "job-bcdfg", "phase": "Succeeded"}
+    lab.put("kube_pod_status_phase", phase, lambda at: int(at in SECOND))
+    rows, whole = yield
+    assert (rows["job"]["gpu_hours"], rows["next"]["gpu_hours"]) == (near(2), near(1))
+    assert rows["job"]["reclaimable_gpu_hours"] == near(0)
+    assert whole()["unallocated_gpu_hours"] == near(1)
+
+
+@case
+def time_slices_have_their_own_utilisation_also_under_a_selector(lab):
+    lab.gpu((None, None, None, 98, None, None), **FREE)
+    for vgpu, (space, pod, busy) in enumerate([("ml", "asleep-0", 0), ("web", "busy-0", 98)], 1):
+        lab.gpu((*TRAIN[:3], busy, *TRAIN[4:]), vgpu=vgpu, **held(space, pod))
+    rows, whole = yield
+    assert (rows["asleep"]["regime"], rows["busy"]["regime"]) == ("idle", "compute")
+    alone = whole('exported_namespace="web"')
+    assert [(x["regime"], x["gpu_hours"]) for x in alone["workloads"]] == [("compute", near(1))]
+    assert alone["gpu_hours"] == near(1)
+
+
+@case
+def mig_counters_read_zero_at_full_power(lab):
+    mig = {"modelName": A100, "GPU_I_ID": 1, "GPU_I_PROFILE": "7g.80gb"}
+    lab.gpu((0, 0, 0, None, None, 380), **mig, **held("ml", "train-0"))
+    rows, _ = yield
+    assert (rows["train"]["regime"], rows["train"]["reclaimable_gpu_hours"]) == ("unknown", 0)
+
+
+@case
+def mig_slices_are_left_over_and_one_rests_beside_others(lab):
+    for number in range(3, 7):
+        figures = IN_MIG if number > 3 else (0, 0, 0, *IN_MIG[3:])
+        mig = {"modelName": A100, "GPU_I_ID": number, "GPU_I_PROFILE": "1g.20gb"}
+        lab.gpu(figures, **mig, **held("ml", f"m{number}-0"))
+    rows, whole = yield
+    assert (rows["m3"]["regime"], rows["m4"]["regime"]) == ("idle", "compute")
+    assert (whole()["gpu_hours"], whole()["energy_kwh"]) == (near(2), near(0.56))
+
+
+@case
+def a_mig_id_is_reused(lab):
+    for times, profile, pod in (FIRST, "4g.40gb", "a-0"), (SECOND, "3g.40gb", "b-0"):
+        lab.gpu(IN_MIG, 0, times, GPU_I_ID=1, GPU_I_PROFILE=profile, **held("ml", pod))
+    rows, _ = yield
+    assert (rows["a"]["gpu_hours"], rows["b"]["gpu_hours"]) == (near(4 / 7), near(3 / 7))
+
+
+@case
+def the_exporter_freezes(lab):
+    lab.gpu(TRAIN, 0, TIMES[:40], **held("ml", "nb-0"))
+    last = (0.99731, 0.71844, 0.30917, 100, 40, 677.214)
+    lab.gpu(last, 0, TIMES[40:], moves=False, **held("ml", "nb-0"))
+    rows, whole = yield
+    assert rows["nb"]["hours"]["unknown"] > 1.3
+    assert {"frozen_exporter", "no_power"} <= gaps(whole()).keys()
+
+
+@case
+def the_exporter_has_another_name(lab):
+    job = {"job": "gpu-metrics", "service": "gpu-metrics"}
+    lab.gpu(TRAIN, 0, **job, namespace="ml", pod="train-0", container="main")
+    lab.gpu(IDLE, 1, **job, namespace="monitoring", pod="gpu-metrics-bcdfg", container="main")
+    rows, _ = yield
+    assert rows.keys() == {"train"}
+
+
+@case
+def owners_have_older_or_half_renamed_labels(lab):
+    lab.gpu(IDLE, 0, pod_name="old-0", pod_namespace="ml")
+    lab.gpu(CHAT, 1, namespace="gpu-operator", exported_namespace="prod", pod=POD)
+    lab.vllm(prefix="kserve_vllm:", namespace="prod", pod=POD)
+    rows, _ = yield
+    assert (rows["old"]["namespace"], rows["old"]["reclaimable_gpu_hours"]) == ("ml", near(2))
+    assert rows["chat"]["token_seconds"] == pytest.approx(0.01)
+
+
+@case
+def a_pod_has_two_engines_and_one_has_a_copy(lab):
+    for number in range(2):
+        lab.gpu(CHAT, number, **held("prod", POD))
+    lab.vllm(namespace="prod", pod=POD)
+    lab.vllm(namespace="prod", pod=POD, prometheus_replica="b")
+    lab.vllm(step=0.02, namespace="prod", pod=POD, instance="p:8001", model_name="n")
+    rows, _ = yield
+    assert rows["chat"]["tokens_per_gpu_hour"] == near(8.64e6)
+
+
+@case
+def power_is_impossible_now_and_then(lab):
+    figures = (*IDLE[:5], lambda at: 12 if at % 120 else 752)
+    lab.gpu(figures, modelName="NVIDIA L4", **held("ml", "nb-0"))
+    rows, _ = yield
+    assert rows["nb"]["energy_kwh"] == pytest.approx(0.024, rel=0.01)
+
+
+@case
+def some_gpus_have_no_power(lab):
+    lab.gpu(TRAIN, 0, **held("ml", "a-0"))
+    lab.gpu((*TRAIN[:5], None), 1, **held("ml", "b-0"))
+    rows, whole = yield
+    assert rows["b"]["energy_kwh"] is None
+    assert gaps(whole())["no_power"].startswith("50% of GPU-hours")
+
+
+@case
+def a_job_works_one_minute_in_five(lab):
+    lab.gpu(TRAIN, 0, [at for at in TIMES if at % 300 < 60], **held("ml", "cron-0"))
+    lab.gpu(IDLE, 0, [at for at in TIMES if at % 300 >= 60], **FREE)
+    lab.daemon(
+        [(at, *(("own", "compute", 680) if at % 300 < 60 else (None, "idle", 75))) for at in TIMES],
+        number=1,
+    )
+    rows, _ = yield
+    for row in (rows["cron"], rows["own"]):
+        assert (row["hours"]["compute"], row["hours"]["idle"]) == (near(0.4), near(0))
+        assert row["energy_kwh"] == near(0.272)
+
+
+@case
+def a_trainer_alternates_with_a_notebook(lab):
+    turns = ("train", "compute", 680), ("nb", "idle", 75)
+    lab.daemon([(at, *turns[at // 240 % 2]) for at in TIMES])
+    rows, _ = yield
+    assert (rows["train"]["hours"]["compute"], rows["nb"]["hours"]["idle"]) == (near(1), near(1))
+    assert rows["nb"]["energy_kwh"] == near(0.075)
+
+
+@case
+def nodes_live_for_minutes_and_an_exporter_restarts(lab):
+    for number in range(4):
+        times = TIMES[50 * number + 7 :][:36]
+        lab.gpu(TRAIN, number, times, **held("ml", f"spot-{number}"))
+        lab.daemon([(at, "own", "compute", 680) for at in times], number + 10)
+    for address, times in (("a", TIMES[:101]), ("b", TIMES[101:])):
+        lab.gpu(TRAIN, 9, times, instance=address, **held("ml", "long-0"))
+    rows, _ = yield
+    assert [rows[name]["gpu_hours"] for name in ("spot", "own", "long")] == near([1.2, 1.2, 2])
+
+
+@case
+def the_history_spans_an_upgrade_to_dcgm_exporter_4_9(lab):
+    only_util = (None, None, None, 100, None, 480)
+    lab.gpu(CHAT, 0, FIRST, **held("ml", "both-0"))
+    ratios = (*CHAT[:3], 1, 0.96, 480)
+    lab.gpu(ratios, 0, SECOND, names=NEW_NAMES, Hostname="", hostname="n1", **held("ml", "both-0"))
+    # DCGM 4.6 had the new name for utilisation, and gave percent under it.
+    names = (*NEW_NAMES[:4], *OLD_NAMES[4:])
+    lab.gpu(only_util, 1, names=names, **held("ml", "percent-0"))
+    lab.gpu((None, None, None, 1, 0.96, 480), 2, names=NEW_NAMES, **held("ml", "ratio-0"))
+    rows, _ = yield
+    assert (rows["both"]["hours"]["memory"], rows["both"]["energy_kwh"]) == (near(2), near(0.96))
+    assert rows["ratio"]["hours"]["memory"] == near(2)
+    assert rows["percent"]["reclaimable_gpu_hours"] == 0
+
+
+@case
+def nothing_is_scraped_for_an_hour(lab):
+    lab.gpu(TRAIN, 0, [*TIMES[:60], *TIMES[180:]], **held("ml", "train-0"))
+    _, whole = yield
+    assert (whole()["gpu_hours"], whole()["covered_seconds"]) == (near(1), near(3600))
+    assert "00:30 to 2025-06-16 01:30 UTC" in gaps(whole())["hole"]
+
+
+def serve(lab, revision, number, times, step, node="n1"):
+    pod = f"chat-{revision}-m4p7{'bcd'[number]}"
+    figures = (0.99, 0.09, lambda at: 0.0076 / (step(at) if callable(step) else step), 99, 80, 450)
+    lab.gpu(figures, number, times, Hostname=node, **held("prod", pod))
+    lab.vllm(times, step, namespace="prod", pod=pod)
+
+
+@case
+def a_canary_is_slow_after_an_aborted_one(lab):
+    serve(lab, A, 0, TIMES, 0.01)
+    serve(lab, B, 1, TIMES[60:110], 0.015)
+    serve(lab, C, 2, TIMES[160:], 0.013)
+    rows, whole = yield
+    assert [
+        x for x in whole()["would_have_fired"] if x["alert"] == "GpuDecodeSlower" and C in x["text"]
+    ]
+    assert f"roll back to {A}" in rows["chat"]["first_step"]
+    assert rows["chat"]["revisions"][-1]["first_seen"] == pytest.approx(TIMES[160], abs=30)
+    assert whole()["quiet_values"] is None
+
+
+@case
+def a_slow_revision_was_rolled_back(lab):
+    serve(lab, A, 0, TIMES[:130], 0.01)
+    serve(lab, B, 1, TIMES[130:190], 0.02)
+    serve(lab, A, 2, TIMES[190:], 0.01)
+    rows, _ = yield
+    assert [(x["revision"], x["current"]) for x in rows["chat"]["revisions"]] == [
+        (B, False),
+        (A, True),
+    ]
+    assert "roll back" not in rows["chat"]["first_step"].lower()
+
+
+@case
+def one_node_of_a_new_revision_is_bad(lab):
+    for number, node in enumerate(("n1", "n2", "n3")):
+        serve(lab, A, number, TIMES[:150], 0.01, node)
+        serve(lab, B, number, TIMES[150:], 0.02 if node == "n3" else 0.01, node)
+    rows, whole = yield
+    assert "Replace this replica" in rows["chat"]["first_step"]
+    assert "roll back" not in rows["chat"]["first_step"].lower()
+    assert whole()["quiet_values"] is None
+
+
+@pytest.fixture(scope="module")
+def series():
+    lab = Lab()
+    for each in CASES:
+        lab.cluster = each.__name__
+        next(each(lab))
+    return lab.series()
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def ask(request, series, tmp_path_factory):
+    with holding(request.param, tmp_path_factory.mktemp("cases"), series) as url:
+        yield functools.cache(functools.partial(report_on, url, START, END, "--step"))
+
+
+@pytest.mark.parametrize("step", ["30s", "10m"])
+@pytest.mark.parametrize("each", CASES)
+def test_the_report_is_right(ask, step, each):
+    def whole(*matchers):
+        return ask(step, "--selector", ",".join((f"cluster={each.__name__}", *matchers)))
+
+    rows = {x["workload"]: x for x in ask(step)["workloads"] if x["cluster"] == each.__name__}
+    checks = each(Lab())
+    next(checks)
+    with pytest.raises(StopIteration):
+        checks.send((rows, whole))
+
+
+def test_names_in_lower_case_are_read(tmp_path):
+    lab = Lab()
+    lab.gpu(TRAIN, GPU_I_ID=1, GPU_I_PROFILE="3g.40gb", **held("ml", "train-0"))
+    lower = {
+        (name.lower(), tuple((k.lower(), v.lower()) for k, v in labels)): points
+        for (name, labels), points in lab.series().items()
+    }
+    with holding("prometheus", tmp_path, lower) as url:
+        (row,) = report_on(url, START, END, "--step", "10m")["workloads"]
+    assert (row["regime"], row["gpu_hours"]) == ("compute", near(6 / 7))
