@@ -12,7 +12,6 @@ from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.profile.summary import summarize
 from gpu_regime.core.profile.totals import (
-    advice_of,
     decode_totals,
     gap_seconds,
     grouped,
@@ -148,7 +147,6 @@ def test_gaps_count_when_samples_are_too_long_to_show_each_wait():
     mean = sample(gpu_busy_ratio=None, gpm=Counters(0.6, 0.58, 0.1, 0.55, 0, 0, 0, 0))
     (sums,) = sums_by("workload", ticks([mean] * 20)).values()
     assert gap_seconds(sums) == pytest.approx(8)
-    assert "no kernel running" in advice_of(sums).helps[0]
 
 
 def test_gpm_zeros_beside_light_work_are_not_believed():

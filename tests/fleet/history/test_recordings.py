@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import asdict
 
 from gpu_regime.cli.analyze import analyze
-from gpu_regime.collectors.engines.readers import series_names
+from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.collectors.metrics_parser import Picker
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.signals import SIGNAL_NAMED
@@ -78,7 +78,7 @@ def test_247_real_gpus_fit_one_screen(monkeypatch):
 
 def test_a_real_vllms_pages_give_its_own_step_logs_figures(tmp_path):
     """Scraped every 5 s, since the captures are short. The GPU's readings are assumed."""
-    series, actual, picker = new_series(), {}, Picker(series_names()["vllm"])
+    series, actual, picker = new_series(), {}, Picker(READERS[0].series())
     for name in TRAFFIC:
         pages, ranks = captures.load(name)
         pod, before = (("namespace", "ml"), ("pod", f"{name}-0")), -1

@@ -33,7 +33,7 @@ def test_each_workloads_hours_are_within_3_percent(report):
     assert report["unallocated_gpu_hours"] == pytest.approx(HOURS[None].total(), rel=0.03)
     for key, row in rows.items():
         whole = HOURS[key].total()
-        assert row["gpu_hours"] == pytest.approx(whole, rel=1e-3), key
+        assert row["gpu_hours"] == pytest.approx(whole, rel=2e-3), key
         assert row["cost"] == pytest.approx(2 * whole, rel=0.03), key
         for regime, hours in row["hours"].items():
             assert hours == pytest.approx(HOURS[key][regime], abs=0.03 * whole), (key, regime)

@@ -127,13 +127,6 @@ def was_held_back(sums: Sums) -> bool:
     return sums.device.held_back_seconds > HELD_BACK_SHARE * work_seconds(sums)
 
 
-def advice_of(sums: Sums, engine_kind: str | None = None) -> Advice | None:
-    advice = advise(verdict_of(sums), throttled=was_held_back(sums))
-    if advice and (engine_kind or sums.tokens or sums.decode):
-        return with_flags(for_serving(advice), engine_kind)
-    return advice
-
-
 def work_seconds(sums: Sums) -> float:
     return sum(v.seconds for k, v in sums.labels.items() if k.regime is not Regime.IDLE)
 

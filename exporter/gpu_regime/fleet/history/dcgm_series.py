@@ -68,7 +68,8 @@ class _Rows:
     def __init__(self, counts: list[Table]) -> None:
         found = [labels for table in counts for labels in table.labels]
         self._exporters = {_scraped_from(each) for each in found if each.get("exported_pod")}
-        self._known: dict[tuple[tuple[str, str], ...], Claim | None] = {}
+        # By the identity of a series' labels, which most tables share. Each is kept alive here.
+        self._known: dict[int, tuple[Mapping[str, str], Claim | None]] = {}
         kept = [(claim, labels) for labels in found if (claim := self._claim(labels))]
         # A GPU's series may lack its model or its node for a time, and remain the same claim.
         series = Groups(claim[:3] for claim, _ in kept)
@@ -124,16 +125,16 @@ class _Rows:
         return rows[rows >= 0], table.values[rows >= 0]
 
     def _claim(self, labels: Mapping[str, str]) -> Claim | None:
-        key = tuple(labels.items())
+        key = id(labels)
         if key not in self._known:
-            self._known[key] = None
+            self._known[key] = labels, None
             if gpu := located(labels):
                 cluster = cluster_of(labels)
                 instance = None if gpu.instance is None else (str(gpu.instance), gpu.mig_profile)
                 owner = self._owner(cluster, owner_of(labels), labels)
                 where = GpuId(cluster, gpu.uuid or "")
-                self._known[key] = Claim(where, instance, owner, gpu.name, gpu.node)
-        return self._known[key]
+                self._known[key] = labels, Claim(where, instance, owner, gpu.name, gpu.node)
+        return self._known[key][1]
 
     def _owner(
         self, cluster: str | None, owner: DcgmOwner | None, labels: Mapping[str, str]
@@ -222,7 +223,7 @@ async def _counts_and_points(
     """It adds to `signs` any further name that it had to count by."""
     counts = await all_of(store.samples(name, steps) for name in signs)
     unused = {*_UNUSED_SIGNALS}
-    if all((gpu := located(x)) is None or gpu.name for table in counts for x in table.labels):
+    if all(x.get("modelName") or x.get("modelname") for each in counts for x in each.labels):
         unused.add("memory_clock_mhz")  # it only helps to guess the model
     names = [x for x, of in SIGNAL_OF_DCGM_NAME.items() if x in held and of.name not in unused]
     fresh = _FRESH_SCRAPES * interval

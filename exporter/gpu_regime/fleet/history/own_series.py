@@ -24,8 +24,8 @@ from gpu_regime.fleet.history.holders import (
     settle,
 )
 from gpu_regime.fleet.history.ledger import Sum
-from gpu_regime.fleet.history.steps import Steps, over_steps, usable_step, window
-from gpu_regime.fleet.history.store import uuid_matchers
+from gpu_regime.fleet.history.steps import Steps, usable_step
+from gpu_regime.fleet.history.store import over_steps, uuid_matchers, window
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, duration
 from gpu_regime.fleet.prometheus.table import Floats, Table

@@ -1,15 +1,13 @@
 """Divides a range of time into steps, and asks a server about each."""
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import groupby, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.prometheus.client import Client, all_of
-from gpu_regime.fleet.prometheus.labels import duration
-from gpu_regime.fleet.prometheus.table import Floats, Table, side_by_side
+from gpu_regime.fleet.prometheus.table import Floats
 
 # The time that a report takes follows the number of points, so a larger fleet gets fewer for each
 # GPU. Even the fewest leave a regime's share within 7 points, for a GPU that changes all the time.
@@ -44,21 +42,6 @@ class Steps(NamedTuple):
         count = math.ceil((len(edges) - 1) / most_steps)
         cuts = edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
         return (Steps(int(start), int(end), self.step) for start, end in pairwise(cuts))
-
-
-def window(seconds: float) -> str:
-    """Before version 3, Prometheus includes both ends of a window, so it is a little shorter."""
-    return duration(round(seconds - 0.001, 3))
-
-
-async def over_steps(client: Client, steps: Steps, query: Callable[[float], str]) -> Table:
-    """`query` is given a step's length, and is asked at the step's end."""
-    requests = []
-    for seconds, run in groupby(pairwise(map(int, steps.edges)), lambda pair: pair[1] - pair[0]):
-        ends = [end for _, end in run]
-        times = range(ends[0], ends[-1] + 1, seconds if len(ends) > 1 else 1)
-        requests.append(client.table(query(seconds), times))
-    return side_by_side(await all_of(requests))
 
 
 def step_for(range_seconds: float, gpus: int) -> float:

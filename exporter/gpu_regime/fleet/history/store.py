@@ -1,16 +1,17 @@
 """The questions that the reader asks about dcgm-exporter's series and about pods."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import groupby, pairwise
 from typing import Protocol
 
 import numpy as np
 
-from gpu_regime.fleet.history.steps import Steps, over_steps, window
+from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
-from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.prometheus.labels import PodKey, duration
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, name_matchers, object_of
-from gpu_regime.fleet.prometheus.table import Floats, Table
+from gpu_regime.fleet.prometheus.table import Floats, Table, side_by_side
 
 _PHASE = "kube_pod_status_phase"
 _FINISHED = 'phase=~"Succeeded|Failed|succeeded|failed"'
@@ -88,6 +89,21 @@ class PrometheusStore:
                 pod = object_of(labels, "pod")
                 shares[pod] = np.fmax(shares.get(pod, 0.0), values)
         return shares
+
+
+def window(seconds: float) -> str:
+    """Before version 3, Prometheus includes both ends of a window, so it is a little shorter."""
+    return duration(round(seconds - 0.001, 3))
+
+
+async def over_steps(client: Client, steps: Steps, query: Callable[[float], str]) -> Table:
+    """`query` is given a step's length, and is asked at the step's end."""
+    requests = []
+    for seconds, run in groupby(pairwise(map(int, steps.edges)), lambda pair: pair[1] - pair[0]):
+        ends = [end for _, end in run]
+        times = range(ends[0], ends[-1] + 1, seconds if len(ends) > 1 else 1)
+        requests.append(client.table(query(seconds), times))
+    return side_by_side(await all_of(requests))
 
 
 def uuid_matchers(label: str, uuids: Collection[str], all_gpus: int) -> Iterator[str]:

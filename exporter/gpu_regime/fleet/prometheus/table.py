@@ -1,6 +1,10 @@
 """A range query's answer as one array, which takes a fraction of the time and memory of points."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import compress
+from sys import intern
 from typing import NamedTuple
 
 import msgspec
@@ -12,12 +16,12 @@ Floats = NDArray[np.float64]
 
 
 class Table(NamedTuple):
-    labels: list[dict[str, str]]  # of each series, without `__name__`
+    labels: list[dict[str, str]]  # of each series, without `__name__`; tables share them
     values: Floats  # a row for each series and a column for each time; NaN is absent
 
 
 class _Series(Struct, gc=False):
-    metric: dict[str, str] = {}
+    metric: Raw = Raw(b"{}")
     values: Raw = Raw(b"[]")
 
 
@@ -34,6 +38,10 @@ class _Body(Struct):
 
 _BODY = msgspec.json.Decoder(_Body)
 _NUMBERS = msgspec.json.Decoder(list[float])
+_NAME = re.compile(rb'"__name__":\s*"[^"]*"\s*,\s*')
+_SERIES_AT_ONCE = 200
+# Most of a reply is labels, and they are the same from one query to the next.
+_LABELS_KEPT = 16_384
 _NOT_FINITE = (b"NaN", b"+Inf", b"-Inf", b"Inf")
 # JSON has no NaN, so this number stands for it while a reply is decoded.
 _STAND_IN = -1e308
@@ -46,18 +54,28 @@ def parse_table(body: bytes, times: range) -> tuple[Table, list[str]]:
         raise ValueError(reply.status)
     found = reply.data.result or []
     values = np.full((len(found), len(times)), np.nan)
-    for row, series in zip(values, found, strict=True):
-        series.metric.pop("__name__", None)
-        text = bytes(series.values).translate(None, b'[]"')
+    for first in range(0, len(found), _SERIES_AT_ONCE):
+        texts = [bytes(each.values) for each in found[first : first + _SERIES_AT_ONCE]]
+        counts = [each.count(b"[") - 1 for each in texts]
+        text = b",".join(compress(texts, counts)).translate(None, b'[]"')
         if b"N" in text or b"I" in text:
             for word in _NOT_FINITE:
                 text = text.replace(word, b"%g" % _STAND_IN)
-        at, value = np.array(_NUMBERS.decode(b"[%s]" % text)).reshape(-1, 2).T
+        numbers = _NUMBERS.decode(b"[%s]" % text)
+        at, value = np.fromiter(numbers, np.float64, len(numbers)).reshape(sum(counts), 2).T
+        rows = np.repeat(np.arange(first, first + len(texts)), counts)
         places = np.rint((at - times.start) / times.step).astype(np.intp)
         kept = (places >= 0) & (places < len(times)) & (value != _STAND_IN)
-        row[places[kept]] = value[kept]
+        values[rows[kept], places[kept]] = value[kept]
+    labels = [_labels(_NAME.sub(b"", bytes(each.metric), 1)) for each in found]
     unreached = ["some storage nodes did not answer"] * reply.partial
-    return Table([each.metric for each in found], values), [*(reply.warnings or ()), *unreached]
+    return Table(labels, values), [*(reply.warnings or ()), *unreached]
+
+
+@lru_cache(_LABELS_KEPT)
+def _labels(text: bytes) -> dict[str, str]:
+    labels = msgspec.json.decode(text, type=dict[str, str])
+    return {name: intern(value) for name, value in labels.items() if name != "__name__"}
 
 
 def side_by_side(tables: Sequence[Table]) -> Table:

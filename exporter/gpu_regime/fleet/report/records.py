@@ -6,7 +6,6 @@ from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.records import Gain
 from gpu_regime.fleet.curve import load
 from gpu_regime.fleet.curve.records import Assessment, Limit, Range
-from gpu_regime.fleet.history.records import EARLIEST_DATE as EARLIEST_DATE
 from gpu_regime.fleet.history.records import DataGap, Host
 
 JSON_VERSION = 1

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from gpu_regime.core.quantities import ABSENT as ABSENT
-from gpu_regime.core.quantities import percent as percent
+from gpu_regime.core.quantities import ABSENT, percent
+from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.core.regime.records import Confidence, LatencyCause
-from gpu_regime.fleet.report.records import EARLIEST_DATE, FleetReport, LogRow, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
 RECLAIMABLE = (
     "Reclaimable hours are those held and idle, plus the time with no kernel running in hours that "
