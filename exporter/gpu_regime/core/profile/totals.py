@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gpu_regime.core.advice.by_regime import Advice, advise
-from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, Sums
 from gpu_regime.core.regime.records import EVIDENCE_FLAGS, Evidence, LatencyCause, Regime, Verdict

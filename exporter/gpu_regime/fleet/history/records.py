@@ -59,6 +59,10 @@ class History(Struct, frozen=True, kw_only=True):
     known_gpus: int = 0  # that it names by UUID, so that another file can be of the same ones
     is_snapshot: bool = False
 
+    def __repr__(self) -> str:
+        """asyncio.run takes the repr of its result, and a whole one would take a minute."""
+        return f"History({self.source!r})"
+
 
 def period_for(range_seconds: float, least_seconds: float) -> int:
     """The length of a timeline's periods. It is an hour for a range of one day to two weeks."""

@@ -195,7 +195,7 @@ class Client:
                 headers=[*server.headers, *await self._bearer()],
                 allow_redirects=False,
                 proxy=self._proxy,
-                ssl=await http.tls_context(self._tls),
+                ssl=await http.tls_context(self._tls) if server.url.startswith("https") else True,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
                 body = await http.bounded_body(response, LARGEST_REPLY_BYTES)

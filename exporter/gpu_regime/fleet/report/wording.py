@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpu_regime.core.quantities import ABSENT, percent
-from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.core.regime.records import Confidence, LatencyCause
+from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
 RECLAIMABLE = (
