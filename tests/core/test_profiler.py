@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_regime.core.advice.by_regime import advise
 from gpu_regime.core.advice.guidance import current_advice
 from gpu_regime.core.cluster import ClusterView, Workload
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, Links, MigInstance, NvmlReport
@@ -16,6 +17,8 @@ from gpu_regime.core.profile.totals import (
     gap_seconds,
     grouped,
     regime_seconds,
+    verdict_of,
+    was_held_back,
 )
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
@@ -190,5 +193,6 @@ def test_a_power_cap_gets_the_same_advice_live_and_offline(limit, default, busy,
     gpu = msgspec.structs.replace(GPU, max_sm_clock_mhz=1590)
     profiler = Profiler().add_all(ticks([capped] * 20, gpu=gpu))
     (sums,) = profiler.profile().parts.values()
-    given_advice = (current_advice(profiler.pipeline.snapshot().gpus[0]), advice_of(sums))
+    whole = advise(verdict_of(sums), throttled=was_held_back(sums))
+    given_advice = (current_advice(profiler.pipeline.snapshot().gpus[0]), whole)
     assert [each and each.id for each in given_advice] == [advice, advice]

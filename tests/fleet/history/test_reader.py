@@ -32,14 +32,15 @@ class Failing(DemoStore):
         return await super().over(function, name, steps, *matchers)
 
 
-async def report_of(store, *, engines_fail=False):
-    async def replicas_at(*_):
-        if engines_fail:
-            raise UnansweredError("the server is failing")
-        return {}
+class FailingClient:
+    async def held(self, *_):
+        raise UnansweredError("the server is failing")
 
+
+async def report_of(store, *, engines_fail=False):
     reader = Reader(store, Plan(set(DCGM_NAMES), STEPS, MANY_GPUS, (30,)))
-    history = await reader.read("test", TimeRange(*STEPS[:2]), replicas_at, lambda _: None)
+    replicas = await reader.engines(FailingClient(), lambda _: None) if engines_fail else {}
+    history = await reader.read("test", TimeRange(*STEPS[:2]), replicas, lambda _: None)
     return build_report(history, Prices())
 
 

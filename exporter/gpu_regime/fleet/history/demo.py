@@ -9,7 +9,7 @@ from gpu_regime.demo.fleet import DCGM_NAMES, Fleet
 from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.reader import Progress, Reader
+from gpu_regime.fleet.history.reader import Progress, Reader, engine_times
 from gpu_regime.fleet.history.records import History
 from gpu_regime.fleet.history.steps import Steps, usable_step
 from gpu_regime.fleet.history.survey import Plan
@@ -30,13 +30,9 @@ async def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress
     step = usable_step(step_seconds or (span.end - span.start) / _POINTS, MINUTE_SECONDS / 2)
     steps = Steps(int(span.start), int(span.end), step)
     plan = Plan(set(DCGM_NAMES), steps, _GPUS * fleet.copies, (min(step, MINUTE_SECONDS / 2),))
-
-    async def replicas_at(times: list[range], _seconds: int) -> Workloads:
-        return demo_replicas(fleet, times)
-
-    history = await Reader(DemoStore(fleet), plan).read(
-        "a simulated fleet", span, replicas_at, progress
-    )
+    replicas = demo_replicas(fleet, engine_times(steps)[0])
+    reader = Reader(DemoStore(fleet), plan)
+    history = await reader.read("a simulated fleet", span, replicas, progress)
     return replace(history, simulated=True)
 
 

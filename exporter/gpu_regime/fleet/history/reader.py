@@ -1,12 +1,10 @@
 """Reads a range of history a piece at a time, so that memory does not grow with its length."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
-from functools import partial
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.history.adding import Books
 from gpu_regime.fleet.history.dcgm_series import Readings, read_dcgm
 from gpu_regime.fleet.history.decode import PodEngines
@@ -19,13 +17,16 @@ from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.server import Server, TimeRange
-from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, read_replicas
+from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
+from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
+from gpu_regime.fleet.serving.tracks import merged
 
 Progress = Callable[[float], None]  # the share that is done
-Replicas = Mapping[WorkloadKey, Sequence[Replica]]
 
 _GPU_POINTS_IN_A_PIECE = 130_000
 _STEPS_IN_A_PIECE = (8, 1000)
+# A fleet has fewer engines than GPUs, so a piece of their series can be longer.
+_WINDOWS_FOR_A_STEP = 4
 # After this many pieces in a row have failed, the server is left alone.
 _MOST_FAILURES = 2
 # The engines' series take about this share of the time.
@@ -47,8 +48,7 @@ async def read_server(
     async with Client(server) as client:
         plan, owners = await survey(client, span, step_seconds), PodOwners()
         reader = Reader(PrometheusStore(client, owners), plan, client)
-        replicas_at = partial(read_replicas, client, owners=owners)
-        return await reader.read(server.url, span, replicas_at, progress)
+        return await reader.read(server.url, span, await reader.engines(client, progress), progress)
 
 
 def engine_times(steps: Steps) -> tuple[list[range], int]:
@@ -71,19 +71,28 @@ class Reader:
         self._client = client
         self._missed: dict[str, tuple[float, UnansweredError]] = {}  # seconds, by what they lack
 
+    async def engines(self, client: Client, progress: Progress) -> Workloads:
+        times, seconds = engine_times(self._plan.steps)
+        size = self._steps_in_a_piece() * _WINDOWS_FOR_A_STEP
+        pieces = [ends[n : n + size] for ends in times for n in range(0, len(ends), size)]
+        parts, failures = [], 0
+        for number, ends in enumerate(pieces):
+            progress(_ENGINES_SHARE * number / len(pieces))
+            try:
+                if failures == _MOST_FAILURES:
+                    raise self._missed["engine"][1]
+                parts.append(await read_tracks(client, ends, seconds))
+                await look_up_owners(client, self._store.owners, parts[-1])
+                failures = 0
+            except UnansweredError as error:
+                failures = min(failures + 1, _MOST_FAILURES)
+                self._miss("engine", Steps(ends[0] - ends.step, ends[-1], ends.step), error)
+        return workloads_of(merged(parts), self._store.owners.name_of)
+
     async def read(
-        self,
-        source: str,
-        asked: TimeRange,
-        replicas_at: Callable[[list[range], int], Awaitable[Replicas]],
-        progress: Progress,
+        self, source: str, asked: TimeRange, replicas: Workloads, progress: Progress
     ) -> History:
         plan, steps = self._plan, self._plan.steps
-        replicas: Replicas = {}
-        try:
-            replicas = await replicas_at(*engine_times(steps))
-        except UnansweredError as error:
-            self._miss("engine", steps, error)
         engines, intervals = PodEngines(replicas), (*plan.dcgm_intervals, *plan.own_intervals)
         period = period_for(steps.end - steps.start, steps.step)
         books = Books(period, max(intervals), self._store.owners, engines)
@@ -120,11 +129,10 @@ class Reader:
 
     async def _read_pieces(self, books: Books, progress: Progress) -> None:
         """The server works on one piece while the one before it is added up."""
-        whole, (fewest, most) = self._plan.steps, _STEPS_IN_A_PIECE
-        size = min(max(_GPU_POINTS_IN_A_PIECE // self._plan.gpus, fewest), most)
+        whole = self._plan.steps
         adding: Awaitable[None] = asyncio.sleep(0)
         failures = 0
-        for steps in whole.pieces(size):
+        for steps in whole.pieces(self._steps_in_a_piece()):
             done = (steps.start - whole.start) / (whole.end - whole.start)
             progress(_ENGINES_SHARE + (1 - _ENGINES_SHARE) * done)
             if failures == _MOST_FAILURES:
@@ -145,6 +153,10 @@ class Reader:
         except UnansweredError as error:
             self._miss("GPU", steps, error)
             return None
+
+    def _steps_in_a_piece(self) -> int:
+        fewest, most = _STEPS_IN_A_PIECE
+        return min(max(_GPU_POINTS_IN_A_PIECE // self._plan.gpus, fewest), most)
 
     def _miss(self, what: str, steps: Steps, error: UnansweredError) -> None:
         before = self._missed.get(what, (0.0, error))[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
+from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import PodKey, duration
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, name_matchers, object_of
 from gpu_regime.fleet.prometheus.table import Floats, Table, side_by_side
@@ -71,6 +72,15 @@ class PrometheusStore:
         )
 
     async def finished(self, pods: Collection[PodKey], steps: Steps) -> Mapping[PodKey, Floats]:
+        try:
+            return await self._finished(pods, steps)
+        except UnansweredError as error:
+            # The GPUs' hours can still be counted, and the pods then go by their names.
+            if (warning := f"that of kube-state-metrics. {error}") not in self._client.warnings:
+                self._client.warnings.append(warning)
+            return {}
+
+    async def _finished(self, pods: Collection[PodKey], steps: Steps) -> Mapping[PodKey, Floats]:
         client, shares = self._client, dict[PodKey, Floats]()
         await self.owners.look_up(client, pods, steps.start, steps.end)
         if not pods or not await client.held([_PHASE], steps.start, steps.end, of_any_owner=True):
