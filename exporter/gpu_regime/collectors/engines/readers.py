@@ -1,11 +1,10 @@
 """The table of engines, and from a page to a sample."""
 
 import functools
-from collections.abc import Mapping
 
 from gpu_regime.collectors.engines import dynamo, llamacpp, sglang, tei, tgi, triton, trtllm, vllm
 from gpu_regime.collectors.engines.page import Page
-from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
+from gpu_regime.collectors.metrics_parser import PageError, Picker
 from gpu_regime.core.engines import EngineSample
 
 # The first whose signs are on a page reads it.
@@ -30,23 +29,7 @@ def read_page(body: bytes, at: float) -> EngineSample:
     """A sample that has no engine id yet. Raises PageError."""
     if not body or body.isspace():
         raise EmptyPageError("the page is empty, as some engines' are until their first request")
-    return read_series(_picker().pick(body), at)
-
-
-def series_names() -> dict[str, tuple[str, ...]]:
-    """The series that each reader reads. The first of each shows that its engine is there.
-
-    The key is the kind of engine, or the prefix for another spelling of the same engine's names.
-    """
-    names: dict[str, tuple[str, ...]] = {}
-    for reader in READERS:
-        names[reader.prefix if reader.kind in names else reader.kind] = reader.series()
-    return names
-
-
-def read_series(series: Mapping[str, list[Series]], at: float) -> EngineSample:
-    """As `read_page`, for one engine's series that came some other way, such as from Prometheus."""
-    page = Page(series)
+    page = Page(_picker().pick(body))
     for reader in READERS:
         signs = tuple(reader.prefix + name for name in reader.signs)
         if page.has(*signs):

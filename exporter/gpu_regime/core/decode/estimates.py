@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 # This many estimates are about two minutes of a busy server's.
 _MOST_KEPT = 120
-# A large change shows in a few estimates, and a small one needs many.
-_RUN_LENGTHS = (5, 10, 20, 40)
+# The smallest change that so many of the newest estimates can show. A few hold much noise.
+_SMALLEST_CHANGES = {5: 0.35, 10: 0.25, 20: 0.15, 40: 0.1}
 # The newest estimates show a change when their median is this many standard errors from that of
 # the others. It is high because the test is made again at each estimate.
 _STANDARD_ERRORS = 3.0
-_SMALLEST_CHANGE = 0.15
 
 
 class Quartiles(NamedTuple):
@@ -33,8 +32,8 @@ def add_estimate(estimates: list[float], newest: float) -> bool:
     """
     estimates.append(newest)
     del estimates[:-_MOST_KEPT]
-    for length in _RUN_LENGTHS:
-        if len(estimates) >= length + _RUN_LENGTHS[0] and _has_changed(estimates, length):
+    for length in _SMALLEST_CHANGES:
+        if len(estimates) >= length + min(_SMALLEST_CHANGES) and _has_changed(estimates, length):
             del estimates[:-length]
             return True
     return False
@@ -45,5 +44,5 @@ def _has_changed(estimates: list[float], length: int) -> bool:
     # A few estimates can agree by chance, so they are taken to scatter at least as the old ones do.
     scatter = (old.high - old.low) * min(1.0, new.median / old.median) if old.median > 0 else 0.0
     error = math.hypot(old.error, max(new.error, scatter / math.sqrt(length)))
-    least = max(_STANDARD_ERRORS * error, _SMALLEST_CHANGE * old.median)
+    least = max(_STANDARD_ERRORS * error, _SMALLEST_CHANGES[length] * old.median)
     return new.median > 0 and abs(new.median - old.median) > least
