@@ -22,8 +22,9 @@ from tests.support.workloads import sampled
 
 WINDOW_SECONDS = 15
 START_UP_MINUTES = 5
-# Kubernetes scales down only to the most that was asked for in this time.
-STABILISATION_MINUTES = 5
+# As in deploy/keda: it scales down only to the most that was asked for in this time.
+STABILISATION_MINUTES = 15
+MOST_REPLICAS = 20
 TARGET_SECONDS = 0.03
 QUEUE_FOR_EACH_REPLICA = 5
 FIRST_REPLICAS = 10
@@ -152,7 +153,7 @@ def _day(policy, count, rates, means, lengths):
     for rate, mean in zip(rates.repeat(10), means.repeat(10, axis=0), strict=True):
         fleet.minute(rate, mean)
         asked.append(policy(fleet) or len(fleet.serving) + len(fleet.starting))
-        fleet.scale(max(asked[-STABILISATION_MINUTES:]))
+        fleet.scale(min(max(asked[-STABILISATION_MINUTES:]), MOST_REPLICAS))
     return np.mean(fleet.within), fleet.gpu_minutes / 60
 
 
@@ -165,7 +166,7 @@ def autoscaling(model="m-large", day=0):
     for name, policy in (("replicas_needed", by_curve), ("the queue's length", by_queue)):
         within, hours = _day(policy, FIRST_REPLICAS, rates, means, lengths)
         print(f"| {name} | {within:.1%} | {hours:.0f} |", flush=True)
-    for count in range(FIRST_REPLICAS, 3 * FIRST_REPLICAS):
+    for count in range(FIRST_REPLICAS - 2, MOST_REPLICAS):
         within, hours = _day(lambda _: None, count, rates, means, lengths)
         if within >= FIXED_WITHIN_RATIO:
             print(f"| nothing: {count} replicas for the peak | {within:.1%} | {hours:.0f} |")

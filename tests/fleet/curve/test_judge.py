@@ -105,6 +105,17 @@ def test_other_traffic_on_the_same_server_is_never_slower(model, traffic):
     assert judge(*before_and_after(MODELS[model], MODELS[model], **traffic)).outcome != "slower"
 
 
+def test_a_full_server_that_makes_more_tokens_than_ever_is_not_slower():
+    def full(prompt_tokens, seconds):
+        rate = prompt_tokens / seconds
+        return steady(250, seconds, context_tokens=500, prompt_tokens_per_second=rate, waiting=900)
+
+    # Prompts had hidden what the batch itself costs, and now there are few of them.
+    light = Simulated(MODELS["speculative"]).run(60, RATES).load()
+    seen = Load.joined([light, full(4000, 0.35)[:5]])
+    assert judge(seen, full(700, 0.12)).outcome == "cannot_tell"
+
+
 def test_the_range_widens_beyond_the_loads_seen_until_it_cannot_tell():
     found = [judge(*before_and_after(DENSE, DENSE, rate)) for rate in (3, 6, 9)]
     widths = [each.ratio_range[1] / each.ratio_range[0] for each in found]

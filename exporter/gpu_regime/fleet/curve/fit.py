@@ -86,17 +86,20 @@ class Curve(Struct, frozen=True, eq=False):
         work, times = _work(terms), terms @ self.rivals.T
         beyond = _excess(work, self.heaviest)
         more_traffic = _excess(work / steps.step_seconds[:, None], self.busiest)
-        # A server with a queue is offered more traffic than it serves.
-        more_traffic[steps.waiting >= 1] = _MORE_TRAFFIC_RATIO
         power = np.interp(
             more_traffic, (1, _MORE_TRAFFIC_RATIO), (_SEEN_TRAFFIC_POWER, _MORE_TRAFFIC_POWER)
         )
+        # A server with a queue is offered more traffic than it serves.
+        queued = steps.waiting >= 1
+        widening = beyond ** np.where(queued, _MORE_TRAFFIC_POWER, power)
+        # If it also serves more of some work than it ever has, that work is what it runs out of.
+        widening *= np.where(queued, more_traffic, 1)
         under = np.maximum((self.lightest / work).max(axis=1), 1)
         local, either_way = self.cells.at(terms[:, BATCH], terms[:, CACHED], terms[:, PROMPT])
         # No step gets faster with more load.
         seen = self.terms(steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond)
         low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, seen @ self.rivals.T).min(axis=1)
-        high = times.max(axis=1) * beyond**power * under**_SEEN_TRAFFIC_POWER
+        high = times.max(axis=1) * widening * under**_SEEN_TRAFFIC_POWER
         return Estimate(
             low=low * local / either_way / under**_LOWER_POWER,
             likely=times[:, 0] * local,
