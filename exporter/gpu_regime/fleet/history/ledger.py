@@ -83,13 +83,15 @@ class Timeline(Struct, frozen=True, eq=False):
         return cls.over(np.array([start, max(end, start + 1e-3)]), np.array([row]), period_seconds)
 
     @classmethod
-    def joined(cls, timelines: Iterable["Timeline"], least_period_seconds: float = 1) -> Self:
+    def joined(cls, timelines: Iterable["Timeline"], least_period_seconds: float = 1) -> "Timeline":
         """Their sum, in the longest of their periods."""
         some = [
             Timeline(np.empty(0), np.empty((0, len(_COLUMNS))), least_period_seconds),
             *timelines,
         ]
         period_seconds = max(each.period_seconds for each in some)
+        if len(some) == 2 and some[1].period_seconds == period_seconds:
+            return some[1]
         periods = np.floor(np.concatenate([x.starts for x in some]) / period_seconds + 1e-9)
         periods, places = np.unique(periods, return_inverse=True)
         values = np.zeros((len(periods), len(_COLUMNS)))
