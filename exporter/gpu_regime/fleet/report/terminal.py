@@ -68,7 +68,8 @@ def report_parts(
     columns = _columns(report, unit)
     if rows:
         yield from ("", _workloads(rows, columns, console, top), _legend(report, console))
-    yield from _section("Logs", [(x.name, _log(x)) for x in report.logs], top)
+    logs = [(x.name if len(report.logs) > 1 else "-", _log(x)) for x in report.logs]
+    yield from _section("Logs", logs, top)
     troubled = {x.title for x in report.would_have_fired if x.firing and "Dram" not in x.alert}
     steps = [(row.title, row.first_step) for row in rows if row.first_step]
     steps.sort(key=lambda each: each[0] not in troubled)
