@@ -23,10 +23,10 @@ from gpu_regime.fleet.serving.tracks import merged
 
 Progress = Callable[[float], None]  # the share that is done
 
-_GPU_POINTS_IN_A_PIECE = 130_000
+_GPU_POINTS_IN_A_PIECE = 100_000
 _STEPS_IN_A_PIECE = (8, 1000)
 # A fleet has fewer engines than GPUs, so a piece of their series can be longer.
-_WINDOWS_FOR_A_STEP = 4
+_WINDOWS_FOR_A_STEP = 5
 # After this many pieces in a row have failed, the server is left alone.
 _MOST_FAILURES = 2
 # The engines' series take about this share of the time.

@@ -11,7 +11,7 @@ from gpu_regime.fleet.history.records import DataGap, Host
 JSON_VERSION = 1
 
 
-class Period(Struct, frozen=True):
+class Period(Struct, frozen=True, gc=False):
     """One bucket of a plot."""
 
     start: float
