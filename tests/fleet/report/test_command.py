@@ -143,6 +143,12 @@ def test_each_log_keeps_its_own_time(log, tmp_path):
     assert (result.exit_code, "no usable date" in result.stderr) == (2, True)
 
 
+def test_one_reading_beside_a_longer_log_adds_gpus_and_no_time(log, tmp_path):
+    (tmp_path / "once.csv").write_text(f"{HEADER}{START},0,99,95,400\n")
+    report = json.loads(run_report(log, tmp_path / "once.csv", "--json"))
+    assert (report["gpu_hours"], report["gpus"], len(report["workloads"])) == (4, 3, 1)
+
+
 def test_a_few_busy_seconds_in_an_idle_log_are_no_workload(tmp_path):
     rows = (f"{START + at},0,{'60,5,150' if 50 < at < 56 else '0,0,70'}\n" for at in range(156))
     (tmp_path / "idle.csv").write_text(HEADER + "".join(rows))

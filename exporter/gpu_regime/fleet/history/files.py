@@ -70,7 +70,9 @@ def read_files(
     if not logs:
         within = " within --since and --until" if span else ""
         raise InputError(f"{', '.join(map(display_name, paths))}: no samples of any GPU{within}")
-    timed = [each for each in logs if each.start >= EARLIEST_DATE] or logs
+    # One reading holds no duration, so beside longer logs it gives only its counts of GPUs.
+    lasting = [each for each in logs if not each.is_snapshot] or logs
+    timed = [each for each in lasting if each.start >= EARLIEST_DATE] or lasting
     start, end = min(each.start for each in timed), max(each.end for each in timed)
     replicas: dict[WorkloadKey, list[Replica]] = {}
     presence: dict[WorkloadId, Presence] = {}
@@ -81,7 +83,7 @@ def read_files(
             presence[workload] = max(presence.get(workload, seconds), seconds)
     return History(
         source=logs[0].source if len(paths) == 1 else f"{len(paths)} files",
-        accounts=[account for each in logs for account in each.accounts],
+        accounts=[account for each in lasting for account in each.accounts],
         start=start,
         end=end,
         period_seconds=period_for(end - start, max(each.period_seconds for each in timed)),

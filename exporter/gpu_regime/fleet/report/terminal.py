@@ -197,9 +197,13 @@ def _capacity(row: WorkloadRow) -> str | None:
         return row.no_capacity
     low, high = capacity.requests_per_second_range
     within = "" if amount(low) == amount(high) else f" ({amount(low)} to {amount(high)})"
+    # What a slowed workload needs is the fix, and not more replicas.
+    is_slow = any(each.slowdown for _, found in row.assessments for each in found.revisions)
+    who = "At its present speed, a replica" if is_slow else "A replica"
+    peak = "" if is_slow else f"The peak needs {capacity.replicas_needed_at_peak}. "
     return (
-        f"A replica takes {amount(capacity.requests_per_second)} requests a second{within}, and "
-        f"then {LIMITS[capacity.limit]}. The peak needs {capacity.replicas_needed_at_peak}. "
+        f"{who} takes {amount(capacity.requests_per_second)} requests a second{within}, and "
+        f"then {LIMITS[capacity.limit]}. {peak}"
         f"The target is {milliseconds(capacity.token_time_target_seconds)} ms a token"
         f"{', twice its median' * capacity.target_is_default}."
     )

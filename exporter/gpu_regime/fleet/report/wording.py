@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpu_regime.core.quantities import ABSENT, percent
-from gpu_regime.core.regime.records import Confidence, LatencyCause
+from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
@@ -88,8 +88,9 @@ def cause_name(cause: LatencyCause) -> str:
 
 def label(row: WorkloadRow) -> str:
     """A question mark stands for low confidence."""
+    is_doubted = row.confidence is Confidence.LOW and row.regime is not Regime.UNKNOWN
     cause = f": {cause_name(row.cause)}" if row.cause else ""
-    return f"{row.regime}{cause}{'?' * (row.confidence is Confidence.LOW)}"
+    return f"{row.regime}{cause}{'?' * is_doubted}"
 
 
 def share(hours: float, report: FleetReport) -> str:
