@@ -27,7 +27,7 @@ def log(tmp_path):
 def test_the_demo_says_that_it_is_simulated(tmp_path):
     assert run_report(*QUICK_DEMO).startswith("a simulated fleet")
     run_report(*QUICK_DEMO, "--html", tmp_path / "report.html")
-    assert "Every figure in it is simulated" in (tmp_path / "report.html").read_text()
+    assert "every figure is simulated" in (tmp_path / "report.html").read_text()
 
 
 def test_a_round_step_does_not_keep_meeting_a_checkpoint():
