@@ -21,6 +21,8 @@ BASELINE_TOLERANCE_RATIO = 0.08
 BATCH_TOLERANCE_RATIO = 0.1
 # Prompts that add this share to a step move the sensitivity by 0.17.
 PROMPT_TOLERANCE_RATIO = 0.05
+# Near a threshold less will do, down to the error of counting whole steps.
+_DECISIVE_PROMPT_RATIO = 0.02
 # We ask for 75%. Above this, noise in the rate would swamp the change.
 MOVED_CLOCK_RATIO = 0.9
 # A clock explains sensitivities from 0 to 1; recorded steady work reads from -0.16 to 1.15.
@@ -99,12 +101,14 @@ def judge(
     added = _added_by_prompts(first, low, second)
     # The prefill cost may be only assumed, so the verdict must also stand if it is twice as high.
     without = sensitivity + math.log1p(max(2 * added, -0.5)) / math.log(clock_ratio)
-    if abs(added) > PROMPT_TOLERANCE_RATIO or _read(without, pipes_ratio, dram_ratio)[0] != verdict:
+    decisive = _read(without, pipes_ratio, dram_ratio)[0] != verdict
+    if abs(added) > (_DECISIVE_PROMPT_RATIO if decisive else PROMPT_TOLERANCE_RATIO):
         return doubted(
             result,
             "load_moved",
             f"The load moved: {'more' if added > 0 else 'fewer'} prompts came at the low clock, "
-            f"which alone changes a step by about {abs(added):.0%}.",
+            f"which alone changes a step by about {abs(added):.0%}"
+            + (", enough to decide the verdict." if decisive else "."),
         )
     guessed = source is RateSource.PIPES or (verdict == Regime.COMPUTE and pipes_ratio is None)
     return replace(
