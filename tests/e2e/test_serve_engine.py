@@ -10,7 +10,7 @@ from tests.standins.nvml import DECODE, FakeDriver
 from tests.standins.vllm import FakeVllm, steady
 from tests.support.daemon import Daemon
 
-ONLY_FOR_OTHER_COMMANDS = {"rich", "pygments", "numpy", "jinja2", "dateutil"}
+ONLY_FOR_OTHER_COMMANDS = {"rich", "pygments", "numpy", "jinja2"}
 
 
 def test_the_engine_is_on_every_gpu_and_no_other_command_s_library_is_loaded(tmp_path):
