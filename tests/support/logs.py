@@ -3,7 +3,11 @@
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.summary import summarize
 from gpu_regime.core.settings import Settings, paced
-from gpu_regime.files.logs import open_log
+from gpu_regime.files.logs import open_logs
+
+
+def open_log(name, lines, **options):
+    return next(open_logs([(name, lines)], **options))
 
 
 def ticks_of(log):

@@ -38,7 +38,8 @@ class Replay(GpuSource):
         length = f", every {self._round_seconds:,.0f} s" if self._round_seconds else ""
         return (
             f"It starts over when it ends{length}, and each round is judged afresh.",
-            *(f"Note: {note}." for note in self._file_notes()),
+            # `serve` has none of the flags that a note may point to.
+            *(f"Note: {note.partition(' (see --')[0]}." for note in self._file_notes()),
         )
 
     async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:

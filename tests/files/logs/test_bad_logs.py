@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import open_log
-from tests.support.logs import summary_of
+from tests.support.logs import open_log, summary_of
 
 HEADER = "time,gpu,gpu_util,dram_active\n"
 ANSWER = '{"status":"success","data":{"resultType":"vector","result":[%s]}}'

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import open_log, query_json
+from gpu_regime.files.logs import query_json
 from gpu_regime.files.played import play
 from tests.support import log_forms
 from tests.support.log_forms import FORMS, START, TABLES
-from tests.support.logs import summary_of
+from tests.support.logs import open_log, summary_of
 
 SECONDS, GPUS = 6, 2
 

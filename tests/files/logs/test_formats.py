@@ -3,7 +3,7 @@
 import pytest
 
 from gpu_regime.core.gpus import Counters, GpuKey, GpuSample
-from gpu_regime.files.logs import open_log
+from tests.support.logs import open_log
 
 
 def read(text, **options):

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import open_log, order
+from gpu_regime.files.logs import order
 from tests.support import log_forms
 from tests.support.log_forms import START, date, stamp
+from tests.support.logs import open_log
 
 SMI = "timestamp, index, name, utilization.gpu [%]\n"
 

@@ -50,6 +50,20 @@ def test_evenly_spaced_hosts_are_told_by_their_temperatures_and_otherwise_noted(
     assert "if they come from several hosts" in read(text)[1]
 
 
+@pytest.mark.parametrize(("interval", "jitter"), [(5, 0.003), (1, 0.9)])
+def test_hosts_at_different_or_uneven_rates_are_refused_and_one_uneven_gpu_is_not(interval, jitter):
+    chance = random.Random(1)
+    rows = sorted(
+        (second + 0.3 * is_busy + jitter * chance.random(), 97 * is_busy)
+        for is_busy, step in ((0, 1), (1, interval))
+        for second in range(0, 300, step)
+    )
+    header = "time,gpu,gpu_util\n"
+    with pytest.raises(InputError, match="several hosts"):
+        read(header + "".join(f"{at:.3f},0,{share}\n" for at, share in rows))
+    assert read(header + "".join(f"{at:.3f},0,{97 * (at % 8 < 4)}\n" for at, _ in rows))[0]
+
+
 def test_two_models_under_one_number_are_two_gpus():
     assert busy(read("index,name,gpu_util\n0,A100,97\n0,L4,0\n")[0]) == [[0.97, 0]]
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.files.logs import open_log
+from tests.support.logs import open_log
 
 SPELLINGS = [
     "%Y/%m/%d %H:%M:%S.%f",
@@ -109,6 +109,19 @@ def test_a_time_with_no_zone_is_local_like_that_of_since(in_new_york, title, cel
     log = log_of([cell], title)
     assert next(log.observations).wall_time == datetime(2026, 3, 4, hour, tzinfo=UTC).timestamp()
     assert ("local time" in " ".join(log.notes())) == (hour == 15)
+
+
+def test_the_hour_that_comes_twice_when_summer_time_ends_is_read_twice(in_new_york):
+    change = datetime(2026, 11, 1, 6, tzinfo=UTC).timestamp()
+    times = [change + step for step in range(-4200, 4200, 30)]
+    log = log_of([time.strftime("%Y/%m/%d %H:%M:%S.000", time.localtime(each)) for each in times])
+    assert [each.wall_time for each in log.observations] == times
+
+
+@pytest.mark.parametrize(("zone", "noted"), [("PST", True), ("EST", False)])
+def test_the_name_of_another_zone_is_not_passed_over(in_new_york, zone, noted):
+    log = log_of([f"SAT Mar  7 10:00:00 {zone} 2026"])
+    assert any("times in " in each for each in log.notes()) is noted
 
 
 def test_the_start_of_summer_time_is_no_gap(in_new_york):

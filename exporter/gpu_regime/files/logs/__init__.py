@@ -43,28 +43,17 @@ class Log(NamedTuple):
     notes: Callable[[], list[str]]  # what was assumed or left out; complete once all is read
 
 
-def open_log(
-    name: str,
-    lines: Iterable[str],
-    *,
-    sample_interval_seconds: float | None = None,
-    columns: str | None = None,
-) -> Log:
-    """Detect the form and read the first rows. This and the observations raise InputError.
-
-    Give lines that can be read twice where possible: an iterator may need a temporary file.
-    """
-    files = [(name, lines)]
-    return next(open_logs(files, sample_interval_seconds=sample_interval_seconds, columns=columns))
-
-
 def open_logs(
     files: Sequence[File],
     *,
     sample_interval_seconds: float | None = None,
     columns: str | None = None,
 ) -> Iterator[Log]:
-    """A log for each file, but one for all the files that hold other metrics of the same GPUs."""
+    """A log for each file, but one for all the files that hold other metrics of the same GPUs.
+
+    This and the observations raise InputError. Give lines that can be read twice where possible:
+    an iterator may need a temporary file.
+    """
     titles = _titles(columns)
     for group in _groups(files, titles):
         reading = LogPass(", ".join(name for name, _ in group))

@@ -22,6 +22,10 @@ _MOST_HOSTS = 16
 _REPEAT_SHARE = 0.25
 # Two shares of time that differ by more than this can have different labels.
 _MOST_SPREAD_RATIO = 0.2
+# A row is out of turn if it comes after less than this share of the usual step.
+_EARLY_SHARE = 0.6
+# Even a GPU that works in bursts changes in only half of the steps that are out of turn.
+_LEAST_OUT_OF_TURN_STEPS, _OUT_OF_TURN_SHARE = 16, 0.75
 # One GPU cannot jump this far back and forth from each sample to the next.
 _MOST_JUMPS = {"temperature_celsius": 8.0, "power_limit_watts": 1.0}
 
@@ -48,6 +52,9 @@ def check_one_host(
         if any(_jumps(_series(rows, name), most) for name, most in _MOST_JUMPS.items()):
             cause = "one GPU's temperature or power limit jumps back and forth"
             raise reading.error(rows[0][0], f"{cause}, {_WAY_OUT}")
+        if _jumps_out_of_turn(rows):
+            cause = "rows of one GPU number come out of turn, and differ from their neighbours"
+            raise reading.error(rows[0][0], f"{cause}, {_WAY_OUT}")
         if size > 1:
             reading.note_once(
                 f"each round has {size} rows of one GPU number, which were taken as one GPU; "
@@ -69,17 +76,28 @@ def _rows_taking_turns(rows: list[Row]) -> int:
     return max((_period(each) for each in figures if _jumps(each, _MOST_SPREAD_RATIO)), default=1)
 
 
+def _jumps_out_of_turn(rows: list[Row]) -> bool:
+    """For hosts that log at different or uneven rates, whose rows form no rounds."""
+    steps = [
+        ((later[1] or 0.0) - (early[1] or 0.0), early, later) for early, later in pairwise(rows)
+    ]
+    usual = median_low(seconds for seconds, _, _ in steps)
+    short = [pair for seconds, *pair in steps if 0 < seconds < _EARLY_SHARE * usual]
+    jumps = sum(map(_is_spread, short))
+    return jumps >= max(_OUT_OF_TURN_SHARE * len(short), _LEAST_OUT_OF_TURN_STEPS)
+
+
 def _differ(rows: list[Row], size: int, interval: float | None) -> bool:
     """Whether the rows of a round are more than copies, or than one GPU's within a second."""
     rounds = [rows[at : at + size] for at in range(0, len(rows) - size + 1, size)]
     if interval != 1 or any((row[1] or 0) % 1 for row in rows):
         return any(row[3] != each[0][3] for each in rounds for row in each)
+    return 2 * sum(map(_is_spread, rounds)) > len(rounds)
 
-    def is_spread(some: list[Row]) -> bool:
-        figures = filter(None, (_series(some, each.name) for each in SHARES))
-        return any(max(each) - min(each) > _MOST_SPREAD_RATIO for each in figures)
 
-    return 2 * sum(map(is_spread, rounds)) > len(rounds)
+def _is_spread(rows: list[Row]) -> bool:
+    figures = filter(None, (_series(rows, each.name) for each in SHARES))
+    return any(max(each) - min(each) > _MOST_SPREAD_RATIO for each in figures)
 
 
 def _series(rows: list[Row], name: str) -> list[float]:

@@ -1,13 +1,14 @@
 """From the many spellings of a time to seconds."""
 
 import re
+import time
 from datetime import UTC, datetime
 from itertools import pairwise
 from statistics import median
 
 from gpu_regime.files.logs.cells import CellError, Memo, number
 from gpu_regime.files.logs.columns import Column
-from gpu_regime.files.logs.days import SERIAL_DAYS, SERIAL_UNIX_DAY, Days
+from gpu_regime.files.logs.days import SERIAL_DAYS, SERIAL_UNIX_DAY, Days, is_calendar_word
 from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, LogPass, quoted
 
 LOCAL_TIME_NOTE = "the times give no offset from UTC, and were read as local time; TZ sets its zone"
@@ -52,6 +53,8 @@ _COMPACT = re.compile(
 _BARE_CLOCK = re.compile(r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)(\.\d+)?", re.ASCII)
 # Seconds that are counted look like that six times in ten, so it takes this many to be sure.
 _LEAST_BARE_CLOCKS = 30
+# As `date` writes it. Such a name can mean several zones.
+_ZONE_NAME = re.compile(r"\b[A-Z]{2,4}T\b")
 _ANY_CLOCK = re.compile(r".*\d:\d\d.*")
 _DATED = re.compile(
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[t ]\d\d?:\d\d:\d\d(?:[.,]\d+)? ?(?:z|utc|[ap]m|[-+][\d:]+)?",
@@ -66,7 +69,7 @@ class TimeParser:
         self._reading = reading
         self._factor = _UNIT_SECONDS.get(column.unit) if column else None
         self._is_utc = bool(column and re.search("utc|gmt", column.title.casefold()))
-        self._offsets = Memo(_local_offset)
+        self._offsets = Memo(_local_offsets)
         self._serial = self._factor is None and _are_serial_days(first_cells)
         # A count of nanoseconds can have the digits of a date by chance, but not in every row.
         self._may_be_compact = self._factor is None and _are_mostly(_COMPACT, first_cells)
@@ -150,23 +153,33 @@ class TimeParser:
         if (day := self._days.day(date_text)) is None:
             raise _not_a_time(cell)
         seconds += day * _DAY_SECONDS
-        return seconds if has_zone or not self._days.are_known else self._local(seconds)
+        if has_zone or not self._days.are_known:
+            return seconds
+        for name in _ZONE_NAME.findall(cell) if self._text is None else ():
+            if name not in time.tzname and not is_calendar_word(name):
+                self._reading.note_once(f"times in {name} were read as local time; set TZ to match")
+        return self._local(seconds)
 
     def _local(self, seconds: float) -> float:
         """nvidia-smi and spreadsheets write local time, and `report --since` takes it too."""
-        if not self._is_utc and (offset := self._offsets[seconds // _ZONE_STEP_SECONDS]):
+        if self._is_utc:
+            return seconds
+        first, second = self._offsets[seconds // _ZONE_STEP_SECONDS]
+        if first or second:
             self._reading.note_once(LOCAL_TIME_NOTE)
-            return seconds - offset
-        return seconds
+        # When summer time ends, an hour comes twice. The one nearer to the row above is meant.
+        step = seconds - self._seconds
+        return seconds - (first if abs(step - first) <= abs(step - second) else second)
 
 
-def _local_offset(steps: float) -> float:
-    """How far local time is ahead of UTC when the clock shows this time."""
+def _local_offsets(steps: float) -> tuple[float, float]:
+    """How far local time is ahead of UTC, the first and the last time that the clock shows this."""
     shown = steps * _ZONE_STEP_SECONDS
     try:
-        return shown - datetime.fromtimestamp(shown, UTC).replace(tzinfo=None).timestamp()
+        local = datetime.fromtimestamp(shown, UTC).replace(tzinfo=None)
+        return shown - local.timestamp(), shown - local.replace(fold=1).timestamp()
     except (ValueError, OverflowError, OSError):
-        return 0.0
+        return 0.0, 0.0
 
 
 def unix_seconds(value: float) -> float:
