@@ -114,6 +114,14 @@ def test_tokens_that_take_three_times_as_long_on_one_revision_warn_until_they_re
     assert told(played)[1] == {}
 
 
+def test_latency_that_grows_no_more_than_the_traffic_is_a_note_and_beyond_that_a_warning():
+    busy = STEADY.under(users=200)
+    notice = told(ticks((STEADY, 60), (busy, 90), interval=5), 5)[1]["decode_slower"]
+    assert (notice.severity, "times the traffic" in notice.text) == ("info", True)
+    slower = heavier(STEADY.under(users=32), 3)
+    assert told(ticks((STEADY, 60), (slower, 60)))[1]["decode_slower"].severity == "warning"
+
+
 def test_a_workload_that_is_always_under_the_threshold_is_still_compared_with_its_past():
     notices = told(ticks((EAGER, 60), (with_gaps(STEADY, 12), 30)))[1]
     assert notices["decode_low"].since is None

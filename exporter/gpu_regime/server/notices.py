@@ -250,12 +250,15 @@ def _of_decode(gpu: GpuStatus, change: Change | None) -> Iterator[Notice]:
         )
     if has_fallen or change is None or change.now.points < LEAST_POINTS:
         return
-    ratio = change.ratio or 1.0
+    ratio, traffic = change.ratio or 1.0, change.traffic_ratio or 1.0
+    # Latency outgrows the traffic only on a server that is slower, or is past half of its capacity.
+    is_busier = traffic >= ratio
+    load = f", under {traffic:.1f} times the traffic" * is_busier
     if ratio >= (_LONGER_RATIO if change.is_rollout else MUCH_LONGER_RATIO):
         yield Notice(
             "decode_slower",
-            Severity.WARNING if ratio >= MUCH_LONGER_RATIO else Severity.INFO,
-            f"Tokens take {ratio:.1f} times as long as before.",
+            Severity.WARNING if ratio >= MUCH_LONGER_RATIO and not is_busier else Severity.INFO,
+            f"Tokens take {ratio:.1f} times as long as before{load}.",
             1 - 1 / ratio,
             change.since,
             detail,

@@ -53,6 +53,12 @@ class Change(NamedTuple):
         return self.now.figures.times_as_long_as(self.before.figures)
 
     @property
+    def traffic_ratio(self) -> float | None:
+        """Of tokens a second. The batch would not do, since slower tokens alone raise that."""
+        now, before = self.now.figures.tokens_per_second, self.before.figures.tokens_per_second
+        return now / before if now and before else None
+
+    @property
     def is_rollout(self) -> bool:
         return self.before.revision != self.now.revision
 
