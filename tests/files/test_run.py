@@ -176,6 +176,11 @@ def test_ignored_signals_and_closed_streams_stay_so(driver, tmp_path, setting):
     assert seen[0] == seen[1]
 
 
+def test_a_systemd_service_keeps_sigpipe_ignored(driver):
+    service = ("sh", "-c", 'SYSTEMD_EXEC_PID=$$ exec "$@"', "sh", GPU_REGIME)
+    assert run("--", "sh", "-c", "kill -PIPE $$", launcher=service).returncode == 0
+
+
 def test_the_command_has_no_child_that_it_did_not_start(driver):
     result = run("--", sys.executable, "-c", "import os; os.waitpid(-1, os.WNOHANG)")
     assert "ChildProcessError" in result.stderr

@@ -139,6 +139,8 @@ def _release_inherited_descriptors() -> None:
 
 def _ignored_by_caller() -> int:
     """A mask of signals. Python overwrites two of ours unread, so the parent's stand in."""
+    if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()):
+        return 1 << (signal.SIGPIPE - 1)  # A service's default is IgnoreSIGPIPE=yes.
     with contextlib.suppress(OSError):
         parent = Path(f"/proc/{os.getppid()}")
         if (parent / "exe").readlink().name in _PASS_ON_WHAT_THEY_IGNORE:
