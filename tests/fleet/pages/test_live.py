@@ -192,3 +192,19 @@ def test_a_slowdown_that_outlasted_its_alert_is_still_told():
     ended = replace(revision.slowdown, until=NOW, ending=Ending.EXPIRED)
     found = replace(found, revisions=(replace(revision, slowdown=None),), slowdowns=(ended,))
     assert "Got slower" in live_page(replace(live_fleet(), assessments={key: found}), {}, NOW)[1]
+
+
+def test_the_replicas_that_a_slowdown_would_need_are_no_advice(page, served):
+    key, found = one("support-bot")
+    since, capacity = found.revisions[0].slowdown.since, one("chat")[1].capacity
+    hours = tuple(
+        replace(each, replicas_needed=270 if each.start > since - 3600 else 1)
+        for each in capacity.by_hour
+    )
+    capacity = replace(capacity, replicas_needed=270, replicas_needed_at_peak=270, by_hour=hours)
+    served.fleet = replace(served.fleet, assessments={key: replace(found, capacity=capacity)})
+    for query in ("", "?workload=support-bot"):
+        page.goto(served.url + query)
+        expect(page.locator("main")).to_contain_text("fix it first", ignore_case=True)
+        assert "270" not in page.locator("main").inner_text()
+    assert int(page.locator("figure", has_text="needed").locator(".y i").last.inner_text()) < 100

@@ -69,3 +69,18 @@ def test_an_idle_log_is_idle_although_it_works_for_a_moment(show):
     page = show(recordings("telemetry") / "h100_idle_model_loaded.dcgm.csv")
     expect(page.locator(".log .headline")).to_have_text("1 GPU, 1 idle")
     assert "transfers" not in page.locator("main").text_content()
+
+
+def test_a_snapshot_beside_other_logs_is_given_no_duration_and_no_action(show):
+    page = show(*sorted(recordings("fleet").glob("*.csv")))
+    expect(page.locator(".actions li")).to_contain_text(["a40x4"])
+    told = page.locator("tr, article").filter(has_text="hgpu").all_text_contents()
+    assert told
+    assert not re.search(r"\d (s|GPU-\w+)\b", " ".join(told))
+
+
+def test_logs_lead_with_their_idle_time_and_a_moments_wait_is_no_action(show):
+    names = ("h100_idle_model_loaded.dcgm.csv", "h100_train_125m.dcgm.csv")
+    page = show(*(recordings("telemetry") / each for each in names))
+    expect(page.locator(".savings .headline")).to_contain_text("no known owner took 2.")
+    expect(page.locator(".actions li")).to_have_count(0)

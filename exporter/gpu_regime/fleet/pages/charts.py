@@ -25,7 +25,7 @@ KINDS = {
     "unknown": "the data cannot tell",
     "gaps": "waiting, with no kernel running",
     "idle": "held, and doing nothing",
-    "unallocated": "held by nobody",
+    "unallocated": "idle, with no known owner",
 }
 _WASTE_STEPS = {"none": 0.1, "some": 0.35, "half": 0.65, "most": 0.9, "all": math.inf}
 _WASTE_KEY = ("under 10%", "10\N{EN DASH}35%", "35\N{EN DASH}65%", "65\N{EN DASH}90%", "over 90%")
@@ -146,13 +146,11 @@ def replicas_over_time(waste: Waste) -> Chart | None:
     if len(waste.replicas) < 2:
         return None
     span = _Span(min(waste.replicas), max(waste.replicas) + HOUR, HOUR)
-    x, y = (
-        _time_axis(span),
-        _up_to(max(*waste.replicas.values(), *waste.needed.values()), whole=True),
-    )
+    needed = {at: each for at, each in waste.needed.items() if at + HOUR <= waste.slower_since}
+    x, y = _time_axis(span), _up_to(max(*waste.replicas.values(), *needed.values()), whole=True)
     marks = [
         Mark("area running", _steps(waste.replicas, span, x, y, filled=True), "running"),
-        Mark("line", _steps(waste.needed, span, x, y), "needed"),
+        Mark("line", _steps(needed, span, x, y), "needed"),
     ]
     return _chart("Replicas", marks, x, y)
 

@@ -11,13 +11,23 @@ _MOST_CHARTED = 300
 
 
 def as_html(report: FleetReport) -> str:
-    workloads = [Workload(row.title, _link(row), row.assessments, row) for row in report.workloads]
+    snapshots = [each for each in report.logs if each.snapshot]
+    workloads = [
+        Workload(
+            row.title,
+            _link(row),
+            row.assessments,
+            row,
+            is_snapshot=any(log.start <= row.start and row.end <= log.end for log in snapshots),
+        )
+        for row in report.workloads
+    ]
     return render(
         "report.html",
         workloads,
         report=report,
         by_title={each.title: each for each in workloads},
-        is_snapshot=bool(report.logs) and all(each.snapshot for each in report.logs),
+        is_snapshot=0 < len(snapshots) == len(report.logs),
         is_stale=False,
         most_charted=_MOST_CHARTED,
     )

@@ -21,6 +21,8 @@ _WASTEFUL_SHARE = 0.25
 # An hour of the day is wasteful "on most days" if it was on this share of them.
 _MOST_DAYS_SHARE = 0.7
 _MOST_STRETCHES = 2
+# Every workload pauses now and then, so a smaller share of its time is worth no action.
+_LEAST_WORTH_SHARE = 0.02
 
 
 class Action(NamedTuple):
@@ -47,6 +49,7 @@ class Waste:
         for hour in (hour for each in workload.capacities for hour in each.by_hour):
             self.replicas[hour.start] += hour.replicas
             self.needed[hour.start] += 0 if hour.idle else hour.replicas_needed
+        self.slower_since = workload.slower_since or math.inf
         if row is None:
             self.idle = {start: float(not needed) for start, needed in self.needed.items()}
         self.spare = {
@@ -104,6 +107,8 @@ class Waste:
             # The service may not know the number of GPUs, so these are in hours of the workload.
             idle, gaps = sum(self.idle.values()), 0.0
             spare, whole = sum(self.spare.values()), len(self.idle)
+        if workload.is_snapshot or max(idle, gaps, spare) <= _LEAST_WORTH_SHARE * whole:
+            return None
         if spare > max(idle, gaps):
             peak = workload.replicas_needed_at_peak
             if peak and peak < workload.replicas and not workload.problems:
@@ -115,8 +120,6 @@ class Waste:
         if gaps > idle:
             why = f"Its GPUs wait for work {percent(gaps / whole)} of the time."
             return Action("Fix what makes it wait", why)
-        if not idle:
-            return None
         serves = row is None or row.models
         text = "Scale it down when it has no traffic" if serves else "Release its idle GPUs"
         daily = _daily(self.idle, _IDLE_SHARE, self.period_seconds)

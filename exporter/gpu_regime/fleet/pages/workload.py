@@ -1,5 +1,6 @@
 """One workload as the views show it: its row of a report, what its curves say, or both."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -37,12 +38,14 @@ class Workload:
         row: WorkloadRow | None = None,
         *,
         is_stale: bool = False,
+        is_snapshot: bool = False,
     ) -> None:
         self.title = title
         self.link = link
         self.curves = curves  # one for each model and GPU model
         self.row = row
         self.is_stale = is_stale
+        self.is_snapshot = is_snapshot  # known from one reading, which holds no duration
         self.assessments = [each for _, each in curves]
         self.capacities: list[Capacity] = [a.capacity for a in self.assessments if a.capacity]
 
@@ -99,6 +102,12 @@ class Workload:
         return sum(revision.replicas for each in self.assessments for revision in each.revisions)
 
     @property
+    def slower_since(self) -> float | None:
+        """From then on, the replicas that it needs are the slowdown's and no advice on its size."""
+        revisions = (revision for each in self.assessments for revision in each.revisions)
+        return min((each.slowdown.since for each in revisions if each.slowdown), default=None)
+
+    @property
     def replicas_needed(self) -> int | None:
         """None unless every model that it serves has a figure."""
         needed = [each.replicas_needed for each in self.capacities if each.replicas_needed]
@@ -137,7 +146,7 @@ def _problems(assessment: Assessment) -> Iterator[Problem]:
         late = assessment.first_token_seconds
         wait = f"Answers start after {duration(late)}" if late else "Users wait"
         summary = f"{wait}, with {queue.waiting:,.0f} requests in the queue."
-        yield Problem("Queueing", summary, queue.reason, queue.first_step, weight=float("inf"))
+        yield Problem("Queueing", summary, queue.reason, queue.first_step, weight=math.inf)
     elif capacity and (capacity.used_ratio or 0) > 1 and not slowdowns:
         # Under a slowdown, the cure is to fix that and not to add replicas.
         yield Problem(
