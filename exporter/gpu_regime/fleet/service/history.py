@@ -24,7 +24,7 @@ from gpu_regime.fleet.serving.reader import (
     read_tracks,
 )
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
-from gpu_regime.fleet.serving.tracks import Tracks, merged
+from gpu_regime.fleet.serving.tracks import Tracks, extend, keep_only
 
 HISTORY_SECONDS = 7 * DAY
 # Samples may arrive this late by remote write, so the newest windows are read again.
@@ -79,18 +79,12 @@ class History:
     async def _workloads(self, end: int) -> Workloads:
         times = history_times(end - HISTORY_SECONDS, end)
         self._settled &= {at for ends in times for at in ends}
-        kept = np.array(sorted(self._settled), dtype=np.float64)
-        for key, track in self._tracks.items():
-            self._tracks[key] = track.where(np.isin(track.end, kept))
-        parts = [self._tracks]
-        try:
-            for ends in in_pieces(run for each in times for run in self._unread(each)):
-                part = await read_tracks(self._client, ends)
-                self._check_whole()
-                parts.append(part)
-                self._settled.update(at for at in ends if at <= end - _SETTLING_SECONDS)
-        finally:
-            self._tracks = merged(parts)
+        keep_only(self._tracks, self._settled)
+        for ends in in_pieces([run for each in times for run in self._unread(each)]):
+            part = await read_tracks(self._client, ends)
+            self._check_whole()
+            extend(self._tracks, part)
+            self._settled.update(at for at in ends if at <= end - _SETTLING_SECONDS)
         await look_up_owners(self._client, self._owners, self._tracks)
         self._check_whole()
         return await asyncio.to_thread(workloads_of, self._tracks, self._owners.name_of)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.load import Column, Load, Mask
@@ -63,17 +64,16 @@ class Track(NamedTuple):
     @classmethod
     def of(cls, end: ArrayLike, figures: Mapping[str, Column], kept: Mask) -> Self:
         rows = np.array([each[kept] for each in figures.values()], dtype=np.float32)
+        rows[(rows < 0) | np.isinf(rows)] = np.nan
         return cls(np.asarray(end, dtype=np.float64)[kept], tuple(figures), rows)
-
-    def where(self, kept: Mask) -> Self:
-        return self if kept.all() else type(self)(self.end[kept], self.names, self.rows[:, kept])
 
     def column(self, name: str) -> Column:
         row: Column = self.rows[self.names.index(name)]
         return row
 
     def load(self) -> Load:
-        return Load.of(self.end, **dict(zip(self.names, self.rows, strict=True)))
+        """It shares the track's memory, where `Load.of` would copy it."""
+        return replace(Load.of(self.end), **dict(zip(self.names, self.rows, strict=True)))
 
 
 Tracks: TypeAlias = dict[Scheduler | Gpus, Track]
@@ -99,20 +99,34 @@ def windows_read(tracks: Tracks) -> dict[tuple[Place, str | None], set[float]]:
     return known
 
 
+def extend(tracks: Tracks, more: Tracks) -> None:
+    """Adds windows that it does not have. It works in place, so that a week is never held twice."""
+    # Most tracks have the same windows, and one array can serve them all.
+    shared: dict[bytes, Column] = {}
+    for key, new in more.items():
+        if len(new.end):
+            both = [tracks[key], new] if key in tracks else [new]
+            end = np.concatenate([each.end for each in both])
+            order = np.argsort(end, kind="stable")
+            rows = np.hstack([each.rows for each in both]).take(order, axis=1)
+            tracks[key] = Track(shared.setdefault(end.tobytes(), end[order]), new.names, rows)
+
+
 def merged(parts: Iterable[Tracks]) -> Tracks:
-    """The parts must not share a window. They are emptied, so that a week is never held twice."""
-    pieces: dict[Scheduler | Gpus, list[Track]] = {}
+    tracks: Tracks = {}
     for part in parts:
-        for key, track in part.items():
-            if len(track.end):
-                pieces.setdefault(key, []).append(track)
-        part.clear()
-    return {key: _joined(pieces.pop(key)) for key in [*pieces]}
+        extend(tracks, part)
+    return tracks
 
 
-def _joined(tracks: list[Track]) -> Track:
-    if len(tracks) == 1:
-        return tracks[0]
-    end = np.concatenate([each.end for each in tracks])
-    order = np.argsort(end, kind="stable")
-    return Track(end[order], tracks[0].names, np.hstack([each.rows for each in tracks])[:, order])
+def keep_only(tracks: Tracks, ends: Iterable[float]) -> None:
+    """Drops the other windows, in place."""
+    wanted = np.array([*ends], dtype=np.float64)
+    cuts: dict[bytes, tuple[Mask, Column]] = {}
+    for key in [*tracks]:
+        end, names, rows = tracks.pop(key)
+        if (same := end.tobytes()) not in cuts:
+            cuts[same] = (kept := np.isin(end, wanted)), end[kept]
+        kept, end = cuts[same]
+        if len(end):
+            tracks[key] = Track(end, names, rows.compress(kept, axis=1))
