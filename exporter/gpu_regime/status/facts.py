@@ -14,7 +14,7 @@ def brief(gpu: Gpu, node: Node, *, full: bool = False) -> Iterator[tuple[str, st
         if serving := _serving(engine):
             yield "Serving", serving
     if gpu.reason:
-        basis = ", ".join(filter(None, (gpu.source, f"{gpu.confidence} confidence")))
+        basis = joined(gpu.source, f"{gpu.confidence} confidence")
         yield "Counters", f"{'Before the lock: ' * gpu.paused}{gpu.reason} ({basis})"
     if gpu.estimate_note:
         yield "Estimate", gpu.estimate_note

@@ -1,6 +1,5 @@
 """One row for each GPU, with as many columns as the terminal has room for."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from rich.table import Table
@@ -11,11 +10,8 @@ from gpu_regime.status.document import Gpu, Node
 from gpu_regime.status.words import against_threshold, dram_percent, workload_name
 from gpu_regime.terminal import drawing
 from gpu_regime.terminal.drawing import text
+from gpu_regime.terminal.timeline import COLOURS, LEGEND, timeline
 
-# The terminal's own colours, which suit its background, nearest to those of the page.
-COLOURS = {"compute": "yellow", "memory": "blue", "balanced": "green", "latency": "magenta"}
-_LETTERS = {"compute": "C", "memory": "M", "balanced": "B", "latency": "L", "idle": "."}
-_LEGEND = "C compute, M memory, B balanced, L latency, . idle, ? unknown"
 _TIMELINE_CELLS = 20
 # A young daemon has little history, so its timeline starts short and grows in these steps.
 _TIMELINE_STEPS_SECONDS = (120.0, 300.0)
@@ -28,7 +24,7 @@ def table(node: Node, gpus: Sequence[Gpu], width: int) -> Table:
     oldest = min((gpu.timeline[0].start for gpu in gpus if gpu.timeline), default=node.time)
     steps = (each for each in _TIMELINE_STEPS_SECONDS if node.time - oldest <= each)
     seconds = next(steps, node.timeline_seconds)
-    timeline = f"LAST {seconds / 60:.0f} MIN"
+    recent = f"LAST {seconds / 60:.0f} MIN"
     cells: dict[str, Callable[[Gpu], Text]] = {
         "GPU": lambda gpu: (
             text(f"{gpu.place} !", "bold") if gpu.needs_attention else text(gpu.place)
@@ -40,19 +36,19 @@ def table(node: Node, gpus: Sequence[Gpu], width: int) -> Table:
         "DRAM": lambda gpu: text(dram_percent(gpu.dram_active_ratio, gpu.source)),
         "TOKEN": lambda gpu: _inter_token(gpu, node),
         "DECODE": _decode,
-        timeline: lambda gpu: _timeline(gpu, node.time, seconds),
+        recent: lambda gpu: _timeline(gpu, node.time, seconds),
     }
     columns = {title: [*map(cell, gpus)] for title, cell in cells.items()}
     if not node.engines:
         del columns["TOKEN"]
-    for title in ("CONFIDENCE", "COMPUTE", timeline, "DRAM", "TOKEN", "WORKLOAD"):
+    for title in ("CONFIDENCE", "COMPUTE", recent, "DRAM", "TOKEN", "WORKLOAD"):
         if _least_width(columns) > width:
             columns.pop(title, None)
     drawn = drawing.table([*columns], zip(*columns.values(), strict=True), "<" * len(columns))
     for column, title in zip(drawn.columns, columns, strict=True):
         column.no_wrap = title != "WORKLOAD"
-    if timeline in columns:
-        drawn.caption, drawn.caption_justify, drawn.caption_style = _LEGEND, "right", "dim"
+    if recent in columns:
+        drawn.caption, drawn.caption_justify, drawn.caption_style = LEGEND, "right", "dim"
     return drawn
 
 
@@ -92,14 +88,6 @@ def _decode(gpu: Gpu) -> Text:
 
 
 def _timeline(gpu: Gpu, now: float, seconds: float) -> Text:
-    """Each letter is the regime that took most of its stretch of time."""
-    letters, step = Text(), seconds / _TIMELINE_CELLS
-    for cell in range(_TIMELINE_CELLS):
-        start = now - seconds + cell * step
-        shares: dict[str, float] = defaultdict(float)
-        for span in gpu.timeline:
-            if (overlap := min(span.end, start + step) - max(span.start, start)) > 0:
-                shares[span.regime] += overlap
-        regime = max(shares, key=shares.__getitem__, default="")
-        letters.append(_LETTERS.get(regime, "?") if regime else " ", COLOURS.get(regime))
-    return letters
+    start = now - seconds
+    spans = ((each.start - start, each.end - start, each.regime) for each in gpu.timeline)
+    return timeline(spans, _TIMELINE_CELLS, seconds / _TIMELINE_CELLS)

@@ -1,9 +1,7 @@
 """What `gpu-regime analyze` prints for a person."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -24,20 +22,11 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.terminal.advice import advice_text
 from gpu_regime.terminal.drawing import fields, line, text
+from gpu_regime.terminal.timeline import COLOURS, LEGEND, timeline
 
 _TIMELINE_CELLS = 64
 _MOST_GPUS_NAMED = 16
 _LEAST_LINK_RATE_SHOWN = 1e8  # bytes a second
-# Letters carry the meaning, so that a pipe or a pasted report loses nothing with the colours.
-_MARKS = {
-    Regime.COMPUTE: ("C", "magenta"),
-    Regime.MEMORY: ("M", "blue"),
-    Regime.BALANCED: ("B", "green"),
-    Regime.LATENCY: ("L", "yellow"),
-    Regime.IDLE: (".", ""),
-    Regime.UNKNOWN: ("?", ""),
-}
-_LEGEND = "C compute, M memory, B balanced, L latency, . idle, ? unknown, blank not logged"
 
 
 def text_parts(name: str, summary: Summary, notes: list[str]) -> Iterator[RenderableType]:
@@ -47,8 +36,9 @@ def text_parts(name: str, summary: Summary, notes: list[str]) -> Iterator[Render
     yield from (line(f"Note: {note}") for note in notes)
     for gpu in summary.gpus:
         yield from ("", _gpu_heading(gpu), _fields(_gpu_fields(gpu)))
-        yield line("  timeline  |", *_timeline(gpu, cells, cell_seconds), "|")
-    yield from ("", line(f"Timeline, {_duration(cell_seconds)} a mark: {_LEGEND}"))
+        spans = ((each.start, each.end, each.regime) for each in gpu.timeline)
+        yield line("  timeline  |", timeline(spans, cells, cell_seconds), "|")
+    yield from ("", line(f"Timeline, {_duration(cell_seconds)} a mark: {LEGEND}, blank not logged"))
     for workload in summary.workloads:
         yield from ("", _workload_heading(workload), _fields(_workload_fields(workload)))
     yield from _advice(summary.gpus)
@@ -133,22 +123,11 @@ def _fields(rows: Iterable[tuple[str, str]]) -> RenderableType:
 
 
 def _label(regime: Regime) -> Text:
-    return text(regime, f"bold {_MARKS[regime][1]}")
+    return text(regime, f"bold {COLOURS.get(regime, '')}")
 
 
 def _name(key: ProfileKey) -> str:
     return "/".join(filter(None, (key.namespace, key.workload)))
-
-
-def _timeline(summary: GpuSummary, cells: int, cell_seconds: float) -> Iterator[Text]:
-    seconds: list[dict[Regime, float]] = [defaultdict(float) for _ in range(cells)]
-    for span in summary.timeline:
-        start, end, regime = span.start, span.end, span.regime
-        for cell in range(int(start / cell_seconds), min(math.ceil(end / cell_seconds), cells)):
-            overlap = min(end, (cell + 1) * cell_seconds) - max(start, cell * cell_seconds)
-            seconds[cell][regime] += overlap
-    marks = (_MARKS[max(each, key=each.__getitem__)] if each else (" ", "") for each in seconds)
-    return (text(mark * len([*run]), colour) for (mark, colour), run in groupby(marks))
 
 
 def _number(summary: GpuSummary, *, with_node: bool) -> str:
