@@ -7,7 +7,7 @@ import csv
 import gzip
 import re
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, product
 from typing import NamedTuple
 
 import numpy as np
@@ -271,10 +271,13 @@ def known_changes():
         "NCCL without P2P": (busy("log_qwen_tp2.txt"), busy("log_qwen_tp2_nop2p.txt")),
         "NVLink taken out": (busy("log_qwen_tp4_nvlink.txt"), busy("log_qwen_tp4.txt")),
     }
-    for model, limit, servers in (("opt-1.3b", 96, 2), ("opt-1.3b", 256, 4), ("opt-2.7b", 96, 2)):
-        changes[f"{servers} servers of {model} on one GPU"] = tuple(
-            h100_neighbours(model, limit, each).load(15) for each in (1, servers)
+    for limit, servers in product((96, 256), (2, 4)):
+        changes[f"{servers} servers on one GPU, batch {limit}"] = tuple(
+            h100_neighbours("opt-1.3b", limit, each).load(15) for each in (1, servers)
         )
+    changes["2 larger servers on one GPU"] = tuple(
+        h100_neighbours("opt-2.7b", 96, each).load(15) for each in (1, 2)
+    )
     for phase in ("step14", "restored", "prompt25", "sessions", "n4", "burst", "overload"):
         changes[f"vLLM {phase}"] = (healthy, load.between(phases[phase][0] + 15, phases[phase][1]))
     return changes

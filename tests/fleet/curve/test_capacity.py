@@ -9,7 +9,7 @@ from msgspec import structs
 from gpu_regime.fleet.curve.load import Replica
 from tests.support import serving_recordings
 from tests.support.serving_simulator import MODELS, Simulated
-from tests.support.workloads import DENSE, SLOW, assessed, at, replica, sampled
+from tests.support.workloads import DENSE, FAST, SLOW, assessed, at, replica, sampled
 
 TARGET = {"token_time_target_seconds": 0.024}
 
@@ -122,6 +122,28 @@ def test_where_there_is_no_figure_it_says_why(server, target, words):
     found = assessed(server, token_time_target_seconds=target)
     assert found.capacity is None
     assert words in found.no_capacity
+
+
+def test_the_batch_limit_outlasts_a_rollout():
+    limited = replace(DENSE, batch_limit=8)
+    old = replica((90, limited, 2.6), revision="1")
+    new = replica((40, limited, 1), name="b", start=90, revision="2")
+    assert assessed(old, new, token_time_target_seconds=0.1).capacity.limit == "batch_limit"
+
+
+def test_a_faster_revision_takes_more():
+    old, new = (
+        replica((120, DENSE), revision="1"),
+        replica((180, FAST), name="b", start=120, revision="2"),
+    )
+    before, after = (assessed(old, new, minute=each, **TARGET).capacity for each in (120, 300))
+    assert after.requests_per_second > before.requests_per_second
+
+
+def test_a_stalled_engine_gives_no_replicas_needed():
+    found = assessed(replica((60, DENSE), (5, replace(DENSE, batch_limit=0))), **TARGET)
+    assert (found.capacity.replicas_needed, found.capacity.used_ratio) == (None, None)
+    assert "generates no tokens" in found.saturation.reason
 
 
 def test_a_workload_that_is_gone_needs_no_figure_now():

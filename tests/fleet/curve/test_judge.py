@@ -170,9 +170,9 @@ def test_known_changes_of_real_servers_are_found():
         "eager mode": "slower_steps",  # no dram% was recorded
         "speculation off": "fewer_tokens",
         "NVLink taken out": "slower_steps",
-        "2 servers of opt-1.3b on one GPU": "more_bytes",
-        "4 servers of opt-1.3b on one GPU": "more_bytes",
-        "2 servers of opt-2.7b on one GPU": "more_bytes",
+        "2 servers on one GPU, batch 96": "more_bytes",
+        "4 servers on one GPU, batch 96": "more_bytes",
+        "2 larger servers on one GPU": "more_bytes",
         "vLLM step14": "slower_steps",
         "vLLM prompt25": "prefill",
     }

@@ -9,6 +9,7 @@ from msgspec import structs
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from tests.support import serving_recordings
+from tests.support.serving_simulator import MODELS, Simulated
 from tests.support.workloads import DENSE, FAST, SLOW, assessed, at, replica, sampled
 
 DAY = 1440
@@ -130,6 +131,62 @@ def test_a_gain_that_a_later_revision_loses_pages():
         replica((20, DENSE), name="c", start=3 * DAY + 120, revision="3"),
     )
     assert paging(found) == ["3"]
+
+
+def test_a_revision_is_held_to_a_faster_one_that_took_over_but_not_to_a_faster_canary():
+    def pages(first_minutes):
+        return assessed(
+            replica((first_minutes, DENSE), revision="1"),
+            replica((120, FAST), name="b", start=120, revision="2"),
+            replica((120, DENSE), name="c", start=240, revision="3"),
+        ).slowdowns
+
+    assert [(each.since, each.ending) for each in pages(120)] == [(at(240), None)]
+    assert pages(240) == ()
+
+
+def test_a_gain_within_a_revision_counts_once_it_has_lasted():
+    def pages(minutes):
+        return assessed(replica((2 * DAY, DENSE), (minutes, FAST), (90, DENSE))).slowdowns
+
+    assert [each.ending for each in pages(DAY + 120)] == [None]
+    assert pages(180) == ()
+
+
+def test_a_slowdown_that_fills_the_server_pages_and_is_the_reason_for_the_queue():
+    found = assessed(replica((120, DENSE, 4.5), (15, replace(DENSE, clock=0.45), 4.5)))
+    assert (paging(found), found.saturation.shortage) == ([None], "slower")
+
+
+def test_a_load_far_under_the_baselines_is_not_slower():
+    speculative = MODELS["speculative"]
+    heavy = Simulated(speculative).run(90, 8).run(30, 1)
+    assert assessed(Replica("a", heavy.load())).slowdowns == ()
+
+
+def test_a_gate_passes_no_canary_that_has_hung_or_is_half_slow_or_barely_loaded():
+    def outcome(*canaries, stable=(80, DENSE)):
+        replicas = [
+            replica(*phases, name=f"c{number}", start=60, revision="2")
+            for number, phases in enumerate(canaries)
+        ]
+        found = assessed(replica(stable, revision="1"), *replicas)
+        return found.revisions[1].against_others.outcome
+
+    assert outcome([(20, DENSE)], [(20, DENSE)]) == "same"
+    assert outcome([(5, DENSE), (15, replace(DENSE, batch_limit=0))]) == "cannot_tell"
+    assert outcome([(20, DENSE)], [(20, SLOW)]) == "cannot_tell"
+    experts = MODELS["expert"]
+    slower = [(20, replace(experts, clock=0.8), 0.5)]
+    assert outcome(slower, stable=(80, experts, 7)) == "cannot_tell"
+
+
+def test_a_page_holds_while_healthy_pods_come_and_go():
+    slow = [replica((120, DENSE), (90, SLOW), name=name) for name in "ab"]
+    found = assessed(
+        *slow, replica((210, DENSE), name="c"), replica((20, DENSE), name="d", start=150)
+    )
+    assert [each.ending for each in found.slowdowns] == [None]
 
 
 @pytest.mark.parametrize("healthy", [1, 2])

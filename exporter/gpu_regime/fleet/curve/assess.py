@@ -35,6 +35,9 @@ _NO_BASELINE = "It has no baseline yet: that takes an hour of history with traff
 _TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."
 _LEAST_CAPACITY_SECONDS = 19 * 60.0
 _SIBLING_SECONDS = 900.0
+# A gate does not rest on what a revision did longer ago than this, as it may have hung since.
+_GATE_SECONDS = 180.0
+_NO_TOKENS = "It has generated too few tokens in the last three minutes."
 
 
 def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) -> Assessment:
@@ -55,7 +58,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     no_capacity: str | None = _TOO_SHORT
     known = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
     if main and baseline_seconds(known) >= _LEAST_CAPACITY_SECONDS:
-        model = _model(walk, main, Reference(known), judged, expectations)
+        model = _model(walk, main, Reference(known), judged, load, expectations)
         try:
             (capacity, last_batch), no_capacity = capacity_of(model, replicas, load, now), None
         except NoCapacityError as error:
@@ -133,6 +136,8 @@ def _verdict(
         found = _latest(Reference(others), stretch)
         if found.outcome is not Outcome.CANNOT_TELL or not reference:
             against_others = found
+    if not len(stretch) or stretch.end[-1] <= now - _GATE_SECONDS:
+        against_others = Judgement(Outcome.CANNOT_TELL, _NO_TOKENS)
     pods = {
         each.pod or each.name
         for each in replicas
@@ -156,6 +161,7 @@ def _model(
     revision: Revision,
     known: Reference,
     replicas: Sequence[Replica],
+    load: Load,
     expectations: Expectations,
 ) -> Model:
     own = walk.steps[revision.rows]
@@ -168,6 +174,7 @@ def _model(
         known.curve,
         (ratio if len(latest) >= FEWEST_WINDOWS else 1.0, since),
         Load.joined(each.load for each in replicas if each.revision == revision.name),
+        load,
         quantile(known.steps.inter_token_seconds),
         expectations.token_time_target_seconds,
     )

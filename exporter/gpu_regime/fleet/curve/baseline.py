@@ -34,6 +34,8 @@ _GONE_ALONE_SECONDS = 1200.0
 # The curve is fitted again whenever the history has grown by about half.
 _REFIT_SECONDS_RANGE = (1800.0, 32 * HOUR)
 _ROLLOUT_WINDOWS = 5
+# A new revision's own windows join its baseline only after this, or it would pass its own gate.
+_UNPROVEN_SECONDS = 3 * HOUR
 
 
 class Revision(Struct, eq=False):
@@ -44,6 +46,7 @@ class Revision(Struct, eq=False):
     left_at: Column  # each time that it stopped serving, and then infinity
     own_since: float | None = None  # since then it has been its own baseline
     slowdown: Slowdown | None = None
+    faster_since: float | None = None
     fixed_at: float = -math.inf  # when its last page ended
     judged_until: float = -math.inf
     reference: Reference | None = None
@@ -101,13 +104,19 @@ class Walk:
         before = healthy & (end <= revision.first_seen)
         # It is held to the revisions of the day before it came, but not to an aborted canary,
         # which left before an older revision did.
-        since = end[before].max(initial=-np.inf) - DAY
+        since, earlier = end[before].max(initial=-np.inf) - DAY, np.zeros_like(own)
         for older in self.revisions[: self.revisions.index(revision)]:
             rows = healthy & older.rows & (end > (older.own_since or -math.inf))
-            if (served_until := end[rows & before].max(initial=-np.inf)) > since:
-                own |= rows
-                since = max(since, served_until - GONE_SECONDS)
-        return own
+            served_until = end[rows & before].max(initial=-np.inf)
+            if older.own_since is None and served_until > since:
+                earlier |= rows
+            # One that has a speed of its own counts alone, if it has taken over from the others.
+            elif served_until > since + 2 * GONE_SECONDS * earlier.any():
+                earlier = rows
+            since = max(since, end[earlier & before].max(initial=-np.inf) - GONE_SECONDS)
+        if earlier.any() and not with_new_loads:
+            own &= end <= at - _UNPROVEN_SECONDS
+        return own | earlier
 
     def _follow(self, revision: Revision, start: float, end: float) -> None:
         baseline = self.steps[self.healthy(revision, start)]
@@ -124,9 +133,15 @@ class Walk:
             rows = rows[self.steps.end[rows] >= times[max(int(first) - max(STRETCHES), 0)]]
             stretch = self.steps[rows]
             ratios = reference.ratios(stretch)
+            by_time = ratios.by_time()
+            since, due = self._lasting_gain(revision, reference, by_time)
+            if start <= due < end and not revision.slowdown:
+                # One curve cannot fit two speeds, so a gain that lasts starts a new baseline.
+                self._start_afresh(revision, since)
+                self._follow(revision, due, end)
+                return
             self._hold_out(rows, ratios, reference.curve.allowance_for_hidden(stretch), start)
             revision.judged_until = max(revision.judged_until, start)
-            by_time = ratios.by_time()
             while self._next_change(revision, reference, by_time):
                 pass
         if slowdown := revision.slowdown:
@@ -149,10 +164,43 @@ class Walk:
                 self._follow(revision, enough[0], end)
 
     def _hold_out(self, rows: np.ndarray, ratios: Ratios, allowance: Column, start: float) -> None:
-        """A slow window is never healthy. One at a new load is, after a day with no page."""
+        """A window at another speed stays out. At a new load it is in after a day with no page."""
         new = ratios.end > start
         self._healthy_from[rows[new & (ratios.likely >= SLOWER_RATIO * allowance)]] += DAY
-        self._healthy_from[rows[new & (ratios.least >= SLOWER_RATIO)]] = np.inf
+        other_speed = (ratios.least >= SLOWER_RATIO) | (ratios.most <= 1 / SLOWER_RATIO)
+        self._healthy_from[rows[new & other_speed]] = np.inf
+
+    def _lasting_gain(
+        self, revision: Revision, reference: Reference, ratios: Ratios
+    ) -> tuple[float, float]:
+        """Since when it has been faster, and when that will have lasted. Infinite if it is not."""
+        surely = ratios.most <= 1 / SLOWER_RATIO
+        since = revision.faster_since
+        if since is None:
+            windows, fewest = min(STRETCHES.items())
+            for last in _reaching(surely, windows, fewest)[:1]:
+                first = max(last + 1 - windows, 0)
+                since = float(ratios.end[first + surely[first:].argmax()])
+        if since is not None:
+            # A new revision's speed is its own. Another gain may pass, as when a neighbour rests.
+            lasting = min(baseline_seconds(reference.steps), DAY)
+            due = since + (HOUR if self._is_new(revision, since) else lasting)
+            last_of_it = ratios.rows(np.flatnonzero(ratios.end <= due)[-min(STRETCHES) :])
+            if reference.weigh(last_of_it).outcome is Outcome.FASTER:
+                revision.faster_since = since
+                return since, due
+        revision.faster_since = None
+        return math.inf, math.inf
+
+    def _start_afresh(self, revision: Revision, since: float) -> None:
+        rows = self._rows(revision, since, np.inf)
+        self._healthy_from[rows] = self.steps.end[rows]
+        revision.own_since, revision.faster_since = since, None
+
+    def _is_new(self, revision: Revision, at: float) -> bool:
+        """Whether it had only just been rolled out."""
+        earlier = np.unique(self.steps.end[self._rows(revision, revision.returned_before(at), at)])
+        return revision is not self.revisions[0] and len(earlier) <= _ROLLOUT_WINDOWS
 
     def _next_change(self, revision: Revision, reference: Reference, ratios: Ratios) -> bool:
         """Finds the next time at which a page begins or is fixed."""
@@ -160,15 +208,12 @@ class Walk:
         shown = ratios.likely < _FIXED_RATIO if slowdown else ratios.least >= _FIXED_RATIO
         # What came before the last change is no evidence for the next.
         shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
-        counts = np.append(0, np.cumsum(shown))
         candidates = sorted(
             (int(last), windows)
             for windows, fewest in STRETCHES.items()
             if slowdown or windows == max(STRETCHES) or not reference.is_noisy
-            for last in np.flatnonzero(
-                (counts[1:] - counts[np.maximum(np.arange(1, len(counts)) - windows, 0)] >= fewest)
-                & (ratios.end > revision.judged_until)
-            )
+            for last in _reaching(shown, windows, fewest)
+            if ratios.end[last] > revision.judged_until
         )
         for last, windows in candidates:
             at, stretch = float(ratios.end[last]), slice(max(last + 1 - windows, 0), last + 1)
@@ -193,9 +238,7 @@ class Walk:
         end = self.steps.end
         slow = self.steps[revision.rows & (end >= first) & (end <= at)]
         found = reference.explained(found, slow)
-        returned = revision.returned_before(at)
-        earlier = len(np.unique(end[self._rows(revision, returned, first)]))
-        after_rollout = revision is not self.revisions[0] and earlier <= _ROLLOUT_WINDOWS
+        after_rollout = self._is_new(revision, first)
         revision.slowdown = Slowdown(
             revision=revision.name,
             since=first - float(slow.seconds[0]),
@@ -209,9 +252,7 @@ class Walk:
         if slowdown := revision.slowdown:
             self._healthy_from[self._rows(revision, slowdown.since, at)] = np.inf
             if ending is Ending.EXPIRED:
-                rows = self._rows(revision, slowdown.since, np.inf)
-                self._healthy_from[rows] = self.steps.end[rows]
-                revision.own_since = slowdown.since
+                self._start_afresh(revision, slowdown.since)
             self.ended.append(replace(slowdown, until=at, ending=ending))
         revision.slowdown, revision.fixed_at, revision.judged_until = None, at, at
 
@@ -232,6 +273,11 @@ def _latest_end(revision: Revision, slowdown: Slowdown) -> tuple[float, Ending]:
         if left < expiry
         else (max(expiry, slowdown.paged_at), Ending.EXPIRED)
     )
+
+
+def _reaching(shown: Mask, windows: int, fewest: int) -> np.ndarray:
+    """The positions at which enough of the last windows show something."""
+    return np.flatnonzero(np.convolve(shown, np.ones(windows))[: len(shown)] >= fewest)
 
 
 def _onset(ratios: Column) -> int:

@@ -87,12 +87,13 @@ class Model(Struct, frozen=True):
 def model_of(
     curve: Curve,
     slowdown: tuple[float, float],
+    own: Load,
     load: Load,
     median_seconds: float,
     target: float | None,
 ) -> Model:
-    """`slowdown` is a ratio and since when. `load` is that of the revision whose limits count."""
-    recent = load.between(load.end[-1] - HOUR, math.inf)
+    """`slowdown` is a ratio and since when. `own` is the revision's part of `load`."""
+    recent = own.between(own.end[-1] - HOUR, math.inf)
     with np.errstate(all="ignore"):
         kv_ratio = mean_of(recent.kv_usage_ratio / recent.running, recent.running)
     return Model(
@@ -103,7 +104,8 @@ def model_of(
         target_is_default=not target,
         kv_ratio_per_request=kv_ratio if kv_ratio > 0 else np.nan,
         context_tokens=mean_of(recent.context_tokens, recent.running) or np.nan,
-        batch_limit=_batch_limit(load),
+        # A new revision has its predecessor's limit, until it shows another.
+        batch_limit=float(np.fmin(_batch_limit(own), _batch_limit(load))),
     )
 
 
@@ -128,7 +130,8 @@ def capacity_of(
     needed = np.maximum(np.ceil(peaks * (1 + BURST_MARGIN_RATIO) / pod_rates), 1).astype(int)
     pods, hours = demand.pods_and_hours(starts[2:], ends[2:])
     spare = np.maximum(pods - needed[2:], 0) * hours * demand.gpus_per_pod * (peaks[2:] > 0)
-    has_gpus, is_serving = math.isfinite(demand.gpus_per_pod), demand.end[-1] > now - GONE_SECONDS
+    has_gpus, last = math.isfinite(demand.gpus_per_pod), load.between(now - GONE_SECONDS, now)
+    is_serving = len(last) > 0 and not is_stalled(last)
     serving_rate = (
         (rates.likely[1] or rates.likely[0]) * demand.schedulers_per_pod * demand.pods[-1]
     )
@@ -161,6 +164,12 @@ def capacity_of(
         ),
     )
     return capacity, max(decoding, 1)
+
+
+def is_stalled(load: Load) -> bool:
+    """It has requests and makes no tokens, so its traffic says nothing of what it is offered."""
+    requests = np.fmax(load.running, load.waiting)
+    return bool((requests >= 1).any() and not (load.tokens_per_second > 0).any())
 
 
 def _check(model: Model, served: Load, today: Load, rates: Rates) -> None:
@@ -203,4 +212,7 @@ def _batch_limit(load: Load) -> float:
     """No engine exports it. It is the largest batch, if requests queue there with KV to spare."""
     most = float(np.fmax.reduce(load.running))
     at_most = load[(load.running >= 0.9 * most) & ~(load.kv_usage_ratio >= _FULL_KV_RATIO)]
-    return most if _queued(at_most).sum() >= _FEWEST_QUEUED_WINDOWS else math.nan
+    queued = at_most.end[_queued(at_most)]
+    # Older history may be a sample, in which one window stands for several.
+    met = len(queued) >= _FEWEST_QUEUED_WINDOWS or (queued < load.end[-1] - 2 * HOUR).any()
+    return most if met else math.nan

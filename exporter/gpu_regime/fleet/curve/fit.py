@@ -38,7 +38,10 @@ _DIRECTIONS = np.array(list(product((0.0, 1.0, 4.0), repeat=3))[1:]).T
 _SEEN_TRAFFIC_POWER = 0.1
 _MORE_TRAFFIC_POWER = 0.35
 _MORE_TRAFFIC_RATIO = 1.1
+_CLIFF_RATIO = 1.15  # by which a larger batch may cost a healthy server throughput
 _LOWER_POWER = 0.15
+# No step falls faster with the load than that of a mixture of experts at a small batch.
+_STEEPEST_POWER = 0.75
 # A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
 _DEAREST_PROMPT_TOKEN_RATIO = 2
 _LOWEST_RIDGE = 32  # any GPU computes this many tokens in the time that it reads the weights
@@ -84,27 +87,36 @@ class Curve(Struct, frozen=True, eq=False):
         """What these windows' steps should have taken."""
         terms = self.terms(steps.batch, steps.context_tokens, steps.prompt_tokens)
         work, times = _work(terms), terms @ self.rivals.T
-        beyond = _excess(work, self.heaviest)
-        more_traffic = _excess(work / steps.step_seconds[:, None], self.busiest)
-        power = np.interp(
-            more_traffic, (1, _MORE_TRAFFIC_RATIO), (_SEEN_TRAFFIC_POWER, _MORE_TRAFFIC_POWER)
-        )
-        # A server with a queue is offered more traffic than it serves.
-        queued = steps.waiting >= 1
-        widening = beyond ** np.where(queued, _MORE_TRAFFIC_POWER, power)
-        # If it also serves more of some work than it ever has, that work is what it runs out of.
-        widening *= np.where(queued, more_traffic, 1)
+        beyond = np.maximum(_over(work, self.heaviest), 1)
         under = np.maximum((self.lightest / work).max(axis=1), 1)
         local, either_way = self.cells.at(terms[:, BATCH], terms[:, CACHED], terms[:, PROMPT])
-        # No step gets faster with more load.
-        seen = self.terms(steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond)
-        low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, seen @ self.rivals.T).min(axis=1)
-        high = times.max(axis=1) * widening * under**_SEEN_TRAFFIC_POWER
-        return Estimate(
-            low=low * local / either_way / under**_LOWER_POWER,
-            likely=times[:, 0] * local,
-            high=high * local * either_way * self.allowance_for_hidden(steps),
+        # No step gets faster with more load. So the nearest loads seen bound it from both sides.
+        lighter = self.terms(
+            steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond
         )
+        batch, cached, prompt = (np.maximum(work, self.lightest) - _NEGLIGIBLE).T
+        heavier = _terms(batch, cached / batch, prompt) @ self.rivals.T
+        low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, lighter @ self.rivals.T)
+        low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
+        high = heavier.max(axis=1) * local * either_way * self.allowance_for_hidden(steps)
+        return Estimate(
+            low=low * local / either_way,
+            likely=times[:, 0] * local,
+            high=self._widened(high, steps, work, beyond),
+        )
+
+    def _widened(self, high: Column, steps: Steps, work: Column, beyond: Column) -> Column:
+        served = _over(work / steps.step_seconds[:, None], self.busiest)
+        # A server with a queue is offered more than it serves, and only its growth says how much.
+        queued = steps.waiting >= 1
+        offered = served * np.where(queued, np.nan_to_num(steps.offered_ratio, nan=np.inf), 1)
+        powers = (_SEEN_TRAFFIC_POWER, _MORE_TRAFFIC_POWER)
+        high = high * beyond ** np.interp(offered, (1, _MORE_TRAFFIC_RATIO), powers)
+        # A full server shows its speed in what it serves, beside the most that it ever has.
+        full = np.where(
+            served > 1, high * served, np.minimum(high, steps.step_seconds * served * _CLIFF_RATIO)
+        )
+        return np.where(queued, full, high)
 
     def allowance_for_hidden(self, steps: Steps) -> Column:
         """How much longer these steps may be for what the engine does not show."""
@@ -215,7 +227,7 @@ def _extremes(points: Column) -> Column:
     return points.take(np.unique((np.log(points) @ _DIRECTIONS).argmax(axis=0)), axis=0)
 
 
-def _excess(points: Column, seen: Column) -> Column:
-    ratios = points.T[:, None, :] / seen.T[:, :, None]
-    excess: Column = np.maximum(ratios.max(axis=0).min(axis=0), 1)
-    return excess
+def _over(points: Column, seen: Column) -> Column:
+    """The factor by which one of `seen` must grow to have as much as the point of everything."""
+    factors: Column = (points.T[:, None, :] / seen.T[:, :, None]).max(axis=0).min(axis=0)
+    return factors

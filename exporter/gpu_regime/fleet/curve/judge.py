@@ -43,11 +43,12 @@ class Ratios(NamedTuple):
         return Ratios(*(column[chosen] for column in self))
 
     def by_time(self) -> "Ratios":
-        """Replicas are as slow as the median one. Of two, that is the faster."""
+        """Replicas are as slow as the median one. Where that is two, both count in the range."""
         order = np.lexsort((self.likely, self.end))
         firsts = np.flatnonzero(np.diff(self.end, prepend=-np.inf))
         counts = np.diff(firsts, append=len(order))
-        return self.rows(order[firsts + (counts - 1) // 2])
+        faster, slower = order[firsts + (counts - 1) // 2], order[firsts + counts // 2]
+        return self.rows(faster)._replace(most=self.most[slower])
 
 
 class Reference:

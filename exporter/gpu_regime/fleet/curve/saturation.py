@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_regime.core import queueing
 from gpu_regime.core.queueing import Shortage
-from gpu_regime.fleet.curve.capacity import Model
+from gpu_regime.fleet.curve.capacity import Model, is_stalled
 from gpu_regime.fleet.curve.load import Load, Replica
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
 from gpu_regime.fleet.curve.steady import mix_of
@@ -31,6 +31,10 @@ def saturation_of(
         return False, None
     waiting = sum(quantile(load.waiting) for _, load in shown)
     replica, load = max(queued, key=lambda each: quantile(each[1].waiting))
+    if is_stalled(load[-2:]):
+        reason = f"Requests queue on {replica.name}, which generates no tokens."
+        advice = "Look in its log for a hang, and restart it."
+        return True, Saturation(Shortage.SLOWER, reason, advice, waiting)
     running = quantile(load.running)
     with_room = sum(
         quantile(other.running) < _UNEVEN_RATIO * running and len(other) == len(load)

@@ -30,6 +30,7 @@ class Steps(Struct, frozen=True, eq=False):
     request_prompt_tokens: Column  # in a request
     first_token_seconds: Column
     waiting: Column
+    offered_ratio: Column  # requests that came over those that finished, while a queue grows
     dram_seconds: Column  # of a step, at full bandwidth
     throttled_ratio: Column
 
@@ -64,10 +65,13 @@ def steps_of(loads: Sequence[Load]) -> Steps:
     batch = np.maximum(decoding / busy, 1)
     # Under random arrivals a request meets prompts at their mean rate, and in a burst at more.
     crowding = np.fmax((batch - 1) / decoding, 1)
+    replica = np.repeat(np.arange(len(loads)), np.array([*map(len, loads)], dtype=np.intp))
+    growth = np.diff(load.waiting, prepend=np.nan) / np.diff(load.end, prepend=np.nan)
+    growth[np.diff(replica, prepend=0) > 0] = np.nan
     steps = Steps(
         end=load.end,
         seconds=load.seconds,
-        replica=np.repeat(np.arange(len(loads)), np.array([*map(len, loads)], dtype=np.intp)),
+        replica=replica,
         step_seconds=step,
         tokens_per_step=gain,
         batch=batch,
@@ -77,6 +81,7 @@ def steps_of(loads: Sequence[Load]) -> Steps:
         request_prompt_tokens=_known(load.prompt_tokens_per_second / load.requests_per_second),
         first_token_seconds=load.first_token_seconds,
         waiting=load.waiting,
+        offered_ratio=_known(1 + growth / load.requests_per_second, growth > 0),
         dram_seconds=_known(load.dram_active_ratio * step / busy, load.dram_active_ratio > 0),
         throttled_ratio=load.throttled_ratio,
     )
