@@ -7,7 +7,7 @@ FLEET_LISTEN ?= 127.0.0.1:10941
 # Most slow tests wait on other processes, so more workers than cores still pay.
 WORKERS ?= 4
 VLLM_FOLDER ?= /opt/gpu-regime-vllm
-BENCH ?= footprint listener analyze_speed report_speed fleet slowdowns capacity endurance clock_faults compare_errors
+BENCH ?= footprint listener analyze_speed report_speed fleet fleet_service real_servers slowdowns capacity endurance clock_faults compare_errors
 
 .PHONY: demo demo-node demo-fleet test test-vllm lint generate bench image-check dist lock
 

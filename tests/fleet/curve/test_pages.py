@@ -181,6 +181,14 @@ def test_a_gate_passes_no_canary_that_has_hung_or_is_half_slow_or_barely_loaded(
     assert outcome(slower, stable=(80, experts, 7)) == "cannot_tell"
 
 
+def test_a_gate_does_not_pass_in_the_minutes_before_a_page():
+    server = replica((120, DENSE), (9, replace(DENSE, clock=0.8)))
+    outcomes = {
+        assessed(server, minute=each).revisions[0].against_others.outcome for each in (128, 129)
+    }
+    assert "same" not in outcomes
+
+
 def test_a_page_holds_while_healthy_pods_come_and_go():
     slow = [replica((120, DENSE), (90, SLOW), name=name) for name in "ab"]
     found = assessed(

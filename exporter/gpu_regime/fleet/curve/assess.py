@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.baseline import (
+    FIXED_RATIO,
     GONE_SECONDS,
     HOUR,
     STRETCHES,
@@ -103,13 +104,15 @@ def _within(replicas: Sequence[Replica], start: float, end: float) -> list[Repli
 
 
 def _latest(reference: Reference, steps: Steps) -> Judgement:
-    """Of the shortest stretch that can tell."""
+    """Of the shorter stretch if that can tell. The longer one never outvotes slow last minutes."""
     times = np.unique(steps.end)
-    for windows in STRETCHES:
-        found = reference.judge(steps[steps.end >= times[-windows:].min(initial=np.inf)])
-        if found.outcome is not Outcome.CANNOT_TELL or len(times) <= windows:
-            break
-    return found
+    short, long = (steps[steps.end >= times[-each:].min(initial=np.inf)] for each in STRETCHES)
+    found = reference.judge(short)
+    if found.outcome is not Outcome.CANNOT_TELL or len(long) == len(short):
+        return found
+    longer = reference.judge(long)
+    turning = (found.ratio or 1) >= FIXED_RATIO
+    return found if turning and longer.outcome is not Outcome.SLOWER else longer
 
 
 def _verdict(

@@ -26,7 +26,7 @@ _LONGEST_BASELINE_SECONDS = 7 * DAY
 # number of them that must be slow, so that a few bad minutes page nobody. The longer one finds
 # what light or bursty traffic hides in the shorter.
 STRETCHES = {12: 9, 36: 20}
-_FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
+FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
 # A revision has left once others have served without it for this long.
 GONE_SECONDS = 180.0
 # With no others, it may only be restarting, or Prometheus may have lost it.
@@ -205,7 +205,7 @@ class Walk:
     def _next_change(self, revision: Revision, reference: Reference, ratios: Ratios) -> bool:
         """Finds the next time at which a page begins or is fixed."""
         slowdown = revision.slowdown
-        shown = ratios.likely < _FIXED_RATIO if slowdown else ratios.least >= _FIXED_RATIO
+        shown = ratios.likely < FIXED_RATIO if slowdown else ratios.least >= FIXED_RATIO
         # What came before the last change is no evidence for the next.
         shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
         candidates = sorted(
@@ -282,7 +282,7 @@ def _reaching(shown: Mask, windows: int, fewest: int) -> np.ndarray:
 
 def _onset(ratios: Column) -> int:
     """Where the last run of mostly slow windows starts."""
-    votes = np.where(ratios >= _FIXED_RATIO, 1, -1)
+    votes = np.where(ratios >= FIXED_RATIO, 1, -1)
     return len(votes) - 1 - int(np.cumsum(votes[::-1]).argmax())
 
 
