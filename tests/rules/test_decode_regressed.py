@@ -185,3 +185,10 @@ def test_gpus_with_no_workload_name_are_judged_one_by_one(tmp_path):
     case.firing("GpuDecodeDramLow", 50, 52, count=2)
     case.firing("GpuDecodeDramLow", 50, 52, workload="role GPU 0")
     case.run(tmp_path)
+
+
+def test_a_ruler_that_gets_its_results_back_a_minute_late_only_delays_the_alerts(tmp_path):
+    case = Case(after_learning(chat={LEARNT: REGRESSED}))
+    for alert in (PAGE, "GpuDecodeDramLow"):
+        case.firing(alert, LEARNT + 16, LEARNT + 25)
+    case.run(tmp_path, "late")
