@@ -41,8 +41,8 @@ def _rate(metric: str) -> str:
 
 def _share(part: str, whole: str) -> str:
     """The quotient of two counters of each GPU, by revision."""
-    top, bottom = (f"sum by ({_REVISION}) ({with_owner(_rate(each))})" for each in (part, whole))
-    return f"{top} / ({bottom} > 0)"
+    rates = (with_owner(f"{_rate(each)} > 0") for each in (part, whole))
+    return " / ".join(f"sum by ({_REVISION}) ({each})" for each in rates)
 
 
 def _traffic(name: str) -> str:
