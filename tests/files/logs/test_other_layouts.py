@@ -64,6 +64,12 @@ def test_hosts_at_different_or_uneven_rates_are_refused_and_one_uneven_gpu_is_no
     assert read(header + "".join(f"{at:.3f},0,{97 * (at % 8 < 4)}\n" for at, _ in rows))[0]
 
 
+def test_a_host_that_joins_after_the_first_rows_gets_a_note():
+    alone = "".join(f"{at}.1,0,97\n" for at in range(2200))
+    both = "".join(f"{at}.1,0,97\n{at}.4,0,0\n" for at in range(2200, 3200))
+    assert "several hosts" in read(f"time,gpu,gpu_util\n{alone}{both}")[1]
+
+
 def test_two_models_under_one_number_are_two_gpus():
     assert busy(read("index,name,gpu_util\n0,A100,97\n0,L4,0\n")[0]) == [[0.97, 0]]
 

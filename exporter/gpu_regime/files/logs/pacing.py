@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, pairwise
 from statistics import median_low
 
+from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs.mixed_hosts import check_one_host
 from gpu_regime.files.logs.rows import (
     LOOKAHEAD_ROWS,
@@ -20,6 +21,7 @@ DEFAULT_INTERVAL_SECONDS = 1.0
 _BURST_SHARE = 0.25
 # A spreadsheet shows, and so saves, a date and time without its seconds.
 _MINUTE_SECONDS = 60.0
+_ROWS_BETWEEN_CHECKS = 4 * LOOKAHEAD_ROWS
 
 
 def pace(
@@ -55,12 +57,26 @@ def pace(
             reading.note("minutes", "the times have no seconds: each minute's rows were averaged")
         else:
             check_one_host(first, interval, given_interval is not None, reading)
+            rows = rows if given_interval else _checked_now_and_then(rows, reading)
         return interval, chain(first, rows)
     check_one_host(first, None, given_interval is not None, reading)
     interval = given_interval or DEFAULT_INTERVAL_SECONDS
     if given_interval is None and len({row[2] for row in first}) < len(first):
         reading.note("interval", "no timestamps: taken as 1 s a sample (see --sample-interval)")
     return interval, _counted(chain(first, rows), interval, (first[0][1] or 0.0) if timed else 0.0)
+
+
+def _checked_now_and_then(rows: Iterator[Row], reading: LogPass) -> Iterator[Row]:
+    """Another host may join later. That gets a note, since the rows before it are sound."""
+    while some := list(islice(rows, LOOKAHEAD_ROWS)):
+        yield from some
+        try:
+            check_one_host(some, median_low(_steps(some) or [0.0]), False, reading)
+        except InputError as error:
+            reading.note_once(str(error).removeprefix(f"{reading.name}: "))
+            break
+        yield from islice(rows, _ROWS_BETWEEN_CHECKS)
+    yield from rows
 
 
 def _steps(rows: list[Row]) -> list[float]:
