@@ -34,9 +34,9 @@ from gpu_regime.core.regime.evidence import (
 from gpu_regime.core.regime.recent import RegimeHistory
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.tracker import RegimeTracker
-from gpu_regime.core.roofline.live import live_roofline
 from gpu_regime.core.roofline.models import GpuPeaks, LiveRoofline
 from gpu_regime.core.roofline.peaks import peaks_for
+from gpu_regime.core.roofline.running_engine import live_roofline
 from gpu_regime.core.selectors import keys_of, with_instances_from_dcgm
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot

@@ -7,9 +7,9 @@ import pytest
 
 from gpu_regime.core.gpus import Gpu, GpuSample
 from gpu_regime.core.regime.evidence import estimated_dram_ratio
-from gpu_regime.core.roofline.live import live_roofline
 from gpu_regime.core.roofline.models import GpuPeakSettings
 from gpu_regime.core.roofline.peaks import peaks_for
+from gpu_regime.core.roofline.running_engine import live_roofline
 from gpu_regime.roofline.model_config import load_model
 from tests.support.components import recordings
 from tests.support.decode import TrackedGpu, sample_of

@@ -8,7 +8,7 @@ from gpu_regime.collectors.query_result import QueryError, ReplyError, TimeSerie
 from gpu_regime.files.logs.cells import CellError
 from gpu_regime.files.logs.reshape import rows_from
 from gpu_regime.files.logs.rows import Line, LogPass, Row, TextRow, quoted
-from gpu_regime.files.logs.series import SeriesCheck, exporter_series
+from gpu_regime.files.logs.series_labels import SeriesCheck, exporter_series
 from gpu_regime.files.logs.timestamps import unix_seconds
 
 # Of one series, and of all that lies between the series. Prometheus's 11,000 points take 0.3 MB.

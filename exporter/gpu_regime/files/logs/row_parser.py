@@ -31,7 +31,7 @@ from gpu_regime.files.logs.rows import (
     TextRow,
     quoted,
 )
-from gpu_regime.files.logs.series import (
+from gpu_regime.files.logs.series_labels import (
     LogSeries,
     labels_in,
     on_host,

@@ -8,7 +8,7 @@ from gpu_regime.files.logs.cells import CellError, Memo
 from gpu_regime.files.logs.dates import DateLines, with_usable_dates
 from gpu_regime.files.logs.reshape import rows_from
 from gpu_regime.files.logs.rows import Line, LogPass, Row, TextRow
-from gpu_regime.files.logs.series import (
+from gpu_regime.files.logs.series_labels import (
     LogSeries,
     SeriesCheck,
     exporter_series,

@@ -6,9 +6,9 @@ import pytest
 from msgspec import structs
 
 from gpu_regime.core.engines import EngineStatus
-from gpu_regime.core.roofline.live import live_roofline
 from gpu_regime.core.roofline.models import GpuPeaks
 from gpu_regime.core.roofline.peaks import peaks_named
+from gpu_regime.core.roofline.running_engine import live_roofline
 from gpu_regime.roofline.counting.model import model_from_size
 from gpu_regime.roofline.model_config import load_model
 from tests.support.components import recordings
