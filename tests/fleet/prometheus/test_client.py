@@ -168,6 +168,7 @@ async def test_secrets_that_the_server_repeats_are_blanked_out(serve, tmp_path):
     (tmp_path / "token").write_text("s3cret-word")
     for message in (
         await refusal(url.replace("//", "//me:s3cret-word@")),
+        await refusal(url.replace("//", "//s3cret-word@")),
         await refusal(url, bearer_token_file=str(tmp_path / "token")),
         await refusal(url, headers=["Authorization: Bearer s3cret-word"]),
     ):

@@ -80,7 +80,8 @@ def server_at(
     secrets = [
         *(value.split()[-1].strip("\"'") for value in values if value.strip()),
         *(value.split()[-1] for _, value in sent),
-        *(login[1:] if login else ()),
+        # A login with no password is a token in the user's place.
+        *([login[1] or login[0]] if login else ()),
     ]
     return Server(
         base,
