@@ -1,5 +1,7 @@
 """The one thing to try first for a workload."""
 
+import math
+
 from gpu_regime.core.advice.by_regime import ADVICE, advise
 from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.advice.guidance import gains_to_offer
@@ -8,6 +10,8 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve import wording
+from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
+from gpu_regime.fleet.curve.records import Ending, Slowdown
 from gpu_regime.fleet.history.known_models import MeanStep
 from gpu_regime.fleet.history.ledger import Sum
 from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
@@ -25,19 +29,34 @@ def first_step(work: WorkloadHistory, step: MeanStep | None) -> str | None:
 def _for_users(work: WorkloadHistory) -> str | None:
     if work.live_slowdowns:
         slowdown = work.live_slowdowns[-1]
-        slow = {each.revision for _, found in work.assessments for each in found.slowdowns}
-        good = [x for x in work.revisions.values() if x.holder.key.revision not in {None, *slow}]
-        if not (slowdown.after_rollout and good):
+        if not (slowdown.after_rollout and (good := _last_good_revision(work, slowdown))):
             return slowdown.first_step
-        latest = max(good, key=lambda each: each.last_seen).holder.key.revision
         check = wording.first_step(slowdown.judgement.cause)
-        return f"Revision {slowdown.revision} is slower: roll back to {latest}. {check}"
+        return f"Revision {slowdown.revision} is slower: roll back to {good}. {check}"
     for _, assessment in work.assessments:
         for replica in assessment.slow_replicas:
             return f"{replica.name}: {replica.first_step}"
         if assessment.saturation:
             return assessment.saturation.first_step
     return None
+
+
+def _last_good_revision(work: WorkloadHistory, slowdown: Slowdown) -> str | None:
+    """One that served only briefly, or never, may be as slow or broken, although it never paged."""
+    slowdowns = (each for _, found in work.assessments for each in found.slowdowns)
+    slow = {each.revision for each in slowdowns if each.ending is not Ending.FIXED}
+    served: dict[str, list[float]] = {}
+    for replica in work.replicas:
+        load = replica.load.between(-math.inf, slowdown.paged_at)
+        ends = load.end[load.tokens_per_second > 0]
+        if replica.revision and replica.revision not in slow and len(ends):
+            served.setdefault(replica.revision, []).extend((ends[0], ends[-1]))
+
+    def proof(revision: str) -> tuple[float, float]:
+        first, last = min(served[revision]), max(served[revision])
+        return min(last - first, LEAST_BASELINE_SECONDS), last
+
+    return max(served, key=proof, default=None)
 
 
 def _for_waste(work: WorkloadHistory) -> str | None:
