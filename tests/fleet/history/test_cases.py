@@ -5,6 +5,7 @@ whole report on its own cluster.
 """
 
 import functools
+from itertools import product
 
 import pytest
 
@@ -59,6 +60,57 @@ def a_finished_pod_lingers(lab):
     assert (rows["job"]["gpu_hours"], rows["next"]["gpu_hours"]) == (near(2), near(1))
     assert rows["job"]["reclaimable_gpu_hours"] == near(0)
     assert whole()["unallocated_gpu_hours"] == near(1)
+
+
+@case
+def short_jobs_leave_the_gpu_and_their_finished_pods_remain(lab):
+    for number, letter in enumerate("bcdfghjklmnp"):
+        first, pod = 20 * number + 3, f"job-bcdf{letter}"
+        times = TIMES[first:][:4]
+        lab.gpu(TRAIN, 0, times, **held("ml", pod))
+        for phase, replica in product(("Succeeded", "Failed"), "ab"):
+            labels = {"namespace": "ml", "pod": pod, "phase": phase, "replica": replica}
+            lab.put("kube_pod_status_phase", labels, int(phase == "Failed"), TIMES[first:])
+            lab.put("kube_pod_status_phase", labels, 0, times)
+    lab.gpu(IDLE, 0, [at for n, at in enumerate(TIMES) if not 3 <= n % 20 < 7], **FREE)
+    rows, _ = yield
+    assert (rows["job"]["gpu_hours"], rows["job"]["energy_kwh"]) == (near(0.4), near(0.272))
+
+
+@case
+def a_finished_pod_lingers_until_its_name_is_reused(lab):
+    lab.gpu(TRAIN, 0, **held("ml", "train-0"))
+    lab.gpu(IDLE, 0, TIMES[100:160], **held("ml", "train-0"))
+    for uid, times in ("a", TIMES[:160]), ("b", TIMES[160:]):
+        phase = {"namespace": "ml", "pod": "train-0", "phase": "Failed", "uid": uid}
+        lab.put("kube_pod_status_phase", phase, lambda at: int(at in TIMES[100:160]), times)
+    rows, _ = yield
+    assert (rows["train"]["gpu_hours"], rows["train"]["hours"]["idle"]) == (near(1.5), near(0))
+
+
+@case
+def a_finished_pod_lingers_until_the_next_begins(lab):
+    lab.gpu(TRAIN, 0, TIMES[:60], **held("ml", "job-bcdfg"))
+    lab.gpu(IDLE, 0, TIMES[60:90], **held("ml", "job-bcdfg"))
+    lab.gpu(TRAIN, 0, TIMES[90:], **held("ml", "next-0"))
+    phase = {"namespace": "ml", "pod": "job-bcdfg", "phase": "Succeeded"}
+    lab.put("kube_pod_status_phase", phase, lambda at: int(at >= TIMES[60]))
+    _, whole = yield
+    assert (whole()["unallocated_gpu_hours"], whole()["energy_kwh"]) == (near(0.25), near(1.208))
+
+
+@case
+def some_series_of_a_gpu_lack_the_cluster_label(lab):
+    own, work = lab.cluster, [(at, "train", "compute", 680) for at in TIMES]
+    # For each GPU, the clusters on dcgm-exporter's series and on the daemon's.
+    gpus = ((own, None), ()), ((), (own, None)), ((own,), (None,)), ((None,), (own,))
+    for number, (dcgm, daemon) in enumerate(gpus, 100):
+        for lab.cluster in dcgm:
+            lab.gpu(TRAIN, number, **held("ml", "train-0"))
+        for lab.cluster in daemon:
+            lab.daemon(work, number)
+    rows, _ = yield
+    assert (rows["train"]["gpu_hours"], rows["train"]["energy_kwh"]) == (near(8), near(5.44))
 
 
 @case
@@ -152,9 +204,10 @@ def power_is_impossible_now_and_then(lab):
 def some_gpus_have_no_power(lab):
     lab.gpu(TRAIN, 0, **held("ml", "a-0"))
     lab.gpu((*TRAIN[:5], None), 1, **held("ml", "b-0"))
+    lab.gpu((*TRAIN[:5], 0), 2, **held("ml", "c-0"))
     rows, whole = yield
-    assert rows["b"]["energy_kwh"] is None
-    assert gaps(whole())["no_power"].startswith("50% of GPU-hours")
+    assert rows["b"]["energy_kwh"] is rows["c"]["energy_kwh"] is None
+    assert gaps(whole())["no_power"].startswith("67% of GPU-hours")
 
 
 @case
@@ -251,6 +304,25 @@ def a_slow_revision_was_rolled_back(lab):
 
 
 @case
+def a_revision_that_never_served_is_not_rolled_back_to(lab):
+    serve(lab, A, 0, TIMES[:140], 0.01)
+    lab.gpu(IDLE, 1, TIMES[135:150], **held("prod", f"chat-{B}-m4p7c"))
+    serve(lab, C, 2, TIMES[150:], 0.02)
+    rows, _ = yield
+    assert f"roll back to {A}" in rows["chat"]["first_step"]
+
+
+@case
+def a_revision_that_was_slow_too_briefly_to_page_is_not_rolled_back_to(lab):
+    serve(lab, A, 0, TIMES[:140], 0.01)
+    serve(lab, B, 1, TIMES[140:146], 0.02)
+    serve(lab, C, 2, TIMES[146:], 0.02)
+    rows, whole = yield
+    assert f"roll back to {A}" in rows["chat"]["first_step"]
+    assert "hole" not in gaps(whole())
+
+
+@case
 def one_node_of_a_new_revision_is_bad(lab):
     for number, node in enumerate(("n1", "n2", "n3")):
         serve(lab, A, number, TIMES[:150], 0.01, node)
@@ -283,6 +355,7 @@ def test_the_report_is_right(ask, step, each):
         return ask(step, "--selector", ",".join((f"cluster={each.__name__}", *matchers)))
 
     rows = {x["workload"]: x for x in ask(step)["workloads"] if x["cluster"] == each.__name__}
+    assert all(x["cluster"] for x in ask(step)["workloads"])
     checks = each(Lab())
     next(checks)
     with pytest.raises(StopIteration):

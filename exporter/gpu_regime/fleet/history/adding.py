@@ -1,6 +1,7 @@
 """Enters what was read for some steps in the ledger, once it is settled whose time it was."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from gpu_regime.core.regime.records import EVIDENCE_FIGURES
 from gpu_regime.fleet.history.coverage import Coverage
 from gpu_regime.fleet.history.dcgm_series import Readings
 from gpu_regime.fleet.history.decode import PodEngines
-from gpu_regime.fleet.history.holders import Claim, GpuId, Groups, over
+from gpu_regime.fleet.history.holders import Claim, GpuId, Groups, Holdings, clusters_by_uuid, over
 from gpu_regime.fleet.history.ledger import Entries, Holder, Kinds, Ledger, Sum, WorkloadId
 from gpu_regime.fleet.history.own_series import Counted
 from gpu_regime.fleet.history.points import Device, judge_points
@@ -22,6 +23,8 @@ from gpu_regime.fleet.prometheus.table import Floats
 
 # What a GPU reads while it is at rest. It stands for idle time that no point describes.
 _REST = ("graphics", "dram", "tensor")
+
+_Read = TypeVar("_Read", Readings, Counted)
 
 
 class Books:
@@ -38,6 +41,9 @@ class Books:
 
     def add(self, steps: Steps, readings: Readings | None, counted: Counted | None) -> None:
         """Where the exporter has counted a GPU's time, dcgm-exporter's series are not used."""
+        if readings and counted:
+            clusters = clusters_by_uuid((*readings.holdings.gpus, *counted.holdings.gpus))
+            readings, counted = _in_clusters(readings, clusters), _in_clusters(counted, clusters)
         watched: dict[GpuId, Floats] = {}
         exact = self._add_counted(counted, steps, watched) if counted else {}
         sampled = self._add_readings(readings, steps, watched) if readings else {}
@@ -77,7 +83,7 @@ class Books:
         kinds = Kinds(list(shares), np.full((len(shares), len(EVIDENCE_FIGURES)), np.nan))
         holders = [(self._holder(each), each.node) for each in claims]
         entries = Entries(row, step, kind, seconds, sums)
-        self._add_free(claims, holdings.seconds, holdings.watched, rates[Sum.JOULES], steps)
+        self._add_free(claims, holdings, rates[Sum.JOULES], steps)
         return self.ledger.add(holders, holdings.present, steps, kinds, entries)
 
     def _add_readings(
@@ -93,7 +99,8 @@ class Books:
         # What is free of a GPU is unknown where --selector leaves out some of its owners.
         is_whole = gpus.max(holdings.present * ~readings.chosen[:, None]) == 0
         watts = np.where(readings.frozen, np.nan, readings.watts)
-        self._add_free(claims, seconds, left * is_whole, watts, steps)
+        uncounted = holdings._replace(seconds=seconds, watched=left * is_whole)
+        self._add_free(claims, uncounted, watts, steps)
         seconds *= readings.chosen[:, None]
         if not seconds.any():
             return {}
@@ -135,18 +142,21 @@ class Books:
         return self.ledger.add(holders, holdings.present, steps, judged.kinds, entries)
 
     def _add_free(
-        self, claims: list[Claim], seconds: Floats, watched: Floats, watts: Floats, steps: Steps
+        self, claims: list[Claim], holdings: Holdings, watts: Floats, steps: Steps
     ) -> None:
         """What no claim has of a GPU: MIG slices that are left over, and a finished pod's time."""
         gpus = Groups(each.gpu for each in claims)
-        free = watched - gpus.sum(seconds)
+        free = holdings.watched - gpus.sum(holdings.seconds)
         row, step = np.nonzero(free > 1e-6)
         if len(row):
             owners = (claims[each]._replace(owner=None) for each in gpus.first_row)
             holders = [(self._holder(each), None) for each in owners]
             rest = dict.fromkeys(_REST, np.zeros(1))
             idle = judge_points([Device(None)], np.zeros(1, np.intp), rest, np.full(1, np.nan))
-            sums = _energy(gpus.max(watts)[row, step], free[row, step])
+            # It drew what the claims that left it drew, and not what the GPU's next owner did.
+            left = np.maximum(holdings.present - holdings.seconds, 0) * ~np.isnan(watts)
+            drawn = over(gpus.sum(np.nan_to_num(watts) * left), gpus.sum(left))
+            sums = _energy(np.where(drawn > 0, drawn, np.nan)[row, step], free[row, step])
             entries = Entries(row, step, 0 * row, free[row, step], sums)
             self.ledger.add(holders, free, steps, idle.kinds, entries)
 
@@ -161,6 +171,15 @@ class Books:
             job = job_workload(owner, ())
             key = ProfileKey(job.namespace, job.name)
         return Holder(claim.gpu.cluster, key._replace(gpu_model=claim.gpu_model))
+
+
+def _in_clusters(read: _Read, clusters: Mapping[str, str]) -> _Read:
+    def placed(gpu: GpuId) -> GpuId:
+        return gpu if gpu.cluster else GpuId(clusters.get(gpu.uuid), gpu.uuid)
+
+    claims = [each._replace(gpu=placed(each.gpu)) for each in read.claims]
+    holdings = read.holdings._replace(gpus=[placed(each) for each in read.holdings.gpus])
+    return read._replace(claims=claims, holdings=holdings)
 
 
 def _energy(watts: Floats, seconds: Floats) -> dict[Sum, Floats]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gpu_regime.fleet.history.holders import GpuId
+from gpu_regime.fleet.history.holders import GpuId, Groups, once
 from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.prometheus.server import TimeRange
 from gpu_regime.fleet.prometheus.table import Floats
@@ -23,7 +23,9 @@ class Coverage:
 
     def add(self, steps: Steps, watched: Mapping[GpuId, Floats]) -> None:
         edges, length = steps.edges, steps.seconds
-        most = np.max([*watched.values(), 0 * length], axis=0)
+        # One GPU may leave in the step in which another comes.
+        every = np.array([*watched.values(), 0 * length])
+        (most,) = once(Groups([None] * len(every)), every)
         # A sample more or less in a step is not a hole.
         covered = np.where((most > 0) & (most > length - self._slack_seconds), length, most)
         for step in np.flatnonzero(covered).tolist():

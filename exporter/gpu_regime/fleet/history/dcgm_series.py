@@ -21,6 +21,7 @@ from gpu_regime.fleet.history.holders import (
     Groups,
     Holdings,
     Mask,
+    clusters_by_uuid,
     once,
     over,
     settle,
@@ -68,6 +69,10 @@ class _Rows:
     def __init__(self, counts: list[Table]) -> None:
         found = [labels for table in counts for labels in table.labels]
         self._exporters = {_scraped_from(each) for each in found if each.get("exported_pod")}
+        self._clusters: dict[str, str] = {}
+        if len(set(map(cluster_of, found))) > 1:
+            gpus = ((cluster_of(each), located(each)) for each in found)
+            self._clusters = clusters_by_uuid(GpuId(x, y.uuid or "") for x, y in gpus if y)
         # By the identity of a series' labels, which most tables share. Each is kept alive here.
         self._known: dict[int, tuple[Mapping[str, str], Claim | None]] = {}
         kept = [(claim, labels) for labels in found if (claim := self._claim(labels))]
@@ -129,7 +134,7 @@ class _Rows:
         if key not in self._known:
             self._known[key] = labels, None
             if gpu := located(labels):
-                cluster = cluster_of(labels)
+                cluster = cluster_of(labels) or self._clusters.get(gpu.uuid or "")
                 instance = None if gpu.instance is None else (str(gpu.instance), gpu.mig_profile)
                 owner = self._owner(cluster, owner_of(labels), labels)
                 where = GpuId(cluster, gpu.uuid or "")
@@ -166,11 +171,13 @@ async def read_dcgm(
     rows = _Rows(counts)
     claims = rows.claims
     pods = {each.owner for each in claims if isinstance(each.owner, PodKey)}
-    ended, finished = await store.finished(pods, steps), np.zeros(rows.samples.shape)
+    absent = np.full(rows.samples.shape, np.nan)
+    ended, lived = await store.lived(pods, steps), absent.copy()
     for row, claim in enumerate(claims if ended else ()):
-        if isinstance(claim.owner, PodKey) and (share := of_pod(ended, claim.owner)) is not None:
-            finished[row] = np.nan_to_num(share)
-    holdings = settle(claims, rows.samples, steps, intervals, sliced=rows.sliced, finished=finished)
+        if isinstance(claim.owner, PodKey) and (seconds := of_pod(ended, claim.owner)) is not None:
+            lived[row] = seconds
+    holdings = settle(claims, rows.samples, steps, intervals, sliced=rows.sliced, lived=lived)
+    finished = 1 - over(np.fmin(holdings.present, lived), holdings.present)
 
     is_ratio = rows.holds_ratio(tables)
     figures = rows.figures(tables.items(), is_ratio)
@@ -181,7 +188,6 @@ async def read_dcgm(
         found = await all_of(store.over(function, name, steps, matcher) for name, matcher in asked)
         return rows.figures(zip((name for name, _ in asked), found, strict=True), is_ratio)
 
-    absent = np.full(finished.shape, np.nan)
     watts = highest = figures.get(POWER, absent)
     working = np.ones(finished.shape)
     if steps.step >= 2 * intervals[0]:
@@ -293,10 +299,11 @@ def _plausible(claims: list[Claim], figures: Figures, watts: Floats, highest: Fl
     stock = np.array([[stock_limit_watts(each.gpu_model) or np.inf] for each in claims])
     most = HIGHEST_POWER_RATIO * _first_known(figures.get("power_limit_watts", stock), stock)
     points = figures.get(POWER, watts)
-    sound = np.where(points > most, np.nan, points)
+    # A GPU that answers draws some power, so 0 W stands for no reading.
+    sound = np.where((points > most) | (points == 0), np.nan, points)
     known = ~np.isnan(sound)
     usual = np.where(known.any(axis=1), over(np.nansum(sound, axis=1), known.sum(axis=1)), np.nan)
-    spoilt = (highest > most) | (np.isnan(watts) & ~np.isnan(points))
+    spoilt = (highest > most) | (watts == 0) | (np.isnan(watts) & ~np.isnan(points))
     return np.where(
         spoilt, _first_known(sound, np.broadcast_to(usual[:, None], sound.shape)), watts
     )

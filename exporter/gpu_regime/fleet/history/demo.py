@@ -92,7 +92,5 @@ class DemoStore:
         table = self._tables[name]
         return table._replace(values=table.values * _FACTORS.get(function, 1))
 
-    async def finished(
-        self, _pods: Collection[PodKey], _steps: Steps, /
-    ) -> Mapping[PodKey, Floats]:
+    async def lived(self, _pods: Collection[PodKey], _steps: Steps, /) -> Mapping[PodKey, Floats]:
         return {}

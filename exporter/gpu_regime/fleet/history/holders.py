@@ -63,6 +63,15 @@ class Groups:
         return np.fmax.reduceat(values[self._order], self._starts)
 
 
+def clusters_by_uuid(gpus: Iterable[GpuId]) -> dict[str, str]:
+    """A series that lacks the cluster's label is of the same GPU as one that has it."""
+    found: dict[str, set[str]] = {}
+    for cluster, uuid in gpus:
+        if cluster:
+            found.setdefault(uuid, set()).add(cluster)
+    return {uuid: clusters.pop() for uuid, clusters in found.items() if len(clusters) == 1}
+
+
 def over(above: Floats, below: Floats) -> Floats:
     """The ratio, or 0 where there is nothing to divide by."""
     return np.divide(above, below, out=np.zeros(np.broadcast(above, below).shape), where=below > 0)
@@ -87,10 +96,10 @@ def settle(
     intervals: Sequence[float],
     *,
     sliced: Mask | None = None,
-    finished: Floats | None = None,
+    lived: Floats | None = None,
 ) -> Holdings:
-    """`sliced` marks the claims that are time slices. `finished` is the share of each step in which
-    the owner had finished, although its labels lingered.
+    """`sliced` marks the claims that are time slices. `lived` bounds the seconds of an owner that
+    had finished, since its labels may linger.
     """
     slots, gpus = Groups((x.gpu, x.instance) for x in claims), Groups(x.gpu for x in claims)
     slot, gpu, length = slots.of_row, gpus.of_row, steps.seconds
@@ -107,7 +116,7 @@ def settle(
         watched = np.where(slots.max(present * sliced[:, None]) > 0, longest, watched)
 
     owned = np.array([each.owner is not None for each in claims])[:, None]
-    wanted = present * owned * (1 if finished is None else 1 - finished)
+    wanted = owned * (present if lived is None else np.fmin(present, lived))
     seconds = wanted * np.minimum(over(watched, slots.sum(wanted)), 1)[slot]
     left = np.maximum(watched - slots.sum(seconds), 0)
     unowned = present * ~owned

@@ -19,6 +19,7 @@ from gpu_regime.fleet.history.holders import (
     Groups,
     Holdings,
     Mask,
+    clusters_by_uuid,
     once,
     over,
     settle,
@@ -69,13 +70,27 @@ class _Asker(NamedTuple):
     client: Client
     held: set[str]
     steps: Steps
+    clusters: Mapping[str, str] = {}  # by UUID
+
+    def with_clusters(self, table: Table) -> Table:
+        """Series that differ only in lacking the cluster's label become one."""
+        if not self.clusters or all(map(cluster_of, table.labels)):
+            return table
+        whole = [
+            {k: v for k, v in x.items() if k not in CLUSTER_LABELS}
+            | {"cluster": cluster_of(x) or self.clusters.get(x.get("uuid", ""), "")}
+            for x in table.labels
+        ]
+        series = Groups(frozenset(each.items()) for each in whole)
+        return Table([whole[row] for row in series.first_row], series.max(table.values))
 
     async def ask(self, name: str, query: Callable[[str, float], str], gpus: str = "") -> Table:
         """`query` is given the metric's selector and a step's length."""
         if name not in self.held:
             return Table([], np.empty((0, len(self.steps.seconds))))
         series = self.client.select(name, *filter(None, [gpus]))
-        return await over_steps(self.client, self.steps, lambda seconds: query(series, seconds))
+        table = await over_steps(self.client, self.steps, lambda seconds: query(series, seconds))
+        return self.with_clusters(table)
 
     async def over(self, function: str, name: str, labels: str = "") -> Table:
         by = f"max by ({','.join(filter(None, (_SLOT, labels)))})"
@@ -109,6 +124,8 @@ async def read_own(
     signs = await server.ask(SIGN, lambda x, s: f"count_over_time({x}[{window(s)}])")
     if not signs.labels:
         return None
+    server = server._replace(clusters=clusters_by_uuid(_slot_of(x)[0] for x in signs.labels))
+    signs = server.with_clusters(signs)
     advice, evidence, models, profiles = await all_of(
         server.over("count", name, labels) for name, labels in _INFO.items()
     )

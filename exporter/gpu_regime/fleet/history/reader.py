@@ -100,6 +100,11 @@ class Reader:
         if (span := books.coverage.span) is None or not books.ledger.accounts:
             if self._missed:
                 raise next(reversed(self._missed.values()))[1]
+            if self._client and self._client.server.matchers:
+                raise InputError(
+                    f"{source} has too few of each GPU's series that match --selector. Use labels "
+                    "that all of them have, such as the cluster's or the node's."
+                )
             raise InputError(f"{source} has GPU series in this range, but none that names a GPU")
         warnings = self._client.warnings if self._client else []
         holes = books.coverage.holes
@@ -176,6 +181,9 @@ class Reader:
 
     def _blind_spots(self, books: Books, span: TimeRange, asked: TimeRange) -> Iterator[DataGap]:
         coverage, length = books.coverage, span.end - span.start
+        server = self._client.server if self._client else None
+        # Under a selector that picks owners, a GPU is also missing while others hold it.
+        of_every_owner = server is None or server == server.for_any_owner()
         if "GPU" not in self._missed:
             if length < _MOST_OF_THE_RANGE * (asked.end - asked.start):
                 yield DataGap(
@@ -186,15 +194,13 @@ class Reader:
             holes = sorted(coverage.holes, key=lambda each: each.start - each.end)
             if (lost := sum(end - start for start, end in holes)) > _NOTABLE_SHARE * length:
                 more = len(holes) - _HOLES_NAMED
+                what = "was scraped" if of_every_owner else "matched --selector"
                 yield DataGap(
                     "hole",
-                    f"No GPU was scraped for {lost / length:.0%} of the range, which is in no "
+                    f"No GPU {what} for {lost / length:.0%} of the range, which is in no "
                     f"figure: {', '.join(map(_times, sorted(holes[:_HOLES_NAMED])))}"
                     + (f" and {more} shorter times." if more > 0 else "."),
                 )
-        server = self._client.server if self._client else None
-        # Under a selector that picks owners, a GPU is also missing while others hold it.
-        of_every_owner = server is None or server == server.for_any_owner()
         if of_every_owner and coverage.lapsed_gpu_seconds > _NOTABLE_SHARE * coverage.gpu_seconds:
             yield DataGap(
                 "unscraped",

@@ -11,6 +11,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 from gpu_regime.fleet.history import own_series
 from gpu_regime.fleet.history.steps import Steps, step_for, usable_step
+from gpu_regime.fleet.history.store import USUAL_SCRAPE_SECONDS
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, duration
@@ -23,7 +24,6 @@ _GLANCE_SECONDS = 600
 _SCRAPE_WINDOWS_SECONDS = (100, 250, 1250, 9000)
 _SCRAPE_MOMENTS = 4
 _FEWEST_SAMPLES = 3
-_USUAL_SCRAPE_SECONDS = 30.0
 # Intervals within this factor are one interval, with jitter.
 _ALIKE_INTERVALS = 1.1
 
@@ -114,4 +114,4 @@ async def _intervals(client: Client, signs: list[str], seen: _Seen, end: int) ->
             groups.append([])
         groups[-1].append(gap)
     intervals = tuple(float(f"{median(each):.3g}") for each in groups)
-    return intervals or (_USUAL_SCRAPE_SECONDS,) * bool(signs)
+    return intervals or (USUAL_SCRAPE_SECONDS,) * bool(signs)
