@@ -1,3 +1,4 @@
+import os
 import signal
 from collections import Counter
 
@@ -8,6 +9,9 @@ pytest.register_assert_rewrite("tests.support", "tests.standins", "tests.vllm.tr
 
 # A background job starts with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Output is laid out for COLUMNS, which pytest-xdist's workers inherit from the terminal.
+os.environ.pop("COLUMNS", None)
 
 settings.register_profile(
     "seeded",

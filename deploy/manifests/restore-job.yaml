@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpu-regime
     app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -18,7 +18,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpu-regime
     app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 data:
   config.yaml: |
     kubernetes:
@@ -33,7 +33,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpu-regime
     app.kubernetes.io/name: gpu-regime
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: gpu-regime-restore
 # RBAC cannot narrow these to one node. A pod asks only for its node's objects, and their leaders.
 rules:
@@ -47,7 +47,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpu-regime
     app.kubernetes.io/name: gpu-regime
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: gpu-regime-restore
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -66,7 +66,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpu-regime
     app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   # Test slots, and the record of each node's locks.
   - apiGroups: [coordination.k8s.io]
@@ -84,7 +84,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpu-regime
     app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -102,7 +102,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpu-regime
     app.kubernetes.io/instance: "gpu-regime"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   backoffLimit: 6
   ttlSecondsAfterFinished: 3600
@@ -135,7 +135,7 @@ spec:
             type: DirectoryOrCreate
       containers:
         - name: gpu-regime
-          image: "localhost/gpu-regime:0.2.0"
+          image: "localhost/gpu-regime:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           env:

@@ -1,3 +1,3 @@
 """gpu-regime. The command is the interface: this package offers no Python API."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

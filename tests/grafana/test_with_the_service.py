@@ -65,7 +65,11 @@ def test_each_of_the_demos_troubles_is_one_alert_with_its_first_step(running):
     heard = [hook.received.get(timeout=LIMIT_SECONDS) for _ in found]
     texts = {each["labels"]["alertname"]: each["annotations"]["description"] for each in heard}
     assert re.search(r"\d\.\d\d times.*Cause: .*\. Roll back", texts["GpuDecodeSlower"])
-    assert "--gpu-memory-utilization" in texts["GpuWorkloadSaturated"]
+    # The demo's KV cache fills near its latency target, so the time of day decides the shortage.
+    assert re.search(
+        r"Shortage: (capacity\. Add replicas|kv_cache\. .*--gpu-memory-utilization)",
+        texts["GpuWorkloadSaturated"],
+    )
 
 
 def test_both_gates_fail_the_slower_workload_and_pass_a_sound_one(running):

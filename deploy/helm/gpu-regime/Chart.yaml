@@ -2,7 +2,7 @@ apiVersion: v2
 name: gpu-regime
 description: Tells whether each NVIDIA GPU is compute-, memory- or latency-bound
 type: application
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"
 kubeVersion: ">=1.25.0-0"
 keywords: [gpu, nvidia, prometheus, exporter, llm]

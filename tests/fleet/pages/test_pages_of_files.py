@@ -74,9 +74,10 @@ def test_an_idle_log_is_idle_although_it_works_for_a_moment(show):
 def test_a_snapshot_beside_other_logs_is_given_no_duration_and_no_action(show):
     page = show(*sorted(recordings("fleet").glob("*.csv")))
     expect(page.locator(".actions li")).to_contain_text(["a40x4"])
-    told = page.locator("tr, article").filter(has_text="hgpu").all_text_contents()
-    assert told
-    assert not re.search(r"\d (s|GPU-\w+)\b", " ".join(told))
+    expect(page.locator("tr, article").filter(has_text="hgpu")).to_have_count(0)
+    (told,) = page.locator(".log").filter(has_text="hgpu").all_text_contents()
+    assert "247 GPUs, 128 idle" in told
+    assert not re.search(r"\d (s|GPU-\w+)\b", told)
 
 
 def test_logs_lead_with_their_idle_time_and_a_moments_wait_is_no_action(show):
