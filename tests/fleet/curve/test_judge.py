@@ -116,6 +116,18 @@ def test_a_full_server_that_makes_more_tokens_than_ever_is_not_slower():
     assert judge(seen, full(700, 0.12)).outcome == "cannot_tell"
 
 
+def test_prompts_that_the_fit_made_free_widen_the_range_when_there_are_more():
+    def load(prompts_for_each_request, slower):
+        batch = np.linspace(8, 40, 60)
+        step = (0.007 + 0.0036 * np.sqrt(batch)) * slower
+        prompts = prompts_for_each_request * batch / step
+        return steady(batch, step, 60, prompt_tokens_per_second=prompts)
+
+    usual = load(np.tile([4, 5, 5, 5, 6, 10], 10), 1)
+    assert judge(usual, load(10, 1.19)).outcome == "cannot_tell"
+    assert judge(usual, load(5, 1.19)).outcome == "slower"
+
+
 def test_the_range_widens_beyond_the_loads_seen_until_it_cannot_tell():
     found = [judge(*before_and_after(DENSE, DENSE, rate)) for rate in (3, 6, 9)]
     widths = [each.ratio_range[1] / each.ratio_range[0] for each in found]

@@ -44,7 +44,8 @@ _LOWER_POWER = 0.15
 _STEEPEST_POWER = 0.75
 # A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
 _DEAREST_PROMPT_TOKEN_RATIO = 2
-_LOWEST_RIDGE = 32  # any GPU computes this many tokens in the time that it reads the weights
+_USUAL_RIDGE = 300  # an H100 computes this many tokens in the time that it reads the weights
+_LOWEST_RIDGE = 32  # and any GPU this many
 # What the range allows for where an engine shows no contexts, or no prompts.
 _NO_CONTEXT_RATIO = 1.1
 _HIGH_ERROR_SHARE = 0.95
@@ -98,12 +99,25 @@ class Curve(Struct, frozen=True, eq=False):
         heavier = _terms(batch, cached / batch, prompt) @ self.rivals.T
         low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, lighter @ self.rivals.T)
         low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
-        high = heavier.max(axis=1) * local * either_way * self.allowance_for_hidden(steps)
+        high = (
+            (heavier.max(axis=1) + self._unseen_prompt_seconds(terms))
+            * local
+            * either_way
+            * self.allowance_for_hidden(steps)
+        )
         return Estimate(
             low=low * local / either_way,
             likely=times[:, 0] * local,
             high=self._widened(high, steps, work, beyond),
         )
+
+    def _unseen_prompt_seconds(self, terms: Column) -> Column:
+        """A fit can make prompts free while they keep in step with the batch. More are not."""
+        best = self.rivals[0]
+        lacking = max(best[:CACHED].sum() / _USUAL_RIDGE - best[PROMPT], 0)
+        more = terms[:, PROMPT] - self.prompt_tokens_per_request_step * terms[:, BATCH]
+        seconds: Column = lacking * np.fmax(more, 0)
+        return seconds
 
     def _widened(self, high: Column, steps: Steps, work: Column, beyond: Column) -> Column:
         served = _over(work / steps.step_seconds[:, None], self.busiest)
