@@ -3,13 +3,15 @@
 The meter comes first, because power readings miss what happens between them.
 """
 
-from gpu_regime.core.signals import Unit
+from gpu_regime.core.regime.power import HIGHEST_LIMIT_WATTS
 
 # DCGM repeats a meter's reading until its next refresh, 30 s by default, and then catches up. A
 # meter that stands still for longer than this is stuck, and is not expected to catch up.
 _LONGEST_PAUSE_SECONDS = 100.0
 # A meter that counts less than this share of what the power readings add up to is not running.
 _LEAST_METERED_SHARE = 0.01
+# A meter that gains more than this has jumped. One reading may hold two of DCGM's refreshes.
+_HIGHEST_METERED_WATTS = 2 * HIGHEST_LIMIT_WATTS
 
 
 class EnergyMeter:
@@ -40,7 +42,7 @@ class EnergyMeter:
         self._still_seconds = self._uncounted_joules = self._advanced_joules = 0.0
         self._patience_seconds = min(max(2 * span, self._patience_seconds), _LONGEST_PAUSE_SECONDS)
         # The meter starts again with the driver, and one that wraps may jump.
-        if not 0 < metered <= Unit.WATTS.value * span:
+        if not 0 < metered <= _HIGHEST_METERED_WATTS * span:
             return estimate
         if metered < advanced and still_seconds > _LONGEST_PAUSE_SECONDS:
             return estimate
