@@ -108,7 +108,7 @@ def judge(
             "load_moved",
             f"The load moved: {'more' if added > 0 else 'fewer'} prompts came at the low clock, "
             f"which alone changes a step by about {abs(added):.0%}"
-            + (", enough to decide the verdict." if decisive else "."),
+            + (", and the result is too near a threshold to ignore that." if decisive else "."),
         )
     guessed = source is RateSource.PIPES or (verdict == Regime.COMPUTE and pipes_ratio is None)
     return replace(
