@@ -70,6 +70,12 @@ async def test_mig_instances_are_apart_and_the_copies_for_a_shared_gpus_pods_are
     ]
 
 
+async def test_a_mig_instance_has_its_profile(scraper):
+    labels = 'UUID="GPU-a",GPU_I_ID="1",GPU_I_PROFILE="3g.40gb"'
+    scraper.dcgm.page = f"DCGM_FI_PROF_DRAM_ACTIVE{{{labels}}} 0.2\n".encode()
+    assert (await scraper.read())[0].mig_profile == "3g.40gb"
+
+
 async def test_blank_and_impossible_values_are_absent(scraper):
     scraper.dcgm.set("GPU-a", graphics=1.0002, dram=2.0**47, tensor=-1, fp32=78, fp16=0)
     scraper.dcgm.set("GPU-c", dram=float("nan"))

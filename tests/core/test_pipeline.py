@@ -139,6 +139,43 @@ def test_instances_that_nvml_hides_are_taken_from_dcgm():
     )
 
 
+def mig_node(counters, profile, other):
+    """The status of a decode instance that only DCGM shows, beside one of another profile."""
+    node = Node(Settings(gpus=(GpuSettings((0,), role=Role.DECODE),)))
+    node.gpus = (structs.replace(GPU, mig_enabled=True),)
+    dcgm = [
+        DcgmSample(GpuKey("GPU-a", number), counters, 30, mig_profile=each)
+        for number, each in enumerate((profile, other))
+    ]
+    node.run(120, GpuSample("GPU-a"), dcgm=tuple(dcgm))
+    return node.snapshot.gpus[1]
+
+
+@pytest.mark.parametrize(
+    ("profile", "other", "share"),
+    [("3g.40gb", "1g.10gb", 1 / 3), ("4g.40gb", "3g.40gb", 3 / 4), ("4g.40gb", "1g.10gb+me", 0.08)],
+)
+def test_figures_that_a_smaller_mig_instance_may_cap_give_no_label_or_dram(profile, other, share):
+    gpu = mig_node(Counters(graphics=share, dram=0.8 * share, tensor=0.1 * share), profile, other)
+    assert (gpu.verdict.regime, gpu.decode.dram_ratio) == (Regime.UNKNOWN, None)
+    assert "smaller" in gpu.verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("profile", "other", "share", "regime"),
+    [
+        ("1g.10gb", "3g.40gb", 0.3, "latency"),
+        ("3g.40gb", "3g.40gb", 0.3, "latency"),
+        ("3g.40gb", "1g.10gb", 1, "memory"),
+        ("3g.40gb", "1g.10gb", 0, "idle"),
+    ],
+)
+def test_other_figures_of_mig_instances_are_judged(profile, other, share, regime):
+    gpu = mig_node(Counters(graphics=share, dram=0.8 * share, tensor=0.1 * share), profile, other)
+    assert gpu.verdict.regime == regime
+    assert gpu.decode.dram_ratio == pytest.approx(0.8 * share or None)
+
+
 @pytest.mark.parametrize(("running", "regime"), [(0, "memory"), (1, "latency")])
 def test_half_filled_samples_are_pauses_or_gaps_as_the_engine_says(running, regime):
     half = Counters(graphics=0.4, sm_active=0.36, dram=0.3, tensor=0.04, **PIPES)

@@ -108,6 +108,7 @@ class DcgmSample(Struct, frozen=True):
     refresh_seconds: float  # the counters are means over a span this long
     changed_at: float | None = None  # when these values were first seen; None if before our start
     links: Links | None = None
+    mig_profile: str | None = None
 
 
 class DeviceTotals(Struct, frozen=True):

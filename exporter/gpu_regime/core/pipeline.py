@@ -31,6 +31,7 @@ from gpu_regime.core.regime.evidence import (
     is_gpm_silent,
     is_working,
 )
+from gpu_regime.core.regime.mig import among_instances
 from gpu_regime.core.regime.recent import RegimeHistory
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.tracker import RegimeTracker
@@ -251,15 +252,17 @@ def _measure(slot: Slot, dcgm: DcgmSample | None) -> None:
     links = slot.device.links if whole else None
     counters = dcgm.counters if dcgm else None
     evidence = best_evidence(whole, gpm, counters, links, slot.gpu)
-    if slot.instance and evidence and evidence.source is Source.DCGM and _may_differ(slot.gpu):
-        evidence = replace(evidence, doubtful=True)
+    if slot.instance and counters and evidence and evidence.source is Source.DCGM:
+        evidence = among_instances(evidence, counters, slot.instance, slot.gpu)
     slot.evidence = evidence
 
 
 def _doubt_resting_instances(slots: list[Slot]) -> None:
     """If no MIG instance accounts for its GPU's power, the counters of any of them may be wrong."""
     explained = {
-        slot.key.uuid for slot in slots if slot.evidence is None or is_working(slot.evidence)
+        slot.key.uuid
+        for slot in slots
+        if slot.evidence is None or slot.evidence.may_be_capped or is_working(slot.evidence)
     }
     for slot in slots:
         sample, evidence = slot.device.sample, slot.evidence
@@ -268,15 +271,10 @@ def _doubt_resting_instances(slots: list[Slot]) -> None:
             slot.evidence = replace(evidence, draws_working_power=working)
 
 
-def _may_differ(gpu: Gpu) -> bool:
-    """Among MIG instances of mixed sizes, DCGM's ratios have topped out at a half or a third."""
-    sizes = {each.profile and each.profile.partition(".")[0] for each in gpu.mig_instances}
-    return len(gpu.mig_instances) > 1 and (len(sizes) > 1 or None in sizes)
-
-
 def _decode_input(slot: Slot, dcgm: DcgmSample | None, under_test: bool) -> DecodeInput:
     whole, gpm = _readings(slot)
     busy = whole.gpu_busy_ratio if whole else None
+    may_be_capped = slot.evidence is not None and slot.evidence.may_be_capped
     return DecodeInput(
         key=slot.key,
         engine_ids=tuple(engine.id for engine in slot.assignment.engines),
@@ -284,7 +282,7 @@ def _decode_input(slot: Slot, dcgm: DcgmSample | None, under_test: bool) -> Deco
         # NVML's figure is of this interval even when the best counters are DCGM's slow means.
         busy_ratio=slot.evidence.busy_ratio if busy is None and slot.evidence else busy,
         gpm_dram_ratio=gpm.dram if gpm else None,
-        dcgm=None if slot.device.seconds is None else dcgm,
+        dcgm=None if slot.device.seconds is None or may_be_capped else dcgm,
         estimated_dram_ratio=estimated_dram_ratio(whole) if whole else None,
         ridge=slot.ridge,
         under_test=under_test,

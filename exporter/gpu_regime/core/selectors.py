@@ -11,9 +11,9 @@ def with_instances_from_dcgm(gpu: Gpu, dcgm: Sequence[DcgmSample]) -> Gpu:
     """NVML may hide MIG instances from an unprivileged container, while DCGM still names them."""
     if gpu.mig_instances or not gpu.mig_enabled:
         return gpu
-    ids = [each.key.gpu_instance_id for each in dcgm if each.key.uuid == gpu.uuid]
-    known = sorted(each for each in ids if each is not None)
-    return structs.replace(gpu, mig_instances=tuple(map(MigInstance, known)))
+    profiles = {x.key.gpu_instance_id: x.mig_profile for x in dcgm if x.key.uuid == gpu.uuid}
+    known = sorted(each for each in profiles if each is not None)
+    return structs.replace(gpu, mig_instances=tuple(MigInstance(x, profiles[x]) for x in known))
 
 
 def keys_of(gpu: Gpu) -> list[GpuKey]:

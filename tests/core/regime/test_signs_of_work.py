@@ -31,6 +31,9 @@ def steady(tmp_path):
         {"gr_engine_active": 0, "dram_active": 0.6, "tensor_active": 0.1},
         {"gpu_util": 0, "gr_engine_active": 0.99, "dram_active": 0.6},
         {"tensor_active": 0},
+        {"name": "NVIDIA A2", "dram_active": 0, "power": 58},
+        {"name": "NVIDIA RTX A4000", "gpu_util": 0, "mem_util": 0, "power": 138},
+        {"name": "NVIDIA GeForce RTX 2080 Ti", "gpu_util": 0, "mem_util": 0, "power": 248},
         {"utilization.memory [%]": 5},
     ],
 )
@@ -95,6 +98,18 @@ def test_a_known_model_is_judged_alike_with_and_without_its_limit(
     assert steady(**columns)["regime"] == steady(**columns, power_limit=limit)["regime"] == regime
 
 
+@pytest.mark.parametrize(
+    ("name", "watts", "regime"),
+    [
+        ("Tesla V100-PCIE-32GB", 247, "unknown"),  # DGEMM
+        ("Tesla V100-PCIE-32GB", 221, "memory"),  # a stencil
+        (T4, 70, "memory"),  # decode
+    ],
+)
+def test_busy_memory_does_not_rule_out_dgemm_on_a_v100_at_its_limit(steady, name, watts, regime):
+    assert steady(name=name, gpu_util=99, mem_util=93, power=watts)["regime"] == regime
+
+
 def test_power_far_over_the_models_limit_is_left_out(tmp_path):
     lines = ["time,name,gpu_util,power"]
     lines += [f"{at},NVIDIA L4,0,{752 if at % 4 == 0 else 12}" for at in range(20)]
@@ -110,6 +125,8 @@ def test_power_far_over_the_models_limit_is_left_out(tmp_path):
         pytest.param(lambda at: 400 * (100 if 100 < at < 400 else at), id="sticks and catches up"),
         pytest.param(lambda at: 400 * (at - at % 30), id="refreshed every 30 s"),
         pytest.param(lambda at: 400 * (at % 250), id="wraps"),
+        pytest.param(lambda at: 400 * at + 10_000 * (at > 300), id="jumps"),
+        pytest.param(lambda at: 400 * at - 10_000 * (at == 300), id="dips once"),
         pytest.param(lambda at: 0.4 * at, id="in the wrong unit"),
     ],
 )

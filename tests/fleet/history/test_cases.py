@@ -145,6 +145,15 @@ def mig_slices_are_left_over_and_one_rests_beside_others(lab):
 
 
 @case
+def a_small_mig_instance_caps_the_figures_of_a_larger_one(lab):
+    capped = (*(each / 3 for each in IN_MIG[:3]), *IN_MIG[3:])
+    lab.gpu(capped, GPU_I_ID=1, GPU_I_PROFILE="3g.40gb", **held("ml", "large-0"))
+    lab.gpu(IN_MIG, GPU_I_ID=2, GPU_I_PROFILE="1g.10gb", **held("ml", "small-0"))
+    rows, _ = yield
+    assert (rows["large"]["regime"], rows["small"]["regime"]) == ("unknown", "compute")
+
+
+@case
 def a_mig_id_is_reused(lab):
     for times, profile, pod in (FIRST, "4g.40gb", "a-0"), (SECOND, "3g.40gb", "b-0"):
         lab.gpu(IN_MIG, 0, times, GPU_I_ID=1, GPU_I_PROFILE=profile, **held("ml", pod))

@@ -32,6 +32,7 @@ _LONGEST_PAUSE_FLOOR_SECONDS = 1.0
 class _Reading(NamedTuple):
     counters: Counters
     links: Links | None
+    mig_profile: str | None
 
 
 class _Seen(NamedTuple):
@@ -69,7 +70,12 @@ class DcgmReader:
         oldest = now - _FROZEN_AFTER_REFRESHES * refresh_seconds
         samples = tuple(
             DcgmSample(
-                key, seen.values.counters, refresh_seconds, seen.changed_at, seen.values.links
+                key,
+                seen.values.counters,
+                refresh_seconds,
+                seen.changed_at,
+                seen.values.links,
+                seen.values.mig_profile,
             )
             for key, seen in self._seen.items()
             if seen.since >= oldest or _is_idle(seen.values.counters)
@@ -99,12 +105,14 @@ class DcgmReader:
 def _by_gpu(picked: Mapping[str, list[Series]]) -> tuple[dict[GpuKey, _Reading], GpuOwners]:
     raw: dict[GpuKey, dict[str, float]] = {}
     owners: dict[GpuKey, dict[DcgmOwner, None]] = {}
+    profiles: dict[GpuKey, str | None] = {}
     for name in _NAMES:
         for labels, value in picked.get(name, ()):
             gpu = gpu_of(labels)
             if gpu is None or gpu.uuid is None:
                 continue
             key, owner = GpuKey(gpu.uuid, gpu.instance), owner_of(labels)
+            profiles[key] = gpu.mig_profile
             if owner:
                 owners.setdefault(key, {})[owner] = None
             # A shared GPU has a series for each pod. They must not add up, and one that has no pod
@@ -116,7 +124,7 @@ def _by_gpu(picked: Mapping[str, list[Series]]) -> tuple[dict[GpuKey, _Reading],
     for key, figures in raw.items():
         values = values_of(figures)
         if counters := counters_of(values):
-            readings[key] = _Reading(counters, links_of(values))
+            readings[key] = _Reading(counters, links_of(values), profiles[key])
     return readings, {
         selector_of(*key): list(each)[:MOST_OWNERS_OF_A_GPU] for key, each in owners.items()
     }

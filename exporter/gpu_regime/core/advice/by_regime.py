@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpu_regime.core.regime.records import LatencyCause, Regime, Verdict
-from gpu_regime.core.regime.rule import gap_ratio, is_inferred, is_mostly_video
+from gpu_regime.core.regime.records import Evidence, LatencyCause, Regime, Verdict
+from gpu_regime.core.regime.rule import gap_ratio, is_inferred, is_mostly_video, is_rest_in_doubt
 
 
 class Advice(Struct, frozen=True):
@@ -234,6 +234,16 @@ _NO_DRAM = replace(
         _PROFILE,
     ),
 )
+_CAPPED = replace(
+    ADVICE["unknown"],
+    title="Cannot tell from DCGM among MIG instances of mixed sizes",
+    helps=("Give the GPU's instances one size, or use GPM (Hopper and later)", _PROFILE),
+)
+_NO_WORK_SHOWN = replace(
+    ADVICE["unknown"],
+    title="Cannot tell: the GPU seems to work, but no kernels show",
+    helps=("Collect utilisation and DCGM's profiling fields, and check that they move", _PROFILE),
+)
 # No pipe was seen at work, so nothing says how near the roof is.
 _LIKELY_COMPUTE = replace(
     ADVICE["compute"], title="Likely compute-bound: do cheaper arithmetic, or less"
@@ -272,8 +282,8 @@ def advise(
         return None
     if evidence and evidence.starved:
         return STARVED
-    if evidence and verdict.regime is Regime.UNKNOWN and evidence.dram_ratio is None:
-        return _NO_DRAM
+    if evidence and verdict.regime is Regime.UNKNOWN:
+        return _for_unknown(evidence)
     if evidence and verdict.regime is Regime.COMPUTE and is_inferred(evidence):
         return _LIKELY_COMPUTE
     advice = advice_for(
@@ -285,6 +295,14 @@ def advise(
     if advice and evidence and verdict.below_roof and gap_ratio(evidence):
         return replace(advice, helps=(_CLOSE_GAPS, *advice.helps))
     return advice
+
+
+def _for_unknown(evidence: Evidence) -> Advice:
+    if evidence.may_be_capped:
+        return _CAPPED
+    if is_rest_in_doubt(evidence):
+        return _NO_WORK_SHOWN
+    return _NO_DRAM if evidence.dram_ratio is None else ADVICE["unknown"]
 
 
 def advice_for(

@@ -35,7 +35,8 @@ _CONTRADICTORY = (
 )
 _NO_DRAM = (
     "No source gives DRAM activity here: it needs GPM, dcgm-exporter "
-    "or NVML's memory utilisation, which MIG instances lack."
+    "or NVML's memory utilisation, which MIG instances lack. "
+    "DCGM's figure is not used where it may be capped by a smaller MIG instance on the same GPU."
 )
 
 

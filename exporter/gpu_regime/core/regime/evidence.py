@@ -3,7 +3,13 @@
 from msgspec.structs import astuple, replace
 
 from gpu_regime.core.gpus import THROTTLE_REASONS, Counters, Gpu, GpuSample, Links
-from gpu_regime.core.regime.power import is_working_power, may_be_blackwell
+from gpu_regime.core.regime.power import (
+    A100_LIMIT_WATTS,
+    HIGHEST_LIMIT_WATTS,
+    is_working_power,
+    may_be_blackwell,
+    may_be_dgemm,
+)
 from gpu_regime.core.regime.power_limits import stock_limit_watts
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.rule import LOW_RATIO, WORKING_BUSY_RATIO, runs_kernels
@@ -46,8 +52,12 @@ def draws_working_power(sample: GpuSample, gpu_name: str | None) -> bool:
     """A lowered power limit does not lower what a GPU draws at rest, so the stock one counts."""
     stock = sample.default_power_limit_watts or stock_limit_watts(gpu_name) or 0.0
     limit = max(stock, sample.power_limit_watts or 0.0)
-    has_busy_time = sample.gpu_busy_ratio is not None
-    return is_working_power(plausible_watts(sample, gpu_name), limit, has_busy_time=has_busy_time)
+    if not limit:
+        # A GPU with no name may be one of the largest, which rest at a draw at which others work.
+        # So it takes more to overrule its measured busy time.
+        may_be_large = not gpu_name and sample.gpu_busy_ratio is not None
+        limit = HIGHEST_LIMIT_WATTS if may_be_large else A100_LIMIT_WATTS
+    return is_working_power(plausible_watts(sample, gpu_name), limit)
 
 
 def is_gpm_silent(sample: GpuSample) -> bool:
@@ -97,6 +107,7 @@ def best_evidence(
         stock_power_ratio=watts / default if watts and default and default != limit else None,
         may_be_blackwell=not (limit or default)
         and may_be_blackwell(watts, sample.memory_clock_mhz),
+        may_be_dgemm=may_be_dgemm(gpu.name, watts, default or limit),
         throttled=(sample.throttle_mask or 0) & _POWER_OR_HEAT != 0,
         clock_ratio=min(clock / highest, 1.0) if clock and highest else None,
         video_ratio=_larger(encoder, decoder) if encoder else decoder,

@@ -38,6 +38,14 @@ WORKING_POWER_EXTRA_WATTS = 30.0
 ALWAYS_BUSY_RATIO = 0.95
 OPERAND_DRAM_RATIOS = (0.15, 0.40)
 UNUSED_PIPE_RATIO = 0.01
+# DGEMM keeps a V100's memory as busy as a copy does. It drew 99% of the power limit, and five
+# memory-bound kernels drew 40-88%. On later GPUs, memory-bound decode reaches the limit too.
+DGEMM_POWER_RATIO = 0.95
+
+
+def may_be_dgemm(gpu_name: str | None, watts: float | None, stock_limit: float | None) -> bool:
+    is_v100 = "V100" in (gpu_name or "")
+    return bool(is_v100 and watts and stock_limit and watts >= DGEMM_POWER_RATIO * stock_limit)
 
 
 def may_be_blackwell(watts: float | None, memory_clock_mhz: float | None) -> bool:
@@ -47,9 +55,7 @@ def may_be_blackwell(watts: float | None, memory_clock_mhz: float | None) -> boo
     return (watts or 0.0) > A100_LIMIT_WATTS
 
 
-def is_working_power(watts: float | None, limit: float, *, has_busy_time: bool) -> bool:
-    """With a limit of 0, which is unknown, it takes more to overrule a measured busy time."""
-    limit = limit or (HIGHEST_LIMIT_WATTS if has_busy_time else A100_LIMIT_WATTS)
+def is_working_power(watts: float | None, limit: float) -> bool:
     return (watts or 0.0) > WORKING_POWER_RATIO * limit + WORKING_POWER_EXTRA_WATTS
 
 

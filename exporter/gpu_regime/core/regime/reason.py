@@ -115,6 +115,11 @@ _CAUSES = {
 
 
 def _unknown(evidence: Evidence) -> str:
+    if evidence.may_be_capped:
+        return (
+            f"DCGM says that {_activity(evidence)}, but it can understate every figure of a MIG "
+            "instance that has a smaller one beside it"
+        )
     if is_rest_in_doubt(evidence):
         sign = "its counters show activity"
         if evidence.draws_working_power:

@@ -49,6 +49,8 @@ class Evidence(Struct, frozen=True):
     # The draw over the default limit, where another limit is set or none is reported.
     stock_power_ratio: float | None = None
     may_be_blackwell: bool = False  # by its draw or memory clock, if its model is unknown
+    may_be_dgemm: bool = False  # a V100 at its stock power limit
+    may_be_capped: bool = False  # DCGM's ratios of a MIG instance that has smaller ones beside it
     throttled: bool = False  # by power or heat
     clock_ratio: float | None = None  # the SM clock over its highest
     video_ratio: float | None = None  # the busier of the video encoder and decoder

@@ -56,7 +56,7 @@ def decide(evidence: Evidence, held: Regime | None = None) -> Regime:
     compute, dram = evidence.compute_ratio, evidence.dram_ratio
     if evidence.starved:
         return Regime.LATENCY
-    if evidence.video_ratio and is_mostly_video(evidence):
+    if evidence.may_be_capped or (evidence.video_ratio and is_mostly_video(evidence)):
         return Regime.UNKNOWN
     if (evidence.busy_ratio or 0.0) < GAPLESS_BUSY_RATIO and _mostly_waits(evidence, held):
         return Regime.LATENCY
@@ -99,7 +99,7 @@ def runs_kernels(evidence: Evidence) -> bool | None:
 def is_rest_in_doubt(evidence: Evidence) -> bool:
     """Whether no kernels show, although power or another counter says that the GPU works."""
     says_otherwise = evidence.draws_working_power or evidence.counters_show_work
-    return says_otherwise and not runs_kernels(evidence)
+    return (says_otherwise or evidence.may_be_capped) and not runs_kernels(evidence)
 
 
 def gap_ratio(evidence: Evidence) -> float | None:
@@ -145,8 +145,8 @@ def _is_unclear(evidence: Evidence, regime: Regime, held: Regime | None) -> bool
         return False
     if regime is Regime.MEMORY:
         # An engine's steps do read their weights from memory, however small the model.
-        dram = evidence.dram_ratio or 0.0
-        return dram < CLEARLY_MEMORY_RATIO - slack and not evidence.in_flight
+        below_roof = (evidence.dram_ratio or 0.0) < CLEARLY_MEMORY_RATIO - slack
+        return (below_roof or evidence.may_be_dgemm) and not evidence.in_flight
     return busy_link(evidence) is None and not rules_out_arithmetic(evidence, slack)
 
 

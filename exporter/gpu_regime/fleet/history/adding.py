@@ -190,12 +190,16 @@ def _energy(watts: Floats, seconds: Floats) -> dict[Sum, Floats]:
 
 
 def _devices(claims: list[Claim], gpus: Groups) -> list[Device]:
-    sizes: list[set[str]] = [set() for _ in gpus.keys]
+    instances: list[set[tuple[str, str | None]]] = [set() for _ in gpus.keys]
     for claim, gpu in zip(claims, gpus.of_row, strict=True):
         if claim.instance:
-            number, profile = claim.instance
-            sizes[gpu].add(profile.partition(".")[0] if profile else number)
+            instances[gpu].add(claim.instance)
+
+    def profiles(own: tuple[str, str | None], gpu: int) -> tuple[str | None, ...]:
+        others = {profile for number, profile in instances[gpu] if number != own[0]}
+        return own[1], *sorted(others, key=str)
+
     return [
-        Device(claim.gpu_model, bool(claim.instance), bool(claim.instance) and len(sizes[gpu]) > 1)
+        Device(claim.gpu_model, profiles(claim.instance, gpu) if claim.instance else ())
         for claim, gpu in zip(claims, gpus.of_row, strict=True)
     ]

@@ -37,8 +37,8 @@ _NO_FIGURES = (math.nan,) * len(EVIDENCE_FIGURES)
 
 class Device(NamedTuple):
     gpu_model: str | None
-    is_instance: bool = False
-    among_other_sizes: bool = False
+    # Of a MIG instance: its own profile, and then each other profile on its GPU.
+    mig_profiles: tuple[str | None, ...] = ()
 
 
 class Judged(NamedTuple):
@@ -93,8 +93,7 @@ def _bins(values: Floats, unit: Unit, width: float) -> Index:
 
 class _Judge:
     def __init__(self, device: Device) -> None:
-        profiles = ("1g", "2g")[: device.is_instance + device.among_other_sizes]
-        instances = tuple(MigInstance(*each) for each in enumerate(profiles))
+        instances = tuple(MigInstance(*each) for each in enumerate(device.mig_profiles))
         self._gpus = (
             Gpu("", 0, device.gpu_model, mig_enabled=bool(instances), mig_instances=instances),
         )
