@@ -161,9 +161,10 @@ def test_annotations_name_any_other_operators_workload(owner, given, expected):
     assert (workload.name, workload.revision) == expected
 
 
-def running(image, command="", ports=(8000,), **details):
+def running(image, command="", ports=(8000,), variables=(), **details):
     declared = [each if isinstance(each, dict) else {"containerPort": each} for each in ports]
     container = {"name": "main", "image": image, "args": command.split(), "ports": declared}
+    container["env"] = [{"name": each, "value": "1"} for each in variables]
     return {"spec": {"containers": [container]}} | details
 
 
@@ -182,6 +183,9 @@ GROUP = {"labels": {f"{LWS}/name": "t", f"{LWS}/worker-index": "0"}}
         running("verl:vllm0.8", "torchrun grpo.py --use_vllm"),
         running("verl:vllm0.8", "python -m verl.trainer.main_ppo rollout.name=vllm"),
         running("verl:vllm0.8", owner=("PyTorchJob", "t")),
+        running("verl:vllm0.8", "bash run.sh", owner=("Job", "t")),
+        running("vllm/vllm-openai", "python finetune.py", [12355], ["MASTER_PORT"]),
+        running("own:1", "mpirun -np 8 python grpo.py --vllm_mode colocate"),
         running("pytorch:2", "python train.py", annotations={"prometheus.io/port": "8000"}),
     ],
 )
@@ -204,6 +208,8 @@ def test_a_pod_with_no_sign_of_an_engine_is_never_contacted(details):
         running("ghcr.io/llm-d/llm-d-cuda:v0.6"),
         running("own:1", "python3 -m sglang.launch_server --model-path /trainer.out"),
         running("own:1", "vllm serve /models/x", owner=("PyTorchJob", "t")),
+        running("own:1", "vllm serve /models/x", variables=["MASTER_ADDR"], owner=("Job", "t")),
+        running("vllm:1", ports=[{"name": "side-channel", "containerPort": 5600}, 8000]),
         running("own:1", "--model x --max-model-len 8192"),
         running("own:1", labels=DYNAMO),
         running("own:1", labels={"serving.kserve.io/inferenceservice": "x"}),

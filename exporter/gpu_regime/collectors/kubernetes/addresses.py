@@ -13,7 +13,9 @@ DCGM_EXPORTER_PORT = 9400
 # HTTP sent to a training job's rendezvous or to a KV transfer port can upset the job. These are
 # the defaults of SSH, Ray's GCS and client, Kubeflow's PyTorchJob, torchrun and torch.distributed.
 _NOT_HTTP_PORTS = frozenset({22, 6379, 10001, 23456, 29400, 29500})
-_NOT_HTTP_NAMES = re.compile(r"grpc|ssh|nccl|nixl|ucx|zmq|gcs|rdzv|dist|job-port|bootstrap")
+_NOT_HTTP_NAMES = re.compile(
+    r"grpc|ssh|nccl|nixl|ucx|zmq|gcs|rdzv|rendezvous|c10d|dist|job-port|bootstrap|side-?channel"
+)
 # Reading trtllm-serve's /metrics empties a queue, so no other path is tried on it.
 _TRTLLM_PATH = "/prometheus/metrics"
 # llm-d names the port of each data-parallel rank rank0, rank1, ... or vllm-rank0, ...

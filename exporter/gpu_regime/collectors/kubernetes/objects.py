@@ -102,11 +102,18 @@ class Resources(ApiStruct, frozen=True):
     claims: tuple[ApiStruct, ...] = ()
 
 
+class EnvVar(ApiStruct, frozen=True):
+    """Its value may be a secret, and is not kept."""
+
+    name: str = ""
+
+
 class Container(ApiStruct, frozen=True):
     name: str = ""
     image: str | None = None
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
+    env: tuple[EnvVar, ...] = ()
     resources: Resources = field(default_factory=Resources)
     ports: tuple[Port, ...] = ()
 

@@ -22,10 +22,11 @@ _ENGINE_WORD = re.compile(
 )
 # A launcher, or a script or module with "train" in its name. A model's path may have that word too.
 _TRAINING_COMMAND = re.compile(
-    r"\b(?:torchrun|deepspeed|accelerate\s+launch)\s|torch\.distributed|--rdzv"
+    r"\b(?:torchrun|deepspeed|mpirun|accelerate\s+launch)\s|torch\.distributed|--rdzv"
     r"|train\w{0,40}\.(?:py|sh)\b|-m\s[\w.]{0,80}train"
 )
 _TRAINING_OWNERS = frozenset({"PyTorchJob", "MPIJob", "TFJob", "JAXJob", "PaddleJob", "XGBoostJob"})
+_RENDEZVOUS_VARIABLES = frozenset({"MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPOINT"})
 _RENDEZVOUS_FLAG = re.compile(
     r"--(?:master.port|main.process.port|rdzv.endpoint|dist.init.addr|nccl.port"
     r"""|data.parallel.rpc.port)[\s="']++(?:[^\s:]{0,300}+:)?(\d{1,5})\b"""
@@ -43,7 +44,14 @@ def is_engine(pod: Pod) -> bool:
         return True
     names = [meta.name, labels.app, labels.app_name, command]
     names += [f"{each.name} {each.image}" for each in pod.containers]
-    return _ENGINE_WORD.search(" ".join(names)) is not None and not is_training(pod)
+    return _ENGINE_WORD.search(" ".join(names)) is not None and not _may_train(pod)
+
+
+def _may_train(pod: Pod) -> bool:
+    """A training script may have any name, but it runs to completion or has a rendezvous."""
+    in_job = any(each.kind == "Job" for each in pod.metadata.owner_references)
+    variables = {variable.name for each in pod.containers for variable in each.env}
+    return in_job or not variables.isdisjoint(_RENDEZVOUS_VARIABLES) or is_training(pod)
 
 
 def is_training(pod: Pod) -> bool:
