@@ -61,6 +61,8 @@ def build(lab, seed):
             plan = [("ab"[slot], "compute")] * len(TIMES) if kind == "sliced" else jobs(chance)
             for place in places:
                 workload, regime = plan[place]
+                if (kind, slot, regime) == ("mig", 0, "latency"):
+                    regime = "compute"  # low figures of the larger instance get no label
                 figures = (
                     (*FIGURES[regime][:3], None, None, 140) if kind == "mig" else FIGURES[regime]
                 )
