@@ -38,6 +38,11 @@ def test_decode_that_is_compute_bound_is_not_low():
     assert not report_of(hour(0, dram=0.5, regime=Regime.COMPUTE)).would_have_fired
 
 
+def test_the_low_dram_of_a_workload_that_is_gone_no_longer_fires():
+    report = report_of(hour(0, "gone", dram=0.5), hour(8, "here", dram=0.5))
+    assert {x.workload: x.firing for x in report.would_have_fired} == {"gone": False, "here": True}
+
+
 def test_after_a_rollback_the_older_revision_is_the_current_one():
     report = report_of(hour(0), hour(1, revision="v2", dram=0.2), hour(2))
     found = [(each.revision, each.current) for each in report.workloads[0].revisions]

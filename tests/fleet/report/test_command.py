@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pty
@@ -111,6 +112,17 @@ def test_a_file_counts_once_however_it_is_named_and_namesakes_stay_apart(log, tm
     (namesake := tmp_path / "other" / log.name).write_text(log.read_text())
     rows = json.loads(run_report(log, namesake, "--json"))["workloads"]
     assert {row["workload"]: row["gpu_hours"] for row in rows} == {str(log): 2, str(namesake): 2}
+
+
+def test_a_compressed_copy_of_a_log_that_names_no_gpu_counts_once(tmp_path):
+    for name, shift in ("a.csv", 0), ("b.csv", 1):
+        rows = (f"{START + at},0,99,95,{400 + (at + shift) % 7}\n" for at in range(0, 3600, 10))
+        (tmp_path / name).write_text(HEADER + "".join(rows))
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress((tmp_path / "a.csv").read_bytes()))
+    report = json.loads(run_report(*sorted(tmp_path.glob("*.csv*")), "--json"))
+    assert {row["workload"] for row in report["workloads"]} == {"a.csv", "b.csv"}
+    assert (report["gpu_hours"], report["gpus"]) == (2, 2)
+    assert "a.csv.gz: what an earlier file has" in str(report["data_gaps"])
 
 
 def test_files_that_overlap_count_a_gpus_time_once(tmp_path):

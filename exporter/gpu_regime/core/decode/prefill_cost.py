@@ -21,7 +21,7 @@ from gpu_regime.core.decode.estimates import add_estimate, quartiles
 # Between A100 (153) and H100 (295).
 DEFAULT_RIDGE = 200.0
 # The assumed cost is taken to be right within this factor.
-_ASSUMED_ERROR_FACTOR = 2.0
+ASSUMED_ERROR_FACTOR = 2.0
 _FEWEST_ESTIMATES = 5
 # On chat traffic, neighbouring periods mostly give a cost within the first of these times. Where
 # they give no estimate for the second, the prompts are too even for a cost to come soon.
@@ -102,8 +102,8 @@ class PrefillCost:
         if self._requests_cost is not None:
             # After a burst of requests this is far too high, so two weaker signs may bound it.
             assumed = self._assumed_cost
-            most = max(assumed / _ASSUMED_ERROR_FACTOR, self._highest_cost)
-            return min(self._requests_cost, most, assumed * _ASSUMED_ERROR_FACTOR)
+            most = max(assumed / ASSUMED_ERROR_FACTOR, self._highest_cost)
+            return min(self._requests_cost, most, assumed * ASSUMED_ERROR_FACTOR)
         return None if self._assumed_cost == math.inf else self._assumed_cost
 
     @property

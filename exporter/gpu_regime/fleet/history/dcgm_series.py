@@ -33,6 +33,7 @@ from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
 from gpu_regime.fleet.prometheus.pod_gpus import located, names_of, signs_among
 from gpu_regime.fleet.prometheus.pod_owners import of_pod
 from gpu_regime.fleet.prometheus.table import Floats, Table
+from gpu_regime.fleet.serving.totals import first_known
 
 POWER = "power_watts"
 # No verdict rests on the temperature. An energy meter counts the same whoever holds the GPU.
@@ -107,7 +108,7 @@ class _Rows:
             whole = figures[signal.name]
             while len(rows):
                 some, places = np.unique(rows, return_index=True)
-                whole[some] = _first_known(whole[some], values[places])
+                whole[some] = first_known(whole[some], values[places])
                 rows, values = np.delete(rows, places), np.delete(values, places, axis=0)
         return figures
 
@@ -217,10 +218,12 @@ async def read_dcgm(
     # Where tenants share a GPU, some of its figures may come only with another tenant's labels.
     for name, values in figures.items():
         group = gpus_of if name == POWER else slots
-        figures[name] = _first_known(values, group.max(values)[group.of_row])
-    watts = _first_known(watts, gpus_of.max(watts)[gpus_of.of_row])
+        figures[name] = np.asarray(first_known(values, group.max(values)[group.of_row]))
+    shared_watts = first_known(watts, gpus_of.max(watts)[gpus_of.of_row])
     _leave_out_the_neighbours(figures, claims, gpus_of, _busy(figures, absent), rows.samples > 0)
-    return Readings(claims, holdings, rows.chosen, figures, working, watts, frozen)
+    return Readings(
+        claims, holdings, rows.chosen, figures, working, np.asarray(shared_watts), frozen
+    )
 
 
 async def _counts_and_points(
@@ -250,14 +253,7 @@ def _slot(labels: Mapping[str, str]) -> tuple[str | None, ...]:
 
 
 def _busy(figures: Figures, absent: Floats) -> Floats:
-    return _first_known(*(figures[name] for name in _BUSY_SIGNALS if name in figures), absent)
-
-
-def _first_known(*choices: Floats) -> Floats:
-    known = choices[0]
-    for choice in choices[1:]:
-        known = np.where(np.isnan(known), choice, known)
-    return known
+    return np.asarray(first_known(*(figures[x] for x in _BUSY_SIGNALS if x in figures), absent))
 
 
 def _working_share(mean: Floats, least: Floats, spread: Floats) -> Floats:
@@ -297,16 +293,14 @@ def _frozen(
 def _plausible(claims: list[Claim], figures: Figures, watts: Floats, highest: Floats) -> Floats:
     """A mean that holds an impossible reading gives way to a point that is possible."""
     stock = np.array([[stock_limit_watts(each.gpu_model) or np.inf] for each in claims])
-    most = HIGHEST_POWER_RATIO * _first_known(figures.get("power_limit_watts", stock), stock)
+    most = HIGHEST_POWER_RATIO * first_known(figures.get("power_limit_watts", stock), stock)
     points = figures.get(POWER, watts)
     # A GPU that answers draws some power, so 0 W stands for no reading.
     sound = np.where((points > most) | (points == 0), np.nan, points)
     known = ~np.isnan(sound)
     usual = np.where(known.any(axis=1), over(np.nansum(sound, axis=1), known.sum(axis=1)), np.nan)
     spoilt = (highest > most) | (watts == 0) | (np.isnan(watts) & ~np.isnan(points))
-    return np.where(
-        spoilt, _first_known(sound, np.broadcast_to(usual[:, None], sound.shape)), watts
-    )
+    return np.where(spoilt, first_known(sound, usual[:, None]), watts)
 
 
 def _leave_out_the_neighbours(

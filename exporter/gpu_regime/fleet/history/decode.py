@@ -1,12 +1,12 @@
 """What each pod's engine did in each step, and decode's own share of that."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
-from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
+from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.history.dcgm_series import Readings
@@ -17,9 +17,8 @@ from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.prometheus.pod_owners import of_pod
 from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.serving.totals import first_known
 
-# An assumed prefill cost is right within this factor, and so bounds the engine's own timing.
-_ASSUMED_ERROR_FACTOR = 2.0
 # A window has no dram% if the doubt about its prefill could move that by more than this share.
 _MOST_DOUBT = 1 / 8
 # In the time that prompts add, their activations keep memory at least this busy.
@@ -72,9 +71,7 @@ class PodEngines:
 
         figures, absent = readings.figures, np.full(seconds.shape, np.nan)
         estimate = DRAM_PER_MEMORY_BUSY * figures.get("memory_busy_ratio", absent)
-        dram = np.where(
-            np.isnan(figures.get("dram", absent)), estimate, figures.get("dram", absent)
-        )
+        dram = first_known(figures.get("dram", absent), estimate)
         judged = known & (pod_rates.judged == count) & ~np.isnan(dram) & ~readings.frozen
         decode = over(pod_rates.decode, pod_rates.busy)
         own = over(dram - (1 - decode) * np.minimum(dram, _PREFILL_DRAM_RATIO), decode)
@@ -102,16 +99,16 @@ def _rates(load: Load, engine: str | None) -> Floats:
     decoding, tokens = load.decoding.astype(float), load.tokens_per_second.astype(float)
     step_seconds = over(decoding, tokens) * np.fmax(load.tokens_per_step, 1)
     busy = np.fmin(np.minimum(decoding, 1), load.steps_per_second * step_seconds)
-    # As in the daemon, a step is assumed to cost as much as so many prompt tokens.
     prompts = over(load.prompt_tokens_per_second * step_seconds, busy)
-    assumed = over(prompts, prompts + DEFAULT_RIDGE / 2 + 2 * over(decoding, busy))
+    # The daemon's formula is plain arithmetic, so it takes an array as well.
+    assumed = over(prompts, prompts + tokens_worth_a_step(cast("float", over(decoding, busy))))
     is_timed = ~np.isnan(load.prefill_ratio)
     prefill = np.where(
-        is_timed, np.fmin(load.prefill_ratio, _ASSUMED_ERROR_FACTOR * assumed), assumed
+        is_timed, np.fmin(load.prefill_ratio, ASSUMED_ERROR_FACTOR * assumed), assumed
     )
     # vLLM times prompts that share a step together, so it may be off by the prompts in a step.
     crowding = load.requests_per_second * step_seconds * (engine == "vllm")
-    doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / _ASSUMED_ERROR_FACTOR)
+    doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / ASSUMED_ERROR_FACTOR)
     judged = (busy >= IN_FLIGHT_RATIO) & (prefill <= MOST_PREFILL_SHARE)
     judged &= doubt <= _MOST_DOUBT * (1 - prefill)
     decode = 1 - np.nan_to_num(prefill)

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
@@ -19,8 +20,9 @@ from gpu_regime.core.sums import scaled
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
+from gpu_regime.fleet.history.holders import over
 from gpu_regime.fleet.history.known_models import deployments_in, mean_steps
-from gpu_regime.fleet.history.ledger import Account, Holder, Timeline, WorkloadId
+from gpu_regime.fleet.history.ledger import Account, Holder, Sum, Timeline, WorkloadId
 from gpu_regime.fleet.history.reader import Progress
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
@@ -64,6 +66,8 @@ def read_files(
         # Where two files share a name, only their folders tell them apart.
         name = Path(played.name).name
         log, repeats = _read(played, played.name if names[name] > 1 else name, span, counted)
+        if log and any(_is_copy(log, each) for each in logs):
+            log, repeats = None, True
         logs += [log] if log else []
         repeated = ["what an earlier file has of the same GPUs and times is left out"] * repeats
         notes += (DataGap("file_note", f"{played.name}: {x}") for x in (*played.notes(), *repeated))
@@ -104,6 +108,15 @@ def _identity(path: str) -> object:
     except OSError:
         return path
     return (status.st_dev, status.st_ino) if status.st_ino else path
+
+
+def _is_copy(log: History, other: History) -> bool:
+    """Two hosts can have the same steady readings, but never the same ups and downs of power."""
+    if (log.start, log.end, log.hosts) != (other.start, other.end, other.hosts) or log.known_gpus:
+        return False
+    own, others = (Timeline.joined(x.timeline for x in each.accounts) for each in (log, other))
+    watts = over(own[Sum.JOULES], own.seconds)
+    return np.array_equal(own.values, others.values) and not np.allclose(watts, watts[:1])
 
 
 def _covered_seconds(logs: list[History]) -> float:

@@ -20,7 +20,6 @@ _POD_LABELS = (
     ("kubernetes_namespace", "kubernetes_pod_name"),
     ("k8s_namespace_name", "k8s_pod_name"),
 )
-POD_LABELS = tuple(dict.fromkeys(name for pair in _POD_LABELS for name in pair))
 # Every label by which dcgm-exporter's series may name the owner of a GPU.
 OWNER_LABELS = (
     "hpc_job",

@@ -43,7 +43,7 @@ def would_have_fired(
     alerts = [
         Alert(name, row.cluster, row.namespace, row.workload, text, firing)
         for work, row in workloads
-        for name, text, firing in _findings(work, _threshold(work, settings))
+        for name, text, firing in _findings(work, _threshold(work, settings), row.end)
     ]
     return tuple(sorted(alerts, key=lambda each: (_ORDER.index(each.alert), not each.firing)))
 
@@ -75,7 +75,9 @@ def quiet_values(
     return "\n".join(["workloads:", *lines]) if lines else None
 
 
-def _findings(work: WorkloadHistory, threshold: float) -> Iterator[tuple[str, str, bool]]:
+def _findings(
+    work: WorkloadHistory, threshold: float, end: float
+) -> Iterator[tuple[str, str, bool]]:
     for _, assessment in work.assessments:
         for each in assessment.slowdowns:
             yield "GpuDecodeSlower", _slowdown_text(each), each in work.live_slowdowns
@@ -95,7 +97,8 @@ def _findings(work: WorkloadHistory, threshold: float) -> Iterator[tuple[str, st
             f"Decode dram% was under {threshold:.0%} for {low.sum() / seconds.sum():.0%} of its "
             f"decode time, at {ratios @ low / low.sum():.0%} on average."
         )
-        yield "GpuDecodeDramLow", text, bool(low[-1])
+        remains = max(each.last_seen for each in work.accounts) > end - _LEAST_DECODE_SECONDS
+        yield "GpuDecodeDramLow", text, bool(low[-1] and remains)
 
 
 def _slowdown_text(slowdown: Slowdown) -> str:
