@@ -17,9 +17,10 @@ from gpu_regime.fleet.curve.steps import Steps, quantile
 
 FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
 _Filter = Callable[[Column, Column], Mask]
+# Every choice of terms, as a row of ones and zeros.
 _CHOICES = np.array(list(product((1.0, 0.0), repeat=5))[:-1])
-_MOST_ROWS = 10_000
-_HEAVY_SHARE = 0.9
+_MOST_ROWS = 10_000  # more tell nothing new, and cost time
+_HEAVY_SHARE = 0.9  # of the windows have less load than a heavy one
 # A window is an outlier at four times the median error, which is 2.7 standard deviations.
 _OUTLIER_ERRORS = 4
 _LEAST_OUTLIER_RATIO = 0.05
@@ -31,6 +32,7 @@ _LEAST_ERROR_RATIO = 0.01
 # Less than this in a step costs too little to count as another load: requests, cached tokens and
 # prompt tokens.
 _NEGLIGIBLE = np.array([1.0, 10_000.0, 16.0])
+# The weights of those three by which the largest steps are picked.
 _DIRECTIONS = np.array(list(product((0.0, 1.0, 4.0), repeat=3))[1:]).T
 # Beyond the loads seen, the range grows as a power of how far beyond. With traffic that has been
 # served before, only slower steps can have made the larger batch, so it hardly grows. More traffic
@@ -39,7 +41,7 @@ _SEEN_TRAFFIC_POWER = 0.1
 _MORE_TRAFFIC_POWER = 0.35
 _MORE_TRAFFIC_RATIO = 1.1
 _CLIFF_RATIO = 1.15  # by which a larger batch may cost a healthy server throughput
-_LOWER_POWER = 0.15
+_LOWER_POWER = 0.15  # the range also widens downwards, as a curve may flatten
 # No step falls faster with the load than that of a mixture of experts at a small batch.
 _STEEPEST_POWER = 0.75
 # A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
@@ -48,7 +50,7 @@ _USUAL_RIDGE = 300  # an H100 computes this many tokens in the time that it read
 _LOWEST_RIDGE = 32  # and any GPU this many
 # What the range allows for where an engine shows no contexts, or no prompts.
 _NO_CONTEXT_RATIO = 1.1
-_HIGH_ERROR_SHARE = 0.95
+_HIGH_ERROR_SHARE = 0.95  # of the windows have less error than a high one
 
 
 class Estimate(NamedTuple):

@@ -72,7 +72,8 @@ def sweep(curve: Curve, mix: Mix, slowdown_ratio: ArrayLike = 1.0) -> Sweep:
     seen = np.where(beyond <= beyond[:, :1], least, 0).max(axis=1, keepdims=True)
     return Sweep(
         low=np.minimum(least, seen + (least - seen) / beyond**_LOW_POWER) / error,
-        likely=times[0],
+        # Fits as good as the best may be steeper, and too much capacity is the worse error.
+        likely=np.maximum(times[0], times.mean(axis=0)),
         high=times.max(axis=0) * beyond**_HIGH_POWER * error,
         beyond=beyond,
     )
