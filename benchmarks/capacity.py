@@ -14,8 +14,8 @@ import numpy as np
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.fit import fit
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
+from gpu_regime.fleet.curve.mean_step import steps_of
 from gpu_regime.fleet.curve.steady import DECODING, mix_of, sweep
-from gpu_regime.fleet.curve.steps import steps_of
 from tests.support import serving_recordings, traces
 from tests.support.serving_simulator import MODELS, START, Simulated
 from tests.support.workloads import sampled

@@ -7,9 +7,9 @@ from msgspec import inspect
 
 from gpu_regime.cli import COMMANDS, main
 from gpu_regime.clock_test import metrics as clock_test
-from gpu_regime.core.metrics import PREFIX
+from gpu_regime.core.metric_specs import PREFIX
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.metrics import decode, device, node, regime, workloads
+from gpu_regime.server.metrics import decode, device, exporter_health, regime, workload_info
 from tests.support.components import ROOT
 from tests.support.golden import assert_golden
 from tests.support.public_names import setting_keys
@@ -19,10 +19,10 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 GROUPS = {
     "Regime": regime,
     "Decode and roofline": decode,
-    "Workloads": workloads,
+    "Workloads": workload_info,
     "Device": device,
     "Clock test": clock_test,
-    "Exporter": node,
+    "Exporter": exporter_health,
 }
 
 

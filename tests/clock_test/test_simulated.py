@@ -8,7 +8,7 @@ from gpu_regime.clock_test.simulated import DemoTester
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import Settings
-from gpu_regime.demo.node import SimulatedNode
+from gpu_regime.demo.simulated_node import SimulatedNode
 from gpu_regime.system.supervision import cancel
 from tests.support.clock import FakeClock
 

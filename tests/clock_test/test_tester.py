@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.clock_test.judging import words
+from gpu_regime.clock_test.judging import wording
 from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.regime.records import Regime, Source
@@ -262,5 +262,5 @@ async def test_the_status_has_the_locked_clock_and_why_other_gpus_are_not_tested
 async def test_a_dry_run_does_not_say_that_it_has_restored_a_clock(tmp_path):
     async with Rig(tmp_path, dry_run=True) as rig:
         await rig.until(lambda: rig.status.phases == {"GPU-0": "recovery"})
-        said = words.running("GPU-0", NodeReport(Mode.LIVE, Snapshot(0, 0), rig.status))
+        said = wording.running("GPU-0", NodeReport(Mode.LIVE, Snapshot(0, 0), rig.status))
     assert said == "A dry run of the clock test is in its recovery phase. It changes no clock."

@@ -12,7 +12,7 @@ from gpu_regime.clock_test.schedule import Schedule
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import InputError, SettingError
 from gpu_regime.core.scalars import Duration
-from gpu_regime.server.config.reader import parse_config
+from gpu_regime.server.config.config_file import parse_config
 from gpu_regime.system.clock import Clock
 from tests.support.clock import FakeClock
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ import pytest
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import ModelSettings
 from gpu_regime.roofline.model_config import load_model
-from gpu_regime.server.config.reader import parse_config
+from gpu_regime.server.config.config_file import parse_config
 from tests.support.components import recordings
 from tests.support.models import TINY, model_of
 

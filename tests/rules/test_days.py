@@ -6,7 +6,7 @@
 import math
 import os
 
-from gpu_regime.demo.engine import EngineSetup
+from gpu_regime.demo.simulated_engine import EngineSetup
 from tests.support.models import model_of
 from tests.support.rule_cases import GONE, REGRESSED, SERVING, Case, node
 from tests.support.slowdown_cases import LLAMA_8B, SLOWER, STEADY, with_gaps

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.clock_test.judging.words import node_summary
+from gpu_regime.clock_test.judging.wording import node_summary
 from gpu_regime.clock_test.records import ClockTestStatus
 from gpu_regime.core.advice.guidance import current_advice
 from gpu_regime.core.decode.records import Blindness, DecodeHealth

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey
-from gpu_regime.fleet.pages.live import LiveFleet
+from gpu_regime.fleet.pages.live_views import LiveFleet
 from tests.support.serving_simulator import FAULTS, MODELS, START, Simulated
 
 _HOURS = 4

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from gpu_regime.fleet.pages.live import LiveFleet
+from gpu_regime.fleet.pages.live_views import LiveFleet
 from gpu_regime.fleet.prometheus.client import Client
-from gpu_regime.fleet.prometheus.server import server_at
+from gpu_regime.fleet.prometheus.target import server_at
 from gpu_regime.fleet.service.app import Service
 from gpu_regime.fleet.service.history import History
 from gpu_regime.fleet.service.metrics import families

@@ -10,7 +10,7 @@ from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import Gpu, GpuSample, NvmlReport
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.demo import physics
-from gpu_regime.demo.engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
 
 # Noise is held this long, since noise that changes each second averages away.
 _NOISE_SECONDS = 120

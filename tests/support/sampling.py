@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from gpu_regime.collectors.nvml.client import NvmlSampler
+from gpu_regime.collectors.nvml.sampler import NvmlSampler
 from tests.standins.nvml import FakeDriver
 from tests.support.clock import FakeClock
 from tests.support.waiting import LIMIT_SECONDS

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from gpu_regime.fleet.prometheus.client import Client
-from gpu_regime.fleet.prometheus.server import server_at
+from gpu_regime.fleet.prometheus.target import server_at
 from gpu_regime.fleet.serving.reader import history_times, read_replicas
 
 KV_TOKENS = 450_000

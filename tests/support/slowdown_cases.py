@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpu_regime.core.roofline.step import decode_step
 from gpu_regime.demo import physics
-from gpu_regime.demo.engine import EngineSetup, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
 from tests.support.models import LLAMA_70B, model_of
 from tests.support.replica import Setup
 

@@ -10,7 +10,7 @@ import click
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
 from gpu_regime.core.scalars import Ratio
 from gpu_regime.files.played import play_recording
-from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.progress import reading_progress
 

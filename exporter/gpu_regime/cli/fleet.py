@@ -9,7 +9,7 @@ import click
 from gpu_regime.cli.options import config_option, listen_option
 from gpu_regime.cli.prometheus_options import server_options
 from gpu_regime.core.scalars import ListenAddress
-from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.target import Server
 
 _LISTEN = ListenAddress.parse(":10941")
 
@@ -36,7 +36,7 @@ def command(
 
 async def _run(server: Server | None, config_path: str | None, listen: ListenAddress) -> None:
     # Imported here so that `gpu-regime --help` does not load NumPy and the HTTP stack.
-    from gpu_regime.fleet.pages.live import LiveFleet
+    from gpu_regime.fleet.pages.live_views import LiveFleet
     from gpu_regime.fleet.prometheus.client import Client
     from gpu_regime.fleet.service.app import Service
     from gpu_regime.fleet.service.demo import read_demo

@@ -12,7 +12,7 @@ import click
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import Duration
-from gpu_regime.fleet.prometheus.server import Server, TimeRange, server_at
+from gpu_regime.fleet.prometheus.target import Server, TimeRange, server_at
 from gpu_regime.system.textfiles import read_text
 
 _WEEKS = re.compile(r"(\d{1,4})w", re.ASCII)

@@ -15,13 +15,13 @@ from gpu_regime.fleet.history.demo import read_demo
 from gpu_regime.fleet.history.files import read_files
 from gpu_regime.fleet.history.reader import read_server
 from gpu_regime.fleet.pages.report_page import as_html
-from gpu_regime.fleet.prometheus.server import Server
+from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.data import as_csv, json_pieces
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport
 from gpu_regime.fleet.report.terminal import report_parts
-from gpu_regime.server.config.reader import read_config
+from gpu_regime.server.config.config_file import read_config
 from gpu_regime.system.whole_file import check_writable, write_whole
 from gpu_regime.terminal import drawing
 from gpu_regime.terminal.printable import printable

@@ -21,7 +21,7 @@ from gpu_regime.roofline.estimate import LARGEST_COUNT, WhatIfChange, estimate
 from gpu_regime.roofline.json_output import document
 from gpu_regime.roofline.model_config import load_model
 from gpu_regime.roofline.text_output import text_parts
-from gpu_regime.server.config.reader import read_config
+from gpu_regime.server.config.config_file import read_config
 from gpu_regime.terminal.drawing import show
 
 _COUNT = click.IntRange(1, LARGEST_COUNT)

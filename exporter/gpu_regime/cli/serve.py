@@ -37,7 +37,7 @@ def _restore_clocks(context: click.Context) -> None:
     if not (context.params.get("demo") or context.params.get("replay")):
         from gpu_regime.clock_test.recovery import has_journal, restore
         from gpu_regime.core.settings import LogSettings
-        from gpu_regime.server.config.reader import lenient_settings
+        from gpu_regime.server.config.config_file import lenient_settings
         from gpu_regime.server.logs import command_logs
 
         settings, _ = lenient_settings(context.params.get("config_path"))

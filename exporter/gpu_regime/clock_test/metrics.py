@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from gpu_regime.clock_test.records import ClockTestReport, ClockTestResult
 from gpu_regime.core.gpus import GpuKey
-from gpu_regime.core.metrics import PREFIX, Metric, Reading, Subject, by_label, of_node
+from gpu_regime.core.metric_specs import PREFIX, Metric, Reading, Subject, by_label, of_node
 
 
 def _of_whole_gpus(

@@ -20,7 +20,7 @@ from gpu_regime.system.supervision import cancel
 from gpu_regime.terminal.printable import printable
 
 if TYPE_CHECKING:
-    from gpu_regime.collectors.kubernetes.cluster import Cluster
+    from gpu_regime.collectors.kubernetes.node_watch import Cluster
 
 _CLUSTER_SECONDS = 10.0
 _POLL_SECONDS = 0.02
@@ -71,7 +71,7 @@ def _describe_stuck(state: StateDir) -> list[str]:
 
 async def _clear_record(state: StateDir, settings: KubernetesSettings) -> list[str]:
     """After the restore, so that a cluster that is down or misconfigured delays nothing."""
-    from gpu_regime.clock_test.cluster.node import ClusterWithPermit
+    from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
 
     clock = Clock()
     cluster = ClusterWithPermit(settings, clock)

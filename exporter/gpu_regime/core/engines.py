@@ -8,7 +8,7 @@ from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.models import Model, ModelSettings
 from gpu_regime.core.scalars import HttpUrl, Ratio, Section
-from gpu_regime.core.traffic import TrafficTotals
+from gpu_regime.core.traffic_totals import TrafficTotals
 
 
 class Role(StrEnum):

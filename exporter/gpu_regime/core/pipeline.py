@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpu_regime.core.assignment import Assignment, Placement, place
 from gpu_regime.core.decode.records import Blindness, DecodeHealth, DecodeInput
 from gpu_regime.core.decode.tracker import NO_ENGINE, DecodeTracker
-from gpu_regime.core.device import DeviceTracker
+from gpu_regime.core.device_tracker import DeviceTracker
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import (
     Counters,

@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 from gpu_regime.core.engines import Role
 from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.roofline.step import prefill
-from gpu_regime.demo.engine import EngineSetup, Traffic
 from gpu_regime.demo.physics import Work
+from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
 from gpu_regime.roofline.counting.model import model_from_config
 
 GPU_COUNT = 8

@@ -15,7 +15,7 @@ from gpu_regime.system.clock import Clock
 from gpu_regime.system.ticks import ticks
 
 if TYPE_CHECKING:
-    from gpu_regime.demo.node import SimulatedNode
+    from gpu_regime.demo.simulated_node import SimulatedNode
 
 
 class Feed(NamedTuple):
@@ -26,7 +26,7 @@ class Feed(NamedTuple):
 
 
 def live_feed(reloader: Reloader, clock: Clock) -> Feed:
-    from gpu_regime.server.live import LiveNode
+    from gpu_regime.server.real_node import LiveNode
 
     node = LiveNode(lambda: reloader.configuration, clock)
     return Feed(Mode.LIVE, node, live_tester(reloader.configuration.settings, clock, node.permit))
@@ -34,7 +34,7 @@ def live_feed(reloader: Reloader, clock: Clock) -> Feed:
 
 def demo_feed(reloader: Reloader, clock: Clock) -> Feed:
     from gpu_regime.clock_test.simulated import DemoTester
-    from gpu_regime.demo.node import SimulatedNode
+    from gpu_regime.demo.simulated_node import SimulatedNode
 
     node = SimulatedNode()
     source = _DemoSource(node, lambda: reloader.configuration.settings, clock)

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpu_regime.clock_test.judging import words
+from gpu_regime.clock_test.judging import wording
 from gpu_regime.core import queueing
 from gpu_regime.core.advice.by_regime import ADVICE
 from gpu_regime.core.advice.guidance import (
@@ -179,7 +179,7 @@ def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
     if not (gpu.up or snapshot.driver_work or snapshot.source_faults.get("nvml")):
         text = f"It does not answer: {sentence(gpu.fault or 'no cause is known')}"
         yield Notice("gpu_down", Severity.CRITICAL, text, weight=1.0, action=_XID)
-    if test := words.running(uuid, report):
+    if test := wording.running(uuid, report):
         yield Notice("clock_test", Severity.INFO, test)
     if is_held_back(gpu) and not (gpu.verdict and gpu.verdict.regime is Regime.IDLE):
         reasons = ", ".join(throttle_reasons(gpu)).replace("_", " ")

@@ -24,7 +24,7 @@ class Owners:
         self._tasks = []
         kubernetes = settings.kubernetes
         if kubernetes.enabled:
-            from gpu_regime.clock_test.cluster.node import ClusterWithPermit
+            from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
 
             cluster = ClusterWithPermit(kubernetes, clock)
             self._sources.append(cluster)

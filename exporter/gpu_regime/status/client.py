@@ -16,7 +16,7 @@ from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import HttpUrl, ListenAddress
 from gpu_regime.core.settings import WebSettings
-from gpu_regime.server.config.reader import read_config
+from gpu_regime.server.config.config_file import read_config
 from gpu_regime.status.document import Node
 from gpu_regime.system.http import TooLargeError, check_size
 from gpu_regime.system.tls import client_context

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpu_regime.core.quantities import duration, percent
 from gpu_regime.status.document import Engine, Gpu, Node, Roofline, Totals
-from gpu_regime.status.words import against_threshold, bound, joined, moment, since, span
+from gpu_regime.status.wording import against_threshold, bound, joined, moment, since, span
 
 _LINKS = {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}
 

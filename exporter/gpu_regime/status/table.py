@@ -7,10 +7,10 @@ from rich.text import Text
 
 from gpu_regime.core.quantities import ABSENT, duration, percent
 from gpu_regime.status.document import Gpu, Node
-from gpu_regime.status.words import against_threshold, dram_percent, workload_name
+from gpu_regime.status.wording import against_threshold, dram_percent, workload_name
 from gpu_regime.terminal import drawing
 from gpu_regime.terminal.drawing import text
-from gpu_regime.terminal.timeline import COLOURS, LEGEND, timeline
+from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline
 
 _TIMELINE_CELLS = 20
 # A young daemon has little history, so its timeline starts short and grows in these steps.

@@ -8,9 +8,9 @@ from rich.padding import Padding
 from gpu_regime.status.document import Gpu, Node, Notice
 from gpu_regime.status.facts import brief, facts
 from gpu_regime.status.table import table
-from gpu_regime.status.words import bound, moment, schedule, since, workload_name
+from gpu_regime.status.wording import bound, moment, schedule, since, workload_name
 from gpu_regime.terminal.drawing import Cell, fields, text
-from gpu_regime.terminal.timeline import COLOURS
+from gpu_regime.terminal.regime_row import COLOURS
 
 _MARKS = {"critical": ("FAULT", "bold red"), "warning": ("WARNING", "bold yellow")}
 _MARK_CELLS = 7

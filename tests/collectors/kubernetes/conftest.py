@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from gpu_regime.clock_test.cluster import lock_record, permit
-from gpu_regime.clock_test.cluster.node import ClusterWithPermit
+from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
 from gpu_regime.clock_test.cluster.slots import leases_path
 from gpu_regime.collectors.kubernetes import mirror, pods
 from gpu_regime.core.cluster import KubernetesSettings

@@ -14,7 +14,7 @@ from gpu_regime.collectors.kubernetes.attribution import KnownPod, attribute
 from gpu_regime.collectors.kubernetes.devices import Claimed, parse_device_id, published, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.objects import Pod, ResourceSlice
-from gpu_regime.collectors.kubernetes.owners import top_owner
+from gpu_regime.collectors.kubernetes.top_owner import top_owner
 from gpu_regime.core.gpus import Gpu, MigInstance
 from tests.support.cluster import pod
 

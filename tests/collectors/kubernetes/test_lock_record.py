@@ -3,7 +3,7 @@
 import asyncio
 
 from gpu_regime.clock_test.cluster.lock_record import LockRecord
-from gpu_regime.collectors.kubernetes.api import ApiError
+from gpu_regime.collectors.kubernetes.api_server import ApiError
 from tests.support.clock import FakeClock
 
 

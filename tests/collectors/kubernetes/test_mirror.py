@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from gpu_regime.collectors.kubernetes import api as client
-from gpu_regime.collectors.kubernetes.api import Api
+from gpu_regime.collectors.kubernetes import api_server as client
+from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.collectors.kubernetes.mirror import LONGEST_RETRY_SECONDS, Mirror
 from gpu_regime.collectors.kubernetes.objects import Object
 from gpu_regime.core.cluster import KubernetesSettings

@@ -9,8 +9,8 @@ from gpu_regime.core.gpus import Counters, DcgmSample
 from gpu_regime.core.regime.records import Source
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.sums import increase, total
-from gpu_regime.demo.engine import EngineSetup, SimulatedEngine, Traffic
 from gpu_regime.demo.jobs import llama
+from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import KEY, TrackedGpu, sample_of
 

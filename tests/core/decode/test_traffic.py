@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gpu_regime.core.engines import EngineSample, Role
 from gpu_regime.core.queueing import Shortage, first_step, why_queued
-from gpu_regime.demo.engine import EngineSetup, SimulatedEngine, Traffic
 from gpu_regime.demo.jobs import llama
+from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
 from tests.standins.engine_pages import ENGINES, TrtllmServe, lines
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import TrackedGpu, sample_of

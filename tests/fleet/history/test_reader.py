@@ -7,10 +7,10 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.demo.fleet import DCGM_NAMES, Fleet
 from gpu_regime.fleet.history.demo import DemoStore
 from gpu_regime.fleet.history.reader import Reader
-from gpu_regime.fleet.history.steps import Steps, step_for, usable_step
 from gpu_regime.fleet.history.survey import Plan
+from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.failures import UnansweredError
-from gpu_regime.fleet.prometheus.server import TimeRange
+from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.prices import Prices
 

@@ -7,7 +7,7 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.times import DAY, HOUR, ticks
 from gpu_regime.fleet.pages.waste import Waste
-from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.records import Period
 from tests.support.fleet_reports import demo_report
 

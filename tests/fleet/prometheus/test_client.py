@@ -17,7 +17,7 @@ from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.prometheus.client import MOST_IN_FLIGHT, Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError, UnansweredError
-from gpu_regime.fleet.prometheus.server import matcher, parse_selector, server_at
+from gpu_regime.fleet.prometheus.target import matcher, parse_selector, server_at
 from gpu_regime.system.clock import Clock
 from tests.support.waiting import free_port
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from gpu_regime.clock_test.cluster.slots import leases_path
-from gpu_regime.collectors.kubernetes.api import Api, ApiError
+from gpu_regime.collectors.kubernetes.api_server import Api, ApiError
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import Lease, Node
 from gpu_regime.system.backoff import Backoff

@@ -9,7 +9,7 @@ import structlog
 from gpu_regime.clock_test.cluster.lock_record import LockRecord
 from gpu_regime.clock_test.cluster.slots import Slots
 from gpu_regime.clock_test.records import PermitError
-from gpu_regime.collectors.kubernetes.api import Api, ApiError
+from gpu_regime.collectors.kubernetes.api_server import Api, ApiError
 from gpu_regime.collectors.kubernetes.objects import Object
 from gpu_regime.system.clock import Clock
 

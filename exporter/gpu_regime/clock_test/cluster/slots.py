@@ -6,7 +6,7 @@ Times on these Leases are the API server's, so a node with a wrong clock cannot 
 import asyncio
 from datetime import UTC, datetime
 
-from gpu_regime.collectors.kubernetes.api import Api, ApiError
+from gpu_regime.collectors.kubernetes.api_server import Api, ApiError
 from gpu_regime.collectors.kubernetes.objects import Lease, Listing
 
 # How long a slot outlives its last renewal, unless the holder asks for longer.

@@ -11,7 +11,7 @@ from gpu_regime.core.gpus import THROTTLE_REASONS
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.core.traffic import ratio
+from gpu_regime.core.traffic_totals import ratio
 
 # Two spans between them, so that a phase has halves to compare.
 FEWEST_TICKS = 3

@@ -9,7 +9,7 @@ from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.kubelet import Holding
 from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
 from gpu_regime.collectors.kubernetes.objects import DeviceAttributes, Pod, PodKey
-from gpu_regime.collectors.kubernetes.owners import workload_name
+from gpu_regime.collectors.kubernetes.top_owner import workload_name
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpu_regime.collectors.kubernetes.addresses import rank_ports
-from gpu_regime.collectors.kubernetes.api import Api
+from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import OBJECT_NAME, Container, Pod, PodKey
 from gpu_regime.collectors.kubernetes.signs import command_of

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from gpu_regime.collectors.kubernetes.api import ANSWER_SECONDS, Api, ApiError, decode
+from gpu_regime.collectors.kubernetes.api_server import ANSWER_SECONDS, Api, ApiError, decode
 from gpu_regime.collectors.kubernetes.objects import Listing, Object
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock

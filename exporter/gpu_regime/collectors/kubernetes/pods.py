@@ -8,7 +8,7 @@ import structlog
 
 from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.collectors.kubernetes.annotations import read_options
-from gpu_regime.collectors.kubernetes.api import Api
+from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.collectors.kubernetes.attribution import Attribution, KnownPod, attribute
 from gpu_regime.collectors.kubernetes.devices import DRA_DRIVER, Claimed, published
 from gpu_regime.collectors.kubernetes.kubelet import Holding, KubeletError, list_holdings

@@ -18,7 +18,7 @@ import pynvml
 
 from gpu_regime.collectors.nvml import kernel, wire
 from gpu_regime.collectors.nvml.calls import cause
-from gpu_regime.collectors.nvml.device import Device, Fields, UnreadableError
+from gpu_regime.collectors.nvml.gpu_reader import Device, Fields, UnreadableError
 from gpu_regime.collectors.nvml.pool import JobPool
 
 _DAEMON_SOCKET = 0

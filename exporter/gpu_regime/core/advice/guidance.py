@@ -1,6 +1,6 @@
 """The advice for a GPU as it stands now, for the metrics, the API and the page alike."""
 
-from gpu_regime.core import device
+from gpu_regime.core import device_tracker
 from gpu_regime.core.advice.by_regime import ADVICE, Advice, advise
 from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.gpus import THROTTLE_REASONS
@@ -68,7 +68,7 @@ def gains_to_offer(computed: tuple[Gain, ...], *, dram_is_low: bool) -> list[Gai
 
 
 def is_held_back(gpu: GpuStatus) -> bool:
-    return gpu.sample is not None and device.is_held_back(gpu.sample)
+    return gpu.sample is not None and device_tracker.is_held_back(gpu.sample)
 
 
 def _shortage(gpu: GpuStatus) -> Shortage | None:

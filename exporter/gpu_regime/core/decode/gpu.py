@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_regime.core.decode.dram import DecodeDram
-from gpu_regime.core.decode.engine import Engine
+from gpu_regime.core.decode.engine_watch import Engine
 from gpu_regime.core.decode.rank import LONGEST_WAIT_SECONDS, Limits
 from gpu_regime.core.decode.records import (
     BATCH_BUCKETS,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpu_regime.core.decode.engine import Engine
+from gpu_regime.core.decode.engine_watch import Engine
 from gpu_regime.core.decode.gpu import GpuCounters
 from gpu_regime.core.decode.rank import Limits
 from gpu_regime.core.decode.records import Blindness, DecodeHealth, DecodeInput

@@ -9,7 +9,7 @@ from gpu_regime.core.decode.deltas import Deltas, deltas_between
 from gpu_regime.core.engines import RankReading, When
 from gpu_regime.core.queueing import Shortage, why_queued
 from gpu_regime.core.sums import added, increase
-from gpu_regime.core.traffic import TrafficTotals, ratio
+from gpu_regime.core.traffic_totals import TrafficTotals, ratio
 
 # Long enough for a mean over several requests, and for a burst to drain.
 _RECENT_SECONDS = 60.0

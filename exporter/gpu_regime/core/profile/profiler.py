@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import astuple, replace
 
 from gpu_regime.core.decode.records import DecodeHealth
-from gpu_regime.core.device import DeviceTracker
+from gpu_regime.core.device_tracker import DeviceTracker
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.ownership import owner_among, users_of

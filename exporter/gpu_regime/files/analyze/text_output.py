@@ -22,7 +22,7 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.terminal.advice import advice_text
 from gpu_regime.terminal.drawing import fields, line, text
-from gpu_regime.terminal.timeline import COLOURS, LEGEND, timeline
+from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline
 
 _TIMELINE_CELLS = 64
 _MOST_GPUS_NAMED = 16

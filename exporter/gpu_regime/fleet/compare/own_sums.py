@@ -10,7 +10,7 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
-from gpu_regime.fleet.prometheus.server import TimeRange, matcher
+from gpu_regime.fleet.prometheus.target import TimeRange, matcher
 from gpu_regime.fleet.serving.own_series import DECODE, OWNERS
 
 _CLUSTER = ",".join(CLUSTER_LABELS)

@@ -9,17 +9,17 @@ from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.compare.outcome import compare
-from gpu_regime.fleet.compare.records import Comparison, Side
-from gpu_regime.fleet.compare.sides import decode_seconds, load_of
-from gpu_regime.fleet.compare.wording import listed
-from gpu_regime.fleet.compare.workloads import (
+from gpu_regime.fleet.compare.by_name import (
     check_revision,
     noted,
     workload_among,
     workload_name,
     worst_of,
 )
+from gpu_regime.fleet.compare.outcome import compare
+from gpu_regime.fleet.compare.records import Comparison, Side
+from gpu_regime.fleet.compare.sides import decode_seconds, load_of
+from gpu_regime.fleet.compare.wording import listed
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
 

@@ -8,24 +8,24 @@ from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.records import Profile
-from gpu_regime.fleet.compare.outcome import compare
-from gpu_regime.fleet.compare.own_sums import read_profile
-from gpu_regime.fleet.compare.records import Comparison, Side
-from gpu_regime.fleet.compare.succession import Stint, pair_of, stints_of
-from gpu_regime.fleet.compare.wording import length, listed, quoted
-from gpu_regime.fleet.compare.workloads import (
+from gpu_regime.fleet.compare.by_name import (
     check_revision,
     noted,
     workload_among,
     workload_name,
     worst_of,
 )
+from gpu_regime.fleet.compare.outcome import compare
+from gpu_regime.fleet.compare.own_sums import read_profile
+from gpu_regime.fleet.compare.records import Comparison, Side
+from gpu_regime.fleet.compare.succession import Stint, pair_of, stints_of
+from gpu_regime.fleet.compare.wording import length, listed, quoted
 from gpu_regime.fleet.curve.baseline import HOUR
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.server import Server, TimeRange
+from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
 from gpu_regime.fleet.serving.sightings import Sighting, sightings
 

@@ -15,7 +15,7 @@ from gpu_regime.core.profile.totals import (
 )
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import total
-from gpu_regime.core.traffic import ratio
+from gpu_regime.core.traffic_totals import ratio
 from gpu_regime.fleet.compare.records import Side, SideFigures
 from gpu_regime.fleet.curve.load import Column, Load
 from gpu_regime.fleet.serving.replicas import Workloads

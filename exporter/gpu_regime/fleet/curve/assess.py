@@ -19,6 +19,7 @@ from gpu_regime.fleet.curve.baseline import (
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of, model_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
+from gpu_regime.fleet.curve.mean_step import Steps, mean_of, quantile, steps_of
 from gpu_regime.fleet.curve.plot import plot_of
 from gpu_regime.fleet.curve.records import (
     Assessment,
@@ -30,7 +31,6 @@ from gpu_regime.fleet.curve.records import (
 from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
 from gpu_regime.fleet.curve.siblings import slow_replicas
 from gpu_regime.fleet.curve.steady import mix_of
-from gpu_regime.fleet.curve.steps import Steps, mean_of, quantile, steps_of
 
 _NO_BASELINE = "It has no baseline yet: that takes an hour of history with traffic in it."
 _TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
 from gpu_regime.fleet.curve.load import Column, Mask, Replica
+from gpu_regime.fleet.curve.mean_step import Steps
 from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome, Slowdown
 from gpu_regime.fleet.curve.siblings import slower_than_siblings
-from gpu_regime.fleet.curve.steps import Steps
 
 HOUR, DAY = 3600.0, 86400.0
 # A little under an hour, as an hour of history has its first and last window inside it.

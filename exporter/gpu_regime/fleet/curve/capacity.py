@@ -15,9 +15,9 @@ from gpu_regime.fleet.curve.baseline import GONE_SECONDS, HOUR
 from gpu_regime.fleet.curve.demand import demand_of
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load, Replica
+from gpu_regime.fleet.curve.mean_step import mean_of, quantile
 from gpu_regime.fleet.curve.records import Capacity, HourlyNeed, Limit
 from gpu_regime.fleet.curve.steady import Mix, decoding_at, mix_of, sweep, token_rate
-from gpu_regime.fleet.curve.steps import mean_of, quantile
 
 BURST_MARGIN_RATIO = 0.25
 DEFAULT_TARGET_MEDIANS = 2

@@ -4,8 +4,8 @@ import numpy as np
 
 from gpu_regime.fleet.curve.fit import BATCH, CACHED, FIXED, PROMPT, Curve, fit_terms
 from gpu_regime.fleet.curve.load import Column
+from gpu_regime.fleet.curve.mean_step import Steps, quantile
 from gpu_regime.fleet.curve.records import Cause
-from gpu_regime.fleet.curve.steps import Steps, quantile
 
 _THROTTLED_RATIO = 0.25  # more of the time than in the reference
 _FEWEST_WINDOWS = 6

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from gpu_regime.fleet.curve.cells import Cells, cells_of
 from gpu_regime.fleet.curve.load import Column, Mask
-from gpu_regime.fleet.curve.steps import Steps, quantile
+from gpu_regime.fleet.curve.local_error import Cells, cells_of
+from gpu_regime.fleet.curve.mean_step import Steps, quantile
 
 FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
 _Filter = Callable[[Column, Column], Mask]

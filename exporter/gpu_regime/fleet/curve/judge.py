@@ -11,8 +11,8 @@ from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.causes import cause_of
 from gpu_regime.fleet.curve.fit import fit
 from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.mean_step import Steps, quantile, steps_of
 from gpu_regime.fleet.curve.records import Judgement, Outcome
-from gpu_regime.fleet.curve.steps import Steps, quantile, steps_of
 
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
 SLOWER_RATIO = 1.15

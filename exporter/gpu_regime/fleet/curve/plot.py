@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpu_regime.fleet.curve.fit import Curve
+from gpu_regime.fleet.curve.mean_step import Steps
 from gpu_regime.fleet.curve.records import Plot, Point
 from gpu_regime.fleet.curve.steady import BATCH, Mix, sweep
-from gpu_regime.fleet.curve.steps import Steps
 
 _MOST_POINTS = 120
 _ROOM_RATIO = 1.25  # beyond the last thing that is drawn

@@ -8,9 +8,9 @@ from gpu_regime.core import queueing
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.fleet.curve.capacity import Model, is_stalled
 from gpu_regime.fleet.curve.load import Load, Replica
+from gpu_regime.fleet.curve.mean_step import quantile
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
 from gpu_regime.fleet.curve.steady import mix_of
-from gpu_regime.fleet.curve.steps import quantile
 
 RECENT_SECONDS = 300.0
 # A limit is in the way when a batch this much larger would still meet the latency target.

@@ -7,8 +7,8 @@ import numpy as np
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Replica
+from gpu_regime.fleet.curve.mean_step import Steps, quantile
 from gpu_regime.fleet.curve.records import Judgement, Outcome, SlowReplica
-from gpu_regime.fleet.curve.steps import Steps, quantile
 
 # Only a replica whose users wait this much longer than the median one's is looked into.
 _SUSPECT_RATIO = 1.1

@@ -10,16 +10,16 @@ from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES
 from gpu_regime.fleet.history.coverage import Coverage
 from gpu_regime.fleet.history.dcgm_series import Readings
-from gpu_regime.fleet.history.decode import PodEngines
+from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Claim, GpuId, Groups, Holdings, clusters_by_uuid, over
 from gpu_regime.fleet.history.ledger import Entries, Holder, Kinds, Ledger, Sum, WorkloadId
 from gpu_regime.fleet.history.own_series import Counted
 from gpu_regime.fleet.history.points import Device, judge_points
 from gpu_regime.fleet.history.records import Presence
-from gpu_regime.fleet.history.steps import Steps
+from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.prometheus.matrix import Floats
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.table import Floats
 
 # What a GPU reads while it is at rest. It stands for idle time that no point describes.
 _REST = ("graphics", "dram", "tensor")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpu_regime.fleet.history.holders import GpuId, Groups, once
-from gpu_regime.fleet.history.steps import Steps
-from gpu_regime.fleet.prometheus.server import TimeRange
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.history.time_steps import Steps
+from gpu_regime.fleet.prometheus.matrix import Floats
+from gpu_regime.fleet.prometheus.target import TimeRange
 
 
 class Coverage:

@@ -26,14 +26,14 @@ from gpu_regime.fleet.history.holders import (
     over,
     settle,
 )
-from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.history.store import Store, uuid_matchers
+from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
+from gpu_regime.fleet.prometheus.matrix import Floats, Table
 from gpu_regime.fleet.prometheus.pod_gpus import located, names_of, signs_among
 from gpu_regime.fleet.prometheus.pod_owners import of_pod
-from gpu_regime.fleet.prometheus.table import Floats, Table
-from gpu_regime.fleet.serving.totals import first_known
+from gpu_regime.fleet.serving.load_columns import first_known
 
 POWER = "power_watts"
 # No verdict rests on the temperature. An energy meter counts the same whoever holds the GPU.

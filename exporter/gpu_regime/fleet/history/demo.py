@@ -11,12 +11,12 @@ from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.history.reader import Progress, Reader, engine_times
 from gpu_regime.fleet.history.records import History
-from gpu_regime.fleet.history.steps import Steps, usable_step
 from gpu_regime.fleet.history.survey import Plan
+from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.prometheus.matrix import Floats, Table
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.server import TimeRange
-from gpu_regime.fleet.prometheus.table import Floats, Table
+from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.replicas import Workloads
 
 _POINTS = 700

@@ -32,7 +32,7 @@ from gpu_regime.fleet.history.records import (
     Presence,
     period_for,
 )
-from gpu_regime.fleet.prometheus.server import TimeRange
+from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
 from gpu_regime.system.textfiles import display_name

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_regime.core.profile.profiler import mig_share
-from gpu_regime.fleet.history.steps import Steps
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.history.time_steps import Steps
+from gpu_regime.fleet.prometheus.matrix import Floats
 
 Mask = NDArray[np.bool_]
 

@@ -14,9 +14,9 @@ from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Regime
 from gpu_regime.core.sums import total
 from gpu_regime.fleet.history.holders import Groups
-from gpu_regime.fleet.history.steps import Steps
-from gpu_regime.fleet.prometheus.server import TimeRange
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.history.time_steps import Steps
+from gpu_regime.fleet.prometheus.matrix import Floats
+from gpu_regime.fleet.prometheus.target import TimeRange
 
 # In the namespace's place, where the workload's is taken by a node or a file.
 NO_OWNER = "(no owner)"

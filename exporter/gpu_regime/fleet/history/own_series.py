@@ -25,11 +25,11 @@ from gpu_regime.fleet.history.holders import (
     settle,
 )
 from gpu_regime.fleet.history.ledger import Sum
-from gpu_regime.fleet.history.steps import Steps, usable_step
 from gpu_regime.fleet.history.store import over_steps, uuid_matchers, window
+from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, duration
-from gpu_regime.fleet.prometheus.table import Floats, Table
+from gpu_regime.fleet.prometheus.matrix import Floats, Table
 
 SIGN = "gpu_regime_workload_info"
 _STATE = "gpu_regime_state_seconds_total"

@@ -19,7 +19,7 @@ from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.fleet.history.ledger import Index, Kinds
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.prometheus.matrix import Floats
 
 # An engine that had requests for this share of a window had them throughout.
 IN_FLIGHT_RATIO = 0.95

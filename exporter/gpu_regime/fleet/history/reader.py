@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.history.adding import Books
 from gpu_regime.fleet.history.dcgm_series import Readings, read_dcgm
-from gpu_regime.fleet.history.decode import PodEngines
+from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.own_series import Counted, read_own
 from gpu_regime.fleet.history.records import DataGap, History, period_for
-from gpu_regime.fleet.history.steps import Steps
 from gpu_regime.fleet.history.store import PrometheusStore, Store
 from gpu_regime.fleet.history.survey import Plan, survey
+from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.server import Server, TimeRange
+from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
 from gpu_regime.fleet.serving.tracks import merged

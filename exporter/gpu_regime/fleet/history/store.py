@@ -9,12 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from gpu_regime.fleet.history.steps import Steps
+from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, PodKey, duration
+from gpu_regime.fleet.prometheus.matrix import Floats, Table, side_by_side
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, name_matchers, object_of
-from gpu_regime.fleet.prometheus.table import Floats, Table, side_by_side
 
 USUAL_SCRAPE_SECONDS = 30.0
 

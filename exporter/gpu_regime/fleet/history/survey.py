@@ -10,13 +10,13 @@ import numpy as np
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 from gpu_regime.fleet.history import own_series
-from gpu_regime.fleet.history.steps import Steps, step_for, usable_step
 from gpu_regime.fleet.history.store import USUAL_SCRAPE_SECONDS
+from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, duration
 from gpu_regime.fleet.prometheus.pod_gpus import signs_among
-from gpu_regime.fleet.prometheus.server import TimeRange
+from gpu_regime.fleet.prometheus.target import TimeRange
 
 _GPU_LABELS = ",".join(("UUID", "uuid", "gpu", "GPU_I_ID", "gpu_instance_id", *CLUSTER_LABELS))
 _BUCKETS = 48

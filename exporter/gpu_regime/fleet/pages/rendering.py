@@ -12,7 +12,7 @@ from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.fleet.curve.wording import LIMITS
 from gpu_regime.fleet.pages import charts, times
 from gpu_regime.fleet.pages.waste import Action, Waste
-from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report import wording
 from gpu_regime.terminal.printable import printable
 

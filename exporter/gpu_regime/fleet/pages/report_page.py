@@ -3,7 +3,7 @@
 from urllib.parse import quote
 
 from gpu_regime.fleet.pages.rendering import render
-from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
 
 # Charts make up most of the file. Later workloads have only figures, unless they have a problem.

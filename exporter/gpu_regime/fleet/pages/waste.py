@@ -10,7 +10,7 @@ from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.pages.times import DAY, HOUR, moment
-from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.wording import span
 
 Shares = Mapping[float, float]  # by the start of each period

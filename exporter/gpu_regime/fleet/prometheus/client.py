@@ -21,9 +21,9 @@ from gpu_regime.fleet.prometheus.failures import (
     UnansweredError,
     UnreachableError,
 )
+from gpu_regime.fleet.prometheus.matrix import Table, parse_table, side_by_side
 from gpu_regime.fleet.prometheus.redaction import without_secrets
-from gpu_regime.fleet.prometheus.server import Server
-from gpu_regime.fleet.prometheus.table import Table, parse_table, side_by_side
+from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system import http
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock

@@ -12,7 +12,7 @@ from gpu_regime.core.profile.profiler import mig_share
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, Unit
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of, duration
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.prometheus.matrix import Floats
 
 _NODE_LABELS = ("node", "kubernetes_node", "instance")
 # Every GPU that can be judged has a signal of one of these rows, and the first that the server

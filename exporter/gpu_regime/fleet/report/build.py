@@ -14,8 +14,8 @@ from gpu_regime.fleet.report import alerts
 from gpu_regime.fleet.report.gaps import data_gaps, unpriced
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Period, WorkloadRow
-from gpu_regime.fleet.report.rows import energy_kwh, hours, periods_of, row_of
 from gpu_regime.fleet.report.workload import WorkloadHistory, by_period, grouped, on_one_axis
+from gpu_regime.fleet.report.workload_row import energy_kwh, hours, periods_of, row_of
 from gpu_regime.fleet.serving.expectations import expectations_of
 
 

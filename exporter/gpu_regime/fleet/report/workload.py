@@ -13,7 +13,7 @@ from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Ending, Slowdown
 from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.prometheus.matrix import Floats
 
 HOUR_SECONDS = 3600
 # The pods of a workload that is removed do not all go at once.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpu_regime import __version__
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
-from gpu_regime.fleet.pages.live import HEADERS, LiveFleet, live_page
+from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
 from gpu_regime.fleet.service.history import Reading
 from gpu_regime.fleet.service.metrics import State, families
 from gpu_regime.fleet.service.verdicts import assess_all

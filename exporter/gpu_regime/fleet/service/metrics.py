@@ -18,7 +18,7 @@ from gpu_regime.fleet.curve.records import (
     RevisionVerdict,
 )
 from gpu_regime.fleet.curve.wording import CAUSES
-from gpu_regime.fleet.pages.live import LiveFleet
+from gpu_regime.fleet.pages.live_views import LiveFleet
 from gpu_regime.server.metrics.exposition import Series, family
 
 _Labels: TypeAlias = dict[str, str | None]

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.fleet.curve.load import Load
-from gpu_regime.fleet.serving.totals import quotient
+from gpu_regime.fleet.serving.load_columns import quotient
 from gpu_regime.fleet.serving.tracks import OWN_TRAFFIC, Place, Scheduler, Track
 
 # Two scrapers of one engine see token rates within this share of each other, window by window.

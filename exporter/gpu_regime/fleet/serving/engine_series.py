@@ -8,9 +8,9 @@ import numpy as np
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of, pod_of
-from gpu_regime.fleet.serving.engines import ENGINES
+from gpu_regime.fleet.serving.engine_formulas import ENGINES
 from gpu_regime.fleet.serving.figures import Windows
-from gpu_regime.fleet.serving.totals import added_up, columns_of, first_known, padded
+from gpu_regime.fleet.serving.load_columns import added_up, columns_of, first_known, padded
 from gpu_regime.fleet.serving.tracks import Place, Scheduler, Track, Tracks
 
 _RANK_LABELS = ("WorkerId", "worker_addr", "engine", "dp_rank")

@@ -14,7 +14,7 @@ import numpy as np
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.labels import duration
-from gpu_regime.fleet.prometheus.table import Table
+from gpu_regime.fleet.prometheus.matrix import Table
 
 # A range this much longer than the scrape interval holds a sample even if a scrape is late.
 _JITTER_SECONDS = 5

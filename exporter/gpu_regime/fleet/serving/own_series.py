@@ -9,13 +9,13 @@ import numpy as np
 from gpu_regime.core.decode.records import TokenTotals
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
-from gpu_regime.core.traffic import TrafficTotals
+from gpu_regime.core.traffic_totals import TrafficTotals
 from gpu_regime.fleet.curve.load import Column, Mask
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
-from gpu_regime.fleet.prometheus.table import Table
+from gpu_regime.fleet.prometheus.matrix import Table
 from gpu_regime.fleet.serving.figures import Figure, Windows, counter, gauge
-from gpu_regime.fleet.serving.totals import columns_of, decode_only, first_known, quotient
+from gpu_regime.fleet.serving.load_columns import columns_of, decode_only, first_known, quotient
 from gpu_regime.fleet.serving.tracks import (
     OWN_DECODE,
     OWN_TRAFFIC,

@@ -8,8 +8,8 @@ from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_gpus import gpus_of_pods
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
+from gpu_regime.fleet.serving.engine_formulas import ENGINES
 from gpu_regime.fleet.serving.engine_series import read_engines
-from gpu_regime.fleet.serving.engines import ENGINES
 from gpu_regime.fleet.serving.figures import Windows
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
 from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, gpu_tracks, merged

@@ -6,15 +6,15 @@ import numpy as np
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from gpu_regime.core.device import is_held_back
+from gpu_regime.core.device_tracker import is_held_back
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import increase
-from gpu_regime.core.traffic import TrafficTotals
+from gpu_regime.core.traffic_totals import TrafficTotals
 from gpu_regime.fleet.curve.load import Column, Load, Replica, WorkloadKey
+from gpu_regime.fleet.serving.load_columns import added_up, columns_of, quotient
 from gpu_regime.fleet.serving.replicas import Workloads
-from gpu_regime.fleet.serving.totals import added_up, columns_of, quotient
 
 _SUMS = (*TrafficTotals.__struct_fields__, "dram", "dram_readings", "throttled", "readings")
 _NO_LOAD = Load.of([])

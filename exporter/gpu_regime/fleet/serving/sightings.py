@@ -8,9 +8,9 @@ from gpu_regime.fleet.curve.load import Column, WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, pod_of
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.server import TimeRange
+from gpu_regime.fleet.prometheus.target import TimeRange
+from gpu_regime.fleet.serving.engine_formulas import ENGINES
 from gpu_regime.fleet.serving.engine_series import scheduler_of
-from gpu_regime.fleet.serving.engines import ENGINES
 from gpu_regime.fleet.serving.own_series import OWNERS
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, windows_of
 from gpu_regime.fleet.serving.replicas import guessed_name

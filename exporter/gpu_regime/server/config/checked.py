@@ -12,7 +12,7 @@ from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.roofline.models import Model, ModelSettings
 from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.config.reader import read_config
+from gpu_regime.server.config.config_file import read_config
 
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+", re.ASCII)
 

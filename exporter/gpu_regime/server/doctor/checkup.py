@@ -8,7 +8,7 @@ from msgspec import Struct
 from gpu_regime.core.advice.guidance import is_held_back, throttle_reasons
 from gpu_regime.core.cluster import OperatorMode
 from gpu_regime.core.decode.records import Blindness
-from gpu_regime.core.device import GPM_SILENT
+from gpu_regime.core.device_tracker import GPM_SILENT
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
 from gpu_regime.core.regime.evidence import is_gpm_silent
 from gpu_regime.core.regime.records import Regime, Source

@@ -8,8 +8,8 @@ from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.scalars import Duration
 from gpu_regime.server.config.checked import Configuration
 from gpu_regime.server.doctor.checkup import Watched, has_heard_from_all
-from gpu_regime.server.live import LiveNode
 from gpu_regime.server.logs import command_logs
+from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock
 
 _LONGEST_INTERVAL_SECONDS = 0.5

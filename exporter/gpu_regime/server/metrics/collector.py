@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import prometheus_client
 
 from gpu_regime.clock_test import metrics as clock_test
-from gpu_regime.core.metrics import Metric, Subject
-from gpu_regime.server.metrics import decode, device, node, regime, workloads
+from gpu_regime.core.metric_specs import Metric, Subject
+from gpu_regime.server.metrics import decode, device, exporter_health, regime, workload_info
 from gpu_regime.server.metrics.exposition import Series, content_type_for, family, write
 from gpu_regime.server.node_report import NodeReport
 
 CATALOGUE: tuple[Metric[NodeReport], ...] = (
     *regime.METRICS,
     *decode.METRICS,
-    *workloads.METRICS,
+    *workload_info.METRICS,
     *device.METRICS,
     *clock_test.METRICS,
-    *node.METRICS,
+    *exporter_health.METRICS,
 )
 
 

@@ -1,7 +1,7 @@
 """Decode health, what each engine's users get, and the live roofline."""
 
 from gpu_regime.core.decode.records import DecodeHealth
-from gpu_regime.core.metrics import Metric, Report, by_label, joinable, of_gpu, of_node
+from gpu_regime.core.metric_specs import Metric, Report, by_label, joinable, of_gpu, of_node
 from gpu_regime.core.roofline.models import LiveRoofline
 from gpu_regime.core.snapshot import GpuStatus
 

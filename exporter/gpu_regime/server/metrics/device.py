@@ -1,7 +1,7 @@
 """What each GPU is, and NVML's own figures. Device-wide figures stand once under MIG."""
 
 from gpu_regime.core.gpus import Gpu, GpuSample, MigInstance
-from gpu_regime.core.metrics import Reading, by_label, of_gpu, physical
+from gpu_regime.core.metric_specs import Reading, by_label, of_gpu, physical
 from gpu_regime.core.snapshot import GpuStatus
 
 

@@ -1,7 +1,7 @@
 """The label, and what it rests on."""
 
 from gpu_regime.core.advice.guidance import current_advice
-from gpu_regime.core.metrics import by_label, joinable, of_gpu
+from gpu_regime.core.metric_specs import by_label, joinable, of_gpu
 from gpu_regime.core.regime.records import Regime, Verdict
 from gpu_regime.core.snapshot import GpuStatus
 

@@ -13,7 +13,7 @@ from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
-from gpu_regime.core.traffic import ratio
+from gpu_regime.core.traffic_totals import ratio
 from gpu_regime.server.trend.records import Point, State, Trend, appended, state_of, unpacked
 
 POINT_SECONDS = 5.0

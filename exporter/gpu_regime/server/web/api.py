@@ -8,7 +8,7 @@ from typing import TypeAlias
 import msgspec
 
 from gpu_regime import __version__
-from gpu_regime.clock_test.judging import energy, words
+from gpu_regime.clock_test.judging import energy, wording
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.core.advice.guidance import advice_and_gains, is_decode_low, throttle_reasons
 from gpu_regime.core.decode.records import DecodeHealth
@@ -78,7 +78,7 @@ def document(report: NodeReport) -> Json:
             "next_window": {"start": window[0], "end": window[1]} if window else None,
             "restore_pending": sorted(report.restore_pending),
             "journal_fault": clock_test.journal_fault,
-            "summary": words.node_summary(report),
+            "summary": wording.node_summary(report),
         },
         "gpus": [_gpu(gpu, report) for gpu in snapshot.gpus],
     }
@@ -154,7 +154,7 @@ def _gpu_clock_test(gpu: GpuStatus, result: ClockTestResult | None, report: Node
     status, uuid = report.clock_test, gpu.key.uuid
     stop, exclusion = status.stops.get(uuid), status.exclusions.get(uuid)
     return {
-        "summary": words.gpu_summary(gpu, report),
+        "summary": wording.gpu_summary(gpu, report),
         "phase": status.phases.get(uuid),
         "locked_mhz": status.locked_mhz.get(uuid),
         "restore_pending": uuid in report.restore_pending,

@@ -22,8 +22,8 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
 from gpu_regime.server.web import connection
+from gpu_regime.server.web.certificate import Certificates
 from gpu_regime.server.web.responses import Route, text_response
-from gpu_regime.server.web.tls import Certificates
 from gpu_regime.system.faults import FaultLog
 
 log = structlog.get_logger()

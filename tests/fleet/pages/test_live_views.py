@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome
-from gpu_regime.fleet.pages.live import HEADERS, LiveFleet, live_page
+from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
 from tests.support.assessed_fleet import NOW, live_fleet
 from tests.support.browser import LEAST_CONTRAST, OVERFLOW
 from tests.support.reports import MARKUP

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.demo.engine import EngineSetup, SimulatedEngine, Traffic
 from gpu_regime.demo.jobs import llama
+from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 CHAT = Traffic(1000, 250, users=32)

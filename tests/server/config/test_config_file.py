@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.config.reader import parse_config, read_config
+from gpu_regime.server.config.config_file import parse_config, read_config
 from gpu_regime.server.config.yaml_loader import parse_yaml
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(

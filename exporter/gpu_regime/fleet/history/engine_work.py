@@ -13,11 +13,11 @@ from gpu_regime.fleet.history.dcgm_series import Readings
 from gpu_regime.fleet.history.holders import Groups, over
 from gpu_regime.fleet.history.ledger import Sum
 from gpu_regime.fleet.history.points import IN_FLIGHT_RATIO
-from gpu_regime.fleet.history.steps import Steps
+from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
+from gpu_regime.fleet.prometheus.matrix import Floats
 from gpu_regime.fleet.prometheus.pod_owners import of_pod
-from gpu_regime.fleet.prometheus.table import Floats
-from gpu_regime.fleet.serving.totals import first_known
+from gpu_regime.fleet.serving.load_columns import first_known
 
 # A window has no dram% if the doubt about its prefill could move that by more than this share.
 _MOST_DOUBT = 1 / 8

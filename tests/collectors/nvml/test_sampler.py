@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from gpu_regime.collectors.nvml.client import MOST_PROCESSES
+from gpu_regime.collectors.nvml.sampler import MOST_PROCESSES
 from tests.standins import nvml
 from tests.standins.nvml import INIT, FakeDriver
 from tests.support.sampling import Sampling, read
@@ -273,7 +273,7 @@ async def test_release_lets_go_of_the_driver_until_the_next_sample(sampling):
 def test_a_worker_stuck_in_the_driver_dies_with_its_parent(tmp_path):
     code = """
 import asyncio
-from gpu_regime.collectors.nvml.client import NvmlSampler
+from gpu_regime.collectors.nvml.sampler import NvmlSampler
 from gpu_regime.system.clock import Clock
 async def main():
     sampler = NvmlSampler(Clock())

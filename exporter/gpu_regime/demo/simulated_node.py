@@ -9,8 +9,8 @@ from gpu_regime.core.engines import EngineSample, EngineTarget, RankReading
 from gpu_regime.core.gpus import THROTTLE_REASONS, Gpu, GpuSample, Links, NvmlReport
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.demo import physics
-from gpu_regime.demo.engine import SimulatedEngine
 from gpu_regime.demo.jobs import GPU_COUNT, Job, Serving, jobs_at
+from gpu_regime.demo.simulated_engine import SimulatedEngine
 
 _MEMORY_BYTES = 80 << 30
 _PACE_NOISE = 0.008

@@ -13,7 +13,7 @@ from gpu_regime.fleet.history.holders import over
 from gpu_regime.fleet.history.known_models import MeanStep
 from gpu_regime.fleet.history.ledger import Account, Sum, Timeline
 from gpu_regime.fleet.history.records import History, Presence
-from gpu_regime.fleet.prometheus.table import Floats
+from gpu_regime.fleet.prometheus.matrix import Floats
 from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import CapacityRow, Period, RevisionRow, WorkloadRow

@@ -15,7 +15,7 @@ from msgspec import Struct
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
 from gpu_regime.fleet.pages.rendering import read_asset, render
-from gpu_regime.fleet.pages.workload import Workload
+from gpu_regime.fleet.pages.workload_view import Workload
 
 # The service makes a pass each minute, so by this time two have been missed.
 _STALE_AFTER_SECONDS = 180.0

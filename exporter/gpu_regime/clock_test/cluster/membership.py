@@ -7,7 +7,7 @@ from msgspec import structs
 from gpu_regime.clock_test.cluster.lock_record import LockRecord
 from gpu_regime.clock_test.cluster.permit import LeasePermit
 from gpu_regime.clock_test.cluster.slots import Slots
-from gpu_regime.collectors.kubernetes.cluster import Cluster
+from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.core.cluster import ClusterView, KubernetesSettings
 from gpu_regime.system.clock import Clock
 

@@ -12,7 +12,7 @@ from gpu_regime.core.decode.rank import Limits, Rank
 from gpu_regime.core.decode.records import DecodeInput
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
 from gpu_regime.core.sums import total
-from gpu_regime.core.traffic import TrafficTotals, ratio
+from gpu_regime.core.traffic_totals import TrafficTotals, ratio
 
 # A hung kernel, such as a collective that waits for a dead rank, keeps a GPU 100% busy but moves
 # almost no memory; a large GEMM reads 20-32%. Above this the engine may be inside one long prefill,

@@ -11,7 +11,7 @@ from gpu_regime.demo.jobs import (
     TRAINING_TROUBLE_AFTER_SECONDS,
     jobs_at,
 )
-from gpu_regime.demo.node import SimulatedNode
+from gpu_regime.demo.simulated_node import SimulatedNode
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.server.notices import gpu_notices
 from tests.support.demo import demo_observations, snapshots

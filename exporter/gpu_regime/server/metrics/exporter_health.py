@@ -1,7 +1,7 @@
 """The exporter and its sources."""
 
 from gpu_regime import __version__
-from gpu_regime.core.metrics import Metric, by_label, of_node
+from gpu_regime.core.metric_specs import Metric, by_label, of_node
 from gpu_regime.server.node_report import NodeReport
 
 METRICS: tuple[Metric[NodeReport], ...] = (

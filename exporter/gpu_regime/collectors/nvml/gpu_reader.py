@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import pynvml
 
 from gpu_regime.collectors.nvml.calls import LASTING_ERRORS, cause, optional, raise_if_fatal
+from gpu_regime.collectors.nvml.field_values import TotalsReader
 from gpu_regime.collectors.nvml.gpm import GpmReader
-from gpu_regime.collectors.nvml.totals import TotalsReader
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 
 Fields: TypeAlias = dict[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from msgspec import structs
 
 from gpu_regime.collectors.engines.poller import EnginePoller
-from gpu_regime.collectors.nvml.client import NvmlSampler
+from gpu_regime.collectors.nvml.sampler import NvmlSampler
 from gpu_regime.core.cluster import ClusterView
 from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import Gpu, NvmlReport

@@ -1,6 +1,6 @@
 """Who uses each GPU. These labels live here alone, so that other series survive a change of pod."""
 
-from gpu_regime.core.metrics import Reading, joinable, of_gpu
+from gpu_regime.core.metric_specs import Reading, joinable, of_gpu
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.snapshot import GpuStatus
 

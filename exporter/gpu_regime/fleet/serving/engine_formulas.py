@@ -12,7 +12,7 @@ from gpu_regime.collectors.engines import llamacpp, sglang, tgi, triton, trtllm,
 from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.serving.figures import Figure, counter, gauge
-from gpu_regime.fleet.serving.totals import Totals, first_known, quotient
+from gpu_regime.fleet.serving.load_columns import Totals, first_known, quotient
 
 # Under random arrivals, a server with this many requests on average is idle 2% of the time.
 _ALWAYS_BUSY_REQUESTS = 4

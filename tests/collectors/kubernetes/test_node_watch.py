@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
-from gpu_regime.collectors.kubernetes import api as client
+from gpu_regime.collectors.kubernetes import api_server as client
 from gpu_regime.collectors.kubernetes import mirror, pods
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.gpus import Gpu, MigInstance

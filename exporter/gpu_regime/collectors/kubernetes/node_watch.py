@@ -9,7 +9,7 @@ from typing import Any
 from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.collectors.kubernetes import node_labels
 from gpu_regime.collectors.kubernetes.addresses import dcgm_url
-from gpu_regime.collectors.kubernetes.api import Api
+from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.collectors.kubernetes.attribution import Attribution
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import OBJECT_NAME, Node
