@@ -6,24 +6,15 @@ import pytest
 from msgspec import inspect
 
 from gpu_regime.cli import COMMANDS, main
-from gpu_regime.clock_test import metrics as clock_test
 from gpu_regime.core.metric_specs import PREFIX
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.metrics import decode, device, exporter_health, regime, workload_info
+from gpu_regime.server.metrics.collector import GROUPS
 from tests.support.components import ROOT
 from tests.support.golden import assert_golden
 from tests.support.public_names import setting_keys
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
-GROUPS = {
-    "Regime": regime,
-    "Decode and roofline": decode,
-    "Workloads": workload_info,
-    "Device": device,
-    "Clock test": clock_test,
-    "Exporter": exporter_health,
-}
 
 
 def test_the_metric_reference_is_the_catalogue():
@@ -32,7 +23,7 @@ def test_the_metric_reference_is_the_catalogue():
     tables = ""
     for title, group in GROUPS.items():
         tables += f"\n## {title}\n\n| `{PREFIX}…` | labels | meaning |\n|---|---|---|\n"
-        for metric in group.METRICS:
+        for metric in group:
             labels = ", ".join(["GPU"] * metric.per_gpu + [f"`{each}`" for each in metric.labels])
             tables += f"| `{metric.name.removeprefix(PREFIX)}` | {labels} | {metric.help} |\n"
     assert_golden(path, written + marker + tables)

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import yaml
 
-from gpu_regime.server.metrics import collector as exposition
 from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.components import GPU_REGIME, ROOT, program
 from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations, snapshots
+from tests.support.metrics_page import render
 from tests.support.waiting import LIMIT_SECONDS, free_port, wait_until
 
 BLOCKS = re.findall(
@@ -106,7 +106,7 @@ def test_the_alert_is_pending_and_then_fires_when_the_tutorial_says(tmp_path):
     scrape_seconds, series = 30, defaultdict(dict)
     scrapes = snapshots(demo_observations(15 * 60 + 1))[::scrape_seconds]
     for number, snapshot in enumerate(scrapes):
-        page, _ = exposition.render(NodeReport(Mode.DEMO, snapshot), "")
+        page, _ = render(NodeReport(Mode.DEMO, snapshot), "")
         for sample in Metrics(page.decode()).samples:
             labels = sample.labels | {"job": "gpu-regime", "instance": "demo"}
             pairs = ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items())

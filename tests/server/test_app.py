@@ -9,13 +9,13 @@ from gpu_regime.server import app as app_module
 from gpu_regime.server.app import App
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.feeds import Feed
-from gpu_regime.server.metrics import collector as exposition
 from gpu_regime.server.node_report import Mode
 from gpu_regime.server.protocols import GpuSource
 from gpu_regime.server.web import api
 from tests.support.clock import FakeClock
 from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations
+from tests.support.metrics_page import render
 from tests.support.waiting import eventually
 
 
@@ -52,7 +52,7 @@ async def test_a_tick_that_never_ends_withdraws_the_figures_and_then_fails_liven
     app, _, clock, _ = running
 
     def shown():
-        metrics = Metrics(exposition.render(app.report())[0].decode())
+        metrics = Metrics(render(app.report())[0].decode())
         return metrics.value("gpu_up", gpu=0), metrics.regime(gpu=0), app.report().unhealthy
 
     await clock.advance(5)

@@ -14,7 +14,6 @@ PREFIX = "gpu_regime_"
 Reading: TypeAlias = float | dict[tuple[str | None, ...], float | None] | None
 # What a series is about: a GPU's key and index, or None for the node.
 Subject: TypeAlias = tuple[GpuKey, int | None] | None
-_Part = TypeVar("_Part")
 _Label = TypeVar("_Label", bound=str)
 _Report = TypeVar("_Report", contravariant=True)
 
@@ -43,32 +42,15 @@ def of_node(
 
 
 def of_gpu(
-    name: str,
-    text: str,
-    part: Callable[[GpuStatus], _Part | None],
-    read: Callable[[_Part], Reading],
-    labels: tuple[str, ...] = (),
+    name: str, text: str, read: Callable[[GpuStatus], Reading], labels: tuple[str, ...] = ()
 ) -> Metric[Report]:
-    """For each GPU and MIG instance that has that `part`."""
+    """`read` is given each GPU, each MIG instance and each parent of instances."""
 
     def readings(report: Report) -> Iterable[tuple[Subject, Reading]]:
-        return [
-            ((gpu.key, gpu.gpu.index), read(found))
-            for gpu in report.snapshot.gpus
-            if (found := part(gpu)) is not None
-        ]
+        return [((gpu.key, gpu.gpu.index), read(gpu)) for gpu in report.snapshot.gpus]
 
     return Metric(PREFIX + name, text, labels, True, readings)
 
 
 def by_label(values: Mapping[_Label, float | None]) -> Reading:
     return {(label,): value for label, value in values.items()}
-
-
-def physical(gpu: GpuStatus) -> GpuStatus | None:
-    return gpu if gpu.instance is None else None
-
-
-def joinable(gpu: GpuStatus) -> GpuStatus | None:
-    """A whole GPU or a MIG instance, whether or not it is answering."""
-    return gpu if gpu.instance or not gpu.gpu.mig_instances else None

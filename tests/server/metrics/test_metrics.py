@@ -12,12 +12,13 @@ from gpu_regime.clock_test.records import ClockTestResult, ClockTestStatus
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, MigInstance
-from gpu_regime.server.metrics.collector import CATALOGUE, render
+from gpu_regime.server.metrics.collector import CATALOGUE
 from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.components import program
 from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations, snapshots
 from tests.support.golden import assert_golden
+from tests.support.metrics_page import render
 
 GOLDEN = Path(__file__).with_name("golden.prom")
 DECODING, UNCOUNTED = "GPU-simulated-0000-0", "GPU-simulated-0000-7"
