@@ -20,12 +20,12 @@ import numpy as np
 
 from benchmarks.remote_write import series, write
 from gpu_regime.demo.jobs import GPU_COUNT
-from gpu_regime.server.metrics.collector import render
 from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support import rulers
 from tests.support.daemon import Metrics
 from tests.support.dashboards import Viewer
 from tests.support.demo import demo_observations, snapshots
+from tests.support.metrics_page import render
 from tests.support.prometheus import RULES_PATH, Prometheus, in_seconds, shipped_rules
 from tests.support.tapes import SCRAPE_SECONDS as REPLAY_SCRAPE_SECONDS
 from tests.support.waiting import wait_until

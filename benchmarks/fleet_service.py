@@ -2,9 +2,8 @@
 
     python -m benchmarks.fleet_service [ENGINES [ENGINES_IN_A_WORKLOAD]]
 
-Each engine is a vLLM on four GPUs, which dcgm-exporter and our daemon show too, every 30 s. So that
-the week loads in minutes, older samples exist only around the windows that are read. A real store
-also decodes the samples between them: `--whole` loads those too, and is for a fleet of about 50.
+Each engine is a vLLM on four GPUs, which dcgm-exporter and our daemon show too, every 30 s. The
+store holds every sample of the week, in blocks of the lengths that Prometheus gives them.
 The exit status is 1 if a pass takes over 20 s or 500 MiB, or a cold start over 5 minutes.
 """
 
@@ -15,12 +14,12 @@ import sys
 import tempfile
 import time
 import urllib.request
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.remote_write import as_snappy, field, series, varint
-from gpu_regime.fleet.serving.reader import history_times
+from benchmarks.tsdb_blocks import Blocks
 from tests.support.components import GPU_REGIME
 from tests.support.daemon import Metrics
 from tests.support.history import empty_server
@@ -30,10 +29,10 @@ from tests.support.waiting import free_port
 
 PASS_SECONDS, COLD_SECONDS, MEBIBYTES = 20, 300, 500
 WEEK, SCRAPE_SECONDS, GPUS = 7 * 86400, 30, 4
-AHEAD_SECONDS = 3000  # samples run on past the present, for the passes that are timed
-# With blocks this long, Prometheus takes a series' whole week at once, and compacts nothing.
-FLAGS = ("--storage.tsdb.min-block-duration=30d", "--storage.tsdb.max-block-duration=30d")
-SAMPLES_IN_A_REQUEST = 500_000
+AHEAD_SECONDS = 1800  # samples run on past the present, for the passes that are timed
+# Under its default retention, Prometheus compacts blocks of 2 hours into ones of 6, and then 18.
+BLOCK_HOURS = (*[18] * 9, 6, 2, 2)
+NO_COMPACTION = ("--storage.tsdb.min-block-duration=2h", "--storage.tsdb.max-block-duration=2h")
 TAPES, TAPE_MINUTES = 8, 720
 SLOW_EVERY = 50  # one workload in this many is slower for the last half hour
 
@@ -106,17 +105,13 @@ def labels_of(engine, size, figures):
             yield ours | more | {"__name__": f"gpu_regime_{name}"}, figure
 
 
-def load_week(prometheus, engines, size, now, *, whole):
-    start = (now - WEEK - 3600) // 3600 * 3600
-    times = np.arange(start, now + AHEAD_SECONDS, SCRAPE_SECONDS)
+def write_week(folder, engines, size, now):
+    edges = (now + AHEAD_SECONDS) // 60 * 60 - 3600 * np.cumsum([0, *BLOCK_HOURS[::-1]])[::-1]
+    start, times = edges[0], np.arange(edges[0], edges[-1], SCRAPE_SECONDS)
     minutes = np.arange((times[-1] - start) // 60 + 2)
     slow = slowed(MODELS["dense"], "gaps", 1.4, 3)
     tapes = [tape(MODELS["dense"], seed) for seed in range(TAPES)]
     tapes.append(tape(slow, TAPES))
-    if not whole:
-        # Both ends of each window that is read in the next hour.
-        ends = [at for each in history_times(now - WEEK, now)[:-1] for at in each]
-        times = times[np.isin(times, ends) | np.isin(times + 60, ends) | (times > now - 7500)]
 
     def values(number, kind, name):
         rates = tapes[number % TAPES][kind][name][minutes % TAPE_MINUTES].astype(float)
@@ -133,22 +128,14 @@ def load_week(prometheus, engines, size, now, *, whole):
         for name in each[kind]
     }
     stored = [
-        (
-            series(labels, 0).labels,
-            (TAPES if engine // size % SLOW_EVERY == 0 else engine % TAPES, x),
-        )
+        (labels, (TAPES if engine // size % SLOW_EVERY == 0 else engine % TAPES, figure))
         for engine in range(engines)
-        for labels, x in labels_of(engine, size, [*tapes[0][0], *tapes[0][1]])
+        for labels, figure in labels_of(engine, size, [*tapes[0][0], *tapes[0][1]])
     ]
-    cells = np.zeros(len(times), [("a", "S3"), ("v", "<f8"), ("t", "V7")])
-    cells["a"], cells["t"] = b"\x12\x10\x09", [b"\x10" + varint(int(x) * 1000) for x in times]
-    samples, some = {}, SAMPLES_IN_A_REQUEST // len(times)
-    for key, column in columns.items():
-        cells["v"] = column
-        samples[key] = cells.tobytes()
-    for first in range(0, len(stored), some):
-        body = b"".join(field(1, x + samples[key]) for x, key in stored[first : first + some])
-        prometheus.post("api/v1/write", as_snappy(body))
+    blocks = Blocks(folder, stored)
+    for first, last in pairwise(edges.tolist()):
+        some = slice(*times.searchsorted((first, last)))
+        blocks.write(range(first, last, SCRAPE_SECONDS), {k: v[some] for k, v in columns.items()})
     return len(stored), len(times)
 
 
@@ -165,7 +152,7 @@ def time_passes(prometheus):
     passes, last, used = [], None, np.array([0, cpu_seconds(prometheus.process)])
     with subprocess.Popen(command) as service:
         while len(passes) < 4 and service.poll() is None:
-            time.sleep(30)
+            time.sleep(15)
             with opener.open(f"http://{address}/metrics") as reply:
                 metrics = Metrics(reply.read().decode())
             if (at := metrics.value("fleet_last_success_timestamp_seconds")) != last:
@@ -179,15 +166,11 @@ def time_passes(prometheus):
 
 def main(engines=2500, size=10):
     sys.stdout.reconfigure(line_buffering=True)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        empty_server("prometheus", Path(folder), *FLAGS) as store,
-    ):
-        count, samples = load_week(
-            store, engines, size, int(time.time()), whole="--whole" in sys.argv
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        count, samples = write_week(Path(folder) / "data", engines, size, int(time.time()))
         print(f"{engines} engines on {GPUS * engines} GPUs: {count} series of {samples} samples")
-        passes, mebibytes, metrics = time_passes(store)
+        with empty_server("prometheus", Path(folder), *NO_COMPACTION) as store:
+            passes, mebibytes, metrics = time_passes(store)
     print("seconds, and CPU seconds of the service with its scrapes and of Prometheus:")
     for number, figures in enumerate(passes):
         print("  {:6.1f} {:6.1f} {:6.1f}".format(*figures), "pass" if number else "cold start")
@@ -199,4 +182,4 @@ def main(engines=2500, size=10):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*(int(each) for each in sys.argv[1:] if each.isdecimal())))
+    sys.exit(main(*(int(each) for each in sys.argv[1:])))

@@ -60,12 +60,10 @@ def _from_vllm(read: Totals) -> Totals:
 def _from_sglang(read: Totals) -> Totals:
     # The front end times each token, but for all ranks together.
     tokens = first_known(read["tokens"], read["gaps"], 0.0)
-    hits = first_known(read["prefix_hit_tokens"], 0.0)
     return {
         "tokens": tokens,
         "inter_token_seconds": tokens * quotient(read["gap_seconds"], read["gaps"]),
         "request_steps": tokens / np.fmax(read["tokens_per_step"], 1),
-        "prefix_query_tokens": hits + read["prompt_tokens"],
         "cached_token_seconds": read["cached"] * read["seconds"],
     }
 
@@ -137,7 +135,6 @@ _VLLM = {
     "first_token_seconds": counter(vllm.FIRST_TOKEN_SECONDS),
     "preemptions": counter(vllm.PREEMPTIONS),
     "prefix_hit_tokens": counter(vllm.CACHE_HITS),
-    "prefix_query_tokens": counter(vllm.CACHE_QUERIES),
 }
 _ALL_PRIORITIES = 'priority=""'
 _SGLANG = {
@@ -148,7 +145,6 @@ _SGLANG = {
     "tokens_per_step": gauge(sglang.ACCEPT_LENGTH, _ALL_PRIORITIES),
     "tokens": counter(sglang.TOKENS, 'mode="decode"', _ALL_PRIORITIES),
     "prompt_tokens": counter(sglang.TOKENS, 'mode="prefill_compute"', _ALL_PRIORITIES),
-    "prefix_hit_tokens": counter(sglang.TOKENS, 'mode="prefill_cache"', _ALL_PRIORITIES),
     "steps": counter(sglang.PASSES, 'mode=~"decode_.*"', _ALL_PRIORITIES),
     "preemptions": counter(sglang.RETRACTED, _ALL_PRIORITIES),
     "gap_seconds": counter(sglang.GAP_SECONDS),

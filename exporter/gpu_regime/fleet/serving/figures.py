@@ -12,17 +12,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpu_regime.fleet.curve.load import Column
-from gpu_regime.fleet.prometheus.client import Client
-from gpu_regime.fleet.prometheus.labels import duration
-from gpu_regime.fleet.prometheus.matrix import Table
+from gpu_regime.fleet.prometheus.client import Client, all_of
+from gpu_regime.fleet.prometheus.matrix import Table, side_by_side
 
 # A range this much longer than the scrape interval holds a sample even if a scrape is late.
 _JITTER_SECONDS = 5
-_LONGEST_SCRAPE_SECONDS = 60
 # Prometheus forgets a series after this long. VictoriaMetrics may look back a whole step.
 _LOOKBACK_SECONDS = 300
 # In characters, so that a request stays under the 8 KB that proxies allow.
 _LONGEST_LIST = 600
+# At each step of timestamp(), Prometheus before 2.46 decodes the samples from the range's start.
+_TIMESTAMPS_AT_ONCE = 13
 
 
 class Figure(NamedTuple):
@@ -31,6 +31,7 @@ class Figure(NamedTuple):
     names: tuple[str, ...]  # where a target has several of these, the first is taken
     matchers: tuple[str, ...] = ()
     over: str | None = None
+    least_seconds: int = 0  # the range that `over` needs, where a window may be shorter
     summed: str = ""  # labels that the server can add up, to keep its reply small
     of_labels: Callable[[Mapping[str, str]], float] | None = None  # the value of an info series
 
@@ -72,8 +73,9 @@ class Windows(NamedTuple):
             is_plain = not figure.summed and sum(each in self.held for each in figure.names) < 2
             form = "{}" if is_plain else f"sum without ({figure.summed}) ({{}})"
             return await self._growth(figure, form)
-        span = duration(max(self.seconds, _LONGEST_SCRAPE_SECONDS) + _JITTER_SECONDS)
-        table = await self._table(figure, f"{figure.over}({{}}[{span}])", self.ends)
+        form = f"{figure.over}({{}}[{max(self.seconds, figure.least_seconds) + _JITTER_SECONDS}s])"
+        form = f"sum without ({figure.summed}) ({form})" if figure.summed else form
+        table = await self._table(figure, form, self.ends)
         if figure.of_labels:
             given = np.array([figure.of_labels(each) for each in table.labels]).reshape(-1, 1)
             return Table(table.labels, np.where(np.isnan(table.values), np.nan, given))
@@ -114,6 +116,8 @@ class Windows(NamedTuple):
             for name in figure.names
             if name in self.held
         )
-        return (
-            await self.client.table(query, times) if query else Table([], np.empty((0, len(times))))
-        )
+        if not query:
+            return Table([], np.empty((0, len(times))))
+        size = _TIMESTAMPS_AT_ONCE if "timestamp" in form else len(times)
+        pieces = (times[n : n + size] for n in range(0, len(times), size))
+        return side_by_side(await all_of(self.client.table(query, each) for each in pieces))

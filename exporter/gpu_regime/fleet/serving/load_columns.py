@@ -41,7 +41,6 @@ def columns_of(given: Mapping[str, Column]) -> dict[str, Column]:
         "kv_usage_ratio": mean("kv_usage_seconds"),
         "preemptions_per_second": mean("preemptions"),
         "first_token_seconds": quotient(totals["first_token_seconds"], totals["first_tokens"]),
-        "prefix_hit_ratio": quotient(totals["prefix_hit_tokens"], totals["prefix_query_tokens"]),
         "prefill_ratio": quotient(totals["prefill_seconds"], totals["busy_seconds"]),
     }
 

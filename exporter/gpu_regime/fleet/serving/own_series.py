@@ -14,7 +14,7 @@ from gpu_regime.fleet.curve.load import Column, Mask
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
 from gpu_regime.fleet.prometheus.matrix import Table
-from gpu_regime.fleet.serving.figures import Figure, Windows, counter, gauge
+from gpu_regime.fleet.serving.figures import Figure, Windows, counter
 from gpu_regime.fleet.serving.load_columns import columns_of, decode_only, first_known, quotient
 from gpu_regime.fleet.serving.tracks import (
     OWN_DECODE,
@@ -32,16 +32,25 @@ _K = TypeVar("_K", bound=Hashable)
 _Gpu: TypeAlias = tuple[str | None, str, str, str]  # cluster, node, UUID and MIG instance
 _Info: TypeAlias = dict[_Gpu, dict[tuple[str, ...], Mask]]
 
-OWNERS = gauge("gpu_regime_workload_info", over="count_over_time")
+
+def _of_gpu(name: str, over: str = "count_over_time") -> Figure:
+    """The daemon may be scraped less often than the engines, but at least once a minute."""
+    return Figure((f"gpu_regime_{name}",), over=over, least_seconds=60)
+
+
+OWNERS = _of_gpu("workload_info")
 _INFO = {
     OWNERS: ("workload_namespace", "workload", "revision", "engine", "model", "instance"),
-    gauge("gpu_regime_pod_info", over="count_over_time"): ("workload_namespace", "workload_pod"),
-    gauge("gpu_regime_engine_info", over="count_over_time"): ("engine_id",),
-    gauge("gpu_regime_gpu_info", over="count_over_time"): ("name",),
+    _of_gpu("pod_info"): ("workload_namespace", "workload_pod"),
+    _of_gpu("engine_info"): ("engine_id",),
+    _of_gpu("gpu_info"): ("name",),
 }
 _FAULTS = "|".join(name for name, bits in THROTTLE_REASONS.items() if bits & THROTTLE_FAULTS)
-_DRAM = gauge("gpu_regime_dram_active_ratio")
-_THROTTLED = counter("gpu_regime_throttled_seconds_total", f'reason=~"{_FAULTS}"', summed="reason")
+_DRAM = _of_gpu("dram_active_ratio", "avg_over_time")
+# A rough share will do, and a rate costs half as much as reading both ends. It needs two samples.
+_THROTTLED = Figure(
+    ("gpu_regime_throttled_seconds_total",), (f'reason=~"{_FAULTS}"',), "rate", 120, "reason"
+)
 _TRAFFIC = {
     name: counter(f"gpu_regime_traffic_{name}_total") for name in TrafficTotals.__struct_fields__
 }
@@ -145,7 +154,7 @@ async def _gpus(windows: Windows, holds: list[_Hold]) -> Tracks:
     absent = np.full(len(windows.ends), np.nan)
     of_owner: dict[Gpus, dict[_Gpu, Column]] = defaultdict(dict)
     for hold in holds:
-        held_back = throttled.get((*hold.gpu[:3], ""), absent) / windows.seconds
+        held_back = throttled.get((*hold.gpu[:3], ""), absent)
         figures = np.broadcast_arrays(hold.share, dram.get(hold.gpu, absent), held_back, 1)
         rows = np.where(hold.windows, figures, np.nan)
         of_owner[hold.owner][hold.gpu] = np.fmax(of_owner[hold.owner].get(hold.gpu, rows), rows)

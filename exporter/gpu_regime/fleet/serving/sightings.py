@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu_regime.collectors.pod_names import WorkloadName
 from gpu_regime.fleet.curve.load import Column, WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, pod_of
@@ -27,6 +28,7 @@ class Sighting(NamedTuple):
     by_daemon: bool
     ends: Column  # of the stretches in which it had a sample
     step: int  # their length in seconds
+    scrape_seconds: float
 
 
 async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> list[Sighting]:
@@ -36,24 +38,23 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
         # The next range begins with shorter steps, and may do so before this one's next step.
         ends = range(times.start, times.stop + times.step - WINDOW_SECONDS, times.step)
         windows = await windows_of(client, ends, ends.step)
+        rows = []
         for source, engine in enumerate(ENGINES):
             table = await windows.read(engine.figures["running"]._replace(over="count_over_time"))
             await owners.look_up(client, filter(None, map(pod_of, table.labels)), *within)
-            for labels, row in zip(*table, strict=True):
-                scheduler = scheduler_of(labels, source)
-                name, revision = guessed_name(scheduler, scheduler.place, owners.name_of)
-                key = WorkloadKey(*scheduler.place[:2], name, None, None)
-                seen = np.array(ends, dtype=np.float64)[row > 0]
-                found.append(
-                    Sighting(key, revision, labels.get("instance"), False, seen, ends.step)
-                )
+            for labels, samples in zip(*table, strict=True):
+                key = scheduler_of(labels, source)
+                name = guessed_name(key, key.place, owners.name_of)
+                rows.append((labels, key.place.namespace, *name, False, samples))
         if windows.has(OWNERS):
             owned = client.select(*OWNERS.names, 'workload!=""')
-            query = f"group by ({_OWNER_LABELS}) (count_over_time({owned}[{ends.step}s]))"
-            for labels, row in zip(*await client.table(query, ends), strict=True):
-                names = labels.get("workload_namespace"), labels["workload"]
-                key = WorkloadKey(cluster_of(labels), *names, None, None)
-                seen = np.array(ends, dtype=np.float64)[row > 0]
-                revision, instance = labels.get("revision"), labels.get("instance")
-                found.append(Sighting(key, revision, instance, True, seen, ends.step))
-    return [each for each in found if len(each.ends)]
+            query = f"max by ({_OWNER_LABELS}) (count_over_time({owned}[{ends.step}s]))"
+            for labels, samples in zip(*await client.table(query, ends), strict=True):
+                name = WorkloadName(labels["workload"], labels.get("revision"))
+                rows.append((labels, labels.get("workload_namespace"), *name, True, samples))
+        for labels, namespace, workload, revision, by_daemon, samples in rows:
+            if len(seen := np.array(ends, dtype=np.float64)[samples > 0]):
+                owner = WorkloadKey(cluster_of(labels), namespace, workload, None, None), revision
+                when = seen, ends.step, ends.step / np.nanmax(samples)
+                found.append(Sighting(*owner, labels.get("instance"), by_daemon, *when))
+    return found
