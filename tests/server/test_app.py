@@ -5,10 +5,8 @@ import pytest
 
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import Settings
-from gpu_regime.server import app as app_module
-from gpu_regime.server.app import App
+from gpu_regime.server.app import App, Feed
 from gpu_regime.server.config.reload import Reloader
-from gpu_regime.server.feeds import Feed
 from gpu_regime.server.node_report import Mode
 from gpu_regime.server.protocols import GpuSource
 from gpu_regime.server.web import api
@@ -36,15 +34,14 @@ class EndingSource(GpuSource):
 
 @pytest.fixture
 async def running(monkeypatch):
-    # Both act on the whole process, which here is pytest's.
-    monkeypatch.setattr(app_module, "configure_logs", lambda *_, **__: None)
+    # It acts on the whole process, which here is pytest's.
     monkeypatch.setattr(gc, "freeze", lambda: None)
     feed, clock = EndingSource(), FakeClock()
-    app = App(Reloader(None), lambda *_: Feed(Mode.DEMO, feed), clock, None)
+    app = App(Reloader(None), Feed(Mode.DEMO, feed), clock)
     task = asyncio.create_task(app.run(ListenAddress("127.0.0.1:0")))
     await eventually(lambda: app.report().snapshot.gpus, "the first tick")
     yield app, feed, clock, task
-    app.stop()
+    task.cancel()
     await asyncio.wait([task])
 
 

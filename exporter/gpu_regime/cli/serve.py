@@ -69,19 +69,18 @@ def _restore_clocks(context: click.Context) -> None:
     type=lambda text: HttpUrl.parse(text if "://" in text else f"http://{text}"),
     help="Read this inference engine's metrics, and take it to run on all the GPUs.",
 )
-@click.pass_context
 def command(
-    context: click.Context,
     config_path: str | None,
     listen: ListenAddress | None,
     demo: bool,
     replay: str | None,
-    engine: HttpUrl | None,
+    engine: str | None,
 ) -> None:
     """Run the exporter."""
     if engine and (demo or replay):
         raise click.UsageError("--engine cannot be used with --demo or --replay")
     if demo and replay:
+        context = click.get_current_context()
         demo_source, replay_source = map(context.get_parameter_source, ("demo", "replay"))
         if demo_source is replay_source:
             raise click.UsageError("--demo and --replay cannot be used together")
@@ -89,7 +88,7 @@ def command(
     # A reload asked for during start-up must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _import_structlog_without_rich()
-    asyncio.run(_serve(config_path, listen, demo, replay, engine))
+    asyncio.run(_serve(config_path, engine, listen, demo, None if demo else replay))
 
 
 def _import_structlog_without_rich() -> None:
@@ -101,32 +100,25 @@ def _import_structlog_without_rich() -> None:
 
 
 async def _serve(
-    config_path: str | None,
-    listen: ListenAddress | None,
-    demo: bool,
-    replay: str | None,
-    engine: HttpUrl | None,
+    path: str | None, url: str | None, listen: ListenAddress | None, demo: bool, replay: str | None
 ) -> None:
     # Imported here so that `gpu-regime --help` does not load the HTTP stack.
-    from gpu_regime.server.app import App
+    from gpu_regime.server.app import App, Feed, demo_feed, live_feed
     from gpu_regime.server.config.checked import load
     from gpu_regime.server.config.reload import Reloader
-    from gpu_regime.server.feeds import Feed, demo_feed, live_feed, replay_feed
-    from gpu_regime.server.logs import LogWriter
+    from gpu_regime.server.logs import command_logs
+    from gpu_regime.server.node_report import Mode
     from gpu_regime.system.clock import Clock
 
-    def make_feed(reloader: Reloader, clock: Clock) -> Feed:
-        if replay and not demo:
+    reloader, clock = Reloader(path, functools.partial(load, engine_url=url)), Clock()
+    context = {"mode": "demo", "simulated": True} if demo else {"mode": "replay"} if replay else {}
+    with command_logs(reloader.configuration.settings.log, **context):
+        if replay:
             from gpu_regime.files.replay import Replay
 
-            return replay_feed(replay, Replay(replay, reloader, clock))
-        return demo_feed(reloader, clock) if demo else live_feed(reloader, clock)
-
-    writer = LogWriter(sys.stderr.fileno())
-    try:
-        reloader = Reloader(config_path, functools.partial(load, engine_url=engine))
-        app = App(reloader, make_feed, Clock(), writer)
-        app.handle_signals()
-        await app.run(listen)
-    finally:
-        writer.close()
+            # A name may hold bytes that are not UTF-8, which JSON cannot carry.
+            name = click.format_filename(replay, shorten=True)
+            feed = Feed(Mode.REPLAY, Replay(replay, reloader, clock), replay_file=name)
+        else:
+            feed = demo_feed(reloader, clock) if demo else live_feed(reloader, clock)
+        await App(reloader, feed, clock).run(listen)

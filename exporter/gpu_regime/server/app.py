@@ -4,26 +4,31 @@ import asyncio
 import contextlib
 import gc
 import signal
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import structlog
 from msgspec import structs
 
 from gpu_regime import __version__
 from gpu_regime.clock_test.records import ClockTestStatus
+from gpu_regime.clock_test.tester import Tester, live_tester
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.scalars import ListenAddress
-from gpu_regime.core.snapshot import GpuStatus, Snapshot
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot
 from gpu_regime.server.config.reload import Reloader
-from gpu_regime.server.feeds import Feed
-from gpu_regime.server.logs import LogWriter, configure_logs
+from gpu_regime.server.logs import configure_logs
 from gpu_regime.server.narration import Narrator
 from gpu_regime.server.node_report import Mode, NodeReport
+from gpu_regime.server.protocols import GpuSource
+from gpu_regime.server.real_node import LiveNode
 from gpu_regime.server.trend.keeper import Trends
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.supervision import cancel, supervise
+from gpu_regime.system.ticks import ticks
 
 log = structlog.get_logger()
 
@@ -37,62 +42,73 @@ _STOPPED = "the sampling loop has stopped"
 _CLOSE_SOURCES_SECONDS = 0.6
 
 
+class Feed(NamedTuple):
+    """A source of GPU readings, with the clock test that suits it."""
+
+    mode: Mode
+    source: GpuSource
+    tester: Tester | None = None
+    replay_file: str | None = None
+
+
+def live_feed(reloader: Reloader, clock: Clock) -> Feed:
+    node = LiveNode(lambda: reloader.configuration, clock)
+    return Feed(Mode.LIVE, node, live_tester(reloader.configuration.settings, clock, node.permit))
+
+
+def demo_feed(reloader: Reloader, clock: Clock) -> Feed:
+    from gpu_regime.clock_test.simulated import DemoTester
+    from gpu_regime.demo.simulated_node import SimulatedNode
+
+    class Demo(SimulatedNode, GpuSource):
+        async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+            async for _ in ticks(clock, lambda: reloader.configuration.settings.interval):
+                yield self.observe(clock.monotonic(), clock.wall()), reloader.configuration.settings
+
+    node = Demo()
+    return Feed(Mode.DEMO, node, DemoTester(reloader.configuration.settings, clock, node))
+
+
 class App:
     """Make it on the loop that will run it."""
 
-    def __init__(
-        self,
-        reloader: Reloader,
-        make_feed: Callable[[Reloader, Clock], Feed],
-        clock: Clock,
-        writer: LogWriter,
-    ) -> None:
+    def __init__(self, reloader: Reloader, feed: Feed, clock: Clock) -> None:
         self._reloader = reloader
+        self._mode, self._source, self._tester, self._replay_file = feed
         self._clock = clock
-        self._writer = writer
-        configure_logs(reloader.configuration.settings.log, writer)
-        self._feed = make_feed(reloader, clock)
         self._before_any_tick = Snapshot(clock.monotonic(), clock.wall())
         self._tick: Tick | None = None
         self._tick_seconds: float | None = None
         self._overdue_at = clock.monotonic()
-        self._stop = asyncio.Event()
         self._narrator = Narrator()
         self._trends = Trends()
-        self._configure_logs()
 
     def report(self) -> NodeReport:
         # The snapshot is built when it is first asked for, which is about one tick in fifteen.
         snapshot = self._tick.snapshot if self._tick else self._before_any_tick
-        tester = self._feed.tester
         overdue_seconds = self._clock.monotonic() - self._overdue_at
         wedged = _STOPPED if overdue_seconds > _WEDGED_AFTER_SECONDS else None
         return NodeReport(
-            mode=self._feed.mode,
+            mode=self._mode,
             snapshot=_withdrawn(snapshot) if overdue_seconds > _STALE_AFTER_SECONDS else snapshot,
-            clock_test=tester.status(snapshot) if tester else ClockTestStatus(),
+            clock_test=self._tester.status(snapshot) if self._tester else ClockTestStatus(),
             reload_successful=self._reloader.successful,
-            unhealthy=wedged or self._feed.source.needs_new_container(),
+            unhealthy=wedged or self._source.needs_new_container(),
             tick_seconds=self._tick_seconds,
-            read_seconds=self._feed.source.read_seconds(),
+            read_seconds=self._source.read_seconds(),
             reloaded_at=self._reloader.loaded_at,
             trends=self._trends.by_gpu,
-            replay_file=self._feed.replay_file,
-            replay_notes=self._feed.source.notes(),
+            replay_file=self._replay_file,
+            replay_notes=self._source.notes(),
         )
 
-    def handle_signals(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self.stop)
-        loop.add_signal_handler(signal.SIGINT, self.stop)
-        loop.add_signal_handler(signal.SIGHUP, self._reloader.request)
-
-    def stop(self) -> None:
-        self._stop.set()
-
     async def run(self, listen: ListenAddress | None) -> None:
-        """Until told to stop. If the tick fails, clocks are restored and its error is raised."""
-        web, tester = self._reloader.configuration.settings.web, self._feed.tester
+        """Until a signal. If the tick fails, clocks are restored and its error is raised."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.request)
+        web, tester = self._reloader.configuration.settings.web, self._tester
         server = HttpServer(node_routes(self.report))
         testing = supervise("clock test", tester.run, self._clock) if tester else None
         reloading = supervise("reload", lambda: self._reloader.follow(self._apply), self._clock)
@@ -100,13 +116,15 @@ class App:
         try:
             url = await server.start(listen or web.listen, web.tls)
             log.info("listening", url=url, version=__version__)
-            if self._feed.mode is Mode.DEMO:
+            if self._mode is Mode.DEMO:
                 log.warning("every figure is simulated: no GPU is being read")
             # What start-up made lives for good, so the collector need not keep walking it.
             gc.freeze()
-            ticking = asyncio.create_task(self._tick_for_ever(), name="tick")
-            ticking.add_done_callback(lambda _: self.stop())
-            await self._stop.wait()
+            locked = tester.under_test if tester else frozenset
+            judging = watch(self._source.observations(), self._publish, locked=locked)
+            ticking = asyncio.create_task(judging, name="tick")
+            ticking.add_done_callback(lambda _: stop.set())
+            await stop.wait()
             if ticking.done():
                 ticking.result()
             log.info("stopping")
@@ -116,34 +134,22 @@ class App:
                 await tester.close()
             await cancel(ticking, testing, reloading)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._feed.source.close(), _CLOSE_SOURCES_SECONDS)
-
-    async def _tick_for_ever(self) -> None:
-        tester = self._feed.tester
-        locked = tester.under_test if tester else frozenset
-        await watch(self._feed.source.observations(), self._publish, locked=locked)
+                await asyncio.wait_for(self._source.close(), _CLOSE_SOURCES_SECONDS)
 
     def _publish(self, tick: Tick) -> None:
-        self._tick, tester = tick, self._feed.tester
+        self._tick, tester = tick, self._tester
         self._overdue_at = self._clock.monotonic() + _SILENT_INTERVALS * tick.settings.interval
         self._narrator.tell(tick)
         self._trends.add(tick.pipeline, tick.observation.at, tick.observation.wall_time)
         if tester and (tester.wants_snapshots() or tick.observation.cluster.restore_pending):
             tester.observe(tick.snapshot)
-        if self._feed.mode is not Mode.REPLAY:  # whose times are the file's
+        if self._mode is not Mode.REPLAY:  # whose times are the file's
             self._tick_seconds = self._clock.monotonic() - tick.observation.at
 
     def _apply(self) -> None:
-        self._configure_logs()
-        if self._feed.tester:
-            self._feed.tester.configure(self._reloader.configuration.settings)
-
-    def _configure_logs(self) -> None:
-        mode = self._feed.mode
-        context: dict[str, object] = {} if mode is Mode.LIVE else {"mode": mode.value}
-        if mode is Mode.DEMO:
-            context["simulated"] = True
-        configure_logs(self._reloader.configuration.settings.log, self._writer, **context)
+        configure_logs(self._reloader.configuration.settings.log)
+        if self._tester:
+            self._tester.configure(self._reloader.configuration.settings)
 
 
 def _withdrawn(snapshot: Snapshot) -> Snapshot:

@@ -8,7 +8,7 @@ from gpu_regime.collectors.metrics_parser import PageError
 from gpu_regime.core.gpus import DcgmSample, Gpu
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
-from gpu_regime.system.supervision import cancel, supervise
+from gpu_regime.system.supervision import supervise
 
 # Often enough to date a refresh to a tenth of its period.
 _READS_PER_REFRESH = 10
@@ -32,7 +32,7 @@ class DcgmWatch:
         self.stopwatch = Stopwatch()
         self._reader = DcgmReader(fetcher, clock)
         self._clock = clock
-        self._task = supervise("dcgm", self._run, clock)
+        self.task = supervise("dcgm", self._run, clock)
 
     def fault(self, gpus: Sequence[Gpu]) -> str | None:
         """Why this node's `gpus` get no counters from it."""
@@ -40,19 +40,14 @@ class DcgmWatch:
         elsewhere = on_page and gpus and on_page.isdisjoint(gpu.uuid for gpu in gpus)
         return self._fault or (_OTHER_NODE if elsewhere else None)
 
-    async def close(self) -> None:
-        await cancel(self._task)
-
     async def _run(self) -> None:
-        url, refresh_seconds = self.subject
+        url, refresh = self.subject
         failures = 0
         try:
             while True:
                 try:
                     with self.stopwatch:
-                        self.samples = await self._reader.read(
-                            url, refresh_seconds, _TIMEOUT_SECONDS
-                        )
+                        self.samples = await self._reader.read(url, refresh, _TIMEOUT_SECONDS)
                     self._fault, failures = None, 0
                 except (FetchError, PageError) as error:
                     self._fault, failures = str(error), failures + 1
@@ -61,7 +56,6 @@ class DcgmWatch:
                 if self._reader.owners is not None or failures > _FAILURES_IGNORED:
                     self.owners = self._reader.owners
                 self.tried = True
-                pause = max(refresh_seconds / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS)
-                await self._clock.sleep(pause)
+                await self._clock.sleep(max(refresh / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS))
         finally:
             self.samples, self.owners, self._fault = (), None, "its reader has stopped"

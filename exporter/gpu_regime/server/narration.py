@@ -43,16 +43,11 @@ class Narrator:
         self._engines.report_all({engine.id: engine.fault for engine in snapshot.engines})
         self._placements.report_all(snapshot.unplaced_engines)
 
-        before, self._regimes = self._regimes, {}
-        for gpu in snapshot.gpus:
-            if gpu.verdict is None:
-                continue
-            self._regimes[gpu.key] = gpu.verdict.regime
-            if before.get(gpu.key) is not gpu.verdict.regime:
+        verdicts = {gpu.key: (gpu.gpu.index, gpu.verdict) for gpu in snapshot.gpus if gpu.verdict}
+        for key, (index, verdict) in verdicts.items():
+            if self._regimes.get(key) is not verdict.regime:
+                place = {"gpu": index, "gpu_instance_id": key.gpu_instance_id}
                 log.debug(
-                    "regime changed",
-                    gpu=gpu.gpu.index,
-                    gpu_instance_id=gpu.key.gpu_instance_id,
-                    regime=gpu.verdict.regime.value,
-                    reason=gpu.verdict.reason,
+                    "regime changed", **place, regime=verdict.regime.value, reason=verdict.reason
                 )
+        self._regimes = {key: verdict.regime for key, (_, verdict) in verdicts.items()}

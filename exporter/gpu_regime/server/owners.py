@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from gpu_regime.clock_test.records import Permit
 from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, workload_of
-from gpu_regime.core.cluster import ClusterView
+from gpu_regime.collectors.slurm import JobMapping
+from gpu_regime.core.cluster import ClusterView, Workload
 from gpu_regime.core.gpus import Gpu, GpuSelector
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.protocols import OwnerSource
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.supervision import cancel, supervise
 
@@ -19,61 +18,43 @@ class Owners:
     """One source of pods and one of jobs. dcgm-exporter stands in for either that is not set up."""
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
-        self.permit: Permit | None = None
-        self._sources: list[OwnerSource] = []
-        self._tasks = []
-        kubernetes = settings.kubernetes
+        kubernetes, folder = settings.kubernetes, settings.slurm.job_mapping_dir
+        self.cluster = None
         if kubernetes.enabled:
             from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
 
-            cluster = ClusterWithPermit(kubernetes, clock)
-            self._sources.append(cluster)
-            self.permit = cluster.permit
-            self._tasks.append(supervise("kubernetes", cluster.run, clock))
-        if settings.slurm.job_mapping_dir:
-            from gpu_regime.collectors.slurm import JobMapping
-
-            mapping = JobMapping(settings.slurm.job_mapping_dir, clock)
-            self._sources.append(mapping)
-            self._tasks.append(supervise("slurm", mapping.run, clock))
-        has_pods = kubernetes.enabled and (kubernetes.read_pods or kubernetes.pod_resources_socket)
-        self._sources.append(
-            _DcgmOwners(pods=not has_pods, jobs=not settings.slurm.job_mapping_dir)
+            self.cluster = ClusterWithPermit(kubernetes, clock)
+        self._has_pods = self.cluster and (kubernetes.read_pods or kubernetes.pod_resources_socket)
+        self._jobs = JobMapping(folder, clock) if folder else None
+        self._tasks = (
+            supervise("kubernetes", self.cluster.run, clock) if self.cluster else None,
+            supervise("slurm", self._jobs.run, clock) if self._jobs else None,
         )
 
     def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None) -> ClusterView:
-        """Only Kubernetes, which is first, knows of more than workloads."""
-        view, *others = [source.view(gpus, from_dcgm) for source in self._sources]
-        for other in others:
-            if other.workloads or other.source_faults:
-                workloads = view.workloads + other.workloads
-                faults = view.source_faults | other.source_faults
-                view = structs.replace(view, workloads=workloads, source_faults=faults)
-        return view
+        """What is known now, without waiting. `from_dcgm` is None unless dcgm-exporter answers."""
+        view = self.cluster.view(gpus, from_dcgm) if self.cluster else ClusterView()
+        jobs = self._jobs.view(gpus) if self._jobs else ClusterView()
+        workloads = view.workloads + jobs.workloads + self._named_by(from_dcgm or {})
+        faults = view.source_faults | jobs.source_faults
+        return structs.replace(view, workloads=workloads, source_faults=faults)
 
     def read_seconds(self) -> dict[str, float | None]:
-        return dict(item for each in self._sources for item in each.read_seconds().items())
+        of_cluster = self.cluster.read_seconds() if self.cluster else {}
+        return of_cluster | (self._jobs.read_seconds() if self._jobs else {})
 
     async def close(self) -> None:
-        for task in self._tasks:
-            await cancel(task)
-        for source in self._sources:
-            await source.close()
+        await cancel(*self._tasks)
+        if self.cluster:
+            await self.cluster.close()
 
-
-class _DcgmOwners(OwnerSource):
-    """With no pod to read, its workload and revision are told from its name."""
-
-    def __init__(self, *, pods: bool, jobs: bool) -> None:
-        self._pods, self._jobs = pods, jobs
-
-    def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None) -> ClusterView:
+    def _named_by(self, from_dcgm: GpuOwners) -> tuple[Workload, ...]:
+        """With no pod to read, its workload and revision are told from its name."""
         held: dict[DcgmOwner, dict[GpuSelector, None]] = defaultdict(dict)
-        for gpu, owners in (from_dcgm or {}).items():
+        for gpu, owners in from_dcgm.items():
             for owner in owners:
-                if self._pods and owner.namespace and owner.pod:
+                if owner.namespace and owner.pod and not self._has_pods:
                     held[DcgmOwner(owner.namespace, owner.pod)][gpu] = None
-                if self._jobs and owner.job:
+                if owner.job and not self._jobs:
                     held[DcgmOwner(job=owner.job)][gpu] = None
-        in_order = sorted(held, key=str)
-        return ClusterView(tuple(workload_of(each, tuple(held[each])) for each in in_order))
+        return tuple(workload_of(each, tuple(held[each])) for each in sorted(held, key=str))

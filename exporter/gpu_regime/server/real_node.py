@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Callable
 
 from msgspec import structs
 
+from gpu_regime.clock_test.records import Permit
 from gpu_regime.collectors.engines.poller import EnginePoller
 from gpu_regime.collectors.nvml.sampler import NvmlSampler
 from gpu_regime.core.cluster import ClusterView
-from gpu_regime.core.engines import EngineSample, EngineTarget
+from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu, NvmlReport
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
@@ -19,6 +20,7 @@ from gpu_regime.server.owners import Owners
 from gpu_regime.server.protocols import GpuSource
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher
+from gpu_regime.system.supervision import cancel
 from gpu_regime.system.ticks import ticks
 
 # Of an interval. An engine that takes longer is heard in a later tick.
@@ -30,23 +32,18 @@ class LiveNode(GpuSource):
 
     def __init__(self, current: Callable[[], Configuration], clock: Clock) -> None:
         self._current = current  # gives another after a reload
-        self.configuration = configuration = current()
         self._clock = clock
         self._fetcher = Fetcher()
         self._nvml = NvmlSampler(clock)
         self._nvml_stopwatch = Stopwatch()
         self._poller = EnginePoller(self._fetcher, clock)
         self._dcgm: DcgmWatch | None = None
-        self._gpus: tuple[Gpu, ...] = ()
-        self._gpus_expected: int | None = None
-        self._name = (
-            configuration.settings.kubernetes.node_name
-            or os.environ.get("NODE_NAME")
-            or os.uname().nodename
-        )
-        self._nameless: tuple[Gpu, ...] = ()  # the same GPUs, as the driver describes them
-        self._owners = Owners(configuration.settings, clock)
-        self.permit = self._owners.permit
+        self._described = NvmlReport()  # the driver's latest report
+        self._gpus: tuple[Gpu, ...] = ()  # its GPUs, with the node's name
+        settings = current().settings
+        self._name = settings.kubernetes.node_name or os.getenv("NODE_NAME") or os.uname().nodename
+        self._owners = Owners(settings, clock)
+        self.permit: Permit | None = self._owners.cluster.permit if self._owners.cluster else None
 
     def needs_new_container(self) -> str | None:
         return self._nvml.needs_new_container
@@ -61,38 +58,33 @@ class LiveNode(GpuSource):
 
     async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
         async for _ in ticks(self._clock, lambda: self._current().settings.interval):
-            self.configuration = configuration = self._current()
-            yield await self._observe(), configuration.settings
+            configuration = self._current()
+            yield await self._observe(configuration), configuration.settings
 
-    async def _observe(self) -> Observation:
+    async def close(self) -> None:
+        dcgm = cancel(self._dcgm.task if self._dcgm else None)
+        await asyncio.gather(self._nvml.close(), self._poller.close(), dcgm, self._owners.close())
+        await self._fetcher.close()
+
+    async def _observe(self, configuration: Configuration) -> Observation:
         at, wall_time = self._clock.monotonic(), self._clock.wall()
+        settings = configuration.settings
         view = self._owners.view(self._gpus, self._dcgm.owners if self._dcgm else None)
-        engines = (*map(self._placed, self.configuration.engines), *view.engines)
-        await self._follow_dcgm(self.configuration.settings.dcgm.url or view.dcgm_url)
+        engines = (*map(self._placed, configuration.engines), *view.engines)
+        await self._follow_dcgm(settings.dcgm.url or view.dcgm_url, settings.dcgm.refresh)
+        wait_seconds = settings.interval * _ENGINE_WAIT
         if engines:
-            nvml, engine_samples = await asyncio.gather(self._sample(view), self._poll(engines))
+            both = self._sample(view, settings), self._poller.poll(engines, wait_seconds)
+            nvml, engine_samples = await asyncio.gather(*both)
         else:
             # Two tasks would be a tenth of a plain node's CPU. This poll only forgets old engines.
-            nvml, engine_samples = await self._sample(view), await self._poll(engines)
+            nvml = await self._sample(view, settings)
+            engine_samples = await self._poller.poll(engines, wait_seconds)
         faults = {"nvml": nvml.fault, **view.source_faults}
         if self._dcgm and self._dcgm.tried:
             faults["dcgm"] = self._dcgm.fault(nvml.gpus)
-        return Observation(
-            at=at,
-            wall_time=wall_time,
-            nvml=nvml,
-            dcgm=self._dcgm.samples if self._dcgm else (),
-            engines=engines,
-            engine_samples=engine_samples,
-            cluster=view,
-            source_faults=faults,
-        )
-
-    async def close(self) -> None:
-        await asyncio.gather(
-            self._nvml.close(), self._poller.close(), self._follow_dcgm(None), self._owners.close()
-        )
-        await self._fetcher.close()
+        dcgm = self._dcgm.samples if self._dcgm else ()
+        return Observation(at, wall_time, nvml, dcgm, engines, engine_samples, view, faults)
 
     def _placed(self, engine: EngineTarget) -> EngineTarget:
         """The engine of `serve --engine` names no GPU, and runs on all."""
@@ -100,29 +92,23 @@ class LiveNode(GpuSource):
             return engine
         return structs.replace(engine, gpus=tuple(gpu.uuid for gpu in self._gpus))
 
-    async def _sample(self, view: ClusterView) -> NvmlReport:
+    async def _sample(self, view: ClusterView, settings: Settings) -> NvmlReport:
         if view.driver_work:
             await self._nvml.release()
             fault = f"NVML is released for planned work: {view.driver_work}"
-            return NvmlReport(self._gpus, fault=fault, gpus_expected=self._gpus_expected)
-        settings = self.configuration.settings
+            return NvmlReport(self._gpus, fault=fault, gpus_expected=self._described.gpus_expected)
         with self._nvml_stopwatch:
             report = await self._nvml.sample(
                 gpm=settings.gpm.enabled, interval_seconds=settings.interval
             )
-        if report.gpus != self._nameless:
-            self._nameless = report.gpus
+        if report.gpus != self._described.gpus:
             self._gpus = tuple(structs.replace(gpu, node=self._name) for gpu in report.gpus)
-        self._gpus_expected = report.gpus_expected
+        self._described = report
         return structs.replace(report, gpus=self._gpus)
 
-    async def _poll(self, engines: tuple[EngineTarget, ...]) -> tuple[EngineSample, ...]:
-        return await self._poller.poll(engines, self.configuration.settings.interval * _ENGINE_WAIT)
-
-    async def _follow_dcgm(self, url: str | None) -> None:
-        refresh = self.configuration.settings.dcgm.refresh
-        if self._dcgm and self._dcgm.subject != (url, refresh):
-            await self._dcgm.close()
+    async def _follow_dcgm(self, url: str | None, refresh_seconds: float) -> None:
+        if self._dcgm and self._dcgm.subject != (url, refresh_seconds):
+            await cancel(self._dcgm.task)
             self._dcgm = None
         if url and not self._dcgm:
-            self._dcgm = DcgmWatch(url, refresh, self._fetcher, self._clock)
+            self._dcgm = DcgmWatch(url, refresh_seconds, self._fetcher, self._clock)

@@ -5,8 +5,8 @@ import urllib.request
 
 import pytest
 
-from gpu_regime.server import page
 from gpu_regime.server.web import api
+from gpu_regime.server.web.routes import node_routes
 from tests.support import reports
 from tests.support.components import ROOT
 from tests.support.public_names import documented_api_keys, json_keys
@@ -77,7 +77,7 @@ def test_what_is_not_known_is_null_and_never_zero():
 def test_only_the_pages_own_files_are_served_and_only_for_reading():
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with reports.Served(reports.demo()) as served:
-        for path in page.PATHS:
+        for path in ["/", *(each for each in node_routes(None) if each.startswith("/page/"))]:
             with opener.open(served.url + path) as reply:
                 assert reply.read()
                 assert reply.headers["X-Content-Type-Options"] == "nosniff"

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import errno
 import gc
 import re
 import socket
@@ -14,7 +15,7 @@ from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
 from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.web import connection
+from gpu_regime.server.web import certificate, connection
 from gpu_regime.server.web import server as server_module
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
@@ -232,6 +233,22 @@ async def test_a_half_rotated_certificate_keeps_the_old_one_and_is_logged_once(t
             for _ in range(2):
                 assert await status(port, "/healthz", certificates.client()) == 200
     assert [each["event"] for each in logged] == ["certificate reload failing"]
+
+
+async def test_a_rotated_certificate_that_could_not_be_read_once_is_tried_again(
+    tmp_path, monkeypatch
+):
+    def out_of_descriptors(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    certificates = Certificates(tmp_path)
+    old = certificates.client()
+    async with serving(tls=certificates.tls) as port:
+        certificates.rotate()
+        with monkeypatch.context() as patch:
+            patch.setattr(certificate, "refuse_devices", out_of_descriptors)
+            assert await status(port, "/healthz", old) == 200
+        assert await status(port, "/healthz", certificates.client()) == 200
 
 
 async def test_a_certificate_that_does_not_load_at_start_is_bad_input(tmp_path):

@@ -10,7 +10,6 @@ from gpu_regime.core.engines import EngineSettings, EngineTarget
 from gpu_regime.core.errors import InputError, SettingError
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.roofline.models import Model, ModelSettings
-from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.core.settings import Settings
 from gpu_regime.server.config.config_file import read_config
 
@@ -22,7 +21,7 @@ class Configuration(Struct, frozen=True):
     engines: tuple[EngineTarget, ...] = ()
 
 
-def load(path: str | None, engine_url: HttpUrl | None = None) -> Configuration:
+def load(path: str | None, engine_url: str | None = None) -> Configuration:
     """`engine_url` is that of `serve --engine`. Its target names no GPU, and so is on all."""
     given = (EngineTarget(_default_name(engine_url), (str(engine_url),), ()),) if engine_url else ()
     if path is None:

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
-from prometheus_client import Metric, ProcessCollector, exposition
+from prometheus_client import Metric, exposition
 from prometheus_client.openmetrics import exposition as openmetrics
 
 from gpu_regime.terminal.printable import printable
@@ -19,8 +20,6 @@ _HASH_CHARACTERS = 12
 
 # A label of None is written as empty, and a value of None leaves the series out.
 Series: TypeAlias = tuple[Mapping[str, str | None], float | None]
-
-process = ProcessCollector(registry=None).collect
 
 
 def family(name: str, text: str, series: Iterable[Series]) -> Metric:
@@ -40,17 +39,9 @@ def content_type_for(accept: str) -> str:
 
 
 def write(families: Iterable[Metric], content_type: str = PLAIN_TEXT) -> bytes:
-    if content_type == OPENMETRICS:
-        return openmetrics.generate_latest(_Collector(families))  # type: ignore[no-untyped-call,no-any-return]
-    return exposition.generate_latest(_Collector(families))
-
-
-class _Collector:
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return (each for each in self._families if each.samples)
+    collector: Any = SimpleNamespace(collect=lambda: (each for each in families if each.samples))
+    writer: Any = openmetrics if content_type == OPENMETRICS else exposition
+    return bytes(writer.generate_latest(collector))
 
 
 def _bounded(value: str) -> str:

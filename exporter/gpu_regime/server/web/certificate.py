@@ -1,7 +1,8 @@
 """The server's certificate, picked up again whenever its files are rotated."""
 
-import contextlib
+import functools
 import ssl
+from collections.abc import Awaitable, Callable
 
 from gpu_regime.core.errors import SettingError
 from gpu_regime.core.settings import ServerTls
@@ -13,48 +14,36 @@ from gpu_regime.system.tls import refuse_devices
 _START_SECONDS = 10.0
 # How long a handshake waits for a look at the files, before it uses what was loaded before.
 _LOOK_SECONDS = 0.25
-_BLOCKED = "reading the certificate's files does not return"
 
 
-class Certificates:
-    def __init__(self, tls: ServerTls) -> None:
-        """Reads the files. Raises SettingError."""
-        self._tls = tls
-        self._version = self._files_version()
-        self._context = _load(tls)
-        self._fault: str | None = None
-        self._faults = FaultLog("certificate reload")
+async def follow_certificate(tls: ServerTls) -> Callable[[], Awaitable[ssl.SSLContext]]:
+    """A call that gives the context of the newest files that load. Raises SettingError."""
+    try:
+        context = await in_thread(_START_SECONDS, _current, tls)
+    except TimeoutError:
+        raise SettingError("web.tls", "reading the certificate's files does not return") from None
+    faults = FaultLog("certificate reload")
 
-    @classmethod
-    async def load(cls, tls: ServerTls) -> "Certificates":
-        """Raises SettingError."""
+    async def newest() -> ssl.SSLContext:
+        nonlocal context
         try:
-            return await in_thread(_START_SECONDS, cls, tls)
+            context = await in_thread(_LOOK_SECONDS, _current, tls)
+            faults.report(tls.cert_file, None)
+        except SettingError as error:
+            faults.report(tls.cert_file, error.cause)
         except TimeoutError:
-            raise SettingError("web.tls", _BLOCKED) from None
+            pass  # A busy machine can cause it too, so it is not logged.
+        return context
 
-    async def newest(self) -> ssl.SSLContext:
-        """The context of the newest files that load."""
-        # A busy machine can cause a timeout too, so it is not logged.
-        with contextlib.suppress(TimeoutError):
-            await in_thread(_LOOK_SECONDS, self._reload)
-        self._faults.report(self._tls.cert_file, self._fault)
-        return self._context
-
-    def _reload(self) -> None:
-        before, self._version = self._version, self._files_version()
-        if self._version != before:
-            try:
-                self._context, self._fault = _load(self._tls), None
-            except SettingError as error:
-                self._fault = error.cause
-
-    def _files_version(self) -> list[tuple[int, ...] | None]:
-        tls = self._tls
-        return [file_version(each) for each in (tls.cert_file, tls.key_file, tls.client_ca_file)]
+    return newest
 
 
-def _load(tls: ServerTls) -> ssl.SSLContext:
+def _current(tls: ServerTls) -> ssl.SSLContext:
+    return _load(tls, *map(file_version, (tls.cert_file, tls.key_file, tls.client_ca_file)))
+
+
+@functools.lru_cache(1)
+def _load(tls: ServerTls, *_versions: object) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     # A resumed session would skip the check against a rotated client CA.

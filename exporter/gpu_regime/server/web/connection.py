@@ -6,7 +6,6 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
 
 import structlog
 from aiohttp.web_protocol import RequestHandler
@@ -14,7 +13,7 @@ from aiohttp.web_request import BaseRequest
 from aiohttp.web_response import Response, StreamResponse
 from aiohttp.web_server import Server
 
-from gpu_regime.server.web.responses import text_response
+from gpu_regime.server.web.responses import Route, text_response
 
 log = structlog.get_logger()
 
@@ -33,11 +32,8 @@ _NEXT_REQUEST_SECONDS = 120.0
 asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
 
-Handler: TypeAlias = Callable[[BaseRequest], Response]
-
-
 async def serve(
-    link: socket.socket, tls: Callable[[], Awaitable[ssl.SSLContext | None]], handle: Handler
+    link: socket.socket, tls: Callable[[], Awaitable[ssl.SSLContext | None]], handle: Route
 ) -> None:
     """Answer until the client leaves, errs or runs out of time."""
     # A client's faults are not ours, and must not fill the log.
@@ -70,7 +66,7 @@ async def _answer(request: BaseRequest) -> Response:
 
 
 class _Protocol(RequestHandler):
-    def __init__(self, handle: Handler, deadline: asyncio.Timeout) -> None:
+    def __init__(self, handle: Route, deadline: asyncio.Timeout) -> None:
         super().__init__(
             Server(_answer),
             loop=asyncio.get_running_loop(),

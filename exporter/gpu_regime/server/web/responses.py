@@ -3,14 +3,14 @@
 import gzip
 import re
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
 from aiohttp.web_request import BaseRequest
 from aiohttp.web_response import Response
-from prometheus_client import Metric
+from prometheus_client import Metric, ProcessCollector
 
-from gpu_regime.server.metrics import exposition
+from gpu_regime.server.metrics.exposition import OPENMETRICS, PLAIN_TEXT, content_type_for, write
 
 Route: TypeAlias = Callable[[BaseRequest], Response]
 _State = TypeVar("_State")
@@ -26,6 +26,7 @@ _GZIP_LEVEL = 1
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 # The process_* metrics are not part of the state, and get no older than this.
 _REUSE_SECONDS = 1.0
+_process = ProcessCollector(registry=None).collect
 
 
 def text_response(status: int, line: str, **headers: str) -> Response:
@@ -39,48 +40,31 @@ class Pages(Generic[_State]):
 
     def __init__(self, current: Callable[[], _State]) -> None:
         self._current = current
-        self._built: dict[Hashable, tuple[bytes, dict[str, str]]] = {}
+        self._built: dict[Hashable, bytes] = {}
         self._built_from: _State | None = None
         self._built_at = 0.0
 
-    def route(
-        self,
-        render: Callable[[_State], tuple[bytes, str]],
-        headers: Mapping[str, str] | None = None,
-    ) -> Route:
-        """`render` gives the body and its content type."""
-        return lambda request: self._respond(request, render, None, headers or {})
+    def route(self, render: Callable[[_State], bytes], content_type: str, **headers: str) -> Route:
+        headers |= _SAFE_HEADERS | {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
+
+        def respond(request: BaseRequest) -> Response:
+            state, now = self._current(), time.monotonic()
+            if now - self._built_at > _REUSE_SECONDS or state != self._built_from:
+                self._built, self._built_from, self._built_at = {}, state, now
+            zipped = bool(_ACCEPTS_GZIP.search(request.headers.get("Accept-Encoding", "")))
+            if (render, zipped) not in self._built:
+                body = render(state)
+                self._built[render, zipped] = gzip.compress(body, _GZIP_LEVEL) if zipped else body
+            encoding = {"Content-Encoding": "gzip"} if zipped else {}
+            return Response(body=self._built[render, zipped], headers=headers | encoding)
+
+        return respond
 
     def metrics_route(self, families: Callable[[_State], Iterable[Metric]]) -> Route:
         """These metrics and the process's own, in the format that the scraper asks for."""
 
-        def respond(request: BaseRequest) -> Response:
-            form = exposition.content_type_for(request.headers.get("Accept", ""))
+        def written_as(form: str) -> Route:
+            return self.route(lambda state: write([*families(state), *_process()], form), form)
 
-            def render(state: _State) -> tuple[bytes, str]:
-                return exposition.write([*families(state), *exposition.process()], form), form
-
-            return self._respond(request, render, form, {})
-
-        return respond
-
-    def _respond(
-        self,
-        request: BaseRequest,
-        render: Callable[[_State], tuple[bytes, str]],
-        form: str | None,
-        more_headers: Mapping[str, str],
-    ) -> Response:
-        state, now = self._current(), time.monotonic()
-        if now - self._built_at > _REUSE_SECONDS or state != self._built_from:
-            self._built, self._built_from, self._built_at = {}, state, now
-        zipped = bool(_ACCEPTS_GZIP.search(request.headers.get("Accept-Encoding", "")))
-        key = (request.path, form, zipped)
-        if key not in self._built:
-            body, content_type = render(state)
-            headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
-            if zipped:
-                body, headers["Content-Encoding"] = gzip.compress(body, _GZIP_LEVEL), "gzip"
-            self._built[key] = body, {**_SAFE_HEADERS, **headers, **more_headers}
-        body, headers = self._built[key]
-        return Response(body=body, headers=headers)
+        routes = {form: written_as(form) for form in (OPENMETRICS, PLAIN_TEXT)}
+        return lambda request: routes[content_type_for(request.headers.get("Accept", ""))](request)

@@ -12,7 +12,7 @@ import os
 import resource
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import structlog
 from aiohttp.web_request import BaseRequest
@@ -22,7 +22,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
 from gpu_regime.server.web import connection
-from gpu_regime.server.web.certificate import Certificates
+from gpu_regime.server.web.certificate import follow_certificate
 from gpu_regime.server.web.responses import Route, text_response
 from gpu_regime.system.faults import FaultLog
 
@@ -52,7 +52,7 @@ class HttpServer:
     def __init__(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
         self._needs_client_certificate = False
-        self._certificates: Certificates | None = None
+        self._certificate: Callable[[], Awaitable[ssl.SSLContext]] | None = None
         self._accepting: asyncio.Task[None] | None = None
         self._pauses = 0
         self._handshake_turns = asyncio.Semaphore(_HANDSHAKES_PER_ROUND)
@@ -61,7 +61,7 @@ class HttpServer:
 
     async def start(self, address: ListenAddress, tls: ServerTls | None) -> str:
         """The URL at which it now listens. Raises InputError."""
-        self._certificates = await Certificates.load(tls) if tls else None
+        self._certificate = await follow_certificate(tls) if tls else None
         self._needs_client_certificate = bool(tls and tls.client_ca_file)
         listening = _bind(address)
         listening.setblocking(False)
@@ -113,10 +113,10 @@ class HttpServer:
 
     def _admit(self, link: socket.socket, address: str) -> None:
         async def tls() -> ssl.SSLContext | None:
-            if self._certificates is None:
+            if self._certificate is None:
                 return None
             clients[client] = math.inf  # Time in our own queue is not held against the client.
-            context = await self._certificates.newest()
+            context = await self._certificate()
             async with self._handshake_turns:
                 await asyncio.sleep(0)
             clients[client] = self._pauses + _GRACE_PAUSES
