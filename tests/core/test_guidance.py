@@ -1,8 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.collectors.engines.readers import READERS
+from gpu_regime.collectors.engines.tips import SETTINGS, advice_and_gains
 from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.advice.guidance import advice_and_gains
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Counters, Gpu, GpuKey
@@ -56,6 +57,10 @@ def test_an_engines_operator_gets_its_flags_and_no_tips_for_kernels(work):
 def test_each_engine_has_its_own_flags(kind, flag):
     advice, _ = advice_and_gains(status(0, "gaps", engines=(EngineStatus("e", True, kind),)))
     assert flag in advice.helps[0]
+
+
+def test_every_flag_of_a_reader_is_for_a_setting_that_some_tip_is_about():
+    assert {setting for reader in READERS for setting in reader.flags} == SETTINGS.keys()
 
 
 def test_a_low_dram_warning_never_advises_moving_fewer_bytes():

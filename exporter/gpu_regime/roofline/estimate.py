@@ -11,10 +11,9 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import ROOF_RATIO, classify
 from gpu_regime.core.roofline.dtypes import with_dtype, with_kv_dtype
-from gpu_regime.core.roofline.gains import advice_with_gains, gains
+from gpu_regime.core.roofline.gains import Gain, advice_with_gains, gains
 from gpu_regime.core.roofline.memory_fit import Fit, fit
 from gpu_regime.core.roofline.models import Deployment, GpuPeaks, Model
-from gpu_regime.core.roofline.records import Gain
 from gpu_regime.core.roofline.step import Step, decode_step, floor, prefill
 from gpu_regime.core.roofline.what_if import Prediction, predict
 

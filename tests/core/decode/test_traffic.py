@@ -5,8 +5,9 @@ import math
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.collectors.engines.tips import queue_advice
 from gpu_regime.core.engines import EngineSample, Role
-from gpu_regime.core.queueing import Shortage, first_step, why_queued
+from gpu_regime.core.queueing import Shortage, why_queued
 from gpu_regime.demo.jobs import llama
 from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
 from tests.standins.engine_pages import ENGINES, TrtllmServe, lines
@@ -130,6 +131,9 @@ def test_why_requests_queue(change, expected):
 
 
 def test_the_first_step_has_the_engines_own_flag():
+    def first_step(shortage, kind):
+        return queue_advice(shortage, kind).helps[0]
+
     assert first_step(Shortage.BATCH_LIMIT, "vllm") == "Raise the batch limit (--max-num-seqs)"
     assert "--mem-fraction-static" in first_step(Shortage.KV_CACHE, "sglang")
     assert first_step(Shortage.BATCH_LIMIT, None) == "Raise the batch limit"

@@ -18,4 +18,11 @@ def role(page: Page, engine_signs: tuple[str, ...]) -> Role | None:
     return Role.PREFILL if component == "prefill" else None
 
 
-READER = Reader("dynamo", _SIGNS, (), lambda _: PageReading((), no_phase=_NO_ENGINE))
+READER = Reader(
+    "dynamo",
+    _SIGNS,
+    (),
+    lambda _: PageReading((), no_phase=_NO_ENGINE),
+    command=r"dynamo\.(?:vllm|sglang|trtllm)",
+    words="ai-dynamo",
+)

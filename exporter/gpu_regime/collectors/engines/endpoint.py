@@ -1,9 +1,12 @@
 """One engine's address: finds the URL at which it answers, and scrapes it."""
 
+import asyncio
 import contextlib
 import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+import structlog
 
 from gpu_regime.collectors.engines.readers import EmptyPageError, read_page
 from gpu_regime.collectors.metrics_parser import PageError
@@ -11,6 +14,8 @@ from gpu_regime.core.engines import ClientTls, EngineSample
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
+
+log = structlog.get_logger()
 
 # A loaded vLLM can take 2 s to answer. Counters further apart than 5 s are of no use to us.
 TIMEOUT_SECONDS = 5.0
@@ -46,49 +51,57 @@ class Address(NamedTuple):
 class Endpoint:
     def __init__(self, address: Address, fetcher: Fetcher, clock: Clock) -> None:
         self.due_at = 0.0
+        self.task: asyncio.Task[EngineSample] | None = None  # the scrape that is under way
         self.stopwatch = Stopwatch()
         self.answered = False  # as an engine, ever
-        self.logged: set[str] = set()  # the causes that the poller has logged
-        self.position = 0  # among the addresses, of the one that answered last
+        self.position = 0  # among the addresses, of the one that was asked last
         self._address = address
         self._fetcher = fetcher
         self._clock = clock
         self._found: str | None = None
         self._json_urls: set[str] = set()  # never read again, in case they are such a queue
+        self._logged: set[str] = set()
         self._failures = 0
         longest = _LONGEST_TENTATIVE_RETRY_SECONDS if address.tentative else _LONGEST_RETRY_SECONDS
         self._backoff = Backoff(_FIRST_RETRY_SECONDS, longest)
 
-    async def scrape(self) -> EngineSample:
+    async def scrape(self, name: str) -> EngineSample:
         try:
             with self.stopwatch:
                 sample = await (self._read(self._found) if self._found else self._search())
         except (FetchError, PageError) as error:
-            self._failed()
-            return EngineSample("", self._clock.monotonic(), fault=str(error))
-        if self._failures or not self.answered:
-            self._backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+            return self._failed(str(error))
+        except Exception as error:
+            # A defect of ours, which must cost no more than this engine's metrics.
+            fault = f"reading the page failed ({type(error).__name__})"
+            if fault not in self._logged:
+                self._logged.add(fault)
+                log.exception("engine scrape crashed", cause=fault, exc_info=error)
+            return self._failed(fault)
+        for cause in set(sample.ignored) - self._logged:
+            self._logged.add(cause)
+            log.warning("engine figure ignored", cause=cause, name=name)
         self.answered, self._failures = True, 0
+        self._backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         return sample
 
-    def _failed(self) -> None:
+    def _failed(self, fault: str) -> EngineSample:
         self._failures += 1
         unknown = self._address.tentative and not self.answered
         if unknown or self._failures >= _FAILURES_BEFORE_BACKING_OFF:
             # What comes up at this address next may be another engine.
             self._found = None
             self.due_at = self._clock.monotonic() + self._backoff.next_seconds()
+        return EngineSample("", self._clock.monotonic(), fault=fault)
 
     async def _search(self) -> EngineSample:
         errors: list[FetchError | PageError] = []
         for position, url in enumerate(self._address.urls):
             try:
-                sample = await self._probe(url)
+                self.position = position
+                return await self._probe(url)
             except (FetchError, PageError) as error:
                 errors.append(error)
-            else:
-                self.position = position
-                return sample
         raise errors[0] if errors else FetchError("it has no address")
 
     async def _probe(self, url: str) -> EngineSample:

@@ -13,6 +13,16 @@ PREDICTED = "llamacpp:tokens_predicted_total"
 PREDICTED_SECONDS = "llamacpp:tokens_predicted_seconds_total"
 
 _TIMING = UpdateTiming(prompts=When.AT_FIRST_TOKEN, token_gaps=When.AT_REQUEST_END)
+_FLAGS = {
+    "batch": "--parallel",
+    "kv_dtype": "--cache-type-k, --cache-type-v",
+    "kv_room": "--ctx-size",
+    "speculation": "--model-draft",
+    "parallelism": "--split-mode none",
+    "offload": "--gpu-layers, and no --cpu-moe",
+    "prefix_cache": "--cache-prompt",
+    "chunks": "--ubatch-size",
+}
 _NO_STEPS = (
     "This llama.cpp page has no llamacpp:n_decode_total, "
     "and its token counts move only when a request ends: upgrade llama.cpp."
@@ -43,4 +53,7 @@ READER = Reader(
     (RUNNING, PROMPT_TOKENS),
     (WAITING, STEPS, CACHED_TOKENS, PROMPT_SECONDS, PREDICTED, PREDICTED_SECONDS),
     _read,
+    flags=_FLAGS,
+    command="llama-server",
+    words="llama.?cpp",
 )

@@ -110,6 +110,10 @@ class Reader(NamedTuple):
     names: tuple[str, ...]  # the others that `read` looks at
     read: Callable[[Page], PageReading]
     prefix: str = ""  # of every name on the page; `signs`, `names` and `read` do without it
+    flags: Mapping[str, str] = {}  # for the advice, by the keys of SETTINGS in tips.py
+    # Regular expressions by which discovery knows its pods. Training images may hold the words too.
+    command: str = ""  # that starts its server
+    words: str = ""  # in the name of a pod or an image, or in a command
 
     def series(self) -> tuple[str, ...]:
         return tuple(self.prefix + name for name in (*self.signs, *self.names))

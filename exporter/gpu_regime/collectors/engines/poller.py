@@ -1,17 +1,14 @@
 """Scrapes every engine once a tick, so that a slow one holds up nothing else."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import structlog
 from msgspec.structs import replace
 
 from gpu_regime.collectors.engines.endpoint import Address, Endpoint
 from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.http import Fetcher
-
-log = structlog.get_logger()
 
 
 class EnginePoller:
@@ -21,7 +18,6 @@ class EnginePoller:
         self._fetcher = fetcher
         self._clock = clock
         self._endpoints: dict[Address, Endpoint] = {}
-        self._scrapes: dict[Address, asyncio.Task[EngineSample]] = {}
         self._reported: set[str] = set()  # ids of the targets that have had a sample
 
     async def poll(
@@ -46,14 +42,14 @@ class EnginePoller:
             if each.fault and self._is_engine(each)
         )
         awaited = []
-        for address in wanted:
+        for address, sharers in wanted.items():
             if address not in self._endpoints:
                 self._endpoints[address] = Endpoint(address, self._fetcher, self._clock)
             endpoint = self._endpoints[address]
-            if address not in self._scrapes and endpoint.due_at <= now:
-                endpoint.due_at = now + min(each.scrape_seconds for each in wanted[address])
-                self._scrapes[address] = asyncio.create_task(endpoint.scrape())
-                awaited.append(self._scrapes[address])
+            if endpoint.task is None and endpoint.due_at <= now:
+                endpoint.due_at = now + min(each.scrape_seconds for each in sharers)
+                endpoint.task = asyncio.create_task(endpoint.scrape(sharers[0].id))
+                awaited.append(endpoint.task)
         if awaited:
             await asyncio.wait(awaited, timeout=wait_seconds)
         samples += self._collect(wanted)
@@ -73,42 +69,22 @@ class EnginePoller:
         """Declared as one, or reported as one before, perhaps at another address."""
         return not target.tentative or target.id in self._reported
 
-    def _log_once(
-        self, address: Address, cause: str, write: Callable[..., None], event: str, **more: object
-    ) -> None:
-        logged = self._endpoints[address].logged
-        if cause not in logged:
-            logged.add(cause)
-            write(event, cause=cause, **more)
-
     async def _forget(self, addresses: list[Address]) -> None:
-        scrapes = [self._scrapes.pop(each) for each in addresses if each in self._scrapes]
-        for address in addresses:
-            del self._endpoints[address]
-        for scrape in scrapes:
-            scrape.cancel()
-        if scrapes:
-            await asyncio.gather(*scrapes, return_exceptions=True)
+        tasks = [task for each in addresses if (task := self._endpoints.pop(each).task)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _collect(self, wanted: dict[Address, list[EngineTarget]]) -> list[EngineSample]:
         samples: list[EngineSample] = []
-        for address in [each for each, scrape in self._scrapes.items() if scrape.done()]:
-            scrape = self._scrapes.pop(address)
-            if error := scrape.exception():
-                # A defect of ours, which must cost no more than this engine's metrics.
-                fault = f"reading the page failed ({type(error).__name__})"
-                self._log_once(address, fault, log.error, "engine scrape crashed", exc_info=error)
-                sample = EngineSample("", self._clock.monotonic(), fault=fault)
-            else:
-                sample = scrape.result()
-                for cause in sample.ignored:
-                    name = wanted[address][0].id
-                    self._log_once(address, cause, log.warning, "engine figure ignored", name=name)
-            samples += (
-                _for_target(sample, target, self._endpoints[address].position)
-                for target in wanted[address]
-                if self._endpoints[address].answered or self._is_engine(target)
-            )
+        for address, endpoint in self._endpoints.items():
+            if endpoint.task and endpoint.task.done():
+                sample, endpoint.task = endpoint.task.result(), None
+                samples += (
+                    _for_target(sample, target, endpoint.position)
+                    for target in wanted[address]
+                    if endpoint.answered or self._is_engine(target)
+                )
         return samples
 
 

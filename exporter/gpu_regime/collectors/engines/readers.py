@@ -1,6 +1,7 @@
 """The table of engines, and from a page to a sample."""
 
 import functools
+import re
 
 from gpu_regime.collectors.engines import dynamo, llamacpp, sglang, tei, tgi, triton, trtllm, vllm
 from gpu_regime.collectors.engines.page import Page
@@ -19,6 +20,8 @@ READERS = (
     tei.READER,
     dynamo.READER,
 )
+SERVER_COMMAND = re.compile("|".join({each.command for each in READERS} - {""}))
+ENGINE_WORD = re.compile("|".join({each.words for each in READERS} - {""}), re.IGNORECASE)
 
 
 class EmptyPageError(PageError):

@@ -25,6 +25,20 @@ FIRST_TOKENS = "time_to_first_token_seconds_count"
 _COPIES = ("tp_rank", "pp_rank", "priority")
 _TIMING = UpdateTiming(prompts=When.LATE, token_gaps=When.LATE, gauges=When.LATE)
 _ROLES: dict[str | None, Role] = {"prefill": Role.PREFILL, "decode": Role.DECODE}
+_FLAGS = {  # of SGLang 1.0
+    "cuda_graphs": "no --disable-decode-cuda-graph",
+    "batch": "--max-running-requests",
+    "weight_dtype": "--quantization",
+    "kv_dtype": "--kv-cache-dtype fp8_e4m3",
+    "kv_room": "--mem-fraction-static, --kv-cache-dtype fp8_e4m3",
+    "speculation": "--speculative-algorithm",
+    "parallelism": "--tp-size, --dp-size",
+    "offload": "no --cpu-offload-gb",
+    "prefix_cache": "no --disable-radix-cache",
+    "chunks": "--chunked-prefill-size",
+}
+_COMMAND = r"""sglang[\s"']+serve|sglang\.launch_server"""
+_WORDS = "sglang|--mem-fraction-static"
 _NO_COUNTERS = (
     "This SGLang page has no sglang:realtime_tokens_total: upgrade SGLang, "
     "or wait for its first request if it has only just started."
@@ -82,5 +96,6 @@ _NAMES = (
 )
 # SGLang's router, and some OpenTelemetry pipelines, turn the colon into an underscore.
 READERS = tuple(
-    Reader("sglang", (RUNNING,), _NAMES, _read, prefix) for prefix in ("sglang:", "sglang_")
+    Reader("sglang", (RUNNING,), _NAMES, _read, prefix, _FLAGS, _COMMAND, _WORDS)
+    for prefix in ("sglang:", "sglang_")
 )

@@ -4,5 +4,10 @@ from gpu_regime.collectors.engines.page import PageReading, Reader
 from gpu_regime.core.engines import Role
 
 READER = Reader(
-    "tei", ("te_queue_size", "te_request_count"), (), lambda _: PageReading((), role=Role.PREFILL)
+    "tei",
+    ("te_queue_size", "te_request_count"),
+    (),
+    lambda _: PageReading((), role=Role.PREFILL),
+    command="text-embeddings-router",
+    words=r"text-embeddings|\btei\b",
 )

@@ -14,6 +14,16 @@ CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
 SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
 
 _TIMING = UpdateTiming(prompts=When.LATE)
+_FLAGS = {  # of TGI 3
+    "cuda_graphs": "--cuda-graphs, up to the largest batch",
+    "batch": "--max-batch-total-tokens",
+    "weight_dtype": "--quantize",
+    "kv_dtype": "--kv-cache-dtype fp8_e4m3fn",
+    "kv_room": "--cuda-memory-fraction",
+    "speculation": "--speculate",
+    "parallelism": "--num-shard",
+    "chunks": "--max-batch-prefill-tokens",
+}
 _NO_TIMINGS = (
     "This TGI page has no tgi_batch_inference_duration: "
     "only TGI's own backend reports its phases, and the TensorRT-LLM and llama.cpp ones do not."
@@ -45,4 +55,7 @@ READER = Reader(
     (RUNNING, WAITING, REQUESTS, *CALLS),
     (SUCCEEDED, FAILED, *SECONDS, *LENGTHS),
     _read,
+    flags=_FLAGS,
+    command="text-generation-launcher",
+    words=r"text-generation|\btgi\b",
 )

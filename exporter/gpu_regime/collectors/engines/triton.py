@@ -45,4 +45,11 @@ def _rank(model: str | None, page: Page, *, several: bool) -> RankReading:
     )
 
 
-READER = Reader("triton", (REQUESTS,), (GENERAL, KV_BLOCKS, INPUT_TOKENS, *FINISHED), _read)
+READER = Reader(
+    "triton",
+    (REQUESTS,),
+    (GENERAL, KV_BLOCKS, INPUT_TOKENS, *FINISHED),
+    _read,
+    command="tritonserver",
+    words="triton.?(?:server|inference)",
+)

@@ -25,6 +25,11 @@ PROMPT_LENGTHS = "trtllm_prompt_tokens_total"
 OUTPUT_LENGTHS = "trtllm_generation_tokens_total"
 
 _TIMING = UpdateTiming(prompts=When.LATE, gauges=When.AT_REQUEST_END)
+_FLAGS = {
+    "batch": "--max_batch_size",
+    "kv_room": "--kv_cache_free_gpu_memory_fraction",
+    "chunks": "--max_num_tokens",
+}
 _NO_STEPS = (
     "This TensorRT-LLM page has no figures of its steps: set enable_iter_perf_stats, upgrade "
     "TensorRT-LLM, or wait for its first request to end if it has only just started."
@@ -79,4 +84,7 @@ READER = Reader(
         *(FIRST_TOKENS, DECODE_SECONDS, PROMPT_LENGTHS, OUTPUT_LENGTHS),
     ),
     _read,
+    flags=_FLAGS,
+    command="trtllm-serve",
+    words="trtllm|tensorrt.?llm",
 )

@@ -41,6 +41,20 @@ _NAMES = (
 HTTP_REQUESTS = "http_requests_total"
 _GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
+_FLAGS = {  # of vLLM 0.35
+    "cuda_graphs": "no --enforce-eager",
+    "batch": "--max-num-seqs",
+    "weight_dtype": "--quantization",
+    "kv_dtype": "--kv-cache-dtype fp8",
+    "kv_room": "--gpu-memory-utilization, --kv-cache-dtype fp8",
+    "speculation": "--speculative-config",
+    "parallelism": "--tensor-parallel-size, --data-parallel-size",
+    "offload": "no --cpu-offload-gb",
+    "prefix_cache": "--enable-prefix-caching",
+    "chunks": "--max-num-batched-tokens",
+}
+_COMMAND = r"""vllm[\s"']+serve|vllm\.entrypoints|--served.model.name"""
+_WORDS = "vllm|llm-d|huggingfaceserver|--gpu.memory.utilization|--max.model.len"
 _MOST_DIGITS = 12
 _NO_COUNTERS = (
     "This vLLM page does not count both prompt and generated tokens: "
@@ -132,11 +146,13 @@ _read_ray = functools.partial(_read, gauges=When.PERIODICALLY)
 READERS = (
     # OpenTelemetry pipelines may turn the colon into an underscore, and KServe adds its own name.
     *(
-        Reader("vllm", (RUNNING,), _NAMES, _read, prefix)
+        Reader("vllm", (RUNNING,), _NAMES, _read, prefix, _FLAGS, _COMMAND, _WORDS)
         for prefix in ("vllm:", "vllm_", "kserve_vllm:")
     ),
     # Ray kept vLLM's colon until it moved to OpenTelemetry.
-    Reader("ray_vllm", (RUNNING,), _NAMES, _read_ray, "ray_vllm_"),
+    Reader("ray_vllm", (RUNNING,), _NAMES, _read_ray, "ray_vllm_", words="ray-llm"),
     Reader("ray_vllm_legacy", (RUNNING,), _NAMES, _read_ray, "ray_vllm:"),
 )
-NIM_READER = Reader("nim", (RUNNING,), _NAMES, functools.partial(_read, surely_vllm=False))
+NIM_READER = Reader(
+    "nim", (RUNNING,), _NAMES, functools.partial(_read, surely_vllm=False), words=r"\bnim\b"
+)

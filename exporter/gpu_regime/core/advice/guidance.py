@@ -5,9 +5,8 @@ from gpu_regime.core.advice.by_regime import ADVICE, Advice, advise
 from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.gpus import THROTTLE_REASONS
 from gpu_regime.core.ownership import owner_of
-from gpu_regime.core.queueing import QUEUE_ADVICE, Shortage
-from gpu_regime.core.roofline.gains import advice_with_gains, gains
-from gpu_regime.core.roofline.records import Gain
+from gpu_regime.core.queueing import Shortage
+from gpu_regime.core.roofline.gains import Gain, advice_with_gains, gains
 from gpu_regime.core.snapshot import GpuStatus
 
 _FEWER_BYTES = ("weights_8_bit", "weights_4_bit", "kv_8_bit", "context")
@@ -28,7 +27,7 @@ def current_advice(gpu: GpuStatus, throttled: bool | None = None) -> Advice | No
     """The row of the general table. `throttled` stands in for the latest sample's state."""
     throttled = is_held_back(gpu) if throttled is None else throttled
     if (shortage := _shortage(gpu)) and not throttled:
-        return QUEUE_ADVICE[shortage]
+        return ADVICE[f"queue_{shortage}"]
     if gpu.verdict is None:
         return None
     kv_dominates = gpu.roofline.kv_dominates if gpu.roofline else None
@@ -39,7 +38,7 @@ def current_advice(gpu: GpuStatus, throttled: bool | None = None) -> Advice | No
     return advice
 
 
-def _current_gains(gpu: GpuStatus) -> tuple[Gain, ...]:
+def current_gains(gpu: GpuStatus) -> tuple[Gain, ...]:
     """Empty unless the GPU decodes a known model. While requests queue, tuning can wait."""
     roofline = gpu.roofline
     if not (roofline and roofline.deployment and roofline.regime) or _shortage(gpu):
@@ -51,7 +50,7 @@ def advice_and_gains(
     gpu: GpuStatus, throttled: bool | None = None
 ) -> tuple[Advice | None, tuple[Gain, ...]]:
     """As current_advice, for this GPU's engine, and in the order of the gains where known."""
-    advice, computed = current_advice(gpu, throttled), _current_gains(gpu)
+    advice, computed = current_advice(gpu, throttled), current_gains(gpu)
     if advice is None:
         return None, computed
     low = is_decode_low(gpu)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.advice.by_regime import COMPUTED_LINES, Advice
@@ -9,12 +10,33 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.dtypes import with_dtype, with_kv_dtype
 from gpu_regime.core.roofline.memory_fit import fit
 from gpu_regime.core.roofline.models import PRECISIONS, Deployment, Model
-from gpu_regime.core.roofline.records import SMALL_SPEEDUP, Gain
 from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.core.roofline.what_if import predict
 
 # Tuned servers take 1.15 to 1.4 times the floor. The far end is the one to promise.
 TUNED_OVER_FLOOR = 1.4
+# A change that gains no more than this is not worth a rollout.
+SMALL_SPEEDUP = 1.1
+
+
+class Gain(Struct, frozen=True):
+    """A speedup is tokens a second after the change, over those before it."""
+
+    id: str
+    change: str  # for people to read
+    floor_speedup: float
+    speedup: float  # the likely one. Without a measured step it is the floor's
+    speedup_range: tuple[float, float] | None = None
+
+    @property
+    def line(self) -> str:
+        times = "the same speed" if f"{self.speedup:.2f}" == "1.00" else f"{self.speedup:.2f}x"
+        return f"{self.change}: {times}"
+
+    @property
+    def is_hidden_by_overhead(self) -> bool:
+        """It would lower the floor by much, and the measured step by little."""
+        return self.speedup <= SMALL_SPEEDUP < self.floor_speedup
 
 
 def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Gain, ...]:
