@@ -11,7 +11,7 @@ from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.roofline.peaks import peaks_named
 from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.core.roofline.what_if import CALIBRATION, predict
-from gpu_regime.roofline.estimate import estimate
+from gpu_regime.roofline.estimate import Estimate
 from tests.support.components import ROOT, recordings
 from tests.support.models import LLAMA_70B, TINY_FAMILIES, TINY_MLA, TINY_MOE, model_of
 
@@ -31,7 +31,7 @@ NOT_ABOUT_THE_FLOOR.add("Choosing a GPU or a precision from these figures")
 
 
 def test_quantising_the_weights_helps_although_the_cache_is_larger():
-    advice = estimate(SERVING.model, H100, batch=32, context=4096).advice
+    advice = Estimate(SERVING).advice
     assert advice.id == "memory_kv"
     assert "Quantise the weights to int4: 1.47x" in advice.helps
     assert advice.will_not_help == ("A GPU with twice the arithmetic rate: the same speed",)
@@ -72,9 +72,7 @@ def test_nothing_that_will_not_help_improves_the_floor_by_over_a_tenth(
     now = Deployment(model_of(config, dtype), peaks_named(gpu), batch, context, tp)
     floor = decode_floor(now).seconds
     seconds = over_floor and floor * over_floor
-    result = estimate(
-        now.model, now.peaks, batch=batch, context=context, tp=tp, step_seconds=seconds
-    )
+    result = Estimate(now, seconds)
     # The counters may give any verdict beside this arithmetic, so every advice must hold.
     live = [
         ADVICE[key]

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from gpu_regime.cli.options import config_option
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import (
     PRECISIONS,
+    Deployment,
     GpuPeakSettings,
     ModelSettings,
     ParameterCount,
     canonical_dtype,
 )
 from gpu_regime.core.roofline.peaks import peaks_named
-from gpu_regime.roofline.estimate import LARGEST_COUNT, WhatIfChange, estimate
+from gpu_regime.roofline.estimate import LARGEST_COUNT, Estimate, checked_flops_per_second
 from gpu_regime.roofline.json_output import document
 from gpu_regime.roofline.model_config import load_model
 from gpu_regime.roofline.text_output import text_parts
@@ -78,15 +80,11 @@ def command(
     if step_ms is not None and not _STEP_MS[0] <= step_ms <= _STEP_MS[1]:
         raise InputError(f"--step-ms is {step_ms:g} and must be from 0.001 to {_STEP_MS[1]:,}")
     extra_peaks = read_config(config_path).settings.gpu_peaks if config_path else ()
-    result = estimate(
-        load_model(_model_settings(model, dtype, kv_dtype)),
-        peaks_named(gpu_model, extra_peaks),
-        batch=batch,
-        context=context,
-        tp=tp,
-        step_seconds=step_ms and step_ms / 1000,
-        changes=[_change(each, extra_peaks) for each in what_if],
-    )
+    counted = load_model(_model_settings(model, dtype, kv_dtype))
+    deployment = Deployment(counted, peaks_named(gpu_model, extra_peaks), batch, context, tp)
+    checked_flops_per_second(deployment)  # so that no what-if gets the blame for it
+    changes = [(each, _changed(deployment, each, extra_peaks)) for each in what_if]
+    result = Estimate(deployment, step_ms and step_ms / 1000, changes)
     if as_json:
         click.echo(json.dumps(document(result), indent=2))
     else:
@@ -105,29 +103,31 @@ def _model_settings(model: str, dtype: str | None, kv_dtype: str | None) -> Mode
         raise InputError(str(error)) from None
 
 
-def _change(text: str, extra_peaks: Sequence[GpuPeakSettings]) -> WhatIfChange:
-    def count(key: str) -> int | None:
-        value = values.get(key)
-        if value is not None and not (value.isdecimal() and 1 <= float(value) <= LARGEST_COUNT):
-            raise ValueError(f"{key} must be a whole number from 1 to {LARGEST_COUNT:,}")
-        return None if value is None else int(value)
-
-    def dtype(key: str) -> str | None:
-        return canonical_dtype(values[key]) if key in values else None
-
-    values: dict[str, str] = {}
+def _changed(now: Deployment, text: str, extra_peaks: Sequence[GpuPeakSettings]) -> Deployment:
+    """After the changes of one --what-if."""
+    keys = set()
     try:
         for item in text.split(","):
             key, _, value = (each.strip() for each in item.partition("="))
             key = key.replace("_", "-")
             if key not in _WHAT_IF_KEYS or not value:
                 raise ValueError(f"write KEY=VALUE, with a key of {', '.join(_WHAT_IF_KEYS)}")
-            if key in values:
+            if key in keys:
                 raise ValueError(f"{key} is given twice. Repeat --what-if to try several values")
-            values[key] = value
-        peaks = peaks_named(values["gpu-model"], extra_peaks) if "gpu-model" in values else None
-        return WhatIfChange(
-            text, peaks, count("tp"), dtype("dtype"), dtype("kv-dtype"), count("batch")
-        )
+            keys.add(key)
+            if key == "gpu-model":
+                now = replace(now, peaks=peaks_named(value, extra_peaks))
+            elif key == "dtype":
+                now = replace(now, model=now.model.with_dtype(canonical_dtype(value)))
+            elif key == "kv-dtype":
+                if not now.model.cache_known:
+                    raise ValueError("kv-dtype needs a config.json: a size gives no KV cache")
+                now = replace(now, model=now.model.with_kv_dtype(canonical_dtype(value)))
+            elif value.isdecimal() and 1 <= float(value) <= LARGEST_COUNT:
+                now = replace(now, **{key: int(value)})
+            else:
+                raise ValueError(f"{key} must be a whole number from 1 to {LARGEST_COUNT:,}")
+        checked_flops_per_second(now)
     except (ValueError, InputError) as error:
         raise InputError(f'--what-if "{text[:100]}": {error}') from None
+    return now

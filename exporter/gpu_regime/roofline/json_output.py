@@ -2,14 +2,13 @@
 
 import msgspec
 
-from gpu_regime.roofline.assumptions import notes
 from gpu_regime.roofline.estimate import Estimate, RooflinePoint, WhatIf
 
 JSON_VERSION = 1
 
 
 def document(result: Estimate) -> dict[str, object]:
-    model, measured = result.model, result.measured
+    model = result.model
     return {
         "version": JSON_VERSION,
         "parameters": round(model.parameters),
@@ -37,19 +36,11 @@ def document(result: Estimate) -> dict[str, object]:
             **_point_document(result, "tokens", result.prefill),
             "ridge_tokens": result.ridge_prompt,
         },
-        "measured": measured
-        and {
-            "step_seconds": measured.seconds,
-            "step_over_floor": measured.over_floor,
-            "mbu_ratio": measured.mbu_ratio,
-            "mfu_ratio": measured.mfu_ratio,
-            "regime": measured.regime,
-            "below_roof": measured.below_roof,
-        },
+        "measured": msgspec.to_builtins(result.measured),
         "what_if": [_what_if_document(each) for each in result.what_if],
         "gains": msgspec.to_builtins(result.gains),
         "advice": msgspec.to_builtins(result.advice),
-        "notes": notes(result),
+        "notes": result.notes,
     }
 
 

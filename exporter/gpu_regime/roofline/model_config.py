@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import PRECISIONS, Model, ModelSettings
-from gpu_regime.roofline.counting.fields import Fields
 from gpu_regime.roofline.counting.model import (
     LONGEST_CONFIG_CHARACTERS,
     model_from_config,
@@ -17,6 +18,7 @@ from gpu_regime.roofline.counting.model import (
 )
 from gpu_regime.system.textfiles import display_name, read_text
 
+_Parsed = TypeVar("_Parsed")
 _QUANTISED_NAME = re.compile(
     r"(?<![a-z])((?:nv|mx)?fp[48]|int[48]|awq|gptq)(?![a-z])", re.IGNORECASE
 )
@@ -28,14 +30,29 @@ def load_model(model: str | ModelSettings) -> Model:
     settings = ModelSettings(config=model) if isinstance(model, str) else model
     if settings.config is None:
         return model_from_size(settings.parameters or 0, settings.dtype, settings.active_parameters)
-    path = _config_path(settings.config)
+    path = settings.config
+    if path != "-" and not os.access(path, os.F_OK):
+        raise InputError(
+            f"{path}: no such file, or no access to it. Give the path of a config.json "
+            "or of its folder: nothing is downloaded"
+        )
+    if path != "-" and Path(path).is_dir():
+        path = str(Path(path, "config.json"))
+    # This is beside config.json, or NAME_hf_quant_config.json beside NAME_config.json.
+    quant_path, beside = f"{path.removesuffix('config.json')}hf_quant_config.json", None
+    if path.endswith("config.json") and os.path.lexists(quant_path):
+        beside = _read(quant_path, parse_quant_config)
+    dtypes = settings.dtype, settings.kv_dtype
+    counted = _read(path, lambda text: model_from_config(text, *dtypes, beside))
+    return counted if settings.dtype else _noting_a_quantised_name(counted, Path(path))
+
+
+def _read(path: str, parse: Callable[[str], _Parsed]) -> _Parsed:
     text = read_text(path, LONGEST_CONFIG_CHARACTERS)
-    quant_config = _quant_config(path)
     try:
-        counted = model_from_config(text, settings.dtype, settings.kv_dtype, quant_config)
+        return parse(text)
     except InputError as error:
         raise InputError(f"{display_name(path)}: {error}") from None
-    return counted if settings.dtype else _noting_a_quantised_name(counted, Path(path))
 
 
 def _noting_a_quantised_name(model: Model, path: Path) -> Model:
@@ -48,33 +65,3 @@ def _noting_a_quantised_name(model: Model, path: Path) -> Model:
         "Give the dtype, or put the checkpoint's hf_quant_config.json beside its config.json."
     )
     return replace(model, notes=(note, *model.notes))
-
-
-def _quant_config(config_path: str) -> Fields | None:
-    """Beside config.json, or NAME_hf_quant_config.json beside NAME_config.json."""
-    prefix = config_path.removesuffix("config.json")
-    path = f"{prefix}hf_quant_config.json"
-    if prefix == config_path or not os.path.lexists(path):
-        return None
-    text = read_text(path, LONGEST_CONFIG_CHARACTERS)
-    try:
-        return parse_quant_config(text)
-    except InputError as error:
-        raise InputError(f"{display_name(path)}: {error}") from None
-
-
-def _config_path(path: str) -> str:
-    if path == "-":
-        return path
-    try:
-        if Path(path).is_dir():
-            return str(Path(path, "config.json"))
-        missing = not Path(path).exists()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if missing:
-        raise InputError(
-            f"{path}: no such file. Give the path of a config.json or of its folder: "
-            "nothing is downloaded"
-        )
-    return path

@@ -6,7 +6,6 @@ from rich.console import RenderableType
 
 from gpu_regime.core.quantities import duration, figure, percent, scaled
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.roofline.assumptions import notes
 from gpu_regime.roofline.estimate import Estimate, MeasuredStep, RooflinePoint, WhatIf
 from gpu_regime.terminal.advice import advice_text
 from gpu_regime.terminal.drawing import fields, indented, table
@@ -25,7 +24,7 @@ def text_parts(result: Estimate) -> Iterator[RenderableType]:
             yield from ("", _what_if(result, result.measured))
     if result.runs and (advice := result.advice):
         yield from ("", advice_text(advice), *_hidden_gains(result))
-    yield from ("", fields((("Note:", note) for note in notes(result)), indent=0))
+    yield from ("", fields((("Note:", note) for note in result.notes), indent=0))
 
 
 def _setup(result: Estimate) -> Iterator[tuple[str, str]]:
@@ -81,7 +80,7 @@ def _sweep(result: Estimate) -> Iterator[RenderableType]:
             ">" if point == result.decode else "",
             f"{point.count:,}",
             figure(point.step.intensity),
-            point.regime,
+            str(point.regime),
             *_speed(point),
             scaled(point.step.weight_bytes, _BYTES),
             scaled(point.step.kv_bytes, _BYTES) if result.model.cache_known else "unknown",
@@ -123,14 +122,14 @@ def _measured(measured: MeasuredStep) -> Iterator[RenderableType]:
         meaning = f"This points at {measured.regime}, with room left under the roof."
     else:
         meaning = "That is about as close to the floor as tuned servers get."
-    times = f"{measured.over_floor:,.{1 if measured.over_floor >= 2 else 2}f}"
+    times = f"{measured.step_over_floor:,.{1 if measured.step_over_floor >= 2 else 2}f}"
     shares = f"MBU {percent(measured.mbu_ratio)}, MFU {percent(measured.mfu_ratio, 2)}"
-    yield f"A step of {duration(measured.seconds)} is {times} times the floor ({shares})"
+    yield f"A step of {duration(measured.step_seconds)} is {times} times the floor ({shares})"
     yield indented(meaning)
 
 
 def _what_if(result: Estimate, measured: MeasuredStep) -> RenderableType:
-    now = result.decode.count / measured.seconds
+    now = result.decode.count / measured.step_seconds
 
     def row(each: WhatIf) -> tuple[str, ...]:
         change, step, fit = each.change, each.step, each.fit

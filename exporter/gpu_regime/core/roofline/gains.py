@@ -7,10 +7,8 @@ from msgspec.structs import replace
 
 from gpu_regime.core.advice.by_regime import COMPUTED_LINES, Advice
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.roofline.dtypes import with_dtype, with_kv_dtype
-from gpu_regime.core.roofline.memory_fit import fit
 from gpu_regime.core.roofline.models import PRECISIONS, Deployment, Model
-from gpu_regime.core.roofline.step import decode_floor
+from gpu_regime.core.roofline.step import decode_floor, fit
 from gpu_regime.core.roofline.what_if import predict
 
 # Tuned servers take 1.15 to 1.4 times the floor. The far end is the one to promise.
@@ -45,7 +43,7 @@ def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Ga
     if step_seconds is not None and step_seconds < floor:
         return ()
     found = []
-    for name, change, after in _changes(deployment):
+    for name, change, after in _changes(deployment, floor):
         tokens = after.batch / deployment.batch
         at_floor = tokens * floor / decode_floor(after).seconds
         if step_seconds is None:
@@ -55,7 +53,7 @@ def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Ga
         spread = (work / step.high_seconds, work / step.low_seconds)
         found.append(Gain(name, change, at_floor, work / step.seconds, spread))
     # With the cache left out, the gap above the floor may be nothing but the cache.
-    if step_seconds is not None and _is_cache_known(deployment):
+    if step_seconds is not None and deployment.cache_known:
         speedup = step_seconds / (floor * TUNED_OVER_FLOOR)
         if speedup > SMALL_SPEEDUP:
             found.append(Gain("overhead", "Cut the overhead to a tuned server's", 1, speedup))
@@ -90,22 +88,24 @@ def advice_with_gains(advice: Advice, computed: Sequence[Gain], predicted: Regim
     return replace(advice, title=title, helps=tuple(helps), will_not_help=tuple(will_not_help))
 
 
-def _changes(now: Deployment) -> Iterator[tuple[str, str, Deployment]]:
+def _changes(now: Deployment, floor: float) -> Iterator[tuple[str, str, Deployment]]:
     model, peaks = now.model, now.peaks
     eight = next((each for each in ("fp8", "int8") if each in peaks.flops), "w8a16")
     four = "nvfp4" if "fp4" in peaks.flops else "int4"
     for name, dtype in (("weights_8_bit", eight), ("weights_4_bit", four)):
-        after = replace(now, model=with_dtype(model, dtype))
-        if _is_narrower(after.model, model):
+        after = replace(now, model=model.with_dtype(dtype))
+        is_faster = decode_floor(after).seconds * SMALL_SPEEDUP < floor
+        # Two formats of the same width differ a little in their scales.
+        if _weight_bytes(after.model) * SMALL_SPEEDUP < _weight_bytes(model):
             yield name, f"Quantise the weights to {dtype}", after
-        elif _is_faster(after, now) and fit(after).fits is not False:
+        elif is_faster and fit(after).fits is not False:
             yield name, f"Weights and arithmetic in {dtype}", after
     if model.attention and now.context:
         if PRECISIONS[model.attention.kv_dtype].bits > PRECISIONS["fp8"].bits:
-            after = replace(now, model=with_kv_dtype(model, "fp8"))
+            after = replace(now, model=model.with_kv_dtype("fp8"))
             yield "kv_8_bit", "Quantise the KV cache to fp8", after
         yield "context", "Half the context", replace(now, context=now.context / 2)
-    if _is_cache_known(now):
+    if now.cache_known:
         largest = fit(now).largest_batch
         if largest is None or largest >= 2 * now.batch:
             yield "batch", "Twice the batch", replace(now, batch=2 * now.batch)
@@ -118,18 +118,5 @@ def _changes(now: Deployment) -> Iterator[tuple[str, str, Deployment]]:
         yield "arithmetic", "A GPU with twice the arithmetic rate", replace(now, peaks=faster)
 
 
-def _is_cache_known(deployment: Deployment) -> bool:
-    return deployment.model.cache_known and deployment.context is not None
-
-
-def _is_narrower(after: Model, before: Model) -> bool:
-    """By more than two formats of the same width differ in their scales."""
-
-    def size(model: Model) -> float:
-        return model.dense.bytes + (model.experts.weights.bytes if model.experts else 0)
-
-    return size(after) * SMALL_SPEEDUP < size(before)
-
-
-def _is_faster(after: Deployment, before: Deployment) -> bool:
-    return decode_floor(after).seconds * SMALL_SPEEDUP < decode_floor(before).seconds
+def _weight_bytes(model: Model) -> float:
+    return model.dense.bytes + (model.experts.weights.bytes if model.experts else 0)

@@ -67,6 +67,12 @@ def canonical_dtype(name: str) -> str:
     return dtype
 
 
+def table_bits(dtype: str) -> float:
+    """For each parameter of the head and the embeddings. Only GGUF's formats quantise them."""
+    bits = PRECISIONS[dtype].bits if dtype in PRECISIONS else 16
+    return bits if dtype.startswith("q") else max(bits, 16)
+
+
 class ParameterCount(float):
     """Written as `70B`, `135M` or `7e10`."""
 
@@ -113,14 +119,17 @@ class GpuPeakSettings(Section, frozen=True):
     memory_gib: float | None = None
 
     def __post_init__(self) -> None:
-        peaks = {k: v for k, v in structs.asdict(self).items() if k != "name" and v is not None}
-        if not peaks:
+        if not self.figures:
             raise ValueError("give bandwidth_gb_per_second, fp16_tflops or another peak")
         limits = {"bandwidth_gb_per_second": _BANDWIDTH_GB_PER_SECOND, "memory_gib": _MEMORY_GIB}
-        for key, value in peaks.items():
+        for key, value in self.figures.items():
             low, high = limits.get(key, _TFLOPS)
             if not low <= value <= high:
                 raise ValueError(f"{key} is {value:g} and must be from {low:,} to {high:,}")
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {k: v for k, v in structs.asdict(self).items() if k != "name" and v is not None}
 
 
 class GpuPeaks(Struct, frozen=True):
@@ -145,6 +154,9 @@ class GpuPeaks(Struct, frozen=True):
 class Weights(Struct, frozen=True):
     parameters: float
     bytes: float
+
+    def in_bits(self, bits: float) -> "Weights":
+        return Weights(self.parameters, self.parameters * bits / 8)
 
 
 class Experts(Struct, frozen=True):
@@ -208,6 +220,31 @@ class Model(Struct, frozen=True):
         """False for a model given by its size."""
         return self.attention is not None or self.state is not None
 
+    def with_dtype(self, dtype: str) -> Self:
+        """For a key of PRECISIONS. A checkpoint already in it keeps the parts that it spares."""
+        if dtype == self.dtype:
+            return self
+        bits, arithmetic = PRECISIONS[dtype]
+        dense, routers, experts = self.dense.parameters, self.router_parameters, self.experts
+        if experts:
+            experts = structs.replace(experts, weights=experts.weights.in_bits(bits))
+        return structs.replace(
+            self,
+            dtype=dtype,
+            arithmetic=arithmetic,
+            dense=Weights(dense, (routers * max(bits, 16) + (dense - routers) * bits) / 8),
+            head=self.head.in_bits(table_bits(dtype)),
+            experts=experts,
+        )
+
+    def with_kv_dtype(self, dtype: str) -> Self:
+        shapes = [
+            each if each.fixed_dtype else structs.replace(each, kv_dtype=dtype)
+            for each in self.all_attention
+        ]
+        first = shapes[0] if shapes else None
+        return structs.replace(self, attention=first, more_attention=tuple(shapes[1:]))
+
 
 class Deployment(Struct, frozen=True):
     """A model on its GPUs, under a load: all that sets the floor of a decode step."""
@@ -219,6 +256,10 @@ class Deployment(Struct, frozen=True):
     tp: int = 1
     tokens_per_request: float = 1  # in a step: above 1 under speculative decoding
     ranks: int = 1  # data-parallel, each with a batch of its own
+
+    @property
+    def cache_known(self) -> bool:
+        return self.model.cache_known and self.context is not None
 
 
 class LiveRoofline(Struct, frozen=True):

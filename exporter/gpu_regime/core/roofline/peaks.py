@@ -22,7 +22,7 @@ _BRANDS = frozenset({"nvidia", "tesla", "geforce"})
 def peaks_for(gpu: Gpu, extra: Sequence[GpuPeakSettings]) -> GpuPeaks | None:
     """The peaks of a whole GPU on this node, or None when not even its bandwidth is known."""
     name = gpu.name or ""
-    figures = _figures(PEAKS.get(name))
+    figures = PEAKS[name].figures if name in PEAKS else {}
     if gpu.bus_width_bits and gpu.max_memory_clock_mhz:
         # NVML gives the clock of a bus that carries data on both edges.
         own = gpu.bus_width_bits / 8 * gpu.max_memory_clock_mhz * 2 / 1000
@@ -32,9 +32,19 @@ def peaks_for(gpu: Gpu, extra: Sequence[GpuPeakSettings]) -> GpuPeaks | None:
     if gpu.memory_total_bytes:
         figures["memory_gib"] = gpu.memory_total_bytes / _GIB
     for row in extra:
-        if row.name == name or _words(row.name) == _words(name):
-            figures |= _figures(row)
-    return _peaks(name, figures)
+        if _words(row.name) == _words(name):
+            figures |= row.figures
+    if "bandwidth_gb_per_second" not in figures:
+        return None
+    flops = {
+        key.removesuffix("_tflops"): value * 1e12
+        for key, value in figures.items()
+        if key.endswith("_tflops")
+    }
+    if "fp16" in flops:
+        flops["bf16"] = flops["fp16"]
+    memory_bytes = figures["memory_gib"] * _GIB if "memory_gib" in figures else None
+    return GpuPeaks(name, figures["bandwidth_gb_per_second"] * 1e9, flops, memory_bytes)
 
 
 def peaks_named(name: str, extra: Sequence[GpuPeakSettings] = ()) -> GpuPeaks:
@@ -83,22 +93,3 @@ def _nearest(words: frozenset[str], known: dict[frozenset[str], str]) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
-
-
-def _figures(row: GpuPeakSettings | None) -> dict[str, float]:
-    fields = {} if row is None else structs.asdict(row)
-    return {key: value for key, value in fields.items() if key != "name" and value is not None}
-
-
-def _peaks(name: str, figures: dict[str, float]) -> GpuPeaks | None:
-    if "bandwidth_gb_per_second" not in figures:
-        return None
-    flops = {
-        key.removesuffix("_tflops"): value * 1e12
-        for key, value in figures.items()
-        if key.endswith("_tflops")
-    }
-    if "fp16" in flops:
-        flops["bf16"] = flops["fp16"]
-    memory_bytes = figures["memory_gib"] * _GIB if "memory_gib" in figures else None
-    return GpuPeaks(name, figures["bandwidth_gb_per_second"] * 1e9, flops, memory_bytes)

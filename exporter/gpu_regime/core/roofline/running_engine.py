@@ -24,7 +24,7 @@ def live_roofline(
         return LiveRoofline(ridge=ridge, note=f"The engine {state}.")
     batch, tp, ranks = max(engine.batch_size, 1), max(gpus_per_rank, 1), max(engine.ranks, 1)
     context, tokens = engine.context_tokens, max(engine.tokens_per_request_step or 1, 1)
-    step = decode_step(model, batch, context or 0, tp, tokens_per_request=tokens, ranks=ranks)
+    step = decode_step(model, batch, context or 0, tp, tokens, ranks)
     kv_known = model.cache_known and context is not None
     kv_dominates = step.kv_dominates if kv_known else None
     if peaks is None:
@@ -33,7 +33,8 @@ def live_roofline(
             kv_dominates=kv_dominates,
             note="No peaks are known: this is a MIG instance, or a GPU to add under gpu_peaks.",
         )
-    least = floor(step, peaks, model.arithmetic)
+    deployment = Deployment(model, peaks, batch, context, tp, tokens, ranks)
+    least = floor(step, deployment)
     flops_per_second = peaks.flops_per_second(model.arithmetic)
     rate = engine.steps_per_second
     step_over_floor = engine.step_seconds / least.seconds if engine.step_seconds else None
@@ -52,7 +53,7 @@ def live_roofline(
         mfu_ratio=step.flops * rate / flops_per_second if rate and flops_per_second else None,
         kv_dominates=kv_dominates,
         note=note,
-        deployment=Deployment(model, peaks, batch, context, tp, tokens, ranks),
+        deployment=deployment,
         step_seconds=engine.step_seconds,
     )
 

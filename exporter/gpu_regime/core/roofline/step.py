@@ -1,13 +1,18 @@
-"""The FLOPs and bytes of one forward pass, for each GPU of a tensor-parallel group."""
+"""One forward pass on each GPU of a tensor-parallel group: its FLOPs, its bytes and its memory."""
 
 import math
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.roofline.models import PRECISIONS, Attention, Deployment, GpuPeaks, Model
+from gpu_regime.core.roofline.models import PRECISIONS, Attention, Deployment, Model, table_bits
 
 _FLOPS_PER_WEIGHT = 2  # a multiplication and an addition, for each token
+# The CUDA context and the activations need the rest. This is generous, so that "does not fit" can
+# be trusted: an engine's default settings leave it somewhat less.
+USABLE_MEMORY_RATIO = 0.95
 
 
 class Step(Struct, frozen=True):
@@ -30,11 +35,29 @@ class Step(Struct, frozen=True):
         return self.kv_bytes > self.weight_bytes
 
 
-class Floor(Struct, frozen=True):
+class Floor(NamedTuple):
     """The least time that a step can take, and which roof sets it."""
 
     seconds: float
     regime: Regime | None  # None for a GPU whose arithmetic peak is unknown
+
+
+class Fit(Struct, frozen=True):
+    """For each GPU. What rests on an unknown memory size or an unknown cache is None."""
+
+    weight_bytes: float
+    cache_bytes: float | None
+    usable_bytes: float | None
+    largest_batch: int | None
+
+    @property
+    def needed_bytes(self) -> float:
+        return self.weight_bytes + (self.cache_bytes or 0)
+
+    @property
+    def fits(self) -> bool | None:
+        """Of the weights alone, where the cache is unknown."""
+        return None if self.usable_bytes is None else self.needed_bytes <= self.usable_bytes
 
 
 def decode_step(
@@ -42,7 +65,6 @@ def decode_step(
     batch: float,
     context: float,
     tp: int = 1,
-    *,
     tokens_per_request: float = 1,
     ranks: int = 1,
 ) -> Step:
@@ -89,21 +111,30 @@ def cache_bytes(model: Model, context: float, tp: int) -> float:
     return stored
 
 
+def fit(deployment: Deployment) -> Fit:
+    model, context, memory = deployment.model, deployment.context, deployment.peaks.memory_bytes
+    routed = model.experts.weights if model.experts else None
+    # Stored, and not read in a step: the input embeddings, for the most part.
+    unread = model.parameters - model.dense.parameters - model.head.parameters
+    unread -= routed.parameters if routed else 0
+    weights = model.dense.bytes + model.head.bytes + unread * table_bits(model.dtype) / 8
+    weights = (weights + (routed.bytes / deployment.ranks if routed else 0)) / deployment.tp
+    usable = None if memory is None else memory * USABLE_MEMORY_RATIO
+    if context is None or not model.cache_known:
+        return Fit(weights, None, usable, 0 if usable is not None and weights > usable else None)
+    each = cache_bytes(model, context, deployment.tp)
+    largest = None if usable is None or not each else max(math.floor((usable - weights) / each), 0)
+    return Fit(weights, each * deployment.batch, usable, largest)
+
+
 def decode_floor(deployment: Deployment) -> Floor:
-    step = decode_step(
-        deployment.model,
-        deployment.batch,
-        deployment.context or 0,
-        deployment.tp,
-        tokens_per_request=deployment.tokens_per_request,
-        ranks=deployment.ranks,
-    )
-    return floor(step, deployment.peaks, deployment.model.arithmetic)
+    model, _, batch, context, tp, tokens_per_request, ranks = astuple(deployment)
+    return floor(decode_step(model, batch, context or 0, tp, tokens_per_request, ranks), deployment)
 
 
-def floor(step: Step, peaks: GpuPeaks, arithmetic: str) -> Floor:
-    memory_seconds = step.bytes / peaks.bandwidth_bytes_per_second
-    flops_per_second = peaks.flops_per_second(arithmetic)
+def floor(step: Step, deployment: Deployment) -> Floor:
+    memory_seconds = step.bytes / deployment.peaks.bandwidth_bytes_per_second
+    flops_per_second = deployment.peaks.flops_per_second(deployment.model.arithmetic)
     if flops_per_second is None:
         return Floor(memory_seconds, None)
     compute_seconds = step.flops / flops_per_second

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from gpu_regime.core.roofline.models import Attention
-from gpu_regime.roofline.counting.blocks import Block, ModelPart, hidden_size
+from gpu_regime.roofline.counting.blocks import Block, ModelPart
 from gpu_regime.roofline.counting.fields import Fields
 
 # DeepSeek-V4 has an indexer, and overlapping groups of tokens, in the layers with this ratio.
@@ -12,7 +12,7 @@ _INDEXED_COMPRESSION = 4
 
 def grouped(fields: Fields) -> Block:
     """MHA, GQA and MQA, which differ only in the number of KV heads."""
-    hidden = hidden_size(fields)
+    hidden = fields.hidden
     heads = fields.size("num_attention_heads", "n_head")
     kv_heads = fields.size("num_key_value_heads", "num_attention_groups", default=heads)
     if heads % kv_heads:
@@ -42,7 +42,7 @@ def block_sparse(fields: Fields) -> Block:
     selected = blocks * index.size("sparse_block_size", "index_block_size")
     return Block(
         ModelPart.ATTENTION,
-        block.parameters + hidden_size(fields) * width * (heads + 1),
+        block.parameters + fields.hidden * width * (heads + 1),
         (
             replace(block.caches[0], selected_entries=selected),
             Attention(1, heads, 1, width, 2 * width, 2 * width),
@@ -55,7 +55,7 @@ def latent(fields: Fields) -> Block:
 
     With `index_topk` it is DeepSeek's sparse attention: only the tokens that an indexer picks.
     """
-    hidden = hidden_size(fields)
+    hidden = fields.hidden
     heads = fields.size("num_attention_heads")
     rank = fields.size("kv_lora_rank")
     rope = fields.size("qk_rope_head_dim", least=0)
@@ -80,7 +80,7 @@ def latent(fields: Fields) -> Block:
 
 def compressed(fields: Fields) -> Block:
     """DeepSeek-V4: a short window, and beside it one cache entry for every few older tokens."""
-    hidden = hidden_size(fields)
+    hidden = fields.hidden
     heads, width = fields.size("num_attention_heads"), fields.size("head_dim")
     query_rank, output_rank = fields.size("q_lora_rank"), fields.size("o_lora_rank")
     parameters = (
@@ -109,5 +109,5 @@ def compressed(fields: Fields) -> Block:
 def _indexer(fields: Fields, query_rank: int, key_matrices: int) -> tuple[int, Attention]:
     """DeepSeek's: it scores every entry, against one small FP8 key for each."""
     heads, width = fields.size("index_n_heads"), fields.size("index_head_dim")
-    parameters = query_rank * heads * width + hidden_size(fields) * (key_matrices * width + heads)
+    parameters = query_rank * heads * width + fields.hidden * (key_matrices * width + heads)
     return parameters, Attention(1, heads, 1, width, 2 * width, 2 * width, "fp8", fixed_dtype=True)

@@ -31,7 +31,3 @@ class Block(Struct, frozen=True):
 
 # Counts a block from the fields that apply to its layer.
 BlockReader: TypeAlias = Callable[[Fields], Block]
-
-
-def hidden_size(fields: Fields) -> int:
-    return fields.size("hidden_size", "n_embd", "n_embed")

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from gpu_regime.roofline.counting import own_layouts
+from gpu_regime.roofline.counting import layouts
 from gpu_regime.roofline.counting.attention import block_sparse, compressed, grouped, latent
 from gpu_regime.roofline.counting.blocks import BlockReader
 from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, Fields, shown
@@ -46,8 +46,8 @@ FAMILIES = {
     "arcee": Family(mlp_matrices=2),
     "axk1": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
     "baichuan": Family(),
-    "bamba": Family({}, own_layouts.bamba, recurrent=mamba2),
-    "bloom": Family(_TIED, own_layouts.multi_query, mlp_matrices=2),
+    "bamba": Family({}, layouts.bamba, recurrent=mamba2),
+    "bloom": Family(_TIED, layouts.multi_query, mlp_matrices=2),
     "codegen": Family(mlp_matrices=2),
     "cohere": Family(_TIED),
     "cohere2": Family({**_TIED, **_windows(4096, 4)}),
@@ -55,15 +55,15 @@ FAMILIES = {
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT,
-    "deepseek_v4": Family({}, own_layouts.deepseek_v4, compressed, experts=True),
+    "deepseek_v4": Family({}, layouts.deepseek_v4, compressed, experts=True),
     "dots1": Family({"max_window_layers": 62}, experts=True),
     "ernie4_5": Family({**_TIED, "head_dim": 128}),
     "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
     "exaone": Family(),
     "exaone4": Family({"sliding_window_pattern": 4}),
     "exaone_moe": Family({"sliding_window_pattern": 4, "first_k_dense_replace": 1}, experts=True),
-    "falcon": Family(_MULTI_QUERY, own_layouts.multi_query, mlp_matrices=2),
-    "falcon_h1": Family({}, own_layouts.side_by_side, recurrent=mamba2),
+    "falcon": Family(_MULTI_QUERY, layouts.multi_query, mlp_matrices=2),
+    "falcon_h1": Family({}, layouts.side_by_side, recurrent=mamba2),
     "flex_olmo": Family(experts=True),
     "gemma": Family(_GEMMA),
     "gemma2": Family({**_GEMMA, **_windows(4096, 2)}),
@@ -85,19 +85,17 @@ FAMILIES = {
             "hidden_size_per_layer_input": 256,
             "vocab_size_per_layer_input": 262_144,
         },
-        own_layouts.gemma4,
+        layouts.gemma4,
         experts=True,
     ),
     "glm": Family({"head_dim": 128}),
     "glm4": Family({"head_dim": 128}),
     "glm4_moe": Family(experts=True),
     "glm4_moe_lite": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
-    "glm_moe_dsa": Family(
-        {"first_k_dense_replace": 3}, own_layouts.glm_sparse, latent, experts=True
-    ),
+    "glm_moe_dsa": Family({"first_k_dense_replace": 3}, layouts.glm_sparse, latent, experts=True),
     "gpt2": Family(_TIED, mlp_matrices=2, learned_positions=True),
     "gpt_bigcode": Family(
-        _MULTI_QUERY, own_layouts.multi_query, mlp_matrices=2, learned_positions=True
+        _MULTI_QUERY, layouts.multi_query, mlp_matrices=2, learned_positions=True
     ),
     "gpt_neox": Family(mlp_matrices=2),
     "gpt_oss": Family({"head_dim": 64, **_windows(128, 2)}, experts=True),
@@ -106,7 +104,7 @@ FAMILIES = {
     "granite_swa": Family({**_TIED, "num_key_value_heads": 4, **_windows(128, 4)}),
     "granitemoe": Family(experts=True),
     "granitemoe_swa": Family(_windows(128, 4), experts=True),
-    "granitemoehybrid": Family({}, own_layouts.granite_hybrid, recurrent=mamba2, experts=True),
+    "granitemoehybrid": Family({}, layouts.granite_hybrid, recurrent=mamba2, experts=True),
     "granitemoeshared": Family(experts=True),
     "helium": Family({"head_dim": 128}),
     "hunyuan_v1_dense": Family(),
@@ -116,11 +114,11 @@ FAMILIES = {
     "internlm3": Family(),
     "iquestcoder": Family({"head_dim": 128, "num_key_value_heads": 8}),
     "jais2": Family(mlp_matrices=2),
-    "jamba": Family({}, own_layouts.jamba, recurrent=mamba, experts=True),
+    "jamba": Family({}, layouts.jamba, recurrent=mamba, experts=True),
     "kimi_k2": _LATENT,
     "kimi_linear": Family(
         {"first_k_dense_replace": 1, "mamba_ssm_dtype": "float32"},
-        own_layouts.kimi_linear,
+        layouts.kimi_linear,
         latent,
         kimi_delta,
         experts=True,
@@ -129,24 +127,24 @@ FAMILIES = {
     "llama4_text": Family(
         {"head_dim": 128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
     ),
-    "mamba": Family(_TIED, own_layouts.recurrent_only, recurrent=mamba),
-    "mamba2": Family({}, own_layouts.recurrent_only, recurrent=mamba2),
+    "mamba": Family(_TIED, layouts.recurrent_only, recurrent=mamba),
+    "mamba2": Family({}, layouts.recurrent_only, recurrent=mamba2),
     "mimo": Family(_QWEN),
-    "mimo_v2_flash": Family({}, own_layouts.mimo_v2, experts=True),
+    "mimo_v2_flash": Family({}, layouts.mimo_v2, experts=True),
     "minicpm3": Family({**_TIED, "q_lora_rank": 768}, attention=latent),
     "minimax_m2": Family({"head_dim": 128}, experts=True),
-    "minimax_m3": Family({"head_dim": 128}, own_layouts.minimax_m3, block_sparse, experts=True),
+    "minimax_m3": Family({"head_dim": 128}, layouts.minimax_m3, block_sparse, experts=True),
     "ministral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
     "ministral3": Family({"num_key_value_heads": 8, "head_dim": 128}),
     "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
     "mistral4": _LATENT,
     "mixtral": Family({"num_key_value_heads": 8}, experts=True),
-    "mllama_text_model": Family({}, own_layouts.mllama),
+    "mllama_text_model": Family({}, layouts.mllama),
     "nemotron": Family(mlp_matrices=2),
-    "nemotron-nas": Family({}, own_layouts.nemotron_nas),
+    "nemotron-nas": Family({}, layouts.nemotron_nas),
     "nemotron_h": Family(
         {"n_groups": 8, "head_dim": 128},
-        own_layouts.nemotron_h,
+        layouts.nemotron_h,
         recurrent=mamba2,
         mlp_matrices=2,
         experts=True,
@@ -175,7 +173,7 @@ FAMILIES = {
     "solar_open": Family({"head_dim": 128}, experts=True),
     "stablelm": Family(),
     "starcoder2": Family(_TIED, mlp_matrices=2),
-    "step3p5": Family({"first_k_dense_replace": 3}, own_layouts.step3, experts=True),
+    "step3p5": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
     "vaultgemma": Family({**_GEMMA, **_windows(4096, 2)}),
     "youtu": Family({**_TIED, "q_lora_rank": 1536}, attention=latent),
 }

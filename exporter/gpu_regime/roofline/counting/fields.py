@@ -26,8 +26,9 @@ class Fields:
         self.values = values
         self.prefix = prefix
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
-        return Fields({**defaults, **self.values}, self.prefix)
+    @property
+    def hidden(self) -> int:
+        return self.size("hidden_size", "n_embd", "n_embed")
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None

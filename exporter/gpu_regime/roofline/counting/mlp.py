@@ -1,6 +1,6 @@
 """Dense MLPs and mixtures of experts. `matrices` is 3 where they have a gate, and else 2."""
 
-from gpu_regime.roofline.counting.blocks import Block, ModelPart, hidden_size
+from gpu_regime.roofline.counting.blocks import Block, ModelPart
 from gpu_regime.roofline.counting.fields import Fields
 
 EXPERT_COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
@@ -23,7 +23,7 @@ _SHARED_WIDTH_KEYS = (
 
 
 def dense(fields: Fields, matrices: int) -> Block:
-    hidden = hidden_size(fields)
+    hidden = fields.hidden
     gpt2_width = 4 * hidden if fields.has("n_embd") else None
     # Where the first two are present, intermediate_size is that of the experts.
     keys = ("intermediate_size_mlp", "dense_intermediate_size")
@@ -42,7 +42,7 @@ def routing(fields: Fields) -> tuple[int, int]:
 
 
 def experts(fields: Fields, matrices: int) -> list[Block]:
-    hidden, (count, _) = hidden_size(fields), routing(fields)
+    hidden, (count, _) = fields.hidden, routing(fields)
     width = fields.size("moe_intermediate_size", "intermediate_size")
     shared = width * fields.size(*_SHARED_COUNT_KEYS, default=0, least=0)
     shared = fields.size(*_SHARED_WIDTH_KEYS, default=shared, least=0)

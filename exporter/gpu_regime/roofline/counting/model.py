@@ -1,13 +1,12 @@
 """Makes a Model from the text of a config.json, or from a parameter count."""
 
 import json
-from collections import Counter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.roofline.dtypes import with_dtype, with_kv_dtype
 from gpu_regime.core.roofline.models import (
     PRECISIONS,
     Experts,
@@ -17,7 +16,6 @@ from gpu_regime.core.roofline.models import (
     Weights,
     canonical_dtype,
 )
-from gpu_regime.roofline.counting.blocks import ModelPart
 from gpu_regime.roofline.counting.families import family_of
 from gpu_regime.roofline.counting.fields import Fields
 from gpu_regime.roofline.counting.quantisation import (
@@ -26,7 +24,7 @@ from gpu_regime.roofline.counting.quantisation import (
     read_quantisation,
     stored_kv_dtype,
 )
-from gpu_regime.roofline.counting.stack import Stack, count
+from gpu_regime.roofline.counting.stack import count
 
 # Quantised checkpoints that list every expert of every layer reach several MB.
 LONGEST_CONFIG_CHARACTERS = 16 << 20
@@ -63,13 +61,10 @@ def model_from_text(text: str) -> Model:
 
 
 def model_from_config(
-    text: str,
-    dtype: str | None = None,
-    kv_dtype: str | None = None,
-    quant_config: Fields | None = None,
+    text: str, dtype: str | None = None, kv_dtype: str | None = None, beside: Fields | None = None
 ) -> Model:
-    """From a config.json. The dtypes, where given, are those that the server converts to."""
-    return _model(Fields(_parse(text)), dtype, kv_dtype, quant_config)
+    """The dtypes are those that the server converts to. `beside` is from `parse_quant_config`."""
+    return _model(Fields(_parse(text)), dtype, kv_dtype, beside)
 
 
 def parse_quant_config(text: str) -> Fields:
@@ -81,26 +76,19 @@ def parse_quant_config(text: str) -> Fields:
 def model_from_size(
     parameters: float, dtype: str | None = None, active_parameters: float | None = None
 ) -> Model:
-    name = canonical_dtype(dtype or "bf16")
-    precision = PRECISIONS[name]
     total, active = float(parameters), float(active_parameters or parameters)
     dense, experts = total, None
     if active < total:
         # Published models have a third to a half of their active parameters outside the experts.
         # The larger share gives the lower floor.
         dense = active / 2
-        routed = Weights(total - dense, (total - dense) * precision.bits / 8)
-        number = round(_NOMINAL_EXPERTS_PER_TOKEN * routed.parameters / (active - dense))
+        number = round(_NOMINAL_EXPERTS_PER_TOKEN * (total - dense) / (active - dense))
+        routed = Weights(total - dense, 2 * (total - dense))
         experts = Experts(routed, number, _NOMINAL_EXPERTS_PER_TOKEN)
-    return Model(
-        parameters=total,
-        active_parameters=active,
-        dtype=name,
-        arithmetic=precision.arithmetic,
-        dense=Weights(dense, dense * precision.bits / 8),
-        experts=experts,
-        notes=(f"{_BY_SIZE_NOTE} {_EXPERTS_NOTE if experts else _DENSE_NOTE}",),
-    )
+    note = f"{_BY_SIZE_NOTE} {_EXPERTS_NOTE if experts else _DENSE_NOTE}"
+    weights = Weights(dense, 2 * dense)
+    model = Model(total, active, "bf16", "bf16", weights, experts=experts, notes=(note,))
+    return model.with_dtype(canonical_dtype(dtype or "bf16"))
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -130,13 +118,13 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _model(
-    outer: Fields, dtype: str | None, kv_dtype: str | None, quant_config: Fields | None = None
+    outer: Fields, dtype: str | None, kv_dtype: str | None, beside: Fields | None = None
 ) -> Model:
     nested = outer.section("text_config") or outer.section("llm_config")
     fields = nested or outer
     family = family_of(fields, outer)
     inherited = {key: outer.flag(key) for key in ["tie_word_embeddings"] if outer.has(key)}
-    fields = fields.with_defaults(family.defaults | inherited)
+    fields = Fields({**family.defaults, **inherited, **fields.values}, fields.prefix)
     if outer.text("model_type") == "qwen3_vl_moe":
         # Its text_config is saved as tied, and is overruled by the model that owns the head.
         fields = Fields({**fields.values, **inherited}, fields.prefix)
@@ -158,21 +146,21 @@ def _model(
         or fields.section("quantization_config")
         or outer.section("compression_config")  # as early compressed-tensors named it
     )
-    descriptions = [each for each in (stored, quant_config) if each]
+    descriptions = [each for each in (stored, beside) if each]
     stored_cache = next(filter(None, map(stored_kv_dtype, descriptions)), base)
-    quantisation = Quantisation()
+    quantisation = Quantisation(Format(base, PRECISIONS[base]))
     if descriptions:
         try:
-            quantisation = read_quantisation(descriptions[0], fields.text("expert_dtype"))
+            expert_dtype = fields.text("expert_dtype")
+            quantisation = read_quantisation(descriptions[0], quantisation.base, expert_dtype)
         except InputError:
             if not served:
                 raise
-    stack = count(fields, family)
-    if stack.routing:
+    model = count(fields, family, quantisation)
+    if model.experts:
         notes.append("Routing counts as even. Uneven routing touches fewer experts in a batch.")
-    model = _weigh(stack, quantisation, Format(base, PRECISIONS[base]), tuple(notes))
-    model = with_kv_dtype(model, canonical_dtype(kv_dtype) if kv_dtype else stored_cache)
-    return with_dtype(model, served) if served else model
+    model = replace(model, notes=tuple(notes)).with_dtype(served or model.dtype)
+    return model.with_kv_dtype(canonical_dtype(kv_dtype or stored_cache))
 
 
 def _stored_dtype(fields: Fields, outer: Fields) -> str:
@@ -181,41 +169,7 @@ def _stored_dtype(fields: Fields, outer: Fields) -> str:
         for key in ("dtype", "torch_dtype"):
             if (name := each.text(key)) not in (None, "auto"):
                 try:
-                    dtype = canonical_dtype(str(name))
+                    return canonical_dtype(str(name))
                 except ValueError as error:
                     raise each.error(key, f"has an {error}") from None
-                return dtype
     return "bf16"
-
-
-def _weigh(stack: Stack, quantisation: Quantisation, base: Format, notes: tuple[str, ...]) -> Model:
-    dense: Counter[Format] = Counter()
-    routed: Counter[Format] = Counter()
-    for number, layer in enumerate(stack.layers):
-        for block in layer:
-            parameters = routed if block.part is ModelPart.EXPERTS else dense
-            parameters[quantisation.format_of(block.part, number) or base] += block.parameters
-    head = Counter({quantisation.format_of(ModelPart.HEAD, None) or base: stack.head})
-    usual = (dense + routed).most_common(1)[0][0]
-    unrouted = stack.unread + stack.head + dense.total()
-    number, per_token = stack.routing or (1, 1)
-    attention = stack.attention()
-    return Model(
-        parameters=unrouted + routed.total(),
-        active_parameters=unrouted + routed.total() * per_token / number,
-        dtype=usual.name,
-        arithmetic=usual.precision.arithmetic,
-        dense=_weights(dense),
-        head=_weights(head),
-        experts=Experts(_weights(routed), number, per_token) if stack.routing else None,
-        attention=attention[0] if attention else None,
-        notes=notes,
-        more_attention=tuple(attention[1:]),
-        state=stack.state(),
-        router_parameters=stack.parameters(ModelPart.ROUTER),
-    )
-
-
-def _weights(parameters: Counter[Format]) -> Weights:
-    bits = sum(number * each.precision.bits for each, number in parameters.items())
-    return Weights(parameters.total(), bits / 8)

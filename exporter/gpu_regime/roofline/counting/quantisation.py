@@ -1,12 +1,33 @@
 """Reads how a checkpoint is quantised: the format of each part of each layer."""
 
+import re
+from typing import TypeAlias
+
 from msgspec import Struct
 
 from gpu_regime.core.roofline.models import PRECISIONS, Precision
 from gpu_regime.roofline.counting.blocks import ModelPart
 from gpu_regime.roofline.counting.fields import Fields, shown
-from gpu_regime.roofline.counting.modules import Place, places
 
+# A part in one layer, or in every layer where the number is None.
+Place: TypeAlias = tuple[ModelPart, int | None]
+
+_LONGEST_NAME = 200
+_NOT_THE_DECODER = re.compile(r"vision|visual|audio|mtp")
+_LAYER = re.compile(r"layers\.(\d{1,4})(?!\d)(.*)", re.ASCII)
+# The end of a name that covers a part's matrices, and not only its norms or its router.
+_WHOLE = (
+    r"(?:\.\(?(?:[qo]_proj|qkv_proj|out_proj|up_proj|gate_up_proj|down_proj|q\||gate\|up).*"
+    r"|[.*$]*)$"
+)
+_PARTS = {
+    ModelPart.SHARED_EXPERTS: re.compile(f"shared_(?:experts?|mlp){_WHOLE}"),
+    ModelPart.EXPERTS: re.compile(r"(?<!shared_)experts"),
+    ModelPart.RECURRENT: re.compile(rf"(?:linear_attn|mamba){_WHOLE}|mixer\.out_proj"),
+    ModelPart.ATTENTION: re.compile(rf"(?:self_attn|\battn){_WHOLE}|mixer\.o_proj"),
+    ModelPart.MLP: re.compile(rf"(?:mlp|feed_forward){_WHOLE}|mixer\.down_proj"),
+    ModelPart.HEAD: re.compile(r"lm_head[.*$]*$"),
+}
 _SCALE_BITS = 16
 _OVERRIDE_HINT = "Give the dtype in which it is served"
 _SPARED_KEYS = (
@@ -38,19 +59,21 @@ _FP4_EXPERTS = Format("mxfp4", Precision(PRECISIONS["mxfp4"].bits, "fp8"))
 
 
 class Quantisation(Struct, frozen=True):
-    """A format of None leaves a part as it is."""
+    """A format of None leaves a part in `base`."""
 
+    base: Format
     usual: Format | None = None
     exceptions: dict[Place, Format | None] = {}
 
-    def format_of(self, part: ModelPart, layer: int | None) -> Format | None:
+    def format_of(self, part: ModelPart, layer: int | None) -> Format:
         if part is ModelPart.ROUTER:
-            return None
+            return self.base
         usual = None if part is ModelPart.HEAD else self.usual
-        return self.exceptions.get((part, layer), self.exceptions.get((part, None), usual))
+        found = self.exceptions.get((part, layer), self.exceptions.get((part, None), usual))
+        return found or self.base
 
 
-def read_quantisation(fields: Fields, expert_dtype: str | None) -> Quantisation:
+def read_quantisation(fields: Fields, base: Format, expert_dtype: str | None) -> Quantisation:
     """From a quantization_config, or the `quantization` of an hf_quant_config.json."""
     exceptions: dict[Place, Format | None] = {}
     if expert_dtype == "fp4":
@@ -60,16 +83,16 @@ def read_quantisation(fields: Fields, expert_dtype: str | None) -> Quantisation:
         # ModelOpt names what it quantised. The rest is as it was in the checkpoint that it read.
         for module in listed.values:
             if own := listed.section(module):
-                exceptions |= dict.fromkeys(places(module), _named_format(own))
-        return Quantisation(_FORMATS.get(method), exceptions)
+                exceptions |= dict.fromkeys(_places(module), _named_format(own))
+        return Quantisation(base, _FORMATS.get(method), exceptions)
     if method == "compressed-tensors":
         usual = _compressed_tensors(fields, exceptions)
     else:
         usual = _whole_format(fields, method)
     for key in _SPARED_KEYS:
         for module in fields.items(key, str) or ():
-            exceptions |= dict.fromkeys(places(module))
-    return Quantisation(usual, exceptions)
+            exceptions |= dict.fromkeys(_places(module))
+    return Quantisation(base, usual, exceptions)
 
 
 def stored_kv_dtype(fields: Fields) -> str | None:
@@ -79,6 +102,21 @@ def stored_kv_dtype(fields: Fields) -> str | None:
         return "nvfp4" if scheme and scheme.size("num_bits") == 4 else "fp8"
     algorithm = (fields.text("kv_cache_scheme", "kv_cache_quant_algo") or "").lower()
     return algorithm if algorithm in PRECISIONS else None
+
+
+def _places(module: str) -> list[Place]:
+    """What a checkpoint means by a module's name, glob or regular expression.
+
+    The text is only searched for known words. Run as a pattern, it could take for ever.
+    """
+    if len(module) > _LONGEST_NAME or _NOT_THE_DECODER.search(module):
+        return []
+    name = module.replace("\\", "")
+    layer = _LAYER.search(name)
+    number = int(layer[1]) if layer else None
+    if layer and not layer[2].strip(".*$"):
+        return [(part, number) for part in ModelPart]
+    return [(part, number) for part, words in _PARTS.items() if words.search(name)][:1]
 
 
 def _whole_format(fields: Fields, method: str) -> Format:
@@ -112,7 +150,7 @@ def _compressed_tensors(fields: Fields, exceptions: dict[Place, Format | None]) 
     usual = set()
     for group in groups:
         targets = group.items("targets", str) or []
-        named = [place for module in targets for place in places(module)]
+        named = [place for module in targets for place in _places(module)]
         exceptions |= dict.fromkeys(named, _scheme(group))
         if not named or "Linear" in targets:
             usual.add(_scheme(group))

@@ -1,7 +1,7 @@
 """Linear attention and state-space layers: those whose state has a fixed size."""
 
 from gpu_regime.core.roofline.models import State
-from gpu_regime.roofline.counting.blocks import Block, ModelPart, hidden_size
+from gpu_regime.roofline.counting.blocks import Block, ModelPart
 from gpu_regime.roofline.counting.fields import Fields
 
 # For each value of the state: it decays, is added to, and is read out.
@@ -14,13 +14,13 @@ def gated_delta_net(fields: Fields) -> Block:
     heads, key = fields.size("linear_num_value_heads"), fields.size("linear_key_head_dim")
     keys = fields.size("linear_num_key_heads") * key
     values = heads * fields.size("linear_value_head_dim")
-    parameters = hidden_size(fields) * (2 * keys + 3 * values + 2 * heads)
+    parameters = fields.hidden * (2 * keys + 3 * values + 2 * heads)
     kernel = fields.size("linear_conv_kernel_dim")
     return _block(fields, parameters, key * values, 2 * keys + values, kernel)
 
 
 def kimi_delta(fields: Fields) -> Block:
-    hidden, own = hidden_size(fields), fields.section("linear_attn_config") or fields
+    hidden, own = fields.hidden, fields.section("linear_attn_config") or fields
     heads = own.size("linear_num_heads", "num_heads")
     width = own.size("linear_head_dim", "head_dim")
     inner = heads * width
@@ -34,7 +34,7 @@ def kimi_delta(fields: Fields) -> Block:
 
 
 def mamba2(fields: Fields) -> Block:
-    hidden = hidden_size(fields)
+    hidden = fields.hidden
     heads = fields.size("mamba_num_heads", "mamba_n_heads", "num_heads")
     if fields.has("mamba_head_dim"):
         inner = heads * fields.size("mamba_head_dim")
@@ -47,7 +47,7 @@ def mamba2(fields: Fields) -> Block:
 
 
 def mamba(fields: Fields) -> Block:
-    hidden, inner = hidden_size(fields), _expanded(fields)
+    hidden, inner = fields.hidden, _expanded(fields)
     size = fields.size("mamba_d_state", "state_size")
     rank = fields.size("mamba_dt_rank", "time_step_rank")
     parameters = inner * (3 * hidden + 2 * rank + 3 * size)
@@ -55,7 +55,7 @@ def mamba(fields: Fields) -> Block:
 
 
 def _expanded(fields: Fields) -> int:
-    return hidden_size(fields) * fields.size("mamba_expand", "expand")
+    return fields.hidden * fields.size("mamba_expand", "expand")
 
 
 def _mamba_kernel(fields: Fields) -> int:
