@@ -11,7 +11,6 @@ from gpu_regime.core.cluster import ClusterView, Workload
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, Links, MigInstance, NvmlReport
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
-from gpu_regime.core.profile.summary import summarize
 from gpu_regime.core.profile.totals import (
     decode_totals,
     gap_seconds,
@@ -24,6 +23,7 @@ from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import added, increase
 from gpu_regime.files.recording.format import TickEncoder, header_line, read_recording
+from gpu_regime.files.summary import summarize
 from tests.support.demo import demo_observations
 
 GPU = Gpu("GPU-a", 0, "NVIDIA H100 80GB HBM3")

@@ -1,9 +1,9 @@
 """A log's lines through the real pipeline, as `analyze` does it."""
 
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.summary import summarize
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.files.logs import open_logs
+from gpu_regime.files.summary import summarize
 
 
 def open_log(name, lines, **options):

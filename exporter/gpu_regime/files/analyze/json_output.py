@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from gpu_regime.core.profile.records import Sums
-from gpu_regime.core.profile.summary import GpuSummary, Summary, WorkloadSummary
 from gpu_regime.core.profile.totals import (
     decode_dram_ratio,
     decode_totals,
@@ -16,6 +15,7 @@ from gpu_regime.core.profile.totals import (
     token_totals,
 )
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
+from gpu_regime.files.summary import GpuSummary, Summary, WorkloadSummary
 
 JSON_VERSION = 1
 

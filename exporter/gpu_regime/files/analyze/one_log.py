@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.summary import Summary, summarize
 from gpu_regime.files.played import play_all
+from gpu_regime.files.summary import Summary, summarize
 from gpu_regime.system.textfiles import Progress
 
 

@@ -8,7 +8,6 @@ from rich.text import Text
 
 from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.core.profile.records import ProfileKey, Sums
-from gpu_regime.core.profile.summary import GpuSummary, Summary, WorkloadSummary
 from gpu_regime.core.profile.totals import (
     decode_dram_ratio,
     decode_totals,
@@ -20,6 +19,7 @@ from gpu_regime.core.profile.totals import (
 from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
+from gpu_regime.files.summary import GpuSummary, Summary, WorkloadSummary
 from gpu_regime.terminal.advice import advice_text
 from gpu_regime.terminal.drawing import fields, line, text
 from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline

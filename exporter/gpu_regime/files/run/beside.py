@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.profile.summary import Summary
 from gpu_regime.files.analyze.json_output import as_json
+from gpu_regime.files.summary import Summary
 from gpu_regime.server.config.checked import Configuration
 from gpu_regime.system.output_file import OutputFile
 from gpu_regime.system.textfiles import file_version

@@ -14,11 +14,11 @@ from gpu_regime.collectors.nvml.diagnosis import DEMO_HINT
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.summary import Summary, summarize
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.recording.format import TickEncoder, header_line
 from gpu_regime.files.run.visible_devices import VARIABLE, visible_part
+from gpu_regime.files.summary import Summary, summarize
 from gpu_regime.server.config.checked import Configuration
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock

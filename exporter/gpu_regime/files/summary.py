@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.advice.by_regime import Advice
-from gpu_regime.core.advice.guidance import advice_and_gains
 from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import ProfileKey, Sums
