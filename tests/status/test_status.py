@@ -84,7 +84,7 @@ def test_the_worst_warning_comes_first_with_its_pod_its_past_and_what_to_try():
     assert re.search(
         r"\(79 s\). Before, on v1: 6.* ms a token, batch 8, .* dram% 79%. Now, on v2", top
     )
-    assert "NVLink 1,500 MB/s in" in text
+    assert "NVLink 1.50 GB/s in" in text
     assert text.endswith("Needs attention: GPU 4, 1.")
 
 

@@ -8,23 +8,15 @@ from msgspec import Struct
 from gpu_regime.clock_test.judging import wording
 from gpu_regime.core import queueing
 from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.advice.guidance import (
-    advice_and_gains,
-    is_decode_low,
-    is_held_back,
-    throttle_reasons,
-)
+from gpu_regime.core.advice.guidance import advice_and_gains, is_decode_low, is_held_back
 from gpu_regime.core.decode.records import Blindness
-from gpu_regime.core.engines import EngineStatus
-from gpu_regime.core.quantities import duration, percent
-from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.regime.stragglers import stragglers
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.server.trend.keeper import LEAST_POINTS, MUCH_LONGER_RATIO
 from gpu_regime.server.trend.records import Change
-from gpu_regime.server.trend.wording import before_and_now
+from gpu_regime.server.words import before_and_now, requests, throttled_by
 
 
 class Severity(StrEnum):
@@ -86,17 +78,6 @@ def unlisted_gpus(snapshot: Snapshot) -> int:
     """How many GPUs this node should have, and the driver has never named."""
     listed = len({gpu.key.uuid for gpu in snapshot.gpus})
     return max((snapshot.gpus_expected or 0) - listed, 0)
-
-
-def estimate_note(gpu: GpuStatus) -> str | None:
-    """Of a GPU whose DRAM activity is not measured: what is."""
-    measured = gpu.sample and gpu.sample.memory_busy_ratio
-    if gpu.verdict is None or gpu.verdict.source is not Source.NVML or measured is None:
-        return None
-    return (
-        f"DRAM activity is an estimate: {DRAM_PER_MEMORY_BUSY} times NVML's memory utilisation, "
-        f"which was last measured at {measured:.0%}."
-    )
 
 
 def sentence(text: str) -> str:
@@ -182,7 +163,7 @@ def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
     if test := wording.running(uuid, report):
         yield Notice("clock_test", Severity.INFO, test)
     if is_held_back(gpu) and not (gpu.verdict and gpu.verdict.regime is Regime.IDLE):
-        reasons = ", ".join(throttle_reasons(gpu)).replace("_", " ")
+        reasons = throttled_by(gpu)
         clock, most = gpu.sample and gpu.sample.sm_clock_mhz, gpu.gpu.max_sm_clock_mhz
         held, lost = "", 0.0
         if clock and most:
@@ -210,20 +191,9 @@ def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
         yield Notice("decode_unobservable", Severity.WARNING, text)
     for engine in gpu.engines:
         if engine.shortage and not engine.stalled:
-            text = f"{queueing.REASONS[engine.shortage]}. {_queue(engine)}"
+            text = f"{queueing.REASONS[engine.shortage]}. Requests: {requests(engine)}."
             action = sentence(queueing.first_step(engine.shortage, engine.kind))
             yield Notice("engine_saturated", Severity.WARNING, text, _QUEUE_WEIGHT, action=action)
-
-
-def _queue(engine: EngineStatus) -> str:
-    late, kv_usage = engine.first_token_seconds, engine.kv_usage_ratio
-    parts = (
-        f"Requests: {engine.waiting or 0:,.0f} waiting",
-        engine.running is not None and f"{engine.running:,.0f} running",
-        late and f"the first token after {duration(late)}",
-        kv_usage is not None and f"the KV cache {percent(kv_usage)} full",
-    )
-    return ", ".join(each for each in parts if each) + "."
 
 
 def _of_decode(gpu: GpuStatus, change: Change | None) -> Iterator[Notice]:
@@ -231,7 +201,7 @@ def _of_decode(gpu: GpuStatus, change: Change | None) -> Iterator[Notice]:
     if decode is None:
         return
     estimated = decode.source is Source.NVML
-    detail = change and before_and_now(change, estimated=estimated)
+    detail = change and before_and_now(change, gpu)
     has_fallen = False
     if is_decode_low(gpu) and decode.dram_ratio is not None and gpu.threshold_ratio:
         now, threshold = f"{decode.dram_ratio:.0%}", f"{gpu.threshold_ratio:.0%}"

@@ -7,6 +7,7 @@ the daemon's own memory limit.
 import http.client
 import os
 import ssl
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,7 +19,6 @@ from gpu_regime.core.scalars import HttpUrl, ListenAddress
 from gpu_regime.core.settings import WebSettings
 from gpu_regime.server.config.config_file import read_config
 from gpu_regime.status.document import Node
-from gpu_regime.system.http import TooLargeError, check_size
 from gpu_regime.system.tls import client_context
 
 _API = "/api/v1/gpus"
@@ -89,28 +89,24 @@ def ask(daemon: Daemon) -> tuple[Node, dict[str, Any]]:
 def _get(daemon: Daemon) -> bytes:
     parts = urlsplit(daemon.url)
     try:
+        link = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
         if parts.scheme == "https":
             context = client_context(daemon.tls, daemon.own_certificate_file)
-            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                parts.netloc, timeout=_TIMEOUT_SECONDS, context=context
-            )
-        else:
-            connection = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
-        try:
-            connection.request("GET", parts.path)
-            reply = connection.getresponse()
+            link = http.client.HTTPSConnection(parts.netloc, timeout=link.timeout, context=context)
+        with closing(link):
+            link.request("GET", parts.path)
+            reply = link.getresponse()
             body = reply.read(_LARGEST_BYTES + 1)
-            check_size(body, _LARGEST_BYTES)
-        finally:
-            connection.close()
-    except TooLargeError as error:
-        raise InputError(f"{daemon.url}: {error}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"no answer from {daemon.url}: {_cause(error, daemon)}") from None
     if reply.status != http.HTTPStatus.OK:
         wants = reply.status == http.HTTPStatus.FORBIDDEN and parts.scheme == "https"
         hint = _CLIENT_HINT if wants else "is this gpu-regime's address?"
         raise InputError(f"{daemon.url} answered HTTP {reply.status}; {hint}")
+    if len(body) > _LARGEST_BYTES:
+        raise InputError(
+            f"{daemon.url}: the answer is over the limit of {_LARGEST_BYTES >> 20} MiB"
+        )
     return body
 
 

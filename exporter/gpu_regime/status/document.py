@@ -4,6 +4,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from gpu_regime.core.advice.by_regime import Advice
+from gpu_regime.server.words import Words
+
 # Up to the year 9999, which is as far as a date can be printed.
 UnixTime: TypeAlias = Annotated[float, Meta(ge=0, le=253_402_000_000)]
 
@@ -16,76 +19,32 @@ class Notice(Struct):
     detail: str | None
     action: str | None
 
-    @property
-    def rank(self) -> tuple[int, float]:
-        """The worst is least."""
-        return {"critical": 0, "warning": 1}.get(self.severity, 2), -self.weight
-
 
 class Span(Struct):
-    start: float
-    end: float
-    regime: str
+    start: UnixTime
+    end: UnixTime
+    regime: str = ""
 
 
-class Advice(Struct):
-    title: str
-    helps: list[str]
-    will_not_help: list[str]
+class Told(Struct):
+    """A disagreement between methods, or a change in the trend."""
 
-
-class Disagreement(Struct):
     text: str
+    since: UnixTime = 0
 
 
 class Decode(Struct):
-    unobservable_cause: str | None
-    reason: str | None
-    dram_active_ratio: float | None
-    threshold_ratio: float | None
     below_threshold: bool | None
     source: str | None
     stalled: bool | None
 
 
-class Roofline(Struct):
-    intensity: float | None
-    ridge: float | None
-    regime: str | None
-    floor_step_seconds: float | None
-    step_over_floor: float | None
-    note: str | None
-    mbu_ratio: float | None
-    mfu_ratio: float | None
-
-
-class Change(Struct):
-    since: UnixTime
-    text: str
-
-
 class Trend(Struct):
-    change: Change | None
-
-
-class Totals(Struct):
-    energy_joules: float | None
-    throttled_seconds: dict[str, float]
-
-
-class Pod(Struct):
-    namespace: str
-    name: str
-    image: str | None
+    change: Told | None
 
 
 class Workload(Struct):
-    namespace: str | None
-    name: str | None
     revision: str | None
-    engine: str | None
-    model: str | None
-    pods: list[Pod]
 
 
 class Result(Struct):
@@ -99,7 +58,7 @@ class Result(Struct):
 class GpuClockTest(Struct):
     phase: str | None
     last_result: Result | None
-    last_stop: dict[str, object] | None
+    last_stop: object
     summary: str | None
 
 
@@ -107,31 +66,26 @@ class Gpu(Struct):
     gpu: int
     uuid: str
     gpu_instance_id: int | None
-    name: str | None
-    mig_profile: str | None
     up: bool
     fault: str | None
     notices: list[Notice]
     regime: str | None
     confidence: str | None
+    confidence_reason: str | None
     source: str | None
     reason: str | None
+    estimate_note: str | None
+    paused: bool
     compute_active_ratio: float | None
     dram_active_ratio: float | None
     timeline: list[Span]
     advice: Advice | None
-    disagreements: list[Disagreement]
+    disagreements: list[Told]
     decode: Decode | None
-    roofline: Roofline | None
-    engine_ids: list[str]
+    trend: Trend | None
     workload: Workload
     clock_test: GpuClockTest
-    confidence_reason: str | None
-    estimate_note: str | None
-    paused: bool
-    trend: Trend | None
-    links: dict[str, float | None] | None
-    totals: Totals | None
+    words: Words
 
     @property
     def place(self) -> str:
@@ -143,23 +97,9 @@ class Gpu(Struct):
         return any(notice.severity != "info" for notice in self.notices)
 
 
-class Engine(Struct):
-    id: str
-    running: float | None
-    waiting: float | None
-    inter_token_seconds: float | None
-    first_token_seconds: float | None
-    kv_usage_ratio: float | None
-
-
-class Window(Struct):
-    start: UnixTime
-    end: UnixTime
-
-
 class ClockTest(Struct):
     enabled: bool
-    next_window: Window | None
+    next_window: Span | None
     summary: str
 
 
@@ -171,8 +111,5 @@ class Node(Struct):
     timeline_seconds: Annotated[float, Meta(gt=0)]
     notices: list[Notice]
     clock_test: ClockTest
-    engines: list[Engine]
+    engines: list[object]
     gpus: list[Gpu]
-
-    def engines_on(self, gpu: Gpu) -> list[Engine]:
-        return [each for each in self.engines if each.id in gpu.engine_ids]

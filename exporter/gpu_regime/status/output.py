@@ -25,64 +25,56 @@ _PAUSE_SECONDS = 1.0
 
 
 def show_text(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
-    def parts() -> list[RenderableType]:
+    # This console has no fixed width, so the screen follows a window that is resized.
+    console = Console()
+    has_screen = watch and console.is_terminal and not console.is_dumb_terminal
+
+    def draw(*parts: RenderableType) -> None:
+        if screen:
+            screen.update(_one_screen(parts))
+        else:
+            drawing.show([*parts, ""] if watch else parts)
+
+    def show() -> None:
         node, _ = ask(daemon)
-        chosen = _chosen(node, selectors) if selectors else None
-        return [*view(node, chosen, drawing.console().width)]
+        draw(*view(node, _chosen(node, selectors) if selectors else None, drawing.console().width))
 
-    def parts_or_fault() -> list[RenderableType]:
-        try:
-            return parts()
-        except InputError as error:
-            return [drawing.fields([(drawing.text("NOT LIVE", "bold red"), str(error))], indent=0)]
+    def complain(cause: str) -> None:
+        draw(drawing.fields([(drawing.text("NOT LIVE", "bold red"), cause)], indent=0))
 
-    first, console = parts(), drawing.console()
-    if not watch:
-        drawing.show(first)
-    elif console.is_terminal and not console.is_dumb_terminal:
-        # This console has no fixed width, so the screen follows a window that is resized.
-        with Console().screen() as screen:
-            _repeat(
-                lambda: screen.update(_one_screen(first)),
-                lambda: screen.update(_one_screen(parts_or_fault())),
-            )
-    else:
-        _repeat(lambda: drawing.show(first), lambda: drawing.show(["", *parts_or_fault()]))
+    with console.screen() if has_screen else contextlib.nullcontext() as screen:
+        return _repeat(show, complain) if watch else show()
 
 
 def show_json(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
     def show() -> None:
         node, whole = ask(daemon)
         if selectors:
-            chosen = _chosen(node, selectors)
-            pairs = zip(node.gpus, whole["gpus"], strict=True)
+            chosen, pairs = _chosen(node, selectors), zip(node.gpus, whole["gpus"], strict=True)
             whole["gpus"] = [entry for gpu, entry in pairs if gpu in chosen]
         # All but printable ASCII is escaped, so a name cannot act on a terminal.
         click.echo(json.dumps(whole, indent=None if watch else 2))
 
-    def show_or_complain() -> None:
-        try:
-            show()
-        except InputError as error:
-            click.echo(f"gpu-regime: {printable(str(error))}", err=True)
+    def complain(cause: str) -> None:
+        click.echo(f"gpu-regime: {printable(cause)}", err=True)
 
-    if watch:
-        _repeat(show, show_or_complain)
-    else:
-        show()
+    return _repeat(show, complain) if watch else show()
 
 
-def _repeat(first: Callable[[], None], again: Callable[[], None]) -> None:
+def _repeat(show: Callable[[], None], complain: Callable[[str], None]) -> None:
     # So that the terminal is put back however the command is asked to stop.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        first()
+        show()
         while True:
             time.sleep(_PAUSE_SECONDS)
-            again()
+            try:
+                show()
+            except InputError as error:
+                complain(str(error))
 
 
-def _one_screen(parts: list[RenderableType]) -> RenderableType:
+def _one_screen(parts: Sequence[RenderableType]) -> RenderableType:
     console = drawing.console()
     lines, room = console.render_lines(Group(*parts)), max(console.height, 2)
     if len(lines) > room:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from gpu_regime.core.quantities import ABSENT, duration, percent
+from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.status.document import Gpu, Node
-from gpu_regime.status.wording import against_threshold, dram_percent, workload_name
 from gpu_regime.terminal import drawing
-from gpu_regime.terminal.drawing import text
+from gpu_regime.terminal.drawing import Cell, text
 from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline
 
 _TIMELINE_CELLS = 20
@@ -25,20 +24,18 @@ def table(node: Node, gpus: Sequence[Gpu], width: int) -> Table:
     steps = (each for each in _TIMELINE_STEPS_SECONDS if node.time - oldest <= each)
     seconds = next(steps, node.timeline_seconds)
     recent = f"LAST {seconds / 60:.0f} MIN"
-    cells: dict[str, Callable[[Gpu], Text]] = {
-        "GPU": lambda gpu: (
-            text(f"{gpu.place} !", "bold") if gpu.needs_attention else text(gpu.place)
-        ),
-        "WORKLOAD": lambda gpu: text(workload_name(gpu) or ABSENT),
+    cells: dict[str, Callable[[Gpu], Cell]] = {
+        "GPU": lambda gpu: text(f"{gpu.place} !", "bold") if gpu.needs_attention else gpu.place,
+        "WORKLOAD": lambda gpu: gpu.words.workload or ABSENT,
         "REGIME": _regime,
-        "CONFIDENCE": lambda gpu: text(gpu.confidence or ABSENT),
-        "COMPUTE": lambda gpu: text(percent(gpu.compute_active_ratio)),
-        "DRAM": lambda gpu: text(dram_percent(gpu.dram_active_ratio, gpu.source)),
-        "TOKEN": lambda gpu: _inter_token(gpu, node),
+        "CONFIDENCE": lambda gpu: gpu.confidence or ABSENT,
+        "COMPUTE": lambda gpu: percent(gpu.compute_active_ratio),
+        "DRAM": lambda gpu: _marked(percent(gpu.dram_active_ratio), gpu.source),
+        "TOKEN": lambda gpu: gpu.words.inter_token or ABSENT,
         "DECODE": _decode,
         recent: lambda gpu: _timeline(gpu, node.time, seconds),
     }
-    columns = {title: [*map(cell, gpus)] for title, cell in cells.items()}
+    columns = {title: [text(cell(gpu)) for gpu in gpus] for title, cell in cells.items()}
     if not node.engines:
         del columns["TOKEN"]
     for title in ("CONFIDENCE", "COMPUTE", recent, "DRAM", "TOKEN", "WORKLOAD"):
@@ -53,13 +50,11 @@ def table(node: Node, gpus: Sequence[Gpu], width: int) -> Table:
 
 
 def _least_width(columns: dict[str, list[Text]]) -> int:
-    widths = {
-        title: max(len(title), *(each.cell_len for each in cells))
-        for title, cells in columns.items()
-    }
-    if "WORKLOAD" in widths:
-        widths["WORKLOAD"] = min(widths["WORKLOAD"], _NAME_CELLS)
-    return sum(widths.values()) + _GAP_CELLS * (len(widths) - 1)
+    def cells(title: str) -> int:
+        widest = max(len(title), *(each.cell_len for each in columns[title]))
+        return min(widest, _NAME_CELLS) if title == "WORKLOAD" else widest
+
+    return sum(map(cells, columns)) + _GAP_CELLS * (len(columns) - 1)
 
 
 def _regime(gpu: Gpu) -> Text:
@@ -70,21 +65,19 @@ def _regime(gpu: Gpu) -> Text:
     return text(gpu.regime or "MIG", COLOURS.get(gpu.regime or "", ""))
 
 
-def _inter_token(gpu: Gpu, node: Node) -> Text:
-    seconds = max((each.inter_token_seconds or 0.0 for each in node.engines_on(gpu)), default=0.0)
-    return text(duration(seconds) if seconds else ABSENT)
+def _marked(figure: str, source: str | None) -> str:
+    """A tilde marks an estimate."""
+    return f"~{figure}" if source == "nvml" and figure != ABSENT else figure
 
 
-def _decode(gpu: Gpu) -> Text:
-    decode = gpu.decode
-    if decode and decode.stalled:
+def _decode(gpu: Gpu) -> Cell:
+    if gpu.decode and gpu.decode.stalled:
         return text("stalled", "red")
-    if decode is None or decode.dram_active_ratio is None:
-        return text(ABSENT)
-    now, threshold = against_threshold(decode)
-    if decode.below_threshold:
-        return text(f"{now} < {threshold}", "bold red")
-    return text(f"{now} >= {threshold}")
+    if not (gpu.decode and gpu.words.decode_dram):
+        return ABSENT
+    now, threshold = gpu.words.decode_dram
+    sign, style = ("<", "bold red") if gpu.decode.below_threshold else (">=", "")
+    return text(f"{_marked(now, gpu.decode.source)} {sign} {threshold}", style)
 
 
 def _timeline(gpu: Gpu, now: float, seconds: float) -> Text:

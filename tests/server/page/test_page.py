@@ -62,7 +62,11 @@ def test_a_regression_is_named_at_the_top_and_opened_with_its_advice(page, visit
         ["ms was 6", "8 was 8", "Tokens a second", "18% was 79%"]
     )
     expect(gpu.locator(".trend")).to_contain_text("Revision v2, after v1, since 08:00:30 UTC")
-    for key in ("what a decode step achieves", "MBU18% of peak memory", "MFU0.5% of peak FLOPs"):
+    for key in (
+        "what a decode step achieves",
+        "18% of peak memory bandwidth (MBU)",
+        "0.5% of peak FLOPs (MFU)",
+    ):
         expect(gpu.locator(".methods")).to_contain_text(key)
     expect(gpu.locator(".disagreements")).to_contain_text("should be memory-bound")
     spoken = gpu.locator(".timeline").get_attribute("aria-label")
@@ -167,7 +171,7 @@ def test_the_worst_warning_comes_first_and_the_table_stays_put(page, visit):
     expect(page.locator("#notices a")).to_contain_text(["GPU 1", "GPU 4"])
     page.locator(".others a").click()
     expect(page.locator("#gpu-4 .own-notices")).to_contain_text("Try first Check airflow")
-    expect(page.locator("#gpu-4 .inventory")).to_contain_text("NVLink 1.5 GB/s in")
+    expect(page.locator("#gpu-4 .inventory")).to_contain_text("NVLink 1.50 GB/s in")
 
 
 def test_a_regression_casts_doubt_on_the_old_label_at_once(page, visit):
@@ -337,7 +341,7 @@ def test_a_queue_is_never_ok_and_the_row_leads_with_what_users_get(page, visit):
     expect(page.locator("#gpu-0 .why")).to_contain_text(
         "72 ms between tokens in the last minute, 278 waiting."
     )
-    expect(page.locator("#gpu-0 .methods")).to_contain_text("ms, decode only")
+    expect(page.locator("#gpu-0 .methods")).to_contain_text("A decode-only step takes")
 
 
 def test_names_stay_text_and_long_ones_fit_a_phone(page, visit):

@@ -17,6 +17,7 @@ MAPS = (
     "gpus[].decode.phase_seconds",
     "gpus[].totals.throttled_seconds",
     "gpus[].totals.link_bytes",
+    "gpus[].words",
 )
 
 

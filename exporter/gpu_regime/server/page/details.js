@@ -4,10 +4,7 @@ import { mark, plane, roofline } from "./charts.js";
 import { html, styled } from "./dom.js";
 import { gpuNotice } from "./notices.js";
 import { trend } from "./trend.js";
-import {
-  date, exactPercent, figure, isInstance, joined, milliseconds, percent, percentAgainst, podName, podTitle,
-  regimeName, scaled, span,
-} from "./words.js";
+import { date, figure, isInstance, joined, percent, regimeName, span } from "./words.js";
 
 const SOURCES = { gpm: "GPM counters", dcgm: "dcgm-exporter", nvml: "NVML utilisation" };
 
@@ -40,8 +37,8 @@ export function details(gpu, node, seconds, isToldAbove) {
     part("split", gpu.up && !judged && quiet("This GPU is split by MIG. Each instance is judged on its own.")),
     part("disagreements", gpu.disagreements.map((each) =>
       html("p", {}, html("strong", {}, "The methods disagree. "), each.text))),
-    part("methods", judged && [counters(gpu, node), arithmetic(gpu, node)], part("stack", clockTest(gpu, node), otherGains(gpu))),
-    part("inventory", inventory(gpu, node)),
+    part("methods", judged && [counters(gpu, node), arithmetic(gpu)], part("stack", clockTest(gpu, node), otherGains(gpu))),
+    part("inventory", facts(...gpu.words.facts)),
   ];
 }
 
@@ -65,26 +62,20 @@ function counters(gpu, node) {
     quiet(gpu.confidence_reason && `Low confidence. ${gpu.confidence_reason}`));
 }
 
-function arithmetic(gpu, node) {
+function arithmetic(gpu) {
   const sums = gpu.roofline;
   if (sums == null) {
     return method("Arithmetic", null, quiet(gpu.engine_ids.length
       ? "No roofline: it needs the engine's model, and one engine with the GPU to itself."
       : "No roofline: no inference engine is known on this GPU."));
   }
-  const engine = node.engines.find((each) => each.id === gpu.engine_ids[0]);
   const plotted = sums.intensity != null && sums.ridge != null;
   return method("Arithmetic", sums.regime,
     plotted && [roofline(sums), key(
       sums.mfu_ratio != null && [mark("here"), "what a decode step achieves"],
       [mark("ceiling"), "the most that it could, at this batch"],
       [mark("roof"), "the GPU's peaks: bandwidth, then FLOPs"])],
-    facts(
-      ["Step", sums.floor_step_seconds != null &&
-        `${milliseconds(engine?.step_seconds)}, decode only; the floor at peak rates is ${milliseconds(sums.floor_step_seconds)}`],
-      ["MBU", sums.mbu_ratio != null && `${percent(sums.mbu_ratio)} of peak memory bandwidth is used`],
-      ["MFU", sums.mfu_ratio != null && `${percent(sums.mfu_ratio)} of peak FLOPs is used`]),
-    quiet(sums.note));
+    gpu.words.arithmetic.map(quiet));
 }
 
 // The advice shows most gains. These are the rest, such as those that overhead hides for now.
@@ -120,60 +111,4 @@ function clockTest(gpu, node) {
 function nextWindow({ clock_test: { next_window: next }, time }) {
   if (next == null) return "none";
   return next.start <= time ? `open until ${date(next.end)}` : `opens ${date(next.start)}`;
-}
-
-function decode({ decode: health }) {
-  if (!health.observable) return health.reason;
-  if (health.dram_active_ratio == null) return "No decode to judge in the last window.";
-  const { dram_active_ratio: now, threshold_ratio: threshold, source } = health;
-  return joined(`${percentAgainst(now, threshold)} against a threshold of ${exactPercent(threshold)}`,
-    source === "nvml" ? "an estimate from NVML" : SOURCES[source]);
-}
-
-function engineLine(engine) {
-  const told = (name, worded) => engine[name] != null && worded(engine[name]);
-  return joined(engine.id, engine.kind, engine.fault,
-    told("inter_token_seconds", (seconds) => `${milliseconds(seconds)} between tokens`),
-    told("first_token_seconds", (seconds) => `first token after ${seconds < 1 ? milliseconds(seconds) : `${figure(seconds)} s`}`),
-    told("batch_size", (batch) => `batch ${figure(batch)}`),
-    told("waiting", (count) => `${count} waiting`),
-    told("kv_usage_ratio", (ratio) => `KV cache ${percent(ratio)} full`),
-    told("prefix_hit_ratio", (ratio) => `${percent(ratio)} prefix hits`));
-}
-
-const LINKS = { nvlink: "NVLink", c2c: "C2C", pcie: "PCIe" };
-
-function links(rates) {
-  const rate = (value, way) => value != null && `${scaled(value, ["B/s", "kB/s", "MB/s", "GB/s"])} ${way}`;
-  return joined(...Object.entries(LINKS).map(([id, name]) => {
-    const ways = [rate(rates[`${id}_receive`], "in"), rate(rates[`${id}_transmit`], "out")].filter(Boolean);
-    return ways.length > 0 && `${name} ${ways.join(", ")}`;
-  }));
-}
-
-function totals({ energy_joules: joules, throttled_seconds: throttled }) {
-  return joined(joules != null && scaled(joules / 3600, ["Wh", "kWh", "MWh"]),
-    ...Object.entries(throttled).map(([reason, seconds]) =>
-      seconds >= 1 && `${span(seconds)} throttled (${reason.replaceAll("_", " ")})`));
-}
-
-function inventory(gpu, node) {
-  const lines = (texts) => texts.length > 0 && texts.map((text) => html("div", {}, text));
-  const nvml = gpu.nvml ?? {};
-  const of = (value, most, unit) =>
-    value != null && `${Math.round(value)}${most == null ? "" : ` of ${Math.round(most)}`} ${unit}`;
-  return facts(
-    ["Decode dram%", gpu.decode && decode(gpu)],
-    [podTitle(gpu), lines(gpu.workload.pods.map((pod) => joined(podName(pod), pod.image)))],
-    ["Engine", lines(node.engines.filter((each) => gpu.engine_ids.includes(each.id)).map(engineLine))],
-    ["Model", gpu.workload.model],
-    ["Device", joined(gpu.name, gpu.mig_profile && `MIG ${gpu.mig_profile}`, gpu.uuid)],
-    ["NVML", joined(
-      nvml.gpu_busy_ratio != null && `${percent(nvml.gpu_busy_ratio)} busy`,
-      of(nvml.sm_clock_mhz, nvml.max_sm_clock_mhz, "MHz"),
-      of(nvml.power_watts, nvml.power_limit_watts, "W"),
-      of(nvml.temperature_celsius, null, "°C"),
-      nvml.throttle_reasons?.join(", ").replaceAll("_", " "))],
-    ["Links", gpu.links && links(gpu.links)],
-    ["Since start", gpu.totals && totals(gpu.totals)]);
 }

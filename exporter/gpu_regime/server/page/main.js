@@ -3,9 +3,8 @@
 import { label } from "./charts.js";
 import { html, show } from "./dom.js";
 import { banner, clocks, isCalm, panel, ranked, source, urgent } from "./notices.js";
-import { OpenRows } from "./rows.js";
 import { table } from "./table.js";
-import { REGIMES, anchor, counted, joined, span, time } from "./words.js";
+import { REGIMES, anchor, joined, span, time } from "./words.js";
 
 // Relative, so that the page works under any path prefix.
 const API = new URL("api/v1/gpus", document.baseURI);
@@ -18,7 +17,9 @@ const STALE_AFTER_MS = PAUSE_MS + TIMEOUT_MS;
 const LONGEST_INTERVAL_MS = 30000;
 
 const part = (id) => document.getElementById(id);
-const rows = new OpenRows();
+const opened = new Set(); // the ids of the open rows, in the order of their opening
+let unknown = null; // what the address names, if that is not here
+let hasStarted = false;
 let node = null;
 let askedAt = 0;
 let asking = false;
@@ -52,7 +53,7 @@ async function refresh() {
     }
     drawFigures();
     // A daemon that has just started lists no GPU yet.
-    if (!rows.hasStarted && node.gpus.length > 0) followAddress();
+    if (!hasStarted && node.gpus.length > 0) followAddress();
   } catch (error) {
     fault = error.message;
   }
@@ -60,15 +61,35 @@ async function refresh() {
   drawFreshness();
 }
 
+// Opens the GPU that the address names. If it names none at first, the worst or the only one opens.
 function followAddress() {
   if (!node?.gpus.length) return;
-  const troubled = ranked(node).find(({ gpu, notice }) => gpu && urgent(notice))?.gpu;
-  const named = rows.follow(node.gpus, troubled ?? (node.gpus.length === 1 ? node.gpus[0] : null));
+  const wanted = location.hash.slice(1);
+  const named = node.gpus.find((gpu) => [anchor(gpu), gpu.uuid].includes(wanted));
+  const worst = ranked(node).find(({ gpu, notice }) => gpu && urgent(notice))?.gpu;
+  const usual = !hasStarted && (worst ?? (node.gpus.length === 1 && node.gpus[0]));
+  hasStarted = true;
+  if (named) return reveal(anchor(named));
+  if (!wanted) opened.clear();
+  // It stays out of the address, or a reload would scroll away from the warnings.
+  if (usual) opened.add(anchor(usual));
+  unknown = wanted ? `#${wanted}` : null;
   drawFigures();
-  if (named) reveal(anchor(named));
+}
+
+// The address names the row that was opened last, so that it can be shared.
+function toggleRow(id) {
+  if (!opened.delete(id)) opened.add(id);
+  unknown = null;
+  const address = new URL(location.href);
+  address.hash = [...opened].at(-1) ?? "";
+  history.replaceState(null, "", address);
+  drawFigures();
 }
 
 function reveal(id) {
+  opened.delete(id);
+  toggleRow(id);
   part(id).querySelector("button").focus({ preventScroll: true });
   part(id).scrollIntoView({ block: "start" });
 }
@@ -78,15 +99,15 @@ function drawFigures() {
   const names = [...new Set(cards.map((gpu) => gpu.name))];
   const driver = cards[0]?.driver;
   show(part("node"), joined(
-    names.length === 1 && names[0] ? `${cards.length} × ${names[0]}` : counted(cards.length, "GPU"),
+    names.length === 1 && names[0] ? `${cards.length} × ${names[0]}` : `${cards.length} GPU${cards.length === 1 ? "" : "s"}`,
     driver && `driver ${driver}`));
   show(part("version"), `gpu-regime ${node.exporter_version}`);
   const items = ranked(node);
   show(part("source"), source(node));
   show(part("clocks"), clocks(node));
   show(part("notices"), panel(node, items));
-  show(part("address"), rows.unknown != null && banner("info", "Note", `The address names ${rows.unknown}, and this node has no such GPU.`));
-  show(part("gpus"), table(node, rows.opened, isCalm(node) ? null : items[0].gpu));
+  show(part("address"), unknown != null && banner("info", "Note", `The address names ${unknown}, and this node has no such GPU.`));
+  show(part("gpus"), table(node, opened, isCalm(node) ? null : items[0].gpu));
 }
 
 function drawFreshness() {
@@ -120,12 +141,9 @@ document.addEventListener("click", (event) => {
   const copying = !target.closest("button") && (target.closest(".why") || !getSelection().isCollapsed);
   if (wanted && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
-    rows.open(wanted);
-    drawFigures();
     reveal(wanted);
   } else if (toggle && !copying) {
-    rows.toggle(toggle);
-    drawFigures();
+    toggleRow(toggle);
   }
 });
 window.addEventListener("hashchange", followAddress);

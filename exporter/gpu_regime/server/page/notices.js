@@ -2,7 +2,7 @@
 
 import { label } from "./charts.js";
 import { html, styled } from "./dom.js";
-import { REGIMES, anchor, gpuName, joined, podName, podTitle, since, workloadName } from "./words.js";
+import { REGIMES, anchor, gpuName, joined, since } from "./words.js";
 
 export const MARKS = { critical: "Fault", warning: "Warning", info: "Note" };
 // These have their own line, above the panel.
@@ -30,7 +30,7 @@ export function ranked(node) {
 export const isCalm = (node) => ![node, ...node.gpus].some((each) => each.notices.some(urgent));
 
 const marked = (severity, text = MARKS[severity]) => html("b", { class: "mark" }, text);
-const link = (gpu) => html("a", { href: `#${anchor(gpu)}`, "data-show": anchor(gpu) }, joined(gpuName(gpu), workloadName(gpu)));
+const link = (gpu) => html("a", { href: `#${anchor(gpu)}`, "data-show": anchor(gpu) }, joined(gpuName(gpu), gpu.words.workload));
 
 export function banner(severity, mark, text) {
   return html("div", { class: `notice ${severity}` }, html("p", {}, marked(severity, mark), " ", text));
@@ -40,14 +40,13 @@ function card(notices, now, gpu = null) {
   const [{ severity }] = notices;
   const first = (name) => notices.find((each) => each[name] != null)?.[name];
   const line = (title, content) => content && html("p", { class: "line" }, " ", html("b", {}, title), " ", html("span", {}, content));
-  const pods = gpu?.workload.pods.map(podName).join(", ") || null;
   return html("div", { class: `notice ${severity}` },
     html("p", { class: "subject" }, marked(severity), " ", gpu ? link(gpu) : html("b", {}, "Node"), " ",
       first("since") && html("span", {}, since(first("since"), now))),
     " ",
     html("p", { class: "text" }, styled(notices.map((each) => each.text).join(" "))),
     line("Try first", first("action") && styled(first("action"))),
-    gpu && line(podTitle(gpu), pods),
+    gpu?.words.pods && line(...gpu.words.pods),
     line("Change", first("detail")));
 }
 

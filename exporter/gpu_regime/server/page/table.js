@@ -4,9 +4,7 @@ import { label, meter, timeline } from "./charts.js";
 import { details } from "./details.js";
 import { html } from "./dom.js";
 import { MARKS, urgent } from "./notices.js";
-import {
-  ABSENT, anchor, exactPercent, gpuName, isInstance, joined, milliseconds, percent, percentAgainst, span, workloadName,
-} from "./words.js";
+import { ABSENT, anchor, gpuName, isInstance, joined, milliseconds, percent, span } from "./words.js";
 
 // A young daemon has little history, so its timeline starts short and grows in these steps.
 const TIMELINE_STEPS_SECONDS = [120, 300];
@@ -50,7 +48,7 @@ function row(gpu, open, node, seconds) {
     html("button", { type: "button", class: "which", "aria-expanded": `${open}` },
       html("span", { class: "main" }, gpuName(gpu)), " ",
       worst ? html("b", { class: "mark" }, MARKS[worst.severity]) : small(gpu.mig_profile)),
-    cell("workload", null, workloadName(gpu) ?? ABSENT,
+    cell("workload", null, gpu.words.workload ?? ABSENT,
       small(joined(worst && gpu.mig_profile, gpu.workload.revision, gpu.workload.model))),
     regime(gpu),
     html("span", { class: "history" }, (gpu.regime != null || gpu.timeline.length > 0) && timeline(gpu.timeline, node.time, seconds)),
@@ -92,7 +90,7 @@ const BLINDNESS = {
   no_phase: "phase not shown", no_dram: "no DRAM figure", contradictory: "counters disagree",
 };
 
-function decode({ decode: health, paused }) {
+function decode({ decode: health, paused, words }) {
   const title = "Decode dram%";
   if (health?.stalled) return cell("decode low", title, "stalled");
   if (health?.dram_active_ratio == null) {
@@ -100,7 +98,7 @@ function decode({ decode: health, paused }) {
     return cell("decode absent", title, why ?? ABSENT);
   }
   const { dram_active_ratio: ratio, threshold_ratio: threshold, below_threshold: low } = health;
-  const [now, limit] = [percentAgainst(ratio, threshold), exactPercent(threshold)];
+  const [now, limit] = words.decode_dram;
   return cell(`decode ${low ? "low" : ""}`, title,
     [`${health.source === "nvml" ? "≈" : ""}${now} `, small(`${low ? "under" : now === limit ? "at" : "over"} ${limit}`)],
     paused ? small("paused") : meter(ratio, threshold));

@@ -9,23 +9,10 @@ export function percent(ratio) {
   return `${(ratio * 100).toFixed(ratio >= 0.0005 && ratio < 0.005 ? 1 : 0)}%`;
 }
 
-// Rounded so that it shows on which side of the threshold it is.
-export function percentAgainst(ratio, threshold) {
-  const [whole, limit] = [Math.round(ratio * 100), +(threshold * 100).toFixed(1)];
-  if (Math.sign(whole - limit) === Math.sign(ratio - threshold)) return percent(ratio);
-  return `${(ratio < threshold ? Math.floor : Math.ceil)(ratio * 1000) / 10}%`;
-}
-
 export const exactPercent = (ratio) => `${+(ratio * 100).toFixed(1)}%`;
 export const figure = (value) => (value == null ? ABSENT : `${+value.toFixed(value < 9.95 ? 1 : 0)}`);
 export const milliseconds = (seconds) => (seconds == null ? ABSENT : `${figure(seconds * 1000)} ms`);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
-export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-
-export function scaled(value, units) {
-  const power = Math.min(Math.max(Math.floor(Math.log10(value) / 3), 0), units.length - 1);
-  return `${figure(value / 1000 ** power)} ${units[power]}`;
-}
 
 export function span(seconds) {
   if (seconds < 120) return `${Math.round(seconds)} s`;
@@ -51,13 +38,3 @@ export function regimeName(regime) {
 export const isInstance = (gpu) => gpu.gpu_instance_id != null;
 export const gpuName = (gpu) => `GPU ${gpu.gpu}${isInstance(gpu) ? `/${gpu.gpu_instance_id}` : ""}`;
 export const anchor = (gpu) => `gpu-${gpu.gpu}${isInstance(gpu) ? `-${gpu.gpu_instance_id}` : ""}`;
-
-export const podName = (pod) => `${pod.namespace}/${pod.name}`;
-// Slurm's jobs come in the place of pods.
-export const podTitle = ({ workload }) => (workload.namespace === "slurm" ? "Job" : "Pod");
-
-export function workloadName({ workload }) {
-  const name = workload.name ?? workload.pods[0]?.name;
-  if (name == null) return null;
-  return workload.namespace && workload.namespace !== name ? `${workload.namespace}/${name}` : name;
-}

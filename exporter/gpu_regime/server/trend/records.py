@@ -19,7 +19,7 @@ class Point(NamedTuple):
     dram_ratio: float | None
     inter_token_seconds: float | None  # as users get it, with the prefill that interrupts decode
     token_seconds: float | None  # of decode alone
-    batch: float | None
+    batch_size: float | None
     tokens_per_second: float | None
 
     @property
