@@ -6,9 +6,9 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gpu_regime.clock_test.judging import wording
-from gpu_regime.core import queueing
+from gpu_regime.collectors.engines.tips import advice_and_gains, queue_advice
 from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.advice.guidance import advice_and_gains, is_decode_low, is_held_back
+from gpu_regime.core.advice.guidance import is_decode_low, is_held_back
 from gpu_regime.core.decode.records import Blindness
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.regime.stragglers import stragglers
@@ -191,8 +191,11 @@ def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
         yield Notice("decode_unobservable", Severity.WARNING, text)
     for engine in gpu.engines:
         if engine.shortage and not engine.stalled:
-            text = f"{queueing.REASONS[engine.shortage]}. Requests: {requests(engine)}."
-            action = sentence(queueing.first_step(engine.shortage, engine.kind))
+            advice = queue_advice(engine.shortage, engine.kind)
+            text, action = (
+                f"{advice.title}. Requests: {requests(engine)}.",
+                sentence(advice.helps[0]),
+            )
             yield Notice("engine_saturated", Severity.WARNING, text, _QUEUE_WEIGHT, action=action)
 
 

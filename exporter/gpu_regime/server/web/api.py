@@ -11,7 +11,8 @@ import msgspec
 from gpu_regime import __version__
 from gpu_regime.clock_test.judging import energy, wording
 from gpu_regime.clock_test.records import ClockTestResult
-from gpu_regime.core.advice.guidance import advice_and_gains, is_decode_low, throttle_reasons
+from gpu_regime.collectors.engines.tips import advice_and_gains
+from gpu_regime.core.advice.guidance import is_decode_low, throttle_reasons
 from gpu_regime.core.decode.records import DecodeHealth
 from gpu_regime.core.gpus import GpuSample
 from gpu_regime.core.ownership import owner_of
