@@ -2,8 +2,9 @@
 
     python -m benchmarks.fleet_service [ENGINES [ENGINES_IN_A_WORKLOAD]]
 
-Each engine is a vLLM on four GPUs, which dcgm-exporter and our daemon show too, every 30 s. The
-store holds every sample of the week, in blocks of the lengths that Prometheus gives them.
+Each engine is a vLLM on four GPUs, which dcgm-exporter and our daemon show too, every 30 s. One
+in twenty shows only through the daemon. The store holds every sample of the week, in blocks of the
+lengths that Prometheus gives them.
 The exit status is 1 if a pass takes over 20 s or 500 MiB, or a cold start over 5 minutes.
 """
 
@@ -34,6 +35,7 @@ AHEAD_SECONDS = 1800  # samples run on past the present, for the passes that are
 BLOCK_HOURS = (*[18] * 9, 6, 2, 2)
 NO_COMPACTION = ("--storage.tsdb.min-block-duration=2h", "--storage.tsdb.max-block-duration=2h")
 TAPES, TAPE_MINUTES = 8, 720
+UNSCRAPED_EVERY = 20
 SLOW_EVERY = 50  # one workload in this many is slower for the last half hour
 
 
@@ -67,7 +69,23 @@ def tape(costs, seed):
         "one": 1 + 0 * requests,
         "zero": 0 * requests,
     }
-    return {f"vllm:{name}": each for name, each in counters.items()}, gauges
+    traffic = {
+        "seconds": gauges["one"],
+        "inter_token_seconds": load.decoding,
+        **dict.fromkeys(("tokens", "request_steps"), load.tokens_per_second),
+        "steps": load.steps_per_second,
+        "prompt_tokens": prompts,
+        **dict.fromkeys(("requests", "first_tokens"), requests),
+        "first_token_seconds": requests * load.first_token_seconds,
+        "preemptions": load.preemptions_per_second,
+        "running_seconds": load.running,
+        "waiting_seconds": load.waiting,
+        "kv_usage_seconds": load.kv_usage_ratio,
+        "cached_token_seconds": load.context_tokens * load.running,
+        "finished_context_tokens": load.context_tokens * requests,
+    }
+    counters = {f"vllm:{name}": each for name, each in counters.items()}
+    return counters | {f"gpu_regime_traffic_{k}_total": v for k, v in traffic.items()}, gauges
 
 
 def labels_of(engine, size, figures):
@@ -76,9 +94,12 @@ def labels_of(engine, size, figures):
     pod = f"{workload}-7d9c8b6f54-{engine:05}"
     own = {"job": "vllm", "instance": f"{pod}:8000", "namespace": "prod", "pod": pod}
     own |= {"container": "vllm", "endpoint": "http", "engine": "0", "model_name": "m"}
+    daemon = {"node": node, "instance": f"{node}:10940"}
     for figure in figures:
         name, *more = figure.split()
-        if name.startswith("vllm:"):
+        if name.startswith("gpu_regime"):
+            yield daemon | {"__name__": name, "engine_id": f"prod/{pod}"}, figure
+        elif name.startswith("vllm:") and engine % UNSCRAPED_EVERY:
             yield own | {"__name__": name} | dict(each.split("=") for each in more), figure
     size_label = {"kv_cache_size_tokens": str(KV_TOKENS)}
     yield own | {"__name__": "vllm:cache_config_info"} | size_label, "one"
@@ -89,7 +110,7 @@ def labels_of(engine, size, figures):
         dcgm |= {"instance": f"{node}:9400", "exported_namespace": "prod", "exported_pod": pod}
         yield dcgm | {"__name__": "DCGM_FI_PROF_DRAM_ACTIVE"}, "dram"
         yield dcgm | {"__name__": "DCGM_FI_DEV_GPU_UTIL"}, "one"
-        ours = {"uuid": uuid, "gpu": str(gpu), "node": node, "instance": f"{node}:10940"}
+        ours = daemon | {"uuid": uuid, "gpu": str(gpu)}
         owner = {"workload": workload, "revision": "7d9c8b6f54", "engine": "vllm", "model": "m"}
         for name, more, figure in (
             ("workload_info", holder | owner, "one"),

@@ -769,8 +769,8 @@ groups:
           summary: The fleet service is not judging workloads
           description: >-
             GpuDecodeSlower, GpuReplicaSlow, GpuWorkloadSaturated and the rollout gates need gpu-regime fleet.
-            {{ if query `gpu_regime_fleet_stale == 1` }}It cannot read Prometheus, so its verdicts are stale. Read its log, which has the cause.
-            {{- else if query `gpu_regime_fleet_workloads == 0` }}It finds no engine's series. Check its Prometheus URL and selector.
+            {{ if query `gpu_regime_fleet_workloads == 0` }}It finds no engine's series. Check its Prometheus URL and selector.
+            {{- else if query `gpu_regime_fleet_stale == 1` }}It cannot read Prometheus, so its verdicts are stale. Read its log, which has the cause.
             {{- else if query `gpu_regime_workload_stale == 1` }}Some workloads' series no longer arrive, so their verdicts are stale. Check that their cluster still sends to Prometheus.
             {{- else }}It is not installed, or cannot be scraped. Set the chart's fleet.prometheusUrl, or read the target's error in Prometheus.
             {{- end }}
@@ -811,10 +811,10 @@ groups:
           dashboard_url: *view
 
       - alert: GpuReplicaSlow
-        # The second line bridges a restart of the service.
+        # A stale copy is heard only if none is fresh. The second line bridges a restart of the service.
         expr: |-
           max by (cluster, workload_namespace, workload, revision, model, gpu_model, replica, workload_pod, node) (label_replace(label_replace(
-            gpu_regime_workload_replica_slowdown_ratio
+            gpu_regime_workload_replica_slowdown_ratio unless on (job, instance) (gpu_regime_fleet_stale == 1 and on (cluster, job) gpu_regime_fleet_stale == 0)
             or last_over_time(gpu_regime_workload_replica_slowdown_ratio[15m]) unless on () gpu_regime_fleet_stale == 0,
           "cluster", "$1", "exported_cluster", "(.+)"), "node", "$1", "exported_node", "(.+)"))
         for: 0m

@@ -74,6 +74,7 @@ def test_a_fresh_copy_overrules_a_stale_one_and_no_other_clusters_service_does(t
         {},
         stale({0: 0, 5: 1}, "a", **east)
         | slower({0: 1}, "a", **east)
+        | verdict("replica_slowdown_ratio", {0: 1.3}, "a", replica="chat-7", **east)
         | stale({0: 0}, "b", **east)
         | slower({0: 1, 10: 0}, "b", **east)
         | slower({0: 1}, "b", exported_cluster="north", **east)
@@ -82,6 +83,8 @@ def test_a_fresh_copy_overrules_a_stale_one_and_no_other_clusters_service_does(t
     )
     case.firing(SLOWER, 1, 9, **east)
     case.silent(SLOWER, since=10, until=25, **east)
+    case.firing(REPLICA, 1, 4)
+    case.silent(REPLICA, since=5, until=25)
     case.firing(SLOWER, 1, 25, cluster="north")
     case.firing(SLOWER, 1, 25, **west)
     case.firing(DOWN, 21, 25)
@@ -124,21 +127,15 @@ def test_it_says_when_the_service_is_missing_down_stale_or_finds_nothing(tmp_pat
     unread = (
         "It cannot read Prometheus, so its verdicts are stale. Read its log, which has the cause."
     )
+    empty = "It finds no engine's series. Check its Prometheus URL and selector."
     decoding = {"a": {0: node(SERVING)}}
     for nodes, series, cause in (
         (decoding, {}, absent),
         ({}, own("up", {0: 0}), absent),
         ({}, stale({0: 0, 1: GONE}), absent),
-        (
-            {},
-            stale({0: 1}),
-            unread,
-        ),
-        (
-            decoding,
-            stale({0: 0}) | own("gpu_regime_fleet_workloads", {0: 0}),
-            "It finds no engine's series. Check its Prometheus URL and selector.",
-        ),
+        ({}, stale({0: 1}), unread),
+        (decoding, stale({0: 0}) | own("gpu_regime_fleet_workloads", {0: 0}), empty),
+        ({}, stale({0: 1}) | own("gpu_regime_fleet_workloads", {0: 0}), empty),
     ):
         case = Case(nodes, series)
         case.silent(DOWN, until=14)

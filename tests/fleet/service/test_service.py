@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.prometheus import client
 from gpu_regime.fleet.service.metrics import WORKLOAD_METRICS
 from tests.support.components import GPU_REGIME, ROOT
@@ -117,6 +118,23 @@ def test_a_page_holds_through_a_time_for_which_prometheus_has_no_samples(url):
     assert found[2].value("workload_replicas_needed") is None
 
 
+def test_a_prometheus_with_no_engine_in_it_does_not_pass_for_a_healthy_fleet(url):
+    with started(url, "case=misspelt") as passes:
+        found = passes.at(minute(100))
+        assert "Check the URL and --selector" in passes.service.state().fault
+    assert (found.value("fleet_stale"), found.value("fleet_workloads")) == (1, 0)
+
+
+def test_a_workload_that_cannot_be_assessed_shows_as_stale_also_after_a_restart(url, monkeypatch):
+    def failing(replicas, *rest):
+        return 1 / 0 if replicas else assess(replicas, *rest)
+
+    monkeypatch.setattr("gpu_regime.fleet.service.verdicts.assess", failing)
+    with started(url, "case=slow") as passes:
+        found = passes.at(minute(100))
+    assert (found.value("workload_stale"), found.value("workload_judged")) == (1, 0)
+
+
 def test_a_deleted_workload_goes_and_a_cluster_that_is_cut_off_stays(url):
     with started(url, "case=deleted") as passes:
         late, gone = passes.at(minute(110)), passes.at(minute(125))
@@ -197,5 +215,5 @@ def test_bad_usage_exits_2_with_its_cause(arguments, cause):
 
 def test_the_manual_lists_every_metric():
     manual = (ROOT / "docs/how-to/fleet.md").read_text()
-    rows = (f"| `{name}` | {text} |" for name, (text, _) in WORKLOAD_METRICS.items())
+    rows = (f"| `{name}` | {text} |" for name, text in WORKLOAD_METRICS.items())
     assert [each for each in rows if each not in manual] == []

@@ -43,11 +43,18 @@ class LiveFleet(Struct, frozen=True, kw_only=True):
     read_at: float | None  # Unix time of the latest pass that succeeded
     fault: str | None = None  # one sentence, if the latest pass failed or was partial
     simulated: bool = False
+    end: float = 0  # of the newest window that it read
+    pass_seconds: float | None = None
+    config_is_good: bool = True
+
+    @property
+    def is_stale(self) -> bool:
+        return self.fault is not None or self.read_at is None
 
 
 def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[HTTPStatus, str]:
     """The fleet view, or the view of the workload that the query names."""
-    is_stale = bool(fleet.fault) or now - (fleet.read_at or 0) > _STALE_AFTER_SECONDS
+    is_stale = fleet.is_stale or now - (fleet.read_at or 0) > _STALE_AFTER_SECONDS
     workloads = _workloads(fleet, now, is_stale=is_stale)
     wanted = tuple(query.get(key, "") for key in _QUERY_KEYS)
     is_fleet_view = not wanted[-1]

@@ -14,10 +14,11 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
 from gpu_regime.fleet.service.history import Reading
-from gpu_regime.fleet.service.metrics import State, families
+from gpu_regime.fleet.service.metrics import families
 from gpu_regime.fleet.service.verdicts import assess_all
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.server.config.reload import Reloader
+from gpu_regime.server.logs import configure_logs
 from gpu_regime.server.web.responses import Pages, Route, text_response
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock
@@ -42,39 +43,40 @@ class Service:
     ) -> None:
         """`read` gives the history up to a time, and `fleet` is what is shown until it has."""
         self._read = read
-        self._state = State(fleet)
+        self._fleet = fleet
         self._reloader = reloader
         self._clock = clock
         self._passed_at = clock.monotonic()
 
-    def state(self) -> State:
-        state = self._state._replace(config_is_good=self._reloader.successful)
-        if not state.is_stale and self._clock.monotonic() - self._passed_at > _OVERDUE_SECONDS:
-            fault = f"{state.fleet.source} is too slow: the latest pass has not ended."
-            return state._replace(fleet=replace(state.fleet, fault=fault))
-        return state
+    def state(self) -> LiveFleet:
+        fleet = self._fleet
+        if not fleet.is_stale and self._clock.monotonic() - self._passed_at > _OVERDUE_SECONDS:
+            self._set_fault(f"{fleet.source} is too slow: the latest pass has not ended.")
+        return replace(self._fleet, config_is_good=self._reloader.successful)
 
     async def make_a_pass(self) -> bool:
         """Whether Prometheus could be read. If not, the verdicts stay as they were."""
-        began, fleet = self._clock.monotonic(), self._state.fleet
+        began, earlier = self._clock.monotonic(), self._fleet.assessments
         end = int(self._clock.wall() - _DELAY_SECONDS) // WINDOW_SECONDS * WINDOW_SECONDS
         try:
-            reading = await self._read(end)
+            workloads, fault = await self._read(end)
         except InputError as error:
-            if str(error) != fleet.fault:
-                log.error("the verdicts are stale", cause=str(error))
-            self._state = self._state._replace(fleet=replace(fleet, fault=str(error)))
+            self._set_fault(str(error))
             return False
         entries = self._reloader.configuration.settings.workloads
-        found = await asyncio.to_thread(assess_all, reading, end, entries, fleet.assessments)
-        if reading.fault and reading.fault != fleet.fault:
-            log.error("the verdicts are stale", cause=reading.fault)
-        elif not reading.fault and (self._state.is_stale or len(found) != len(fleet.assessments)):
-            log.info("read the fleet", source=fleet.source, workloads=len(found))
-        fleet = replace(fleet, assessments=found, read_at=self._clock.wall(), fault=reading.fault)
+        found = await asyncio.to_thread(assess_all, workloads, end, entries, earlier)
+        if not fault and (self._fleet.is_stale or len(found) != len(earlier)):
+            log.info("read the fleet", source=self._fleet.source, workloads=len(found))
+        self._set_fault(fault)
         self._passed_at = self._clock.monotonic()
-        self._state = State(fleet, end, self._passed_at - began)
+        times = {"read_at": self._clock.wall(), "end": end, "pass_seconds": self._passed_at - began}
+        self._fleet = replace(self._fleet, assessments=found, **times)
         return True
+
+    def _set_fault(self, fault: str | None) -> None:
+        if fault and fault != self._fleet.fault:
+            log.error("the verdicts are stale", cause=fault)
+        self._fleet = replace(self._fleet, fault=fault)
 
     def routes(self) -> dict[str, Route]:
         # A service that cannot read Prometheus is ready all the same, so that it can say so.
@@ -95,13 +97,16 @@ class Service:
             url = await server.start(listen, self._reloader.configuration.settings.web.tls)
             log.info("listening", url=url, version=__version__)
             passes = supervise("passes", self._make_passes, self._clock)
-            # Each pass reads the settings in force, so a reload has nothing to apply.
-            watching = supervise("reload", lambda: self._reloader.follow(lambda: None), self._clock)
+            watching = supervise("reload", lambda: self._reloader.follow(self._apply), self._clock)
             await stop.wait()
             await cancel(passes, watching)
 
+    def _apply(self) -> None:
+        """Each pass reads the other settings for itself."""
+        configure_logs(self._reloader.configuration.settings.log)
+
     def _page(self, request: web.BaseRequest) -> web.Response:
-        status, html = live_page(self.state().fleet, request.query, self._clock.wall())
+        status, html = live_page(self.state(), request.query, self._clock.wall())
         return web.Response(status=status, text=html, content_type="text/html", headers=HEADERS)
 
     async def _make_passes(self) -> None:

@@ -1,9 +1,9 @@
 """The history of a simulated fleet, in place of Prometheus."""
 
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.demo.fleet import Fleet
-from gpu_regime.fleet.curve.baseline import HOUR
 from gpu_regime.fleet.history.demo import demo_replicas
-from gpu_regime.fleet.service.history import HISTORY_SECONDS, Reading, last_seen
+from gpu_regime.fleet.service.history import HISTORY_SECONDS, Reading, known_until
 from gpu_regime.fleet.serving.reader import history_times
 
 # The story is told anew this often, as its page would end once it was a day old.
@@ -14,4 +14,4 @@ async def read_demo(end: int) -> Reading:
     told_at = end // _STORY_SECONDS * _STORY_SECONDS
     fleet = Fleet(told_at - HISTORY_SECONDS, told_at)
     workloads = demo_replicas(fleet, history_times(end - HISTORY_SECONDS, end))
-    return Reading({key: each for key, each in workloads.items() if last_seen(each) == end}, {})
+    return Reading({k: each for k, each in workloads.items() if known_until(each, end) == end})

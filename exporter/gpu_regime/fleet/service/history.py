@@ -10,19 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.curve.baseline import DAY, GONE_SECONDS
+from gpu_regime.core.time_units import DAY
+from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.serving.reader import (
-    WINDOW_SECONDS,
-    history_times,
-    in_pieces,
-    look_up_owners,
-    read_tracks,
-)
+from gpu_regime.fleet.serving.reader import history_times, in_pieces, look_up_owners, read_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend, keep_only
 
@@ -37,9 +32,7 @@ _SCRAPED = f"group by ({','.join(CLUSTER_LABELS)}) (count_over_time(up[90s]))"
 
 class Reading(NamedTuple):
     workloads: Workloads
-    # The workloads whose series have stopped, with the end of the last window of each.
-    late: dict[WorkloadKey, float]
-    fault: str | None = None  # one sentence, if Prometheus has stopped taking in samples
+    fault: str | None = None  # one sentence, if Prometheus answers but lacks the samples
 
 
 class History:
@@ -47,9 +40,8 @@ class History:
         self._client = client
         self._tracks: Tracks = {}
         self._settled: set[int] = set()  # the ends of the windows that need not be read again
-        self._late: dict[WorkloadKey, float] = {}
-        self._gone: dict[WorkloadKey, float] = {}
-        self._owners, self._owners_day = PodOwners(), 0.0
+        self._late: dict[WorkloadKey, float] = {}  # the last window of each that may come back
+        self._owners, self._owners_day = PodOwners(), 0
 
     async def read(self, end: int) -> Reading:
         """Up to the window that ends then. Raises InputError, and keeps what it had read whole."""
@@ -58,23 +50,23 @@ class History:
         if self._owners_day != end // DAY:
             self._owners, self._owners_day = PodOwners(), end // DAY
         workloads = await self._workloads(end)
-        newest = {key: last_seen(each) for key, each in workloads.items()}
-        late = {key: at for key, at in newest.items() if end - at >= GONE_SECONDS}
+        known = {key: known_until(each, end) for key, each in workloads.items()}
         # A store that catches up after an outage fills in windows that were empty when read.
-        if back := [at for key, at in self._late.items() if key in newest.keys() - late.keys()]:
-            self._settled = {at for at in self._settled if at <= min(back)}
+        if back := [at for key, at in self._late.items() if known.get(key) == end]:
+            self._settled, self._late = {at for at in self._settled if at <= min(back)}, {}
             del workloads
-            workloads = await self._workloads(end)
+            return await self.read(end)
+        late = {key: at for key, at in known.items() if end - DAY <= at < end}
         scraped = await self._scraped(workloads, late, end)
-        self._gone = {k: at for k, at in late.items() if self._is_gone(k, at, scraped, end)}
-        self._late = {key: at for key, at in late.items() if key not in self._gone}
-        serving = {key: each for key, each in workloads.items() if key not in self._gone}
+        self._late = {key: at for key, at in late.items() if not _is_gone(at, scraped[key.cluster])}
+        serving = {k: each for k, each in workloads.items() if known[k] == end or k in self._late}
+        url = self._client.server.url
+        if not workloads:
+            return Reading({}, f"{url} has no engine's series. Check the URL and --selector.")
         # One cluster that is cut off makes only its own workloads stale.
-        latest = (max(scraped[key.cluster], default=0) for key in serving)
-        fault = None
-        if self._late and max(latest) <= end - GONE_SECONDS:
-            fault = f"{self._client.server.url} has no recent samples. Check that it still scrapes."
-        return Reading(serving, self._late, fault)
+        if self._late and all(max(scraped[x.cluster]) <= end - GONE_SECONDS for x in serving):
+            return Reading(serving, f"{url} has no recent samples. Check that it still scrapes.")
+        return Reading(serving)
 
     async def _workloads(self, end: int) -> Workloads:
         times = history_times(end - HISTORY_SECONDS, end)
@@ -104,21 +96,19 @@ class History:
         scraped: dict[str | None, set[float]] = defaultdict(set)
         for key, replicas in workloads.items() if late else ():
             scraped[key.cluster].update(*(each.load.end.tolist() for each in replicas))
-        if unsure := [at for key, at in late.items() if not self._is_gone(key, at, scraped, end)]:
-            times = range(int(min(unsure)), end + 1, WINDOW_SECONDS)
+        unsure = [at for key, at in late.items() if not _is_gone(at, scraped[key.cluster])]
+        for times in history_times(min(unsure, default=end), end):
             for labels, row in zip(*await self._client.table(_SCRAPED, times), strict=True):
                 scraped[cluster_of(labels)].update(np.array(times)[row > 0].tolist())
-            self._check_whole()
+        self._check_whole()
         return scraped
 
-    def _is_gone(
-        self, key: WorkloadKey, last: float, scraped: dict[str | None, set[float]], end: int
-    ) -> bool:
-        # Its last window moves back as older history is thinned.
-        if last <= self._gone.get(key, 0) or end - last > DAY:
-            return True
-        return sum(at > last for at in scraped[key.cluster]) >= _GONE_WINDOWS
+
+def _is_gone(last: float, scraped: set[float]) -> bool:
+    return sum(at > last for at in scraped) >= _GONE_WINDOWS
 
 
-def last_seen(replicas: list[Replica]) -> float:
-    return max(float(each.load.end[-1]) for each in replicas)
+def known_until(replicas: list[Replica], end: float) -> float:
+    """The workload's last window if its series have stopped, and otherwise `end`."""
+    last = max(float(each.load.end[-1]) for each in replicas)
+    return last if end - last >= GONE_SECONDS else end

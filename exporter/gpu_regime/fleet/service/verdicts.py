@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.service.history import Reading
+from gpu_regime.fleet.service.history import known_until
 from gpu_regime.fleet.serving.expectations import expectations_of
 from gpu_regime.fleet.serving.replicas import Workloads
 
@@ -21,7 +22,7 @@ _PRIMARY = "-primary"
 
 
 def assess_all(
-    reading: Reading,
+    workloads: Workloads,
     end: float,
     entries: Sequence[WorkloadSettings],
     earlier: Mapping[WorkloadKey, Assessment],
@@ -29,21 +30,19 @@ def assess_all(
     """A workload whose series have stopped is assessed as of its last window."""
     assessments = {}
     relatives: dict[tuple[str | None, ...], Workloads] = defaultdict(dict)
-    for key, replicas in reading.workloads.items():
+    for key, replicas in workloads.items():
         relatives[_family(key)][key] = replicas
-    for key, replicas in sorted(reading.workloads.items(), key=lambda each: str(each[0])):
+    for key, replicas in sorted(workloads.items(), key=lambda each: str(each[0])):
         if (expected := expectations_of(key, entries)) is None:
             continue
-        at = reading.late.get(key, end)
         try:
-            found = assess(replicas, at, expected)
+            found = assess(replicas, known_until(replicas, end), expected)
             others = _predecessors(key, relatives[_family(key)])
             assessments[key] = _against(found, replicas, others, expected) if others else found
         except Exception:
-            # One workload's odd series must not stop the others from paging.
+            # One workload's odd series must not stop the others from paging. It shows as stale.
             log.exception("a workload cannot be assessed", workload=key.workload)
-            if key in earlier:
-                assessments[key] = earlier[key]
+            assessments[key] = earlier.get(key) or assess([], end - GONE_SECONDS, expected)
     return assessments
 
 

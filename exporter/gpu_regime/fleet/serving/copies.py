@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.serving.load_columns import quotient
-from gpu_regime.fleet.serving.tracks import OWN_TRAFFIC, Place, Scheduler, Track
+from gpu_regime.fleet.serving.tracks import FROM_DAEMON, Place, Scheduler, Track
 
 # Two scrapers of one engine see token rates within this share of each other, window by window.
 _ALIKE = 0.15
@@ -26,14 +26,13 @@ class Served(NamedTuple):
 
 def distinct(tracks: dict[Scheduler, Track]) -> list[Served]:
     """One for each scheduler that decodes. Its own series go before the daemon's."""
-    ordered = {
-        key: tracks[key] for key in sorted(tracks, key=lambda each: (each.source, str(each)))
-    }
-    aliases = _aliases(ordered)
+    ordered = sorted(tracks, key=lambda each: (each.source, str(each)))
+    loads = {key: _load(key, tracks[key]) for key in ordered}
+    aliases = _aliases(loads)
     at_place: dict[Place, list[Served]] = defaultdict(list)
-    for key, track in ordered.items():
+    for key, load in loads.items():
         place = aliases.get(key.place, key.place)
-        _add(at_place[place], Served(key, _load(key, track), place))
+        _add(at_place[place], Served(key, load, place))
     return [each for some in at_place.values() for each in some if not _only_prefills(each.load)]
 
 
@@ -42,7 +41,7 @@ def _add(known: list[Served], new: Served) -> None:
     alike = [n for n, each in enumerate(known) if key.model in (each.key.model, None)]
     for each in (known[n] for n in alike):
         # The daemon may name ranks otherwise, so any better source for a window replaces it.
-        if key.source >= OWN_TRAFFIC and each.key.source < key.source:
+        if key.source >= FROM_DAEMON and each.key.source < key.source:
             load = load[~np.isin(load.end, each.load.end)]
     if not len(load):
         return
@@ -86,9 +85,9 @@ def _only_prefills(load: Load) -> bool:
     return bool(np.nansum(load.tokens_per_second) < np.nansum(load.requests_per_second))
 
 
-def _aliases(tracks: dict[Scheduler, Track]) -> dict[Place, Place]:
+def _aliases(loads: dict[Scheduler, Load]) -> dict[Place, Place]:
     """For an engine whose series name no pod: the place that other series give for it."""
-    engines = [key for key in tracks if key.source < OWN_TRAFFIC]
+    engines = [key for key in loads if key.source < FROM_DAEMON]
     pods = {(key.place.cluster, key.instance): key.place for key in engines if key.place.pod}
     aliases = {
         key.place: pod
@@ -96,30 +95,30 @@ def _aliases(tracks: dict[Scheduler, Track]) -> dict[Place, Place]:
         if not key.place.pod and (pod := pods.get((key.place.cluster, key.instance)))
     }
     groups: dict[tuple[str | None, ...], tuple[list[Scheduler], list[Scheduler]]] = {}
-    for key in tracks:
-        if key.source >= OWN_TRAFFIC or not (key.place.pod or key.place in aliases):
+    for key in loads:
+        if key.source >= FROM_DAEMON or not (key.place.pod or key.place in aliases):
             group = groups.setdefault((key.place.cluster, key.model), ([], []))
-            group[key.source >= OWN_TRAFFIC].append(key)
+            group[key.source >= FROM_DAEMON].append(key)
     for scraped, watched in groups.values():
         if scraped and watched:
-            aliases |= _paired(scraped, watched, tracks)
+            aliases |= _paired(scraped, watched, loads)
     return aliases
 
 
 def _paired(
-    scraped: list[Scheduler], watched: list[Scheduler], tracks: dict[Scheduler, Track]
+    scraped: list[Scheduler], watched: list[Scheduler], loads: dict[Scheduler, Load]
 ) -> dict[Place, Place]:
     """Each engine with the daemon's engine that made the same tokens at the same times."""
-    ends = np.unique(np.concatenate([tracks[key].end for key in (*scraped, *watched)]))
+    ends = np.unique(np.concatenate([loads[key].end for key in (*scraped, *watched)]))
     rates = np.full((len(watched), len(ends)), np.nan, dtype=np.float32)
     for row, key in zip(rates, watched, strict=True):
-        row[np.searchsorted(ends, tracks[key].end)] = tracks[key].column("tokens_per_second")
+        row[np.searchsorted(ends, loads[key].end)] = loads[key].tokens_per_second
     hosts = np.array([_host(key.node) for key in watched])
     candidates = []
     for key in scraped:
-        own = tracks[key].column("tokens_per_second")
+        own = loads[key].tokens_per_second
         busy = np.flatnonzero(own > 0)[-_WINDOWS_COMPARED:]
-        theirs = rates[:, np.searchsorted(ends, tracks[key].end[busy])]
+        theirs = rates[:, np.searchsorted(ends, loads[key].end[busy])]
         apart = quotient(
             np.nansum(np.abs(theirs - own[busy]), axis=1),
             np.nansum(np.maximum(theirs, own[busy]), axis=1),

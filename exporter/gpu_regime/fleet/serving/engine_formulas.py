@@ -10,7 +10,6 @@ import numpy as np
 
 from gpu_regime.collectors.engines import llamacpp, sglang, tgi, triton, trtllm, vllm
 from gpu_regime.collectors.engines.readers import READERS
-from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.serving.figures import Figure, counter, gauge
 from gpu_regime.fleet.serving.load_columns import Totals, first_known, quotient
 
@@ -52,7 +51,7 @@ def _from_vllm(read: Totals) -> Totals:
         "prompt_tokens": computed,
         "prefill_seconds": np.where(crowding <= _MOST_CROWDING, cost * computed, np.nan),
         "busy_seconds": np.fmin(read["steps"] * step, read["seconds"]),
-        "cached_token_seconds": read["kv_usage"] * read["kv_capacity"] * read["seconds"],
+        "cached": read["kv_usage"] * read["kv_capacity"],
         "finished_context_tokens": read["requests"] * prompt_length + read["generated"] / 2,
     }
 
@@ -64,7 +63,6 @@ def _from_sglang(read: Totals) -> Totals:
         "tokens": tokens,
         "inter_token_seconds": tokens * quotient(read["gap_seconds"], read["gaps"]),
         "request_steps": tokens / np.fmax(read["tokens_per_step"], 1),
-        "cached_token_seconds": read["cached"] * read["seconds"],
     }
 
 
@@ -99,7 +97,7 @@ def _from_trtllm(read: Totals) -> Totals:
         "tokens": tokens,
         "inter_token_seconds": np.where(timed, read["inter_token_seconds"], decoding),
         "request_steps": tokens / gain,
-        "cached_token_seconds": _cached_token_seconds(read),
+        "cached": read["kv_blocks"] * read["block_tokens"],
     }
 
 
@@ -107,14 +105,8 @@ def _from_triton(read: Totals) -> Totals:
     # Nothing shows idle time, so the steps can be timed only where there was next to none.
     busy = (read["running"] >= _ALWAYS_BUSY_REQUESTS) | (read["fewest_running"] >= read["running"])
     tokens = read["running"] * read["steps"]
-    return {
-        "tokens": np.where(busy, tokens, np.nan),
-        "cached_token_seconds": _cached_token_seconds(read),
-    }
-
-
-def _cached_token_seconds(read: Totals) -> Column:
-    return read["kv_blocks"] * read["block_tokens"] * read["seconds"]
+    cached = read["kv_blocks"] * read["block_tokens"]
+    return {"tokens": np.where(busy, tokens, np.nan), "cached": cached}
 
 
 _VLLM = {
@@ -204,13 +196,15 @@ _BY_KIND = {
     "trtllm": Engine(_TRTLLM, _from_trtllm),
     "triton": Engine(_TRITON, _from_triton),
 }
+
+
+def _spelt(engine: Engine, prefix: str, kind: str) -> Engine:
+    figures = {
+        name: figure._replace(names=tuple(prefix + each for each in figure.names))
+        for name, figure in engine.figures.items()
+    }
+    return Engine(figures, engine.derive, kind)
+
+
 # One for each spelling of an engine's names.
-ENGINES = tuple(
-    Engine(
-        {name: figure.prefixed(reader.prefix) for name, figure in engine.figures.items()},
-        engine.derive,
-        reader.kind,
-    )
-    for reader in READERS
-    if (engine := _BY_KIND.get(reader.kind))
-)
+ENGINES = [_spelt(_BY_KIND[x.kind], x.prefix, x.kind) for x in READERS if x.kind in _BY_KIND]

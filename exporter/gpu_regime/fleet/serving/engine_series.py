@@ -8,6 +8,7 @@ import numpy as np
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of, pod_of
+from gpu_regime.fleet.prometheus.matrix import Table
 from gpu_regime.fleet.serving.engine_formulas import ENGINES
 from gpu_regime.fleet.serving.figures import Windows
 from gpu_regime.fleet.serving.load_columns import added_up, columns_of, first_known, padded
@@ -27,7 +28,7 @@ class _Schedulers:
     def __init__(self, found: list[dict[str, str]], source: int) -> None:
         # The scraper's labels are those that the simplest series has, less the engine's own.
         self._target_labels = sorted({name for each in found for name in each} - _NOT_THE_TARGETS)
-        self._of_target: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._of_target: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
         self.labels: list[dict[str, str]] = []
         self.keys: list[Scheduler] = []
         seen = set()
@@ -41,23 +42,26 @@ class _Schedulers:
                 self.keys.append(key)
                 self.labels.append(labels)
 
-    def gathered(self, labels: list[dict[str, str]], values: Column, *, adds_up: bool) -> Column:
+    def gathered(self, table: Table, *, adds_up: bool) -> Column:
         """By scheduler. A figure that adds up is summed over series, and shared among ranks."""
-        gathered = np.full((len(self.keys), values.shape[1]), np.nan, dtype=np.float32)
-        for each, row in zip(labels, values, strict=True):
-            own = [(name, each[name]) for name in _SCHEDULER_LABELS if name in each]
+        gathered = np.full((len(self.keys), table.values.shape[1]), np.nan, dtype=np.float32)
+        filled = set()
+        for labels, row in zip(*table, strict=True):
+            own = [(name, labels[name]) for name in _SCHEDULER_LABELS if name in labels]
             places = [
                 place
-                for place in self._of_target.get(self._target(each), ())
+                for place in self._of_target.get(self._target(labels), ())
                 if all(self.labels[place].get(name, value) == value for name, value in own)
             ]
             share = row / len(places) if adds_up and len(places) > 1 else row
             for place in places:
-                gathered[place] = (added_up if adds_up else np.fmax)(gathered[place], share)
+                join = added_up if adds_up else np.fmax
+                gathered[place] = join(gathered[place], share) if place in filled else share
+                filled.add(place)
         return gathered
 
-    def _target(self, labels: Mapping[str, str]) -> tuple[str, ...]:
-        return tuple(labels.get(name, "") for name in self._target_labels)
+    def _target(self, labels: Mapping[str, str]) -> tuple[str | None, ...]:
+        return tuple(map(labels.get, self._target_labels))
 
 
 def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
@@ -87,18 +91,19 @@ async def read_engines(windows: Windows) -> Tracks:
 
 async def _read(windows: Windows, source: int) -> Tracks:
     engine = ENGINES[source]
-    found, spans = await windows.spans(engine.figures["running"])
-    schedulers = _Schedulers(found, source)
+    spans = await windows.spans(engine.figures["running"])
+    schedulers = _Schedulers(spans.labels, source)
     if not schedulers.keys:
         return {}
-    seconds = schedulers.gathered(found, spans, adds_up=False)
+    seconds = schedulers.gathered(spans, adds_up=False)
 
     async def gathered(name: str) -> tuple[str, Column]:
         figure = engine.figures[name]
         labels, values = await windows.read(figure)
         # No engine counts down. It was restarted, and the window holds only a part of its work.
         values = np.where(values < 0, -np.inf, np.where(np.isinf(values), np.nan, values))
-        own = schedulers.gathered(labels, values, adds_up=not figure.over or name == "waiting")
+        adds_up = not figure.over or name == "waiting"
+        own = schedulers.gathered(Table(labels, values), adds_up=adds_up)
         if not figure.over:
             seconds[own < 0] = np.nan
         return name, np.where(own < 0, np.nan, own)
@@ -108,6 +113,7 @@ async def _read(windows: Windows, source: int) -> Tracks:
     totals = padded(read | engine.derive(read))
     for name in ("running", "waiting", "kv_usage"):
         totals[f"{name}_seconds"] = read[name] * seconds
+    totals["cached_token_seconds"] = totals["cached"] * seconds
     # Where an engine times no tokens, a running request is between two of them nearly throughout.
     untimed = np.where(totals["tokens"] == 0, 0, totals["running_seconds"])
     totals["inter_token_seconds"] = first_known(totals["inter_token_seconds"], untimed)

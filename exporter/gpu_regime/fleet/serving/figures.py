@@ -7,11 +7,10 @@ interval, and where a series begins or ends it would spread a part of a window o
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.matrix import Table, side_by_side
 
@@ -19,14 +18,18 @@ from gpu_regime.fleet.prometheus.matrix import Table, side_by_side
 _JITTER_SECONDS = 5
 # Prometheus forgets a series after this long. VictoriaMetrics may look back a whole step.
 _LOOKBACK_SECONDS = 300
-# In characters, so that a request stays under the 8 KB that proxies allow.
-_LONGEST_LIST = 600
-# At each step of timestamp(), Prometheus before 2.46 decodes the samples from the range's start.
+# So that a request stays under the 8 KB that proxies allow.
+_INSTANCES_IN_A_QUERY = 20
+# Asking for more than this many by name takes longer than asking for all.
+_MOST_INSTANCES = 200
+# At each step of timestamp(), older Prometheus decodes the samples from the start of the range.
 _TIMESTAMPS_AT_ONCE = 13
+
+_Items = TypeVar("_Items", range, list[str])
 
 
 class Figure(NamedTuple):
-    """A counter, unless `over` names the function that sums up a gauge's samples."""
+    """A counter, unless `over` names the function that sums up a window's samples."""
 
     names: tuple[str, ...]  # where a target has several of these, the first is taken
     matchers: tuple[str, ...] = ()
@@ -34,9 +37,6 @@ class Figure(NamedTuple):
     least_seconds: int = 0  # the range that `over` needs, where a window may be shorter
     summed: str = ""  # labels that the server can add up, to keep its reply small
     of_labels: Callable[[Mapping[str, str]], float] | None = None  # the value of an info series
-
-    def prefixed(self, prefix: str) -> Self:
-        return self._replace(names=tuple(prefix + name for name in self.names))
 
 
 def counter(names: str | Sequence[str], *matchers: str, summed: str = "") -> Figure:
@@ -54,70 +54,54 @@ class Windows(NamedTuple):
     ends: range
     seconds: int
     held: Collection[str]  # the metrics that the server has
-    matchers: tuple[str, ...] = ()
+    targets: Sequence[tuple[str, ...]] = ((),)  # the matchers of each query
 
     def of_instances(self, instances: Collection[str | None]) -> Self:
         """Only these targets, if they are few enough to name."""
-        if not all(instances) or sum(len(each or "") for each in instances) > _LONGEST_LIST:
+        names = sorted(re.escape(each) for each in instances if each)
+        if not 0 < len(names) == len(instances) <= _MOST_INSTANCES:
             return self
-        choices = "|".join(sorted(re.escape(each or "") for each in instances))
-        return self._replace(matchers=(*self.matchers, f"instance=~{json.dumps(choices)}"))
+        groups = cut(names, _INSTANCES_IN_A_QUERY)
+        return self._replace(targets=[(f"instance=~{json.dumps('|'.join(x))}",) for x in groups])
 
     def has(self, figure: Figure) -> bool:
         return any(name in self.held for name in figure.names)
 
     async def read(self, figure: Figure) -> Table:
         """A counter's growth, which is negative where it was reset, or a gauge's value."""
-        if figure.over is None:
-            # A sum also drops the name, so that a counter's old and new names give one series.
-            is_plain = not figure.summed and sum(each in self.held for each in figure.names) < 2
-            form = "{}" if is_plain else f"sum without ({figure.summed}) ({{}})"
-            return await self._growth(figure, form)
-        form = f"{figure.over}({{}}[{max(self.seconds, figure.least_seconds) + _JITTER_SECONDS}s])"
-        form = f"sum without ({figure.summed}) ({form})" if figure.summed else form
-        table = await self._table(figure, form, self.ends)
+        if figure.over:
+            seconds = max(self.seconds, figure.least_seconds) + _JITTER_SECONDS
+            terms = [f"{figure.over}({{0}}[{seconds}s])"]
+        else:
+            terms = ["{0}", f"{{0}} offset {self.seconds}s"]
+        if figure.summed:
+            terms = [f"sum without ({figure.summed}) ({each})" for each in terms]
+        labels, values = await self._table(figure, " - ".join(terms), self.ends)
         if figure.of_labels:
-            given = np.array([figure.of_labels(each) for each in table.labels]).reshape(-1, 1)
-            return Table(table.labels, np.where(np.isnan(table.values), np.nan, given))
-        return table
+            given = np.array([*map(figure.of_labels, labels)]).reshape(-1, 1)
+            values = np.where(np.isnan(values), np.nan, given)
+        return Table(labels, values)
 
     async def spans(self, figure: Figure) -> Table:
         """The seconds between the two scrapes that bound each window."""
-        labels, before, after = await self._ends(figure, "timestamp({})")
-        seconds = after - before
-        with np.errstate(invalid="ignore"):
-            fresh = (seconds > 0) & (
-                np.array(self.ends) - before < self.seconds + _LOOKBACK_SECONDS
-            )
-        return Table(labels, np.where(fresh, seconds, np.nan))
-
-    async def _growth(self, figure: Figure, form: str) -> Table:
-        labels, before, after = await self._ends(figure, form)
-        with np.errstate(invalid="ignore"):
-            return Table(labels, after - before)
-
-    async def _ends(self, figure: Figure, form: str) -> tuple[list[dict[str, str]], Column, Column]:
-        ends = self.ends
-        if ends.step == self.seconds:
-            table = await self._table(
-                figure, form, range(ends[0] - ends.step, ends.stop, ends.step)
-            )
-            return table.labels, table.values[:, :-1], table.values[:, 1:]
-        last = await self._table(figure, form, ends)
-        first = await self._table(figure, form.format(f"{{}} offset {self.seconds}s"), ends)
-        rows = {frozenset(labels.items()): row for row, labels in enumerate(first.labels)}
-        padded = np.vstack([first.values, np.full(len(ends), np.nan)])
-        before = padded[[rows.get(frozenset(labels.items()), -1) for labels in last.labels]]
-        return last.labels, before, last.values
+        oldest = f"time() - {self.seconds + _LOOKBACK_SECONDS}"
+        form = f"timestamp({{0}}) - (timestamp({{0}} offset {self.seconds}s) > {oldest}) > 0"
+        pieces = cut(self.ends, _TIMESTAMPS_AT_ONCE)
+        return side_by_side(await all_of(self._table(figure, form, each) for each in pieces))
 
     async def _table(self, figure: Figure, form: str, times: range) -> Table:
-        query = " or ".join(
-            form.format(self.client.select(name, *figure.matchers, *self.matchers))
-            for name in figure.names
-            if name in self.held
-        )
-        if not query:
+        """`form` is a query with {0} in place of the figure's series."""
+        names = [name for name in figure.names if name in self.held]
+        if not names:
             return Table([], np.empty((0, len(times))))
-        size = _TIMESTAMPS_AT_ONCE if "timestamp" in form else len(times)
-        pieces = (times[n : n + size] for n in range(0, len(times), size))
-        return side_by_side(await all_of(self.client.table(query, each) for each in pieces))
+        queries = (
+            " or ".join(form.format(self.client.select(x, *figure.matchers, *some)) for x in names)
+            for some in self.targets
+        )
+        tables = await all_of(self.client.table(query, times) for query in queries)
+        labels = [each for table in tables for each in table.labels]
+        return Table(labels, np.vstack([table.values for table in tables]))
+
+
+def cut(items: _Items, size: int) -> list[_Items]:
+    return [items[first : first + size] for first in range(0, len(items), size)]

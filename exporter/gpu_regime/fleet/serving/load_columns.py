@@ -45,17 +45,6 @@ def columns_of(given: Mapping[str, Column]) -> dict[str, Column]:
     }
 
 
-def decode_only(totals: Mapping[str, Column]) -> Totals:
-    """From the fields of `TokenTotals`, which leave out prefill and the time that it took."""
-    return {
-        "seconds": totals["seconds"],
-        "inter_token_seconds": totals["request_seconds"],
-        "running_seconds": totals["request_seconds"],
-        "prompt_tokens": np.zeros_like(totals["seconds"]),
-        **{name: totals[name] for name in ("tokens", "request_steps", "cached_token_seconds")},
-    }
-
-
 def quotient(top: Column, bottom: Column) -> Column:
     """NaN where there is nothing to divide by."""
     return top / np.where(bottom > 0, bottom, np.nan)

@@ -1,31 +1,28 @@
 """Which windows to read, and the calls that read them."""
 
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections.abc import Collection, Iterable
 
-import numpy as np
-
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_gpus import gpus_of_pods
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
 from gpu_regime.fleet.serving.engine_formulas import ENGINES
 from gpu_regime.fleet.serving.engine_series import read_engines
-from gpu_regime.fleet.serving.figures import Windows
+from gpu_regime.fleet.serving.figures import Windows, cut
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
-from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, gpu_tracks, merged
+from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, merged
 
 WINDOW_SECONDS = 60
 # Up to each age, the seconds from one window that is read to the next. Each step divides the
 # next, so that as time passes windows are only dropped, and never have to be read again.
-_STEPS = ((2 * 3600, WINDOW_SECONDS), (36 * 3600, 300), (np.inf, 3600))
+_STEPS = ((2 * HOUR, WINDOW_SECONDS), (36 * HOUR, 300), (math.inf, HOUR))
 # For 2,500 engines this many windows make replies of a few megabytes.
 _WINDOWS_AT_ONCE = 75
-_NAMES = frozenset(
-    name
-    for figures in (own_series.FIGURES, *(engine.figures.values() for engine in ENGINES))
-    for figure in figures
-    for name in figure.names
-)
+_FIGURES = (*own_series.FIGURES, *(x for engine in ENGINES for x in engine.figures.values()))
+_NAMES = {name for figure in _FIGURES for name in figure.names}
+RUNNING_NAMES = {name for engine in ENGINES for name in engine.figures["running"].names}
 
 
 def history_times(start: float, end: float) -> list[range]:
@@ -42,9 +39,8 @@ def history_times(start: float, end: float) -> list[range]:
     return [each for each in spans if each]
 
 
-def in_pieces(times: Iterable[range]) -> Iterator[range]:
-    for ends in times:
-        yield from (ends[n : n + _WINDOWS_AT_ONCE] for n in range(0, len(ends), _WINDOWS_AT_ONCE))
+def in_pieces(times: Iterable[range]) -> list[range]:
+    return [piece for ends in times for piece in cut(ends, _WINDOWS_AT_ONCE)]
 
 
 async def windows_of(client: Client, ends: range, seconds: int) -> Windows:
@@ -66,7 +62,7 @@ async def read_tracks(
     for (cluster, namespace, pod), each in gpus.items():
         owner = Gpus(Place(cluster, namespace or None, pod, None), None, each.gpu_model, each.node)
         figures = each.gpus, each.dram_active_ratio, each.throttled_ratio
-        tracks |= gpu_tracks(owner, ends, each.gpus > 0, *figures)
+        tracks |= owner.tracks(ends, each.gpus > 0, *figures)
     # Most of a fleet's pods may be training jobs.
     places |= {each._replace(cluster=None) for each in places}
     return {k: each for k, each in tracks.items() if places & {k.place, leader_of(k.place)}}

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from gpu_regime.fleet.curve.load import Column, Load, Mask
 from gpu_regime.fleet.prometheus.labels import PodKey
 
-# A source under the first of these is an engine's own series, by its place in `ENGINES`.
-OWN_TRAFFIC, OWN_DECODE = 100, 101
+# A source under this is an engine's own series, by its place in `ENGINES`.
+FROM_DAEMON = 100
 
 
 class Place(NamedTuple):
@@ -53,6 +53,16 @@ class Gpus(NamedTuple):
     workload: str | None = None
     revision: str | None = None
 
+    def tracks(
+        self, ends: range, held: Mask, count: Column, dram: Column, throttled: Column
+    ) -> "Tracks":
+        """One for each number of GPUs that the place had. A count of 0 is an unknown one."""
+        figures = {"dram_active_ratio": dram, "throttled_ratio": throttled}
+        return {
+            self._replace(gpus=each or None): Track.of(ends, figures, held & (count == each))
+            for each in set(count[held].tolist())
+        }
+
 
 class Track(NamedTuple):
     """Some of the columns of a Load, in one array so that it is cheap to cut and to join."""
@@ -67,36 +77,12 @@ class Track(NamedTuple):
         rows[(rows < 0) | np.isinf(rows)] = np.nan
         return cls(np.asarray(end, dtype=np.float64)[kept], tuple(figures), rows)
 
-    def column(self, name: str) -> Column:
-        row: Column = self.rows[self.names.index(name)]
-        return row
-
     def load(self) -> Load:
         """It shares the track's memory, where `Load.of` would copy it."""
         return replace(Load.of(self.end), **dict(zip(self.names, self.rows, strict=True)))
 
 
 Tracks: TypeAlias = dict[Scheduler | Gpus, Track]
-
-
-def gpu_tracks(
-    owner: Gpus, ends: range, held: Mask, count: Column, dram: Column, throttled: Column
-) -> Tracks:
-    """A track for each number of GPUs that the owner had. A count of 0 is an unknown one."""
-    figures = {"dram_active_ratio": dram, "throttled_ratio": throttled}
-    return {
-        owner._replace(gpus=each or None): Track.of(ends, figures, held & (count == each))
-        for each in set(count[held].tolist())
-    }
-
-
-def windows_read(tracks: Tracks) -> dict[tuple[Place, str | None], set[float]]:
-    """By place and model, the ends of the windows whose traffic is known."""
-    known: dict[tuple[Place, str | None], set[float]] = {}
-    for key, track in tracks.items():
-        if isinstance(key, Scheduler):
-            known.setdefault((key.place, key.model), set()).update(track.end.tolist())
-    return known
 
 
 def extend(tracks: Tracks, more: Tracks) -> None:
