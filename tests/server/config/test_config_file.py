@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.config.config_file import parse_config, read_config
-from gpu_regime.server.config.yaml_loader import parse_yaml
+from gpu_regime.server.config.config_file import lenient_settings, parse_config, read_config
+from gpu_regime.server.config.yaml_loader import Document
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
@@ -75,7 +75,7 @@ def test_what_is_left_out_keeps_its_default(text):
 
 
 def test_yaml_1_1_surprises_stay_text():
-    assert parse_yaml("c", "[22:30, no, on, 010, '1', 1e9]").value == [
+    assert Document("c", "[22:30, no, on, 010, '1', 1e9]").value == [
         *("22:30", "no", "on", "010", "1"),
         1e9,
     ]
@@ -109,13 +109,13 @@ VALUES = st.recursive(
 
 @given(st.dictionaries(WORDS, VALUES, max_size=3), st.booleans())
 def test_plain_yaml_reads_as_pyyaml_wrote_it(value, flow):
-    assert parse_yaml("c", yaml.safe_dump(value, default_flow_style=flow)).value == value
+    assert Document("c", yaml.safe_dump(value, default_flow_style=flow)).value == value
 
 
 @given(st.dictionaries(WORDS, VALUES, max_size=2).map(yaml.safe_dump) | st.text(max_size=40))
 def test_any_text_gives_settings_or_a_located_error(text):
     try:
-        outcome = parse_config("c", text).name
+        outcome = parse_config("c", text).document.name
     except InputError as error:
         outcome = str(error).partition(":")[0]
     assert outcome == "c"
@@ -140,3 +140,18 @@ def test_a_workload_may_have_only_a_latency_target_or_a_baseline(time):
     text = "workloads:\n- {model: a, token_time_target: 40ms}\n- model: b\n  baseline_since: "
     first, second = parse_config("c", text + time).settings.workloads
     assert (first.token_time_target, second.baseline_since) == (0.04, 1_772_323_200)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state_dir: /journal\nwindow: [",
+        "state_dir:\n  /journal\nwindw: 5s",
+        '{"state_dir": "/journal", "windw": "5s"}',
+    ],
+    ids=["broken YAML", "on the next line", "JSON"],
+)
+def test_the_journal_is_found_in_a_config_that_has_a_mistake_elsewhere(tmp_path, text):
+    (tmp_path / "c").write_text(text)
+    settings, error = lenient_settings(str(tmp_path / "c"))
+    assert (settings.state_dir, type(error)) == ("/journal", InputError)

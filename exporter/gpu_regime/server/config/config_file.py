@@ -2,20 +2,18 @@
 
 import re
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import msgspec
-import yaml
-from msgspec import Struct, inspect
+from msgspec import inspect
 
 from gpu_regime.core.errors import InputError, SettingError, did_you_mean
 from gpu_regime.core.settings import Settings
-from gpu_regime.server.config.yaml_loader import join_key, parse_yaml
+from gpu_regime.server.config.yaml_loader import Document, join_key
 from gpu_regime.system.textfiles import display_name, read_text
 
 LARGEST_CONFIG_CHARACTERS = 256 << 10
 
-_Section = TypeVar("_Section", bound=Struct)
 _LOCATED = re.compile(r"(.*) - at `\$\.?(.*)`", re.DOTALL)
 _WRONG_TYPE = re.compile(r"Expected `([\w |]+)`, got `(\w+)`")
 _TYPE_WORDS = {
@@ -29,55 +27,45 @@ _TYPE_WORDS = {
 }
 
 
-class ConfigFile(Struct, frozen=True):
-    name: str
+class ConfigFile(NamedTuple):
     settings: Settings
-    lines: dict[str, int]
-
-    def locate(self, error: SettingError) -> InputError:
-        return _locate(error, self.name, self.lines)
+    document: Document
 
 
 def read_config(path: str) -> ConfigFile:
     return parse_config(display_name(path), read_text(path, LARGEST_CONFIG_CHARACTERS))
 
 
-def lenient_settings(config_path: str | None) -> tuple[Settings, InputError | None]:
+def lenient_settings(path: str | None) -> tuple[Settings, InputError | None]:
     """A mistake elsewhere in the config is reported after the restore, not instead of it."""
     try:
-        return (read_config(config_path).settings if config_path else Settings()), None
+        return (read_config(path).settings if path else Settings()), None
     except InputError as error:
-        with suppress(InputError, yaml.YAMLError, RecursionError):
-            text = read_text(config_path or "", LARGEST_CONFIG_CHARACTERS)
-            for line in text.splitlines():
-                if line.startswith("state_dir:"):
-                    value = yaml.load(line, yaml.BaseLoader)
-                    if isinstance(value, dict) and isinstance(value.get("state_dir"), str):
-                        return Settings(state_dir=value["state_dir"]), error
+        text = ""
+        with suppress(InputError):
+            text = read_text(path or "", LARGEST_CONFIG_CHARACTERS)
+        # Where the file as a whole is not YAML, that one line still may be.
+        for part in (text, *re.findall("^state_dir:.*", text, re.MULTILINE)):
+            with suppress(InputError):
+                match Document("", part).value:
+                    case {"state_dir": str(folder)}:
+                        return Settings(state_dir=folder), error
         return Settings(), error
 
 
 def parse_config(name: str, text: str) -> ConfigFile:
-    document = parse_yaml(name, text)
+    document = Document(name, text)
+    given = {} if document.value is None else document.value
     try:
-        return ConfigFile(name, to_settings(document.value, Settings), document.lines)
+        given = _checked(given, inspect.type_info(Settings), "")
+        settings = msgspec.convert(given, Settings, dec_hook=lambda kind, raw: kind.parse(raw))
     except SettingError as error:
-        raise _locate(error, name, document.lines) from None
-
-
-def to_settings(value: object, section: type[_Section]) -> _Section:
-    """Plain values as a section of the settings. Raises SettingError."""
-    value = _checked(value, inspect.type_info(section), "")
-    try:
-        return msgspec.convert(value, section, dec_hook=_parse_scalar)
+        raise document.locate(error) from None
     except msgspec.ValidationError as error:
         located = _LOCATED.fullmatch(str(error))
         cause, key = located.groups() if located else (str(error), "")
-        raise SettingError(key, _WRONG_TYPE.sub(_in_words, cause)) from None
-
-
-def _parse_scalar(kind: Any, value: object) -> object:
-    return kind.parse(value)
+        raise document.locate(SettingError(key, _WRONG_TYPE.sub(_in_words, cause))) from None
+    return ConfigFile(settings, document)
 
 
 def _in_words(match: re.Match[str]) -> str:
@@ -117,17 +105,5 @@ def _checked_section(value: dict[str, object], kind: inspect.StructType, key: st
     return {
         name: _checked(item, fields[name].type, join_key(key, name))
         for name, item in value.items()
-        if item is not None or _can_be_null(fields[name].type)
+        if item is not None or getattr(fields[name].type, "includes_none", False)
     }
-
-
-def _can_be_null(kind: inspect.Type) -> bool:
-    return isinstance(kind, inspect.UnionType) and kind.includes_none
-
-
-def _locate(error: SettingError, name: str, lines: dict[str, int]) -> InputError:
-    key = error.key
-    while key and key not in lines:
-        key = key[: max(key.rfind("."), key.rfind("["), 0)]
-    place = f"{name}:{lines[key]}" if key else name
-    return InputError(": ".join(filter(None, [place, error.key, error.cause])))

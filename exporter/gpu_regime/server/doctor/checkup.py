@@ -1,11 +1,11 @@
 """What `doctor` finds, from a few seconds of watching a node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 
-from gpu_regime.core.advice.guidance import is_held_back, throttle_reasons
+from gpu_regime.core.advice.guidance import is_held_back
 from gpu_regime.core.cluster import OperatorMode
 from gpu_regime.core.decode.records import Blindness
 from gpu_regime.core.device_tracker import GPM_SILENT
@@ -14,8 +14,8 @@ from gpu_regime.core.regime.evidence import is_gpm_silent
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
-from gpu_regime.server.doctor import remedies as install_remedies
 from gpu_regime.server.notices import unlisted_gpus
+from gpu_regime.server.words import SOURCES, throttled_by
 
 
 class Level(StrEnum):
@@ -56,7 +56,35 @@ _MORE_PIPES = (
     "they are DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_PIPE_FP16_, FP32_ and FP64_ACTIVE."
 )
 _DRAM_FIELD = "DCGM_FI_PROF_DRAM_UTIL_RATIO (before release 4.9, DCGM_FI_PROF_DRAM_ACTIVE)"
-_SOURCES = {Source.GPM: "GPM counters", Source.DCGM: "dcgm-exporter", Source.NVML: "plain NVML"}
+_NRI = (
+    "install the chart with examples/gpu-operator-nri.yaml, in the operator's namespace or in one "
+    "that its toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES lists"
+)
+_DRA = (
+    "install the chart with examples/gpu-operator-dra.yaml, in a namespace that has the label "
+    "resource.kubernetes.io/admin-access=true"
+)
+_NO_DRIVER_IN_POD = {
+    OperatorMode.NRI: f"The GPU Operator is in NRI mode on this node: {_NRI}.",
+    OperatorMode.DRA: f"The GPU Operator is in DRA mode on this node: {_DRA}.",
+    None: (
+        "Set the chart's runtimeClassName to NVIDIA's runtime. Where the GPU Operator has "
+        f"cdi.nriPluginEnabled, {_NRI}. In its DRA mode, {_DRA}."
+    ),
+}
+_HIDDEN_MIG_IN_POD = (
+    "If `nvidia-smi -L` on the node lists instances, this pod may not see them. Install the chart "
+    "with privileged: true, or run dcgm-exporter, which names the instances and their pods."
+)
+_HIDDEN_MIG_ON_HOST = (
+    "If `nvidia-smi -L` as root lists instances, this process may not see them. Let it read "
+    "/dev/nvidia-caps (in a container: NVIDIA_MIG_MONITOR_DEVICES=all and SYS_ADMIN), or set "
+    "dcgm.url, since dcgm-exporter names the instances."
+)
+_NO_POD_OWNERS = (
+    "Run dcgm-exporter on this node with DCGM_EXPORTER_KUBERNETES=true, or set the chart's "
+    "podAttribution.source to kubelet."
+)
 
 
 def checkup(watched: Watched, obstacles: Sequence[str]) -> dict[str, list[Check]]:
@@ -109,7 +137,7 @@ def _driver(watched: Watched) -> Iterator[Check]:
     fault = snapshot.source_faults.get("nvml")
     if fault or not snapshot.gpus:
         in_pod = fault and watched.settings.kubernetes.enabled and not snapshot.driver_work
-        remedy = install_remedies.NO_DRIVER_IN_POD[watched.operator_mode] if in_pod else None
+        remedy = _NO_DRIVER_IN_POD[watched.operator_mode] if in_pod else None
         yield Check(Level.FAIL, fault or "NVML has not answered", remedy)
         return
     count = len({gpu.key.uuid for gpu in snapshot.gpus})
@@ -134,25 +162,16 @@ def _gpus(watched: Watched) -> Iterator[Check]:
     listed = {gpu.key.uuid for gpu in watched.snapshot.gpus}
     for name in sorted(watched.gpu_faults.keys() - listed):
         yield Check(Level.FAIL, f"GPU at {name}: {watched.gpu_faults[name]}")
+    hidden = _HIDDEN_MIG_IN_POD if watched.settings.kubernetes.enabled else _HIDDEN_MIG_ON_HOST
     for gpu in watched.snapshot.gpus:
-        if not gpu.up:
-            if gpu.instance is None:
-                yield Check(Level.FAIL, f"{_name(gpu)}: {gpu.fault}")
-            continue
-        if gpu.gpu.mig_enabled and not gpu.gpu.mig_instances:
-            in_pod = watched.settings.kubernetes.enabled
-            yield Check(
-                Level.NOTE,
-                f"{_name(gpu)}: MIG is on, with no instance to judge",
-                install_remedies.HIDDEN_MIG_IN_POD
-                if in_pod
-                else install_remedies.HIDDEN_MIG_ON_HOST,
-            )
+        if not (gpu.up or gpu.instance):
+            yield Check(Level.FAIL, f"{_name(gpu)}: {gpu.fault}")
+        elif gpu.up and gpu.gpu.mig_enabled and not gpu.gpu.mig_instances:
+            yield Check(Level.NOTE, f"{_name(gpu)}: MIG is on, with no instance to judge", hidden)
         elif gpu.verdict:
             yield _source(gpu, gpu.verdict.regime, watched)
         if is_held_back(gpu):
-            reasons = ", ".join(throttle_reasons(gpu)).replace("_", " ")
-            text = f"{_name(gpu)}: its clock is held down ({reasons})"
+            text = f"{_name(gpu)}: its clock is held down ({throttled_by(gpu)})"
             yield Check(Level.WARN, text, "Fix power or cooling before tuning anything.")
 
 
@@ -161,7 +180,7 @@ def _source(gpu: GpuStatus, regime: Regime, watched: Watched) -> Check:
     if not evidence:
         text = f"{_name(gpu)}: no source gives any figure, so it has no regime"
         return Check(Level.FAIL, text, _better_source(gpu, watched))
-    text = f"{_name(gpu)}: {_SOURCES[evidence.source]}"
+    text = f"{_name(gpu)}: {SOURCES[evidence.source]}"
     # A label from the first samples may rest on a worse source than the present one.
     judged_by = gpu.verdict.source if gpu.verdict else None
     now = f"; regime now: {regime}" if judged_by is evidence.source else ""
@@ -205,33 +224,32 @@ def _sources(watched: Watched) -> Iterator[Check]:
     needs_dcgm = cluster.enabled and cluster.read_pods and not cluster.pod_resources_socket
     if needs_dcgm and "dcgm" not in watched.snapshot.source_faults:
         text = "the kubelet is not read and no dcgm-exporter was found, so no GPU has a workload"
-        yield Check(Level.WARN, text, install_remedies.NO_POD_OWNERS)
+        yield Check(Level.WARN, text, _NO_POD_OWNERS)
 
 
 def _engines(watched: Watched) -> Iterator[Check]:
     statuses = {engine.id: engine for engine in watched.snapshot.engines}
     for target in watched.targets:
         if target.fault:
-            yield Check(
-                Level.NOTE if target.tentative else Level.WARN, f"{target.id}: {target.fault}"
-            )
+            level = Level.NOTE if target.tentative else Level.WARN
+            yield Check(level, f"{target.id}: {target.fault}")
         elif target.id in statuses:
             yield from _engine(target, statuses[target.id], watched)
         else:
             text = f"{target.id}: holds a GPU, and has not answered as an engine"
             yield Check(Level.NOTE, text, f"If it is one: {_ENGINE_FLAGS}")
-    blind = [
-        gpu.gpu.index
-        for gpu in watched.snapshot.gpus
-        if gpu.decode and gpu.decode.blindness is Blindness.NO_ENGINE
-    ]
-    if blind or not (watched.targets or watched.snapshot.gpus):
-        where = f" on GPU {', '.join(map(str, dict.fromkeys(blind)))}" if blind else ""
-        yield Check(
-            Level.NOTE,
-            f"no engine is known{where}, so there is no decode dram%",
-            _NAME_IN_CLUSTER if watched.settings.kubernetes.enabled else _NAME_IN_CONFIG,
-        )
+    gpus = watched.snapshot.gpus
+    blind = _places(x for x in gpus if x.decode and x.decode.blindness is Blindness.NO_ENGINE)
+    if blind or not (watched.targets or gpus):
+        text = f"no engine is known{blind and f' on {blind}'}, so there is no decode dram%"
+        in_pod = watched.settings.kubernetes.enabled
+        yield Check(Level.NOTE, text, _NAME_IN_CLUSTER if in_pod else _NAME_IN_CONFIG)
+
+
+def _places(gpus: Iterable[GpuStatus]) -> str:
+    """As in "GPU 0, 1", or empty."""
+    indexes = ", ".join(dict.fromkeys(str(gpu.gpu.index) for gpu in gpus))
+    return indexes and f"GPU {indexes}"
 
 
 def _engine(target: EngineTarget, engine: EngineStatus, watched: Watched) -> Iterator[Check]:
@@ -241,9 +259,8 @@ def _engine(target: EngineTarget, engine: EngineStatus, watched: Watched) -> Ite
         yield Check(Level.WARN, f"{target.id}: {', '.join(target.urls)}: {fault}", _ENGINE_FLAGS)
     else:
         serving = f" serving {engine.model_name}" if engine.model_name else ""
-        own = (gpu.gpu.index for gpu in watched.snapshot.gpus if engine in gpu.engines)
-        places = ", ".join(map(str, dict.fromkeys(own)))
-        text = f"{target.id}: {engine.kind}{serving} on {f'GPU {places}' if places else 'no GPU'}"
+        places = _places(gpu for gpu in watched.snapshot.gpus if engine in gpu.engines)
+        text = f"{target.id}: {engine.kind}{serving} on {places or 'no GPU'}"
         if answer and answer.no_phase:
             yield Check(Level.WARN, f"{text}; decode cannot be judged", answer.no_phase)
         else:
@@ -257,7 +274,6 @@ def _engine(target: EngineTarget, engine: EngineStatus, watched: Watched) -> Ite
 def _clock_test(watched: Watched, obstacles: Sequence[str]) -> Iterator[Check]:
     settings, gpus = watched.settings.perturbation, watched.snapshot.gpus
     found = list(obstacles)
-    split = dict.fromkeys(str(gpu.gpu.index) for gpu in gpus if gpu.gpu.mig_enabled)
     if not any(gpu.up for gpu in gpus):
         found.append("no GPU answers")
     elif all(gpu.gpu.mig_enabled for gpu in gpus):
@@ -270,8 +286,8 @@ def _clock_test(watched: Watched, obstacles: Sequence[str]) -> Iterator[Check]:
     else:
         # Only a lock would tell, and this must change nothing.
         yield Check(Level.OK, f"it is {state}, and could run if the driver accepts a clock lock")
-        if split:
-            yield Check(Level.NOTE, f"GPU {', '.join(split)} would be skipped, being under MIG")
+        if split := _places(gpu for gpu in gpus if gpu.gpu.mig_enabled):
+            yield Check(Level.NOTE, f"{split} would be skipped, being under MIG")
     for uuid in sorted(watched.snapshot.restore_pending):
         text = f"the cluster has a clock lock on record for {uuid}"
         yield Check(Level.WARN, text, "Unless a test is running, run gpu-regime restore-clocks.")

@@ -39,17 +39,31 @@ class _Revision(NamedTuple):
     name: str | None
 
 
-class _Tenure:
+class _Counters(NamedTuple):
+    """Running totals. They are plain numbers, since this is worked out for every GPU."""
+
+    judged_seconds: float
+    dram_seconds: float
+    decode_seconds: float
+    request_seconds: float
+    decode_tokens: float
+    watched_seconds: float
+    inter_token_seconds: float
+    tokens: float
+
+
+class _Tenure(Struct):
     """One revision's time on one GPU."""
 
-    def __init__(self, revision: _Revision, start: float, earlier: State | None) -> None:
-        self.revision = revision
-        self.usual: State | None = None
-        self._start = start
-        self._earlier = earlier  # the usual state of the revision before
-        self._usual_points = b""
-        self._changed_at: float | None = None
-        self._recovered_points = 0
+    revision: _Revision
+    start: float
+    earlier: State | None  # the usual state of the revision before
+    counters: _Counters
+    points: bytes  # with those of the revisions before
+    usual: State | None = None
+    _usual_points: bytes = b""
+    _changed_at: float | None = None
+    _recovered_points: int = 0
 
     def add(self, point: Point, start: float, threshold_ratio: float | None) -> None:
         reference = self._reference(point.time)
@@ -63,12 +77,12 @@ class _Tenure:
             self._changed_at = None
             self._add_usual(point)
 
-    def trend(self, packed_points: bytes, now: float) -> Trend:
-        before = self._reference(now) if self._changed_at else _if_usable(self._earlier, now)
-        return Trend(packed_points, self.revision.name, self._changed_at or self._start, before)
+    def trend(self, now: float) -> Trend:
+        before = self._reference(now) if self._changed_at else _if_usable(self.earlier, now)
+        return Trend(self.points, self.revision.name, self._changed_at or self.start, before)
 
     def _reference(self, now: float) -> State | None:
-        return _if_usable(self.usual, now) or _if_usable(self._earlier, now)
+        return _if_usable(self.usual, now) or _if_usable(self.earlier, now)
 
     def _differs(self, point: Point, usual: Point, threshold_ratio: float) -> bool:
         """Whether tokens take much longer than usual, or dram% has fallen under its threshold."""
@@ -86,29 +100,10 @@ class _Tenure:
             self.usual = state_of(self.revision.name, unpacked(self._usual_points))
 
 
-class _Counters(NamedTuple):
-    """Running totals. They are plain numbers, since this is worked out for every GPU."""
-
-    judged_seconds: float
-    dram_seconds: float
-    decode_seconds: float
-    request_seconds: float
-    decode_tokens: float
-    watched_seconds: float
-    inter_token_seconds: float
-    tokens: float
-
-
-class _Gpu(Struct):
-    counters: _Counters
-    tenure: _Tenure
-    points: bytes
-
-
 class Trends:
     def __init__(self) -> None:
         self.by_gpu: dict[GpuKey, Trend] = {}  # replaced and never changed, as reports hold it
-        self._gpus: dict[GpuKey, _Gpu] = {}
+        self._tenures: dict[GpuKey, _Tenure] = {}
         # Across the node, since a rollout's new pod often gets another GPU than the old one had.
         self._usual: dict[_Revision, State] = {}
         self._arrangements = 0
@@ -116,40 +111,34 @@ class Trends:
 
     def add(self, pipeline: Pipeline, at: float, wall_time: float) -> None:
         """Call after each tick. It does its work once in POINT_SECONDS, and when a pod changes."""
-        slots = pipeline.slots
         due = at - self._at >= POINT_SECONDS * _JITTER
         if not due and pipeline.arrangements == self._arrangements:
             return
         self._arrangements = pipeline.arrangements
-        revisions = {key: found for key in slots if (found := _revision_on(slots[key], pipeline))}
-        self._gpus = {key: each for key, each in self._gpus.items() if key in slots}
-        for key, revision in revisions.items():
-            gpu = self._gpus.get(key)
-            if gpu is None or gpu.tenure.revision != revision:
-                tenure = _Tenure(revision, wall_time, self._earlier(revision))
-                points = gpu.points if gpu else b""
-                self._gpus[key] = _Gpu(_counters(slots[key], pipeline), tenure, points)
-            elif due:
-                self._measure(gpu, slots[key], pipeline, wall_time)
+        before, self._tenures, self.by_gpu = self._tenures, {}, {}
+        for key, slot in pipeline.slots.items():
+            tenure, revision = before.get(key), _revision_on(slot, pipeline)
+            if revision and (tenure is None or tenure.revision != revision):
+                counters, points = _counters(slot, pipeline), tenure.points if tenure else b""
+                tenure = _Tenure(revision, wall_time, self._earlier(revision), counters, points)
+            elif tenure and due:
+                # Also with no pod, whose time is then a gap in the charts.
+                self._measure(tenure, slot, pipeline, wall_time)
+            if tenure:
+                self._tenures[key] = tenure
+            if tenure and revision:
+                self.by_gpu[key] = tenure.trend(wall_time)
         if due:
-            # Time without a pod is a gap in the charts.
-            for key in self._gpus.keys() - revisions.keys():
-                self._measure(self._gpus[key], slots[key], pipeline, wall_time)
             self._at, self._wall_time = at, wall_time
-        self.by_gpu = {
-            key: self._gpus[key].tenure.trend(self._gpus[key].points, wall_time)
-            for key in revisions
-        }
 
-    def _measure(self, gpu: _Gpu, slot: Slot, pipeline: Pipeline, now: float) -> None:
-        before, gpu.counters = gpu.counters, _counters(slot, pipeline)
+    def _measure(self, tenure: _Tenure, slot: Slot, pipeline: Pipeline, now: float) -> None:
+        before, tenure.counters = tenure.counters, _counters(slot, pipeline)
         # A counter that has fallen has started again from 0.
-        pairs = zip(before, gpu.counters, strict=True)
+        pairs = zip(before, tenure.counters, strict=True)
         point = _point(now, _Counters._make([new - old * (new >= old) for old, new in pairs]))
-        gpu.points = appended(gpu.points, point, _MOST_POINTS)
+        tenure.points = appended(tenure.points, point, _MOST_POINTS)
         if not point.has_decode:
             return
-        tenure = gpu.tenure
         tenure.add(point, self._wall_time, slot.assignment.threshold_ratio)
         if usual := _if_usable(tenure.usual, now):
             self._usual.pop(tenure.revision, None)
@@ -158,12 +147,10 @@ class Trends:
                 del self._usual[next(iter(self._usual))]
 
     def _earlier(self, revision: _Revision) -> State | None:
-        others = (
-            state
-            for other, state in reversed(self._usual.items())
-            if other.workload == revision.workload and other.name != revision.name
-        )
-        return next(others, None)
+        for other, state in reversed(self._usual.items()):
+            if other.workload == revision.workload and other.name != revision.name:
+                return state
+        return None
 
 
 def _if_usable(state: State | None, now: float) -> State | None:

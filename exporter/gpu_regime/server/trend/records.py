@@ -1,7 +1,6 @@
 """The recent past of one GPU's decode, and how it differs from what came before."""
 
 import math
-import statistics
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -84,11 +83,14 @@ class Trend(Struct, frozen=True):
 
 
 def state_of(revision: str | None, points: Sequence[Point]) -> State:
-    _, *columns = (
-        [each for each in column if each is not None] for column in zip(*points, strict=True)
-    )
-    medians = (statistics.median(column) if column else None for column in columns)
-    return State(revision, Point(points[-1].time, *medians), len(points))
+    _, *columns = zip(*points, strict=True)
+    return State(revision, Point(points[-1].time, *map(_median, columns)), len(points))
+
+
+def _median(column: Sequence[float | None]) -> float | None:
+    """Not the standard library's, whose imports would cost the daemon memory."""
+    known = sorted(each for each in column if each is not None)
+    return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2 if known else None
 
 
 # Packed, a point takes a tenth of the memory that its tuple would.
