@@ -111,7 +111,7 @@ class Driver:
         self._judge(gpu, self._why_an_unlock_may_erase, gpu.spells["hang"])
         gpu.set_lock(None)
         order = getcurrent().process.order
-        if order.get("final", True):
+        if order["final"]:
             self._unlocked_at.setdefault((order["journal_id"], gpu.uuid), self._scheduler.now)
 
     def _judge(self, gpu, why, hangs):

@@ -1,7 +1,6 @@
 """The real tester, journal and guard, as simulated processes on the simulated driver."""
 
 import contextlib
-import json
 import os
 from functools import partial
 from types import SimpleNamespace
@@ -14,9 +13,9 @@ from benchmarks.clock_faults.driver import TOP_MHZ, Driver, Gpu
 from benchmarks.clock_faults.processes import Event, Process, Scheduler, Thread
 from gpu_regime.clock_test.driver import clock_readings
 from gpu_regime.clock_test.driver import guard as clock_guard
-from gpu_regime.clock_test.driver.control import guard_argument
+from gpu_regime.clock_test.driver.control import GuardReport
 from gpu_regime.clock_test.locks import ClockLocks
-from gpu_regime.clock_test.records import GuardReport, Reason, StopError
+from gpu_regime.clock_test.records import Permit, Reason, StopError
 from gpu_regime.clock_test.recovery import wait_for_restore
 from gpu_regime.clock_test.state_dir import StateDir
 from gpu_regime.clock_test.tester import Tester
@@ -33,7 +32,7 @@ _EVIDENCE = Evidence(Source.GPM, compute_ratio=0.9, all_pipes_measured=True, dra
 
 
 class Node:
-    """It is also the product's Clock and ClockControl."""
+    """It is also the product's Clock, and starts its guards."""
 
     def __init__(self, state_dir, gpu_count, *, idles_at_its_lock):
         self.scheduler = Scheduler()
@@ -85,14 +84,12 @@ class Node:
     async def sleep(self, seconds):
         self.scheduler.block(seconds)
 
-    def lock(self, order):
+    def start_guard(self, order):
         self.guards.append(guard := _Guard(getcurrent().process, order))
         return guard
 
-    restore = lock
-
     def start_daemon(self, *, tests):
-        self.tester = tester = Tester(self._settings, self, self, None)
+        self.tester = tester = Tester(self._settings, self, self.start_guard, None)
         self.daemon = self._start(tester.locks)
 
         def tick():
@@ -118,11 +115,11 @@ class Node:
         self.scheduler.after(0.6, self.daemon.kill)
 
     def restore_clocks(self):
-        locks = ClockLocks(StateDir(self._settings.state_dir), self, None, self)
+        locks = ClockLocks(StateDir(self._settings.state_dir), self.start_guard, Permit(), self)
         process = self._start(locks)
 
         def run():
-            _finish(wait_for_restore(locks, self, interrupt=True))
+            _finish(wait_for_restore(locks, interrupt=True))
             locks.abandon()
             process.kill()
 
@@ -153,11 +150,11 @@ class Node:
 
 
 class _Guard(Process):
-    """Runs the guard, and is what the clock control would give its parent."""
+    """Runs the guard, and is what its parent would see of its process."""
 
     def __init__(self, parent, order):
         super().__init__(parent.scheduler)
-        self.order = json.loads(guard_argument(order))
+        self.order = msgspec.to_builtins(order)
         self.input_closed = Event(self.scheduler)
         self._reports = dict.fromkeys(order.uuids, GuardReport())
         parent.on_exit.append(self.input_closed.set)

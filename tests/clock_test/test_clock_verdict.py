@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpu_regime.clock_test.judging import verdict
 from gpu_regime.clock_test.judging.plan import LOW_CLOCK_RATIO
 from gpu_regime.clock_test.judging.verdict import MeasuredPhase, RateSource
+from gpu_regime.clock_test.records import ClockTestResult
 from tests.support.clock_rig import Card, Engine, Rig
 from tests.support.components import recordings
 
@@ -16,8 +17,8 @@ BASE = MeasuredPhase(100, 2000)
 
 
 def judge(base, low, again=None, pipes=None, dram=None, source=RateSource.COMMAND):
-    three = (base, low, again or base)
-    return verdict.judge(three, source, pipes_ratio=pipes, dram_ratio=dram, finished_at=0)
+    blank = ClockTestResult(0, "", None, "", rate_source=source)
+    return verdict.judge(blank, (base, low, again or base), pipes, dram)
 
 
 def low_for(sensitivity):

@@ -6,11 +6,10 @@ import signal
 import pytest
 
 from gpu_regime.clock_test.driver import receipts as clock_receipts
-from gpu_regime.clock_test.driver.control import NvmlClockControl, missing_privilege
+from gpu_regime.clock_test.driver.control import GuardProcess, GuardState, LockOrder
 from gpu_regime.clock_test.journal import JOURNAL, RECEIPTS, lock_may_land
-from gpu_regime.clock_test.records import GuardState, LockOrder
+from gpu_regime.clock_test.obstacles import missing_privilege
 from gpu_regime.clock_test.state_dir import StateDir
-from gpu_regime.core.clock_test_settings import ClockRange
 from tests.standins import nvml
 from tests.standins.nvml import INIT, LOCK, UNLOCK
 from tests.support.locked_driver import busy_driver, guards, kill, wait_locked, wait_unlocked
@@ -31,11 +30,9 @@ def lock(driver, tmp_path):
         uuids = tuple(gpu.uuid for gpu in driver.gpus[:2])
         with (tmp_path / JOURNAL).open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            journal = (file.name, file.fileno(), "journal", str(tmp_path / RECEIPTS))
-            order = LockOrder(
-                uuids, mhz, pinned, hold_seconds, *journal, dict.fromkeys(uuids, 1980)
-            )
-            return NvmlClockControl().lock(order)
+            restore = (uuids, pinned, "journal", str(tmp_path / RECEIPTS), True)
+            lock = (mhz, dict.fromkeys(uuids, 1980), hold_seconds, file.name, file.fileno())
+            return GuardProcess(LockOrder(*restore, *lock))
 
     return start
 
@@ -127,7 +124,7 @@ def test_it_goes_on_trying_to_unlock_until(driver, lock, tmp_path, ending):
 
 @pytest.mark.parametrize(("error", "ends_at"), [(0, (1800, 1980)), (INVALID_ARGUMENT, None)])
 def test_a_pinned_range_is_put_back_or_else_the_clock_is_reset(driver, lock, error, ends_at):
-    guard = lock(pinned=ClockRange(1800, 1980))
+    guard = lock(pinned=(1800, 1980))
     wait_locked(*driver.gpus[:2])
     driver.fail(error, LOCK)
     guard.release()

@@ -17,13 +17,12 @@ from structlog.testing import capture_logs
 from gpu_regime.clock_test import journal, tester
 from gpu_regime.clock_test.journal import JOURNAL, RESTORED_JOURNAL
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
-from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.settings import Settings
 from tests.support.clock_rig import LOW_MHZ, Card, Rig
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1 = json.loads((FIXTURES / "journal-v1.json").read_text())
-RESTORE = ("restore", ("GPU-0",), ClockRange(1500, 1600))
+RESTORE = ("restore", ("GPU-0",), (1500, 1600))
 
 
 def left_locked(tmp_path, name=JOURNAL, changes=(), **options):

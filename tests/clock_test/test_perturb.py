@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from gpu_regime.cli import main, restore_clocks
 from gpu_regime.clock_test import journal, recovery
 from gpu_regime.clock_test.journal import JOURNAL
-from gpu_regime.clock_test.past_results import ResultHistory, StuckClock
+from gpu_regime.clock_test.past_results import ResultHistory
 from gpu_regime.clock_test.state_dir import StateDir
 from tests.standins import nvml
 from tests.support.components import GPU_REGIME
@@ -198,12 +198,13 @@ def test_restore_clocks_fails_if_the_driver_refuses(tmp_path, config, driver, mo
 
 @pytest.mark.parametrize(("rebooted", "expected"), [(False, 1), (True, 0)])
 def test_restore_clocks_fails_while_a_gpu_is_known_to_have_stayed_slow(
-    tmp_path, driver, run, rebooted, expected
+    tmp_path, monkeypatch, driver, run, rebooted, expected
 ):
     state, uuid = StateDir(tmp_path / "state"), driver.gpus[0].uuid
     state.create()
-    boot_id = "an-earlier-boot" if rebooted else journal.boot_id()
-    ResultHistory(state).note_stuck([uuid], StuckClock(LOW[0], boot_id, 0))
+    if rebooted:
+        monkeypatch.setattr(journal, "boot_id", lambda: "an-earlier-boot")
+    ResultHistory(state).note_stuck([uuid], LOW[0], 0)
     status, _, err = ended(run("restore-clocks"))
     assert (status, driver.clock_setting_calls()) == (expected, 0)
     assert (f"{uuid} was last seen at {LOW[0]} MHz" in err) != rebooted

@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from gpu_regime.clock_test.driver.control import NvmlClockControl
+from gpu_regime.clock_test.driver.control import GuardProcess
 from gpu_regime.clock_test.journal import JOURNAL
 from gpu_regime.clock_test.locks import ClockLocks
+from gpu_regime.clock_test.records import Permit
 from gpu_regime.clock_test.state_dir import StateDir
 from gpu_regime.system.clock import Clock
 from tests.standins.nvml import LOCK, UNLOCK
@@ -52,7 +53,7 @@ def victims(driver):
 
 
 def restart(state):
-    locks = ClockLocks(StateDir(state), NvmlClockControl(), None, Clock())
+    locks = ClockLocks(StateDir(state), GuardProcess, Permit(), Clock())
     wait_until(lambda: locks.step() or not locks.journal, "recovery")
     assert locks.fault is None
 

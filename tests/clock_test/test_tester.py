@@ -180,7 +180,7 @@ async def test_the_operators_own_range_is_put_back(tmp_path):
     pinned = ClockRange(1600, 1600)
     async with Rig(tmp_path, Card(0, natural_mhz=1600), pinned_clocks=pinned) as rig:
         await rig.result()
-    assert rig.control.calls == [("lock", ("GPU-0",), 1200), ("restore", ("GPU-0",), pinned)]
+    assert rig.control.calls == [("lock", ("GPU-0",), 1200), ("restore", ("GPU-0",), (1600, 1600))]
 
 
 async def test_the_cluster_knows_of_a_lock_for_all_of_its_life(tmp_path):

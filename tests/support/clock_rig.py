@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from gpu_regime.clock_test import tester
-from gpu_regime.clock_test.records import GuardReport, GuardState, PermitError
+from gpu_regime.clock_test.driver.control import GuardReport, GuardState, LockOrder
+from gpu_regime.clock_test.records import PermitError
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Gpu, GpuKey, GpuSample
@@ -111,7 +112,10 @@ class Control:
     ignores_lock: bool = False
     ignores_unlock: bool = False
 
-    def lock(self, order):
+    def __call__(self, order):
+        return self._lock(order) if isinstance(order, LockOrder) else self._restore(order)
+
+    def _lock(self, order):
         assert os.path.samestat(os.fstat(order.journal_fd), os.stat(order.journal_path))  # noqa: PTH116
         if self.refusal:
             return _Guard(self, order.uuids, None, GuardState.UNTOUCHED)
@@ -120,7 +124,7 @@ class Control:
             self.cards[uuid].lock_mhz = order.low_mhz
         return _Guard(self, order.uuids, order.pinned, GuardState.LOCKED)
 
-    def restore(self, order):
+    def _restore(self, order):
         guard = _Guard(self, order.uuids, order.pinned, GuardState.LOCKED)
         guard.release()
         return guard
@@ -163,7 +167,7 @@ class ScriptedPermit:
     def held(self):
         return self.holds
 
-    async def release(self):
+    async def release(self, limit_seconds):
         self.holds = False
         self._call("release")
 
@@ -173,7 +177,7 @@ class ScriptedPermit:
     def record_unlock(self, uuids):
         self.calls.append(("record_unlock", tuple(uuids)))
 
-    async def flush(self):
+    async def flush(self, limit_seconds):
         self._call("flush")
 
     def _call(self, name):
@@ -202,13 +206,8 @@ class Rig:
         self.silent = self.in_container = False
 
     async def __aenter__(self):
-        self.tester = tester.Tester(
-            self.settings,
-            self.clock,
-            self.control,
-            self.permit,
-            guard_dies_with_us=self.in_container,
-        )
+        self.tester = tester.Tester(self.settings, self.clock, self.control, self.permit)
+        self.tester.guard_dies_with_us = self.in_container
         self._task = asyncio.create_task(self.tester.run())
         return self
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import structlog
 
-from gpu_regime.clock_test.records import GuardState, StopError
+from gpu_regime.clock_test.records import StopError
 from gpu_regime.clock_test.tester import live_tester
 from gpu_regime.core.clock_test_settings import ClockTestSettings
 from gpu_regime.core.scalars import Duration
@@ -49,11 +49,10 @@ async def _test(state_dir, uuids):
     while not testing.done() or tester.locks.journal:
         await clock.sleep(0)
         tester.under_test()
-        states = {report.state for report in tester.locks.reports().values()}
         if not tester.locks.journal:
             clock.skipped += 40
-        elif states == {GuardState.LOCKED} and tester.experiment:
-            clock.skipped += 10 * (clock.monotonic() < (tester.experiment.phase_ends_at or 0))
+        elif tester.experiment and tester.experiment.holds_lock:
+            clock.skipped += 10
         observe()
     with contextlib.suppress(StopError):
         await testing

@@ -54,7 +54,11 @@ def command(ctx: click.Context, gpus: tuple[str, ...], config_path: str | None) 
 
     async def test() -> list[str]:
         node = LiveNode(lambda: configuration, clock)
-        return await OneTest(node, configuration.settings, clock).run(selectors, timed)
+        try:
+            one = OneTest(configuration.settings, clock, node.permit)
+            return await one.run(node.observations(), selectors, timed)
+        finally:
+            await node.close()
 
     with command_logs(LogSettings(level="error")):
         failures = asyncio.run(test())

@@ -5,7 +5,7 @@ import asyncio
 import click
 
 from gpu_regime.cli.options import config_option
-from gpu_regime.clock_test.restore_now import restore_now
+from gpu_regime.clock_test.recovery import restore_now
 from gpu_regime.core.settings import LogSettings
 from gpu_regime.server.config.config_file import lenient_settings
 from gpu_regime.server.logs import command_logs

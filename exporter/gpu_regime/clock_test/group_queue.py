@@ -37,10 +37,9 @@ class GroupQueue:
 
     def due(self, groups: Iterable[Group], now: float) -> list[Group]:
         """The longest waiting first, so that a group that is always skipped blocks no other."""
-        self._due_at = {group: self._due_at.get(group, 0.0) for group in groups}
-        self._retries = {g: each for g, each in self._retries.items() if g in self._due_at}
-        due = [group for group, at in self._due_at.items() if max(at, self._ask_at) <= now]
-        return sorted(due, key=self._due_at.__getitem__)
+        due_at = {group: self._due_at.get(group, 0.0) for group in groups}
+        due = [group for group, at in due_at.items() if max(at, self._ask_at) <= now]
+        return sorted(due, key=due_at.__getitem__)
 
     def postpone(self, group: Group, until: float) -> None:
         self._due_at[group] = until

@@ -1,13 +1,14 @@
 """The journal: which GPUs may be locked. Written once before a lock, and renamed after it."""
 
 import fcntl
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from gpu_regime.clock_test.driver import receipts as clock_receipts
-from gpu_regime.clock_test.records import GuardReport, GuardState
+from gpu_regime.clock_test.driver.control import GuardReport, GuardState
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
 from gpu_regime.core.clock_test_settings import ClockRange
 
@@ -32,20 +33,31 @@ class Journal(Struct, frozen=True):
     restore_mhz: tuple[_Mhz, _Mhz] | None  # null is the driver's default
 
     def __post_init__(self) -> None:
-        self.pinned()  # so that a range that makes no sense is damage
+        if self.restore_mhz:
+            ClockRange(*self.restore_mhz)  # raises, so that a senseless range counts as damage
 
     @property
     def id(self) -> str:
         """Ties receipts to this journal and to no later one."""
         return f"{self.boot_id}/{self.deadline_monotonic!r}"
 
-    def pinned(self) -> ClockRange | None:
-        return ClockRange(*self.restore_mhz) if self.restore_mhz else None
+
+def written(state: StateDir, journal: Journal) -> AbstractContextManager[int]:
+    """Gives its descriptor, with the flock that says that a lock may still land."""
+    (state.path / RECEIPTS).unlink(missing_ok=True)  # those of the previous journal
+    return state.written(JOURNAL, journal)
 
 
-def read(state: StateDir, name: str = JOURNAL) -> Journal | None:
+def read(state: StateDir) -> Journal | None:
     """Raises StateFileError."""
-    return state.read(name, Journal, VERSION)
+    return state.read(JOURNAL, Journal, VERSION)
+
+
+def last_restored(state: StateDir) -> Journal | None:
+    try:
+        return state.read(RESTORED_JOURNAL, Journal, VERSION)
+    except (StateFileError, OSError):
+        return None
 
 
 def finished(state: StateDir, journal: Journal) -> dict[str, GuardReport]:
@@ -62,6 +74,14 @@ def boot_id() -> str:
         return BOOT_ID.read_text().strip()
     except OSError as error:
         raise StateFileError(f"{BOOT_ID} cannot be read: {error.strerror}") from None
+
+
+def known_boot_id() -> str:
+    """Empty if it cannot be read, and then no record may be taken for an earlier boot's."""
+    try:
+        return boot_id()
+    except StateFileError:
+        return ""
 
 
 def lock_may_land(state: StateDir) -> bool:

@@ -5,14 +5,18 @@ earlier releases ignore them.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated
 
 import structlog
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from gpu_regime.clock_test import journal as journals
+from gpu_regime.clock_test.judging import readback
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.clock_test.state_dir import NoAccessError, StateDir, StateFileError
+from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.system.textfiles import file_version
 
 log = structlog.get_logger()
@@ -24,7 +28,7 @@ RESULTS_PER_GPU = 26
 MOST_GPUS = 64
 
 
-class StuckClock(Struct, frozen=True):
+class _StuckClock(Struct, frozen=True):
     """The driver accepted an unlock, and the clock stayed here."""
 
     mhz: Annotated[int, Meta(gt=0, le=50_000)]
@@ -36,7 +40,7 @@ class _Gpu(Struct):
     tried_at: float | None = None  # Unix time
     dry_run: bool = False  # of that try
     results: list[ClockTestResult] = []  # oldest first
-    stuck: StuckClock | None = None
+    stuck: _StuckClock | None = None
 
 
 class _Document(Struct):
@@ -47,11 +51,11 @@ class _Document(Struct):
 class ResultHistory:
     def __init__(self, state: StateDir) -> None:
         self._state = state
-        self._gpus: dict[str, _Gpu] = {}
         self._seen: tuple[int, ...] | None = None
         self._unreadable = False
-        self.latest: dict[str, ClockTestResult] = {}
-        self.stuck: dict[str, StuckClock] = {}
+        self._elsewhere: set[str] = set()  # stuck GPUs that were last seen at another clock
+        self._boot_id = journals.known_boot_id()
+        self._adopt({})
 
     def refresh(self) -> None:
         """Picks up what `perturb` wrote. One stat when nothing has changed."""
@@ -72,13 +76,8 @@ class ResultHistory:
 
     def tried(self, uuids: Iterable[str], window: tuple[float, float], *, dry_run: bool) -> bool:
         """A dry run does not use up the window for a real test."""
-        return any(
-            gpu.tried_at is not None
-            and window[0] <= gpu.tried_at < window[1]
-            and (dry_run or not gpu.dry_run)
-            for uuid in uuids
-            if (gpu := self._gpus.get(uuid))
-        )
+        tries = [gpu for gpu in map(self._of, uuids) if dry_run or not gpu.dry_run]
+        return any(x.tried_at is not None and window[0] <= x.tried_at < window[1] for x in tries)
 
     def note_try(self, uuids: Iterable[str], now: float, *, dry_run: bool) -> None:
         """Raises OSError."""
@@ -93,10 +92,36 @@ class ResultHistory:
             changed[uuid] = replace(old, results=[*old.results, result][-RESULTS_PER_GPU:])
         self._save_or_remember(changed)
 
-    def note_stuck(self, uuids: Iterable[str], stuck: StuckClock | None) -> None:
-        """None says that their clocks have moved again."""
+    def note_stuck(self, uuids: Iterable[str], mhz: int, now: float) -> None:
         self.refresh()
+        stuck = _StuckClock(mhz, journals.boot_id(), now)
         self._save_or_remember({uuid: replace(self._of(uuid), stuck=stuck) for uuid in uuids})
+
+    def slow_mhz(self) -> dict[str, int]:
+        """The stuck GPUs that were last seen at the low clock, or not since the process started."""
+        return {
+            uuid: stuck.mhz
+            for uuid, stuck in self.stuck.items()
+            if self._boot_id in ("", stuck.boot_id) and uuid not in self._elsewhere
+        }
+
+    def follow_stuck(self, snapshot: Snapshot) -> None:
+        """Forgets a stuck clock once it has moved. One that only idles under it proves nothing."""
+        self._elsewhere &= self.stuck.keys()
+        for status in snapshot.gpus:
+            uuid, sample = status.gpu.uuid, status.sample
+            if not ((stuck := self.stuck.get(uuid)) and sample and (mhz := sample.sm_clock_mhz)):
+                continue
+            if readback.is_at(mhz, stuck.mhz):
+                self._elsewhere.discard(uuid)
+            else:
+                self._elsewhere.add(uuid)
+            reading = readback.ClockReading(mhz, sample.gpu_busy_ratio, sample.throttle_mask)
+            if readback.lock_is_gone([reading], stuck.mhz):
+                with suppress(OSError), self._state.ownership() as owned:
+                    self.refresh()
+                    if owned and self.stuck.get(uuid) == stuck:
+                        self._save_or_remember({uuid: replace(self._of(uuid), stuck=None)})
 
     def _save_or_remember(self, changed: dict[str, _Gpu]) -> None:
         """What cannot be stored is still shown, until the process ends."""

@@ -6,7 +6,6 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from gpu_regime.core.clock_test_settings import ClockRange
 from gpu_regime.core.snapshot import Snapshot
 
 # As wide as what the sampler lets through, so that no result of ours is ever refused.
@@ -122,20 +121,27 @@ class ClockTestReport(Protocol):
         """GPUs that may have been left slow, by the journal or by the cluster's record."""
 
 
-class PermitError(Exception):
+class PermitError(StopError):
     """The cluster did not agree, or could not be asked."""
 
+    def __init__(self, detail: str) -> None:
+        super().__init__(Reason.NO_PERMIT, detail)
 
-class Permit(Protocol):
-    """The cluster's permission to test, and its record of locks. Calls end within seconds."""
+
+class Permit:
+    """The cluster's permission to test, and its record of locks. Calls end within seconds.
+
+    This base is for a node outside a cluster, which may always test and records nothing.
+    """
 
     async def acquire(self) -> None:
         """Take one of the fleet's test slots and keep renewing it. Raises PermitError."""
 
     def held(self) -> bool:
         """False once the slot may have passed to another node, or the fleet was told to stop."""
+        return True
 
-    async def release(self) -> None:
+    async def release(self, limit_seconds: float | None = None) -> None:
         """Give the slot back. Never raises: a slot that is not renewed expires."""
 
     async def record_lock(self, uuids: Sequence[str]) -> None:
@@ -144,65 +150,5 @@ class Permit(Protocol):
     def record_unlock(self, uuids: Sequence[str]) -> None:
         """Clear the record of GPUs that are known to be restored; retried in the background."""
 
-    async def flush(self) -> None:
+    async def flush(self, limit_seconds: float | None = None) -> None:
         """Try once to write what record_unlock left, before the process ends. Never raises."""
-
-
-class GuardState(StrEnum):
-    UNKNOWN = "unknown"  # no report yet, or a call has failed: the GPU may be slow
-    LOCKED = "locked"
-    RESTORED = "restored"
-    REPLACED = "replaced"  # someone else has set or reset the clock, so it was left alone
-    UNTOUCHED = "untouched"  # the lock was never set, so there is nothing to restore
-
-
-class GuardReport(Struct, frozen=True):
-    """A guard's latest report on one GPU."""
-
-    state: GuardState = GuardState.UNKNOWN
-    fault: str | None = None  # once the GPU is restored or replaced, a note for the log
-    refusal: Reason | None = None  # why the lock was not set
-
-
-class ClockGuard(Protocol):
-    """Looks after some GPUs' clocks until they are restored, even if its caller dies."""
-
-    def reports(self) -> dict[str, GuardReport]:
-        """By UUID, for each of its GPUs. Never blocks."""
-
-    def running(self) -> bool:
-        """Once this is False, the next reports() are final."""
-
-    def release(self) -> None:
-        """Restore now. Never blocks, and may be called again."""
-
-    def kill(self) -> None:
-        """End it without waiting for the driver."""
-
-
-class LockOrder(Struct, frozen=True):
-    uuids: tuple[str, ...]
-    low_mhz: int
-    pinned: ClockRange | None  # what to restore; None is the driver's default
-    hold_seconds: float  # the guard restores by itself after this long
-    journal_path: str
-    journal_fd: int  # has a flock, which the guard keeps for as long as a lock may still land
-    journal_id: str
-    receipts_path: str
-    base_mhz: dict[str, float]  # by UUID: a GPU now held under this has been pinned since
-
-
-class RestoreOrder(Struct, frozen=True):
-    uuids: tuple[str, ...]
-    pinned: ClockRange | None
-    journal_id: str
-    receipts_path: str
-    final: bool  # no lock can still land, so the guard may leave a receipt
-
-
-class ClockControl(Protocol):
-    """The only way to a GPU's clock. Both calls return at once, or raise OSError."""
-
-    def lock(self, order: LockOrder) -> ClockGuard: ...
-
-    def restore(self, order: RestoreOrder) -> ClockGuard: ...

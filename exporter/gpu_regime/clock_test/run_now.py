@@ -2,17 +2,16 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator, Sequence
-from typing import Protocol
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import click
 import structlog
 
-from gpu_regime.clock_test.judging import groups
-from gpu_regime.clock_test.records import GuardState, Permit, Reason, StopError
+from gpu_regime.clock_test.driver.control import GuardState
+from gpu_regime.clock_test.judging import energy, groups
+from gpu_regime.clock_test.records import ClockTestResult, Permit, Reason, StopError
 from gpu_regime.clock_test.recovery import describe_pending, wait_for_restore
-from gpu_regime.clock_test.terminal_output import print_results, show_phases
-from gpu_regime.clock_test.tester import Tester, live_tester
+from gpu_regime.clock_test.tester import live_tester
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.loop import Tick, watch
@@ -20,6 +19,7 @@ from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation, Snapshot
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.supervision import cancel
+from gpu_regime.terminal.drawing import fields, line, show
 from gpu_regime.terminal.printable import printable
 
 log = structlog.get_logger()
@@ -27,49 +27,40 @@ log = structlog.get_logger()
 # For the driver, the engines and the cluster to answer for the first time.
 _START_SECONDS = 15.0
 _POLL_SECONDS = 0.05
-
-
-class _Node(Protocol):
-    permit: Permit | None
-
-    def observations(self) -> AsyncIterator[tuple[Observation, Settings]]: ...
-
-    async def close(self) -> None: ...
+_PHASES = {"baseline": "1/3 baseline", "low": "2/3 low clock", "recovery": "3/3 baseline again"}
 
 
 class OneTest:
-    def __init__(self, node: _Node, settings: Settings, clock: Clock) -> None:
-        self._node, self._settings, self._clock = node, settings, clock
+    def __init__(self, settings: Settings, clock: Clock, permit: Permit | None) -> None:
+        self._settings, self._clock = settings, clock
+        self._tester = live_tester(settings, clock, permit)
         self._snapshot = Snapshot(0, 0)
+        self._phase_shown: str | None = None
         self._stopped: str | None = None  # why
 
-    async def run(self, selectors: Sequence[GpuSelector], timed: Sequence[str]) -> list[str]:
-        """Prints its progress and its results, and returns what went wrong."""
-        node = self._node
-        tester = live_tester(self._settings, self._clock, node.permit)
+    async def run(
+        self,
+        observations: AsyncIterator[tuple[Observation, Settings]],
+        selectors: Sequence[GpuSelector],
+        command: Sequence[str],
+    ) -> list[str]:
+        """Prints its phases and its results, and returns what went wrong."""
+        tester, failures = self._tester, []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop, tester, "interrupted")
-        tasks = [
-            asyncio.create_task(self._watch(node, tester)),
-            # A timed command writes to the terminal itself, and would garble a bar.
-            asyncio.create_task(show_phases(tester, self._clock, with_bar=not timed)),
-        ]
-        failures = []
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, "interrupted")
+        watching = asyncio.create_task(self._watch(observations))
         try:
-            uuids = await self._find(selectors, tester)
-            results = await tester.test(uuids, timed)
-            await cancel(*tasks)
-            print_results(results, self._snapshot)
+            indexes = await self._find(selectors)
+            for uuid, result in (await tester.test(list(indexes), command)).items():
+                _print_result(indexes[uuid], result)
         except StopError as error:
             what = "aborted" if any(tester.status().aborts.values()) else "skipped"
             failures.append(f"the test was {what} ({error.reason}): {error}")
         finally:
-            await cancel(*tasks)
-            await wait_for_restore(tester.locks, self._clock, interrupt=False)
+            await cancel(watching)
+            await wait_for_restore(tester.locks, interrupt=False)
             await tester.close()
-            if node.permit:
-                await node.permit.flush()
-            await node.close()
+            await tester.locks.permit.flush()
         for uuid, report in tester.locks.outcomes.items():
             if report.fault and report.state is not GuardState.UNTOUCHED:
                 click.echo(printable(f"{uuid}: {report.fault}"), err=True)
@@ -78,26 +69,33 @@ class OneTest:
             failures.append("A GPU may still be slow: run gpu-regime restore-clocks.")
         return failures
 
-    def _stop(self, tester: Tester, why: str) -> None:
+    def _stop(self, why: str) -> None:
         self._stopped = why
-        if tester.experiment:
-            tester.experiment.stop(Reason.SHUTDOWN, why)
+        if self._tester.experiment:
+            self._tester.experiment.stop(Reason.SHUTDOWN, why)
 
-    async def _watch(self, node: _Node, tester: Tester) -> None:
-        def keep(tick: Tick) -> None:
-            self._snapshot = tick.snapshot
-            tester.observe(tick.snapshot)
-
+    async def _watch(self, observations: AsyncIterator[tuple[Observation, Settings]]) -> None:
         try:
-            await watch(node.observations(), keep, locked=tester.under_test)
+            await watch(observations, self._observe, locked=self._tester.under_test)
         except Exception as error:
             # A fault of ours, which must not pass for a GPU that stopped answering.
             log.exception("the sampling loop failed")
-            self._stop(tester, f"gpu-regime's own sampling failed: {error!r}")
+            self._stop(f"gpu-regime's own sampling failed: {error!r}")
 
-    async def _find(self, selectors: Sequence[GpuSelector], tester: Tester) -> list[str]:
+    def _observe(self, tick: Tick) -> None:
+        self._snapshot = tick.snapshot
+        self._tester.observe(tick.snapshot)
+        experiment = self._tester.experiment
+        if experiment and experiment.phase and experiment.phase != self._phase_shown:
+            self._phase_shown = experiment.phase
+            unset = " (dry run: not set)" if self._settings.perturbation.dry_run else ""
+            low = f", {experiment.low_mhz} MHz{unset}" if experiment.phase == "low" else ""
+            click.echo(_PHASES[experiment.phase] + low, err=True)
+
+    async def _find(self, selectors: Sequence[GpuSelector]) -> dict[str, int]:
+        """The index of each selected GPU by its UUID, once the node's sources have answered."""
         give_up_at = self._clock.monotonic() + _START_SECONDS + self._settings.interval
-        while not self._ready(selectors, tester) and self._clock.monotonic() < give_up_at:
+        while not self._ready(selectors) and self._clock.monotonic() < give_up_at:
             await self._clock.sleep(_POLL_SECONDS)
             if self._stopped:
                 raise StopError(Reason.SHUTDOWN, self._stopped)
@@ -110,18 +108,37 @@ class OneTest:
             if not groups.selected([selector], snapshot):
                 indexes = ", ".join(map(str, known.values()))
                 raise InputError(f"there is no GPU {selector}: this node has {indexes}")
-        return sorted(groups.selected(selectors, snapshot), key=known.__getitem__)
+        chosen = groups.selected(selectors, snapshot)
+        return {uuid: index for uuid, index in known.items() if uuid in chosen}
 
-    def _ready(self, selectors: Sequence[GpuSelector], tester: Tester) -> bool:
+    def _ready(self, selectors: Sequence[GpuSelector]) -> bool:
         snapshot, cluster = self._snapshot, self._settings.kubernetes
         if not snapshot.gpus:
             return bool(snapshot.source_faults.get("nvml"))  # waiting would not help
-        awaited = {"apiserver", "kubelet"} if cluster.pod_resources_socket else {"apiserver"}
-        if cluster.enabled and not awaited <= snapshot.source_faults.keys():
+        if cluster.enabled and not snapshot.source_faults.keys() >= set(cluster.sources):
             return False
-        statuses = groups.members(list(groups.selected(selectors, snapshot)), snapshot)
-        return (
-            not tester.locks.pending()
-            and all(status.up for status in statuses)
-            and all(engine.up for engine in groups.engines_of(statuses))
-        )
+        statuses = groups.members(groups.selected(selectors, snapshot), snapshot)
+        engines_up = all(engine.up for engine in groups.engines_of(statuses))
+        return engines_up and all(x.up for x in statuses) and not self._tester.locks.pending()
+
+
+def _print_result(index: int, result: ClockTestResult) -> None:
+    title = f"GPU {index}: {result.verdict}" + (f" ({result.cause})" if result.cause else "")
+    show([line(title), line("  ", result.reason), fields(_figures(result), label_width=12)])
+    if summary := energy.describe(result):
+        show([line("  ", summary)])
+
+
+def _figures(result: ClockTestResult) -> Iterator[tuple[str, str]]:
+    if result.sensitivity is not None:
+        yield "sensitivity", f"{result.sensitivity:z.2f} ({result.confidence} confidence)"
+        yield "SM clock", f"{result.base_clock_mhz:.0f} to {result.low_clock_mhz:.0f} MHz"
+        yield "rate from", str(result.rate_source)
+    if result.base_power_watts is not None:
+        yield "power", f"{result.base_power_watts:.0f} to {result.low_power_watts:.0f} W"
+    if result.base_step_joules is not None:
+        unit = "J a run" if result.rate_source == "command" else "J a step"
+        yield "energy", f"{result.base_step_joules:,.2f} to {result.low_step_joules:,.2f} {unit}"
+    if result.live_regime:
+        agreement = {True: " (agrees)", False: " (disagrees)", None: ""}[result.agrees]
+        yield "live label", result.live_regime + agreement

@@ -24,16 +24,13 @@ class Schedule:
     ) -> None:
         """`changed` is called whenever a window has opened or closed."""
         self.windows, self._clock, self._changed = windows, clock, changed
-        self.open_or_next: tuple[float, float] | None = None  # Unix start and end
-        self._is_open = False
-        self._valid_from = self._valid_until = math.inf  # the Unix times for which that holds
         self._scheduler = AsyncIOScheduler(timezone=UTC)
         self._scheduler.start()
         self._move_on()
 
     def open_now(self) -> tuple[float, float] | None:
         """A job that is late never stretches a window."""
-        return self.open_or_next if self._is_open and self._is_on_time() else None
+        return self._spell if self._spell == self.open_or_next and self._is_on_time() else None
 
     def catch_up(self) -> None:
         """Call it each tick. APScheduler's timer misses a step of the wall clock, or a suspend."""
@@ -45,7 +42,7 @@ class Schedule:
         self._scheduler.shutdown(wait=False)
 
     def _is_on_time(self) -> bool:
-        return self._valid_from <= self._clock.wall() < self._valid_until
+        return self._spell[0] <= self._clock.wall() < self._spell[1]
 
     async def _job(self) -> None:
         if self._scheduler.running:
@@ -54,19 +51,15 @@ class Schedule:
 
     def _move_on(self) -> None:
         now = self._clock.wall()
-        self.open_or_next = span = open_or_next(self.windows, now)
-        start, end = span or (math.inf, math.inf)
-        self._is_open = start <= now
-        self._valid_from, self._valid_until = (start, end) if self._is_open else (now, start)
-        if span:
-            self._run_job_in(self._valid_until - now)
-
-    def _run_job_in(self, seconds: float) -> None:
-        self._scheduler.add_job(
-            self._job,
-            DateTrigger(datetime.now(UTC) + timedelta(seconds=seconds), UTC),
-            id="window",
-            replace_existing=True,
-            max_instances=2,  # A job that fires a moment early schedules the next as it runs.
-            misfire_grace_time=None,  # By default, a job that is one second late is dropped.
-        )
+        self.open_or_next = open_or_next(self.windows, now)  # Unix start and end
+        start, end = self.open_or_next or (math.inf, math.inf)
+        self._spell = (start, end) if start <= now else (now, start)  # the window, or the wait
+        if self.open_or_next:
+            self._scheduler.add_job(
+                self._job,
+                DateTrigger(datetime.now(UTC) + timedelta(seconds=self._spell[1] - now), UTC),
+                id="window",
+                replace_existing=True,
+                max_instances=2,  # A job that fires a moment early schedules the next as it runs.
+                misfire_grace_time=None,  # By default, a job that is one second late is dropped.
+            )

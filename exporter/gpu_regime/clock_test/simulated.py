@@ -2,16 +2,11 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import Protocol
 
-from gpu_regime.clock_test.records import (
-    ClockGuard,
-    GuardReport,
-    GuardState,
-    LockOrder,
-    RestoreOrder,
-)
+from gpu_regime.clock_test.driver.control import GuardReport, GuardState, LockOrder, Order
 from gpu_regime.clock_test.tester import Tester
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.loop import watch
@@ -49,7 +44,7 @@ class DemoTester(Tester):
         except OSError:
             self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-", dir=_SHARED_MEMORY)
         self._own = Settings(state_dir=self._folder.name, perturbation=_DEMO)
-        super().__init__(self._own, clock, SimulatedClocks(node.clock_limits_mhz), None)
+        super().__init__(self._own, clock, partial(_Guard, node.clock_limits_mhz), None)
         self._node = node
         self.configure(settings)
 
@@ -61,7 +56,10 @@ class DemoTester(Tester):
             super().observe(snapshot)
 
     async def run(self) -> None:
-        watching = asyncio.create_task(self._watch_between_ticks())
+        observe, own = super().observe, self._own_observations()
+        watching = asyncio.create_task(
+            watch(own, lambda tick: observe(tick.snapshot), locked=self.locks.locked)
+        )
         try:
             await super().run()
         finally:
@@ -71,40 +69,22 @@ class DemoTester(Tester):
         await super().close()
         self._folder.cleanup()
 
-    async def _watch_between_ticks(self) -> None:
-        observe = super().observe
-        await watch(
-            self._own_observations(),
-            lambda tick: observe(tick.snapshot),
-            locked=self.locks.locked,
-        )
-
     async def _own_observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
         async for _ in ticks(self._clock, lambda: self._own.interval):
             if self._ticks_too_slow:
                 yield self._node.observe(self._clock.monotonic(), self._clock.wall()), self._own
 
 
-class SimulatedClocks:
-    def __init__(self, limits_mhz: dict[str, float]) -> None:
-        self._limits_mhz = limits_mhz
-
-    def lock(self, order: LockOrder) -> ClockGuard:
-        self._limits_mhz.update(dict.fromkeys(order.uuids, order.low_mhz))
-        return _Guard(self._limits_mhz, order.uuids)
-
-    def restore(self, order: RestoreOrder) -> ClockGuard:
-        guard = _Guard(self._limits_mhz, order.uuids)
-        guard.release()
-        return guard
-
-
 class _Guard:
     """Needs no deadline: these GPUs end with the process."""
 
-    def __init__(self, limits_mhz: dict[str, float], uuids: Sequence[str]) -> None:
-        self._limits_mhz, self._uuids = limits_mhz, uuids
+    def __init__(self, limits_mhz: dict[str, float], order: Order) -> None:
+        self._limits_mhz, self._uuids = limits_mhz, order.uuids
         self._state = GuardState.LOCKED
+        if isinstance(order, LockOrder):
+            limits_mhz.update(dict.fromkeys(order.uuids, order.low_mhz))
+        else:
+            self.release()
 
     def reports(self) -> dict[str, GuardReport]:
         return dict.fromkeys(self._uuids, GuardReport(self._state))
@@ -118,5 +98,4 @@ class _Guard:
             for uuid in self._uuids:
                 self._limits_mhz.pop(uuid, None)
 
-    def kill(self) -> None:
-        self.release()
+    kill = release

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from gpu_regime.clock_test.driver.control import NvmlClockControl
-from gpu_regime.clock_test.experiment import Experiment, SharedState
-from gpu_regime.clock_test.group_queue import GroupQueue
+from gpu_regime.clock_test.driver.control import GuardProcess, StartGuard
+from gpu_regime.clock_test.experiment import Experiment
+from gpu_regime.clock_test.group_queue import Group, GroupQueue
 from gpu_regime.clock_test.judging import energy, groups
 from gpu_regime.clock_test.locks import ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory
 from gpu_regime.clock_test.records import (
-    ClockControl,
     ClockTestResult,
     ClockTestStatus,
     ClockTestStop,
@@ -24,9 +23,7 @@ from gpu_regime.clock_test.records import (
     Reason,
     StopError,
 )
-from gpu_regime.clock_test.state_dir import StateDir
-from gpu_regime.clock_test.stuck_clocks import StuckClocks
-from gpu_regime.clock_test.windows import seconds_needed
+from gpu_regime.clock_test.state_dir import StateDir, StateFileError
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.system.clock import Clock
@@ -40,37 +37,30 @@ log = structlog.get_logger()
 _ONLY_SKIPS = ("idle", "unsteady", "no_permission", "no_rate", "pinned", "other_test")
 _LONGEST_SLEEP_SECONDS = 1.0
 _POLL_SECONDS = 0.02
-# Together under the second that a shutdown gives us.
+# Together under the second that a shutdown gives us. A slot that is not given back expires.
 _CLOSE_UNLOCK_SECONDS = 0.6
-_CLOSE_FLUSH_SECONDS = 0.3
+_CLOSE_CLUSTER_SECONDS = 0.3
 # For a process whose end would kill its guard. Kubernetes allows 30 s by default.
 _LINGER_SECONDS = 20.0
 
 
 class Tester:
+    guard_dies_with_us = False
+
     def __init__(
-        self,
-        settings: Settings,
-        clock: Clock,
-        control: ClockControl,
-        permit: Permit | None,
-        *,
-        guard_dies_with_us: bool = False,
+        self, settings: Settings, clock: Clock, start_guard: StartGuard, permit: Permit | None
     ) -> None:
-        self._guard_dies_with_us = guard_dies_with_us
-        state = StateDir(settings.state_dir)
-        self.locks = ClockLocks(state, control, permit, clock)
+        self._settings, self._clock, self._permit = settings, clock, permit or Permit()
+        self.locks = ClockLocks(StateDir(settings.state_dir), start_guard, self._permit, clock)
         self.experiment: Experiment | None = None
-        self._shared = SharedState(state, self.locks, ResultHistory(state), permit, clock)
-        self._settings, self._clock = settings, clock
+        self._history = ResultHistory(self.locks.state)
+        self._queue = GroupQueue(shares_slots=permit is not None)
         self._schedule: Schedule | None = None
         self._snapshot: Snapshot | None = None
-        self._closed = self._keeps_slot = False
+        self._closed = self._has_slot = False
         self._needed = asyncio.Event()
-        self._was_locked: set[str] = set()
-        self._stuck = StuckClocks(state, self._shared.history)
+        self._was_locked: frozenset[str] = frozenset()
         self._stops: dict[str, ClockTestStop] = {}
-        self._queue = GroupQueue(shares_slots=permit is not None)
         self._skips: Counter[str] = Counter()
         self._aborts: Counter[str] = Counter()
 
@@ -91,13 +81,13 @@ class Tester:
     def wants_snapshots(self) -> bool:
         """Mostly false outside a window, where `observe` has nothing to do."""
         on_record = self._snapshot and self._snapshot.restore_pending
-        return self._has_work() or bool(self.experiment or on_record or self._shared.history.stuck)
+        return self._has_work() or bool(self.experiment or on_record or self._history.stuck)
 
     def observe(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         if self.experiment:
             self.experiment.observe(snapshot)
-        self._stuck.observe(snapshot)
+        self._history.follow_stuck(snapshot)
 
     def configure(self, settings: Settings) -> None:
         """A test runs under the settings that it began with, or not at all."""
@@ -113,7 +103,7 @@ class Tester:
             self._schedule.catch_up()
         if self._has_work():
             self._needed.set()
-        locked, self._was_locked = frozenset(self._was_locked), set(self.locks.locked())
+        locked, self._was_locked = self._was_locked, self.locks.locked()
         return locked
 
     def status(self, snapshot: Snapshot | None = None) -> ClockTestStatus:
@@ -124,9 +114,11 @@ class Tester:
         enabled = self._settings.perturbation.enabled
         # From 0, since increase() does not see the first count of a series that starts at 1.
         zeros = {reason.value: 0 for reason in Reason} if enabled else {}
-        locked_mhz = self._stuck.slow_mhz()
+        locked_mhz = self._history.slow_mhz()
         if journal := self.locks.journal:
-            locked_mhz |= dict.fromkeys(self.locks.locked() | self.locks.pending(), journal.low_mhz)
+            locked_mhz |= dict.fromkeys(
+                self.locks.locked() or self.locks.pending(), journal.low_mhz
+            )
         snapshot = (snapshot or self._snapshot) if enabled else None
         return ClockTestStatus(
             enabled=enabled,
@@ -136,7 +128,7 @@ class Tester:
             locked_mhz=locked_mhz,
             stops=dict(self._stops),
             exclusions=groups.exclusions(snapshot, self._settings) if snapshot else {},
-            results=self._shared.history.latest,
+            results=self._history.latest,
             skips=zeros | self._skips,
             aborts={key: 0 for key in zeros if key not in _ONLY_SKIPS} | self._aborts,
             next_window=self._schedule.open_or_next if self._schedule else None,
@@ -148,20 +140,20 @@ class Tester:
     ) -> dict[str, ClockTestResult]:
         """One test, now, whatever the windows. Raises StopError, which it has counted."""
         assert self._snapshot, "nothing has been observed"
-        experiment = Experiment(self._shared, uuids, self._settings, self._snapshot, command)
+        experiment = Experiment(self.locks, uuids, self._settings, self._snapshot, command)
         self.experiment = experiment
         try:
-            self._shared.history.refresh()
-            if slow := self._stuck.slow_mhz():
+            self._history.refresh()
+            if slow := self._history.slow_mhz():
                 detail = f"the clock of {min(slow)} stayed low after its unlock"
                 raise StopError(Reason.RESTORE_PENDING, detail)
-            results = await experiment.run()
+            experiment.check_start()
+            results = await self._run_alone(experiment)
         except StopError as error:
-            self._count(uuids, error, aborted=experiment.lock.was_set)
+            self._count(uuids, error, aborted=experiment.was_locked)
             raise
         finally:
             self.experiment = None
-            self._keeps_slot |= experiment.kept_slot
         for uuid in uuids:
             self._stops.pop(uuid, None)
         return results
@@ -171,21 +163,38 @@ class Tester:
         self._needed.set()
         if self.experiment:
             self.experiment.stop(Reason.SHUTDOWN, "the process is ending")
-        if self._schedule:
-            self._schedule.close()
-            self._schedule = None
-        locks = self.locks
-
-        def slow() -> bool:
-            return not locks.held_elsewhere and bool(locks.locked() or locks.pending())
-
+        self._follow_settings()
+        slow = self.locks.must_restore
         await self._step_while(lambda: bool(self.experiment) or slow(), _CLOSE_UNLOCK_SECONDS)
-        if self._guard_dies_with_us:
+        if self.guard_dies_with_us:
             await self._step_while(slow, _LINGER_SECONDS)
         self.locks.abandon()
-        if self._shared.permit:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._shared.permit.flush(), _CLOSE_FLUSH_SECONDS)
+        await self._permit.flush(_CLOSE_CLUSTER_SECONDS)
+
+    async def _run_alone(self, experiment: Experiment) -> dict[str, ClockTestResult]:
+        """With the state_dir's flock against other processes, and a slot against other nodes."""
+        try:
+            self.locks.state.create()
+            with self.locks.state.ownership() as owned:
+                if not owned:
+                    raise StopError(Reason.OTHER_TEST, "another clock test is running on this node")
+                self._has_slot = True  # Even a request that fails may have taken one.
+                try:
+                    await self._permit.acquire()
+                    results = await experiment.run(self._history)
+                finally:
+                    experiment.phase = None
+                    await self._give_back_slot(hurried=experiment.is_shutting_down())
+                self._history.add(results)
+                return results
+        except (OSError, StateFileError) as error:
+            raise StopError(Reason.STATE_DIR, f"no journal can be kept: {error}") from None
+
+    async def _give_back_slot(self, *, hurried: bool = False) -> None:
+        # What made an unlock fail here, such as a new driver, may well be on the next node too.
+        if self._has_slot and not self._left_slow():
+            self._has_slot = False
+            await self._permit.release(_CLOSE_CLUSTER_SECONDS if hurried else None)
 
     async def _step_while(self, busy: Callable[[], bool], limit_seconds: float) -> None:
         with suppress(TimeoutError):
@@ -195,8 +204,7 @@ class Tester:
                     self.locks.step()
 
     def _has_work(self) -> bool:
-        unsettled = self.locks.journal or self.locks.fault or self._keeps_slot
-        return bool(unsettled or self._open_window())
+        return bool(self.locks.journal or self.locks.fault or self._has_slot or self._open_window())
 
     def _open_window(self) -> tuple[float, float] | None:
         return self._schedule.open_now() if self._schedule else None
@@ -210,24 +218,19 @@ class Tester:
         self._needed.set()
 
     def _left_slow(self) -> frozenset[str]:
-        return self.locks.pending() | frozenset(self._stuck.slow_mhz())
-
-    async def _give_back_slot(self) -> None:
-        if self._keeps_slot and self._shared.permit and not self._left_slow():
-            self._keeps_slot = False
-            await self._shared.permit.release()
+        return frozenset([*self.locks.pending(), *self._history.slow_mhz()])
 
     def _refresh(self) -> None:
         self._was_locked |= self.locks.locked()
         self.locks.step()
         self._was_locked |= self.locks.locked()
-        self._shared.history.refresh()
+        self._history.refresh()
         if self._snapshot and self._snapshot.restore_pending and not self.experiment:
             self.locks.clear_record(self._snapshot.restore_pending)
 
     def _follow_settings(self) -> None:
         options = self._settings.perturbation
-        windows = options.maintenance_windows if options.enabled else ()
+        windows = options.maintenance_windows if options.enabled and not self._closed else ()
         if self._schedule and self._schedule.windows != windows:
             self._schedule.close()
             self._schedule = None
@@ -236,34 +239,31 @@ class Tester:
 
             self._schedule = Schedule(windows, self._clock, self._window_changed)
 
-    def _next_due(self) -> tuple[str, ...] | None:
+    def _next_due(self) -> Group | None:
         window = self._open_window()
         if window is None or self._snapshot is None:
             self._queue.forget()
             return None
         options, now = self._settings.perturbation, self._clock.monotonic()
         for uuids in self._queue.due(groups.scheduled(self._snapshot, self._settings), now):
-            if self._shared.history.tried(uuids, window, dry_run=options.dry_run):
+            if self._history.tried(uuids, window, dry_run=options.dry_run):
                 continue
             left_seconds = window[1] - self._clock.wall()
-            if left_seconds >= seconds_needed(options):
+            if left_seconds >= options.test_seconds:
                 return uuids
             self._queue.postpone(uuids, now + left_seconds)
             error = StopError(Reason.WINDOW, "too little of the window is left")
             self._count(uuids, error, aborted=False)
         return None
 
-    async def _run_scheduled(self, uuids: tuple[str, ...]) -> None:
+    async def _run_scheduled(self, uuids: Group) -> None:
         reason = None
         try:
             for uuid, result in (await self.test(uuids)).items():
-                log.info(
-                    "clock test finished",
-                    uuid=uuid,
-                    verdict=result.verdict,
-                    reason=result.reason,
-                    **({"energy": trade} if (trade := energy.describe(result)) else {}),
-                )
+                found = {"verdict": result.verdict, "reason": result.reason}
+                if trade := energy.describe(result):
+                    found["energy"] = trade
+                log.info("clock test finished", uuid=uuid, **found)
         except StopError as error:
             reason = error.reason
         finally:
@@ -280,6 +280,7 @@ class Tester:
 
 
 def live_tester(settings: Settings, clock: Clock, permit: Permit | None) -> Tester:
+    tester = Tester(settings, clock, GuardProcess, permit)
     # When a container's first process ends, or the child of its init does, all the rest are killed.
-    first = 1 in (os.getpid(), os.getppid())
-    return Tester(settings, clock, NvmlClockControl(), permit, guard_dies_with_us=first)
+    tester.guard_dies_with_us = 1 in (os.getpid(), os.getppid())
+    return tester

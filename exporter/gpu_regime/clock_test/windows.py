@@ -2,22 +2,17 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
 
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import SettingError, did_you_mean
 
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
-
-# Taking the permit, starting the guard and waiting for the first sample after each phase.
-_OVERHEAD_SECONDS = 10.0
 # Bounds the search for windows that are still open.
 _LONGEST_WINDOW_SECONDS = 7 * 86400.0
-# A phase's first quarter may be left out, and what remains needs three samples.
-_FEWEST_INTERVALS_PER_PHASE = 5
 _CRON_FIELDS = 5
 _HOURS_IN_A_DAY = 24
 _NICKNAMES = {
@@ -30,24 +25,11 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 
-
-def seconds_needed(settings: ClockTestSettings) -> float:
-    """How much of a window must be left for a test to start."""
-    return 3 * settings.phase + _OVERHEAD_SECONDS
-
-
-def short_phase(settings: ClockTestSettings, interval_seconds: float) -> str | None:
-    """What is wrong with a phase that holds too few samples for any test to run."""
-    if settings.phase >= _FEWEST_INTERVALS_PER_PHASE * interval_seconds:
-        return None
-    return (
-        f"is {settings.phase:g}s, "
-        f"and needs {_FEWEST_INTERVALS_PER_PHASE} intervals of {interval_seconds:g}s"
-    )
+_Span = tuple[datetime, datetime]
 
 
 def check(settings: ClockTestSettings, interval_seconds: float) -> None:
-    if settings.enabled and (fault := short_phase(settings, interval_seconds)):
+    if settings.enabled and (fault := settings.phase_fault(interval_seconds)):
         raise SettingError("perturbation.phase", fault)
     if settings.enabled and not settings.maintenance_windows:
         raise SettingError(
@@ -57,41 +39,39 @@ def check(settings: ClockTestSettings, interval_seconds: float) -> None:
         )
     for index, window in enumerate(settings.maintenance_windows):
         key = f"perturbation.maintenance_windows[{index}]"
-        _check_cron(f"{key}.cron", window, _checked_zone(f"{key}.timezone", window.timezone))
-        if not seconds_needed(settings) < window.duration <= _LONGEST_WINDOW_SECONDS:
+        _check_schedule(key, window)
+        if not settings.test_seconds < window.duration <= _LONGEST_WINDOW_SECONDS:
             raise SettingError(
                 f"{key}.duration",
-                f"is {window.duration:g}s and must be over the {seconds_needed(settings):g}s that "
+                f"is {window.duration:g}s and must be over the {settings.test_seconds:g}s that "
                 f"one test takes with a phase of {settings.phase:g}s, and at most 7d",
             )
 
 
-def upcoming(
-    windows: Sequence[MaintenanceWindow], now: float, count: int
-) -> list[tuple[datetime, datetime]]:
+def upcoming(windows: Sequence[MaintenanceWindow], now: float, count: int) -> list[_Span]:
     """The first windows that have not ended, so with any that is open now."""
-    merged = heapq.merge(
-        *(_unended(window, now) for window in windows), key=lambda span: span[0].timestamp()
-    )
-    return list(itertools.islice(merged, count))
+    return list(itertools.islice(_in_order(windows, now), count))
 
 
 def open_or_next(windows: Sequence[MaintenanceWindow], now: float) -> tuple[float, float] | None:
     """Unix start and end. Windows that are open together count as one."""
-    spans = []
-    for window in windows:
-        for start, end in _unended(window, now):
-            spans.append((start.timestamp(), end.timestamp()))
-            if start.timestamp() > now:
-                break
-    if opened := [span for span in spans if span[0] <= now]:
-        return min(start for start, _ in opened), max(end for _, end in opened)
-    return min(spans, default=None)
+    found = None
+    for start, end in map(_in_unix_time, _in_order(windows, now)):
+        if found and start > now:
+            break
+        found = (found[0], max(found[1], end)) if found else (start, end)
+    return found
 
 
-def _unended(window: MaintenanceWindow, now: float) -> Iterator[tuple[datetime, datetime]]:
-    from zoneinfo import ZoneInfo
+def _in_order(windows: Sequence[MaintenanceWindow], now: float) -> Iterable[_Span]:
+    return heapq.merge(*(_unended(window, now) for window in windows), key=_in_unix_time)
 
+
+def _in_unix_time(span: _Span) -> tuple[float, float]:
+    return span[0].timestamp(), span[1].timestamp()
+
+
+def _unended(window: MaintenanceWindow, now: float) -> Iterator[_Span]:
     zone = ZoneInfo(window.timezone)
     for start in _starts(window, datetime.fromtimestamp(now - window.duration, zone)):
         # In Unix time, since adding to a local time would stretch a window over a DST change.
@@ -101,8 +81,6 @@ def _unended(window: MaintenanceWindow, now: float) -> Iterator[tuple[datetime, 
 
 
 def _starts(window: MaintenanceWindow, after: datetime) -> Iterator[datetime]:
-    from cronsim import CronSim
-
     cron = _NICKNAMES.get(window.cron, window.cron)
     local_times = CronSim(cron, after.replace(tzinfo=None))
     if len(local_times.hours) == _HOURS_IN_A_DAY:
@@ -128,29 +106,20 @@ def _is_skipped(time: datetime) -> bool:
     return real.replace(tzinfo=None) != time.replace(tzinfo=None)
 
 
-def _checked_zone(key: str, name: str) -> "ZoneInfo":
-    from zoneinfo import ZoneInfo, available_timezones
-
+def _check_schedule(key: str, window: MaintenanceWindow) -> None:
     try:
-        return ZoneInfo(name)
+        zone = ZoneInfo(window.timezone)
     except (KeyError, ValueError, OSError):
-        hint = did_you_mean(name, available_timezones())
-        raise SettingError(key, f'unknown zone "{name}"{hint}') from None
-
-
-def _check_cron(key: str, window: MaintenanceWindow, zone: "ZoneInfo") -> None:
-    from cronsim import CronSimError
-
+        hint = did_you_mean(window.timezone, available_timezones())
+        raise SettingError(f"{key}.timezone", f'unknown zone "{window.timezone}"{hint}') from None
+    key, cron = f"{key}.cron", f'"{window.cron}"'
     # cronsim would read a sixth field as seconds, and so shift the meaning of all the others.
     if window.cron not in _NICKNAMES and len(window.cron.split()) != _CRON_FIELDS:
-        raise SettingError(
-            key,
-            f'"{window.cron}" must have five fields (minute, hour, day, month, weekday), '
-            'as in "0 3 * * 0"',
-        )
+        names = "minute, hour, day, month, weekday"
+        raise SettingError(key, f'{cron} must have five fields ({names}), as in "0 3 * * 0"')
     try:
         first = next(_starts(window, datetime(2000, 1, 1, tzinfo=zone)), None)
     except (CronSimError, ValueError) as error:
-        raise SettingError(key, f'"{window.cron}": {str(error).lower()}') from None
+        raise SettingError(key, f"{cron}: {str(error).lower()}") from None
     if first is None:
-        raise SettingError(key, f'"{window.cron}" matches no date')
+        raise SettingError(key, f"{cron} matches no date")

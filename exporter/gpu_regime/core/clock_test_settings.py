@@ -3,9 +3,14 @@
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.scalars import Duration, Section
 
-SHORTEST_PHASE_SECONDS = 1.0
 # A phase is how long a GPU is slow, so a slip such as 20m for 20s must not get through.
 LONGEST_PHASE_SECONDS = 300.0
+# NVML's utilisation looks back up to 1 s, and a queue takes a moment to find its new level.
+_SETTLE_SECONDS = 2.0
+# A phase's first quarter may be left out, and what remains needs three samples.
+_FEWEST_INTERVALS = 5
+# Taking the permit, starting the guard and waiting for the first sample after each phase.
+_OVERHEAD_SECONDS = 10.0
 
 
 class MaintenanceWindow(Section, frozen=True):
@@ -40,7 +45,7 @@ class ClockTestSettings(Section, frozen=True):
     assume_unpinned: bool = False  # for cards that work well under their highest clock
 
     def __post_init__(self) -> None:
-        if not SHORTEST_PHASE_SECONDS <= self.phase <= LONGEST_PHASE_SECONDS:
+        if not 1 <= self.phase <= LONGEST_PHASE_SECONDS:
             raise ValueError(f"phase is {self.phase:g}s and must be from 1s to 5m")
         if self.gpus == ():
             raise ValueError("gpus is empty: name some GPUs, or leave it out to test them all")
@@ -61,3 +66,21 @@ class ClockTestSettings(Section, frozen=True):
             )
         if self.max_queue < 0:
             raise ValueError(f"max_queue is {self.max_queue} and must not be negative")
+
+    @property
+    def settle_seconds(self) -> float:
+        """How much of a phase's start is left out."""
+        return min(_SETTLE_SECONDS, self.phase / 4)
+
+    @property
+    def test_seconds(self) -> float:
+        """How much of a window must be left for a test to start."""
+        return 3 * self.phase + _OVERHEAD_SECONDS
+
+    def phase_fault(self, interval_seconds: float) -> str | None:
+        """What is wrong with a phase that holds too few samples for any test to run."""
+        if self.phase >= _FEWEST_INTERVALS * interval_seconds:
+            return None
+        return (
+            f"is {self.phase:g}s, and needs {_FEWEST_INTERVALS} intervals of {interval_seconds:g}s"
+        )

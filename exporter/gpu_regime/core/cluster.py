@@ -1,6 +1,5 @@
 """Who holds a node's GPUs, as Kubernetes or Slurm tells, and the settings for asking them."""
 
-from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
@@ -35,6 +34,10 @@ class KubernetesSettings(Section, frozen=True):
                 f"and must be from 1 to {MOST_CONCURRENT_TESTS}"
             )
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ("apiserver", "kubelet") if self.pod_resources_socket else ("apiserver",)
+
 
 class SlurmSettings(Section, frozen=True):
     job_mapping_dir: str | None = None  # dcgm-exporter's --hpc-job-mapping-dir
@@ -64,14 +67,6 @@ class Workload(Struct, frozen=True):
 
 def job_workload(job_id: str, gpus: tuple[GpuSelector, ...]) -> Workload:
     return Workload(JOB_NAMESPACE, job_id, gpus, name=job_id, is_job=True)
-
-
-def job_workloads(jobs_by_gpu: Mapping[GpuSelector, Iterable[str]]) -> tuple[Workload, ...]:
-    held: dict[str, dict[GpuSelector, None]] = {}
-    for gpu, jobs in jobs_by_gpu.items():
-        for job in jobs:
-            held.setdefault(job, {})[gpu] = None
-    return tuple(job_workload(job, tuple(held[job])) for job in sorted(held))
 
 
 class ClusterView(Struct, frozen=True):

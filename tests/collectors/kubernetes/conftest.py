@@ -4,8 +4,8 @@ import contextlib
 import pytest
 
 from gpu_regime.clock_test.cluster import lock_record, permit
+from gpu_regime.clock_test.cluster.lock_record import leases_path
 from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
-from gpu_regime.clock_test.cluster.slots import leases_path
 from gpu_regime.collectors.kubernetes import mirror, pods
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.gpus import Gpu

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from gpu_regime.clock_test.cluster.slots import leases_path
+from gpu_regime.clock_test.cluster.lock_record import leases_path
 from tests.standins.nvml import DECODE, GEMM, INIT, UNLOCK
 from tests.standins.vllm import FakeVllm, steady
 from tests.support.chart import render

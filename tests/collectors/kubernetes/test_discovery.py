@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.collectors.kubernetes.addresses import MOST_PORTS_PROBED, dcgm_url
-from gpu_regime.collectors.kubernetes.annotations import read_options
-from gpu_regime.collectors.kubernetes.attribution import KnownPod, attribute
+from gpu_regime.collectors.kubernetes.annotations import read_pod
+from gpu_regime.collectors.kubernetes.attribution import attribute
 from gpu_regime.collectors.kubernetes.devices import Claimed, parse_device_id, published, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.objects import Pod, ResourceSlice
@@ -41,7 +41,7 @@ def ours(**annotations):
 
 def targets(gpus=None, **details):
     each = read(**details)
-    return engine_targets(each, read_options(each), gpus or {"main": ("GPU-a",)}, {})
+    return engine_targets(read_pod(each), gpus or {"main": ("GPU-a",)}, {})
 
 
 def urls(**details):
@@ -322,7 +322,7 @@ BAD_PATHS = [
 )
 def test_a_bad_annotation_is_reported_and_changes_nothing(name, value):
     given = ours(**{name: value})
-    assert list(read_options(read(annotations=given)).faults) == list(given)
+    assert list(read_pod(read(annotations=given)).faults) == list(given)
     assert targets(ports=[8000], annotations=given) == targets(ports=[8000])
 
 
@@ -345,13 +345,13 @@ def test_no_annotation_leads_away_from_the_pod_or_to_a_credential(annotations):
 
 @pytest.mark.parametrize(("value", "allowed"), [("true", True), ("False", False), ("flase", False)])
 def test_only_true_leaves_a_pod_in_the_clock_test(value, allowed):
-    assert read_options(read(annotations=ours(clock_test=value))).allows_clock_test == allowed
+    assert read_pod(read(annotations=ours(clock_test=value))).allows_clock_test == allowed
 
 
 def test_a_pod_whose_group_spans_nodes_is_clock_tested_only_if_it_asks():
     labels = {"leaderworkerset.sigs.k8s.io/name": "llm"}
-    assert not read_options(read(labels=labels)).allows_clock_test
-    assert read_options(read(labels=labels, annotations=ours(clock_test="true"))).allows_clock_test
+    assert not read_pod(read(labels=labels)).allows_clock_test
+    assert read_pod(read(labels=labels, annotations=ours(clock_test="true"))).allows_clock_test
 
 
 def test_a_pod_that_only_wears_dcgm_exporters_labels_is_not_believed():
@@ -365,7 +365,7 @@ def test_a_pod_that_only_wears_dcgm_exporters_labels_is_not_believed():
 
 def attributed(devices, **details):
     each = read(**details)
-    pods = {("ml", "p"): KnownPod(each, read_options(each))}
+    pods = {("ml", "p"): read_pod(each)}
     return attribute({("ml", "p"): {"main": devices}}, pods, GPUS, {}, {}, pods_current=True)
 
 

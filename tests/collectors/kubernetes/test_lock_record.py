@@ -4,25 +4,27 @@ import asyncio
 
 from gpu_regime.clock_test.cluster.lock_record import LockRecord
 from gpu_regime.collectors.kubernetes.api_server import ApiError
+from gpu_regime.collectors.kubernetes.node_watch import Cluster
+from gpu_regime.core.cluster import KubernetesSettings
+from gpu_regime.system.supervision import cancel
 from tests.support.clock import FakeClock
 
 
-class DownApi:
-    def __init__(self, clock):
-        self._clock, self.asked_at = clock, []
+async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp_path):
+    clock, asked_at = FakeClock(), []
 
-    async def find(self, *_):
-        self.asked_at.append(self._clock.monotonic() - 1000)
+    async def refuse(*_):
+        asked_at.append(clock.monotonic() - 1000)
         raise ApiError("connection refused")
 
-
-async def test_retries_come_less_and_less_often_while_the_api_server_is_down():
-    clock = FakeClock()
-    api = DownApi(clock)
-    record = LockRecord(api, clock, "namespace", "node", None, "writer", lambda: None)
+    names = {"node_name": "node", "namespace": "namespace", "service_account_dir": str(tmp_path)}
+    cluster = Cluster(KubernetesSettings(**names), clock)
+    cluster.api.find = refuse
+    record = LockRecord(cluster)
+    retrying = asyncio.create_task(record.run())
     record.remove(["GPU-0"])
     await asyncio.sleep(0)
     for _ in range(200):
         await clock.advance(1)
-    await record.close()
-    assert api.asked_at == [0, 2, 6, 14, 30, 62, 122, 182]
+    await cancel(retrying)
+    assert asked_at == [0, 2, 6, 14, 30, 62, 122, 182]

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from gpu_regime.clock_test.cluster import permit
-from gpu_regime.clock_test.cluster.lock_record import lease_name
-from gpu_regime.clock_test.cluster.slots import leases_path
+from gpu_regime.clock_test.cluster.lock_record import lease_name, leases_path
 from gpu_regime.clock_test.records import PermitError
 from tests.support.cluster import pod
 from tests.support.waiting import eventually

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from gpu_regime.collectors.kubernetes.annotations import read_options
-from gpu_regime.collectors.kubernetes.attribution import KnownPod, attribute
+from gpu_regime.collectors.kubernetes.annotations import read_pod
+from gpu_regime.collectors.kubernetes.attribution import attribute
 from gpu_regime.collectors.kubernetes.endpoints import MOST_WORKERS, engine_targets
 from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
 from gpu_regime.collectors.kubernetes.objects import Pod
@@ -18,8 +18,8 @@ LEADER = ("ml", "big-0")
 def targets(document, gpus=2, leader=None, fault=None):
     each = msgspec.convert(document, Pod)
     held = {each.spec.containers[0].name: tuple(f"GPU-{n}" for n in range(gpus))}
-    lookup = LeaderLookup(leader and msgspec.convert(leader, Pod), fault)
-    return engine_targets(each, read_options(each), held, {LEADER: lookup})
+    lookup = LeaderLookup(leader and read_pod(msgspec.convert(leader, Pod)), fault)
+    return engine_targets(read_pod(each), held, {LEADER: lookup})
 
 
 def ports(target):
@@ -120,7 +120,7 @@ def test_a_worker_reads_no_pod_but_a_running_leader_of_its_own_set_that_allows_i
 def test_a_monitors_admin_claim_does_not_make_it_an_owner(labels, owns):
     claims = {"resourceClaims": [{"name": "gpus"}]}
     each = msgspec.convert(pod("p", labels=labels, owner=("DaemonSet", "d"), spec=claims), Pod)
-    known = {("ml", "p"): KnownPod(each, read_options(each))}
+    known = {("ml", "p"): read_pod(each)}
     holdings = {("ml", "p"): {"main": ["GPU-0"]}}
     found = attribute(holdings, known, [Gpu("GPU-0", 0)], {}, {}, pods_current=True)
     assert bool(found.workloads) == owns

@@ -1,57 +1,92 @@
-"""Starts guard processes and listens to them."""
+"""What a guard is told and what it reports, and its process as the parent sees it."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from enum import StrEnum
+from typing import Protocol, TypeAlias
 
 import msgspec
 
-from gpu_regime.clock_test.records import ClockGuard, GuardReport, LockOrder, RestoreOrder
+from gpu_regime.clock_test.records import Reason
 
 # -P keeps the working directory, which may be anyone's, off the module path.
 _GUARD = (sys.executable, "-P", "-m", "gpu_regime.clock_test.driver.guard")
 _PIPE_BYTES = 1 << 16
-_CAP_SYS_ADMIN = 21
 
 
-class NvmlClockControl:
-    def lock(self, order: LockOrder) -> ClockGuard:
-        return _GuardProcess(order, inherited=(order.journal_fd,))
+class Order(msgspec.Struct, frozen=True):
+    """To restore these GPUs."""
 
-    def restore(self, order: RestoreOrder) -> ClockGuard:
-        return _GuardProcess(order, inherited=())
-
-
-def guard_argument(order: LockOrder | RestoreOrder) -> str:
-    limits = (order.pinned.min_mhz, order.pinned.max_mhz) if order.pinned else None
-    return json.dumps(msgspec.structs.asdict(order) | {"pinned": limits})
+    uuids: tuple[str, ...]
+    pinned: tuple[int, int] | None  # the range to restore; None is the driver's default
+    journal_id: str
+    receipts_path: str
+    final: bool  # no other guard's lock can still land, so this one may leave a receipt
 
 
-def missing_privilege(status: str, uid_map: str) -> str | None:
-    """Why the driver would refuse a lock, from the text of /proc/self/status and uid_map."""
-    fields = dict(line.partition(":")[::2] for line in status.splitlines())
-    if not int(fields.get("CapEff", "0"), 16) >> _CAP_SYS_ADMIN & 1:
-        return "locking a clock needs CAP_SYS_ADMIN, which this process lacks"
-    if uid_map.split() != ["0", "0", str(2**32 - 1)]:
-        return "locking a clock needs CAP_SYS_ADMIN on the host, and this is a user namespace"
-    return None
+class LockOrder(Order, frozen=True):
+    """To lock them first."""
+
+    low_mhz: int
+    base_mhz: dict[str, float]  # by UUID: a GPU now held under this has been pinned since
+    hold_seconds: float  # the guard restores by itself after this long
+    journal_path: str
+    journal_fd: int  # has a flock, which the guard keeps for as long as a lock may still land
 
 
-class _GuardProcess:
+class GuardState(StrEnum):
+    UNKNOWN = "unknown"  # no report yet, or a call has failed: the GPU may be slow
+    LOCKED = "locked"
+    RESTORED = "restored"
+    REPLACED = "replaced"  # someone else has set or reset the clock, so it was left alone
+    UNTOUCHED = "untouched"  # the lock was never set, so there is nothing to restore
+
+
+class GuardReport(msgspec.Struct, frozen=True):
+    """A guard's latest report on one GPU."""
+
+    state: GuardState = GuardState.UNKNOWN
+    fault: str | None = None  # once the GPU is restored or replaced, a note for the log
+    refusal: Reason | None = None  # why the lock was not set
+
+
+class Guard(Protocol):
+    """Looks after some GPUs' clocks until they are restored, even if its caller dies."""
+
+    def reports(self) -> dict[str, GuardReport]:
+        """By UUID, for each of its GPUs. Never blocks."""
+
+    def running(self) -> bool:
+        """Once this is False, the next reports() are final."""
+
+    def release(self) -> None:
+        """Restore now. Never blocks, and may be called again."""
+
+    def kill(self) -> None:
+        """End it without waiting for the driver."""
+
+
+# The only way to a GPU's clock. It returns at once, or raises OSError.
+StartGuard: TypeAlias = Callable[[Order], Guard]
+
+
+class GuardProcess:
     """Not an asyncio subprocess: those are killed when their transport closes."""
 
-    def __init__(self, order: LockOrder | RestoreOrder, inherited: tuple[int, ...]) -> None:
+    def __init__(self, order: Order) -> None:
         self._process = subprocess.Popen(
-            [*_GUARD, guard_argument(order)],
+            [*_GUARD, json.dumps(msgspec.structs.asdict(order))],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # A guard that lingers must not keep a pipe open that its parent's reader waits on.
             stderr=subprocess.DEVNULL,
-            pass_fds=inherited,
+            pass_fds=[order.journal_fd] if isinstance(order, LockOrder) else [],
             # Ctrl-Z, and a SIGKILL to the parent's process group, must not reach it.
             start_new_session=True,
         )

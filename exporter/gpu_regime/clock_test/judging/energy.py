@@ -12,10 +12,10 @@ def added_to(
     result: ClockTestResult, rates: Sequence[float | None], watts: Sequence[float | None]
 ) -> ClockTestResult:
     """The rates and one GPU's watts are of the baseline, the low phase and the second baseline."""
-    first_rate, low_rate, second_rate = rates
     # Without a sensitivity, the phases did not run the same work, or not at two clocks.
-    if result.sensitivity is None or not (first_rate and low_rate and second_rate):
+    if result.sensitivity is None:
         return result
+    first_rate, low_rate, second_rate = filter(None, rates)
     base_rate = (first_rate + second_rate) / 2
     result = replace(result, slowdown_ratio=base_rate / low_rate - 1)
     first_watts, low_watts, second_watts = watts

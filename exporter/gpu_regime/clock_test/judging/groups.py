@@ -1,6 +1,6 @@
 """Which GPUs must be tested together, and whether they may be tested now."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from gpu_regime.clock_test.records import Exclusion, Reason, StopError
 from gpu_regime.core.engines import EngineStatus
@@ -37,12 +37,8 @@ def selected(selectors: Iterable[GpuSelector], snapshot: Snapshot) -> set[str]:
 
 def scheduled(snapshot: Snapshot, settings: Settings) -> list[tuple[str, ...]]:
     """The selected part of each group. check_testable refuses one that is not the whole group."""
-    selectors = settings.perturbation.gpus
-    chosen = None if selectors is None else selected(selectors, snapshot)
-    parts = (
-        tuple(uuid for uuid in group if chosen is None or uuid in chosen)
-        for group in groups(snapshot)
-    )
+    chosen = selected(settings.perturbation.gpus or [x.gpu.uuid for x in snapshot.gpus], snapshot)
+    parts = (tuple(uuid for uuid in group if uuid in chosen) for group in groups(snapshot))
     return [part for part in parts if part]
 
 
@@ -61,7 +57,7 @@ def exclusions(snapshot: Snapshot, settings: Settings) -> dict[str, Exclusion]:
     return found
 
 
-def members(uuids: Sequence[str], snapshot: Snapshot) -> list[GpuStatus]:
+def members(uuids: Container[str], snapshot: Snapshot) -> list[GpuStatus]:
     return [status for status in snapshot.gpus if status.gpu.uuid in uuids]
 
 
@@ -83,9 +79,8 @@ def check_testable(uuids: Sequence[str], snapshot: Snapshot, settings: Settings)
             raise StopError(Reason.SOURCE_LOST, f"engine {engine.id} does not answer")
     for source, name in _OWNER_SOURCES.items():
         if snapshot.source_faults.get(source):
-            raise StopError(
-                Reason.SOURCE_LOST, f"without the {name}, nobody knows whose GPUs these are"
-            )
+            detail = f"without the {name}, nobody knows whose GPUs these are"
+            raise StopError(Reason.SOURCE_LOST, detail)
     _check_whole(uuids, snapshot, settings)
 
 
@@ -121,6 +116,5 @@ def _check_whole(uuids: Sequence[str], snapshot: Snapshot, settings: Settings) -
     for claim in claims:
         unseen = [each for each in claim if not selected([each], snapshot)]
         if unseen and tested & selected(claim, snapshot):
-            raise StopError(
-                Reason.PARTIAL_GROUP, f"the work also runs on GPU {unseen[0]}, which is not seen"
-            )
+            detail = f"the work also runs on GPU {unseen[0]}, which is not seen"
+            raise StopError(Reason.PARTIAL_GROUP, detail)

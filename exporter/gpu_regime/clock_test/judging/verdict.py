@@ -1,6 +1,7 @@
 """From a rate at two clocks to a verdict."""
 
 import math
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -39,8 +40,6 @@ class RateSource(StrEnum):
 
 
 class MeasuredPhase(Struct, frozen=True):
-    """One phase."""
-
     rate: float | None
     clock_mhz: float  # achieved, not requested
     batch: float | None = None
@@ -54,42 +53,30 @@ def gap(one: float, other: float) -> float:
 
 
 def judge(
-    phases: tuple[MeasuredPhase, MeasuredPhase, MeasuredPhase],
-    source: RateSource,
-    *,
-    pipes_ratio: float | None,
-    dram_ratio: float | None,
-    finished_at: float,
+    result: ClockTestResult,
+    phases: Sequence[MeasuredPhase],
+    pipes: float | None,
+    dram: float | None,
 ) -> ClockTestResult:
-    """The phases are baseline, low and baseline again. The counters are None if not measured."""
+    """Fills in `result` from the baseline, the low phase, the second baseline and the counters."""
     first, low, second = phases
     base_mhz = (first.clock_mhz + second.clock_mhz) / 2
-    result = ClockTestResult(
-        finished_at, INCONCLUSIVE, None, "", None, base_mhz, low.clock_mhz, source.value
-    )
+    result = replace(result, base_clock_mhz=base_mhz, low_clock_mhz=low.clock_mhz)
     if low.clock_mhz > MOVED_CLOCK_RATIO * first.clock_mhz:
-        return doubted(
-            result,
-            "clock_unmoved",
-            f"The clock only went from {first.clock_mhz:.0f} to {low.clock_mhz:.0f} MHz.",
-        )
+        why = f"The clock only went from {first.clock_mhz:.0f} to {low.clock_mhz:.0f} MHz."
+        return doubted(result, "clock_unmoved", why)
     if gap(first.clock_mhz, second.clock_mhz) > BASELINE_TOLERANCE_RATIO:
-        return doubted(
-            result,
-            "baselines_disagree",
-            f"The clock was {first.clock_mhz:.0f} MHz before and {second.clock_mhz:.0f} MHz after.",
-        )
+        clocks = f"{first.clock_mhz:.0f} MHz before and {second.clock_mhz:.0f} MHz after"
+        return doubted(result, "baselines_disagree", f"The clock was {clocks}.")
     if not (first.rate and low.rate and second.rate):
         return doubted(result, "load_moved", "The work stopped or paused during the test.")
     batches = [phase.batch for phase in phases if phase.batch is not None]
     if batches and gap(min(batches), max(batches)) > BATCH_TOLERANCE_RATIO:
-        return doubted(
-            result, "load_moved", f"The batch moved from {min(batches):.1f} to {max(batches):.1f}."
-        )
+        why = f"The batch moved from {min(batches):.1f} to {max(batches):.1f}."
+        return doubted(result, "load_moved", why)
     if (drift := gap(first.rate, second.rate)) > BASELINE_TOLERANCE_RATIO:
-        return doubted(
-            result, "baselines_disagree", f"The rates before and after differ by {drift:.0%}."
-        )
+        why = f"The rates before and after differ by {drift:.0%}."
+        return doubted(result, "baselines_disagree", why)
 
     rate_ratio = low.rate / ((first.rate + second.rate) / 2)
     clock_ratio = low.clock_mhz / base_mhz
@@ -97,11 +84,11 @@ def judge(
     seen = f"At {clock_ratio:.0%} of the clock the work ran at {rate_ratio:.0%} of its rate"
     if not PLAUSIBLE[0] <= sensitivity <= PLAUSIBLE[1]:
         return doubted(result, "load_moved", f"{seen}, which the clock cannot explain.")
-    verdict, cause, meaning = _read(sensitivity, pipes_ratio, dram_ratio)
+    verdict, cause, meaning = _read(sensitivity, pipes, dram)
     added = _added_by_prompts(first, low, second)
     # The prefill cost may be only assumed, so the verdict must also stand if it is twice as high.
     without = sensitivity + math.log1p(max(2 * added, -0.5)) / math.log(clock_ratio)
-    decisive = _read(without, pipes_ratio, dram_ratio)[0] != verdict
+    decisive = _read(without, pipes, dram)[0] != verdict
     if abs(added) > (_DECISIVE_PROMPT_RATIO if decisive else PROMPT_TOLERANCE_RATIO):
         return doubted(
             result,
@@ -110,16 +97,15 @@ def judge(
             f"which alone changes a step by about {abs(added):.0%}"
             + (", and the result is too near a threshold to ignore that." if decisive else "."),
         )
-    guessed = source is RateSource.PIPES or (verdict == Regime.COMPUTE and pipes_ratio is None)
+    guessed = result.rate_source == RateSource.PIPES or (verdict == "compute" and pipes is None)
+    confidence = Confidence.LOW if guessed or verdict == INCONCLUSIVE else Confidence.HIGH
     return replace(
         result,
         verdict=verdict,
         cause=cause,
         reason=f"{seen}, {meaning}.",
         sensitivity=sensitivity + 0.0,  # never -0.0
-        confidence=(
-            Confidence.LOW if guessed or verdict == INCONCLUSIVE else Confidence.HIGH
-        ).value,
+        confidence=confidence.value,
     )
 
 
@@ -134,30 +120,18 @@ def _added_by_prompts(first: MeasuredPhase, low: MeasuredPhase, second: Measured
 
 
 def doubted(result: ClockTestResult, cause: str, reason: str) -> ClockTestResult:
-    """Keeps only the clocks and the source of the rate, which hold whatever the load did."""
-    return ClockTestResult(
-        result.finished_at,
-        INCONCLUSIVE,
-        cause,
-        reason,
-        base_clock_mhz=result.base_clock_mhz,
-        low_clock_mhz=result.low_clock_mhz,
-        rate_source=result.rate_source,
+    """Keeps the clocks and the source of the rate, which hold whatever the load did."""
+    return replace(
+        result, verdict=INCONCLUSIVE, cause=cause, reason=reason, sensitivity=None, confidence=None
     )
 
 
 def against_live(result: ClockTestResult, live: Regime | None) -> ClockTestResult:
     """Only a single limit can confirm or refute the live label."""
-    comparable = result.verdict not in (MIXED, INCONCLUSIVE) and live not in (
-        None,
-        Regime.IDLE,
-        Regime.UNKNOWN,
-    )
-    return replace(
-        result,
-        live_regime=live.value if live else None,
-        agrees=result.verdict == live if comparable else None,
-    )
+    if live is None:
+        return result
+    vague = result.verdict in (MIXED, INCONCLUSIVE) or live in (Regime.IDLE, Regime.UNKNOWN)
+    return replace(result, live_regime=live.value, agrees=None if vague else result.verdict == live)
 
 
 def _read(

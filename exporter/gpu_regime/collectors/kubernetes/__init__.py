@@ -1,1 +1,1 @@
-"""Which pods hold this node's GPUs, where their engines are, and leave to test clocks."""
+"""Which pods hold this node's GPUs, and where their engines are."""

@@ -4,9 +4,8 @@ import ipaddress
 import re
 from collections.abc import Iterable, Sequence
 
-from gpu_regime.collectors.kubernetes.annotations import PodOptions
+from gpu_regime.collectors.kubernetes.annotations import KnownPod
 from gpu_regime.collectors.kubernetes.objects import Container, Pod, Port
-from gpu_regime.collectors.kubernetes.signs import command_of, rendezvous_ports
 
 MOST_PORTS_PROBED = 8
 DCGM_EXPORTER_PORT = 9400
@@ -16,6 +15,11 @@ _NOT_HTTP_PORTS = frozenset({22, 6379, 10001, 23456, 29400, 29500})
 _NOT_HTTP_NAMES = re.compile(
     r"grpc|ssh|nccl|nixl|ucx|zmq|gcs|rdzv|rendezvous|c10d|dist|job-port|bootstrap|side-?channel"
 )
+# An engine on several nodes has such ports too.
+_RENDEZVOUS_FLAG = re.compile(
+    r"--(?:master.port|main.process.port|rdzv.endpoint|dist.init.addr|nccl.port"
+    r"""|data.parallel.rpc.port)[\s="']++(?:[^\s:]{0,300}+:)?(\d{1,5})\b"""
+)
 # Reading trtllm-serve's /metrics empties a queue, so no other path is tried on it.
 _TRTLLM_PATH = "/prometheus/metrics"
 # llm-d names the port of each data-parallel rank rank0, rank1, ... or vllm-rank0, ...
@@ -23,22 +27,23 @@ _RANK_PORT_NAME = re.compile(r"(?:.*-)?rank-?(\d+)", re.ASCII)
 
 
 def engine_urls(
-    pod: Pod, options: PodOptions, serving: Sequence[Container], *, only_theirs: bool = False
+    known: KnownPod, serving: Sequence[Container], *, only_theirs: bool = False
 ) -> tuple[str, ...]:
     """Best first. Unless `only_theirs`, the pod's other ports follow those of `serving`.
 
     A pod that shows no sign of being an engine is asked only at a port that it offers to scrapers.
     """
-    origin = origin_of(pod)
+    origin = origin_of(known.pod)
     if origin is None:
         return ()
-    path = options.path or (_TRTLLM_PATH if "trtllm-serve" in command_of(serving) else "")
-    if options.port is not None:
-        return (f"{origin}:{options.port}{path}",)
-    ports = http_ports(serving if only_theirs else [*serving, *pod.spec.containers])
-    urls = [f"{origin}:{port}{path}" for port in ports if options.is_engine]
-    if options.hinted_port and (options.hinted_port in ports or not only_theirs):
-        urls.insert(0, f"{origin}:{options.hinted_port}{path or options.hinted_path}")
+    is_trtllm = any("trtllm-serve" in each.command_line for each in serving)
+    path = known.path or (_TRTLLM_PATH if is_trtllm else "")
+    if known.port is not None:
+        return (f"{origin}:{known.port}{path}",)
+    ports = http_ports(serving if only_theirs else [*serving, *known.pod.spec.containers])
+    urls = [f"{origin}:{port}{path}" for port in ports if known.is_engine]
+    if known.hinted_port and (known.hinted_port in ports or not only_theirs):
+        urls.insert(0, f"{origin}:{known.hinted_port}{path or known.hinted_path}")
     return tuple(dict.fromkeys(urls))[:MOST_PORTS_PROBED]
 
 
@@ -80,7 +85,8 @@ def http_ports(containers: Iterable[Container]) -> list[int]:
         port.container_port
         for container in containers
         for port in sorted(container.ports, key=lambda each: "metrics" not in each.name)
-        if _may_be_http(port) and port.container_port not in rendezvous_ports(container)
+        if _may_be_http(port)
+        and port.container_port not in map(int, _RENDEZVOUS_FLAG.findall(container.command_line))
     ]
 
 

@@ -27,23 +27,24 @@ _LLM_D_PREFILL_ROLES = frozenset({"prefill", "encode", "encode-prefill"})
 T = TypeVar("T")
 
 
-class PodOptions(Struct, frozen=True):
-    role: Role | None = None
-    model: Model | None = None
-    threshold_ratio: float | None = None
-    workload: str | None = None
-    revision: str | None = None
-    scrape: bool = True
-    is_engine: bool = False  # it shows a sign of being one, so its ports may be tried
-    port: int | None = None
-    path: str = ""
-    hinted_port: int | None = None  # from KServe's or Prometheus's annotations
-    hinted_path: str = ""
-    allows_clock_test: bool = True
-    faults: dict[str, str] = {}  # by annotation
+class KnownPod(Struct, frozen=True):
+    pod: Pod
+    role: Role | None
+    model: Model | None
+    threshold_ratio: float | None
+    workload: str | None
+    revision: str | None
+    scrape: bool
+    is_engine: bool  # it shows a sign of being one, so its ports may be tried
+    port: int | None
+    path: str
+    hinted_port: int | None  # from KServe's or Prometheus's annotations
+    hinted_path: str
+    allows_clock_test: bool
+    faults: dict[str, str]  # by annotation
 
 
-def read_options(pod: Pod) -> PodOptions:
+def read_pod(pod: Pod) -> KnownPod:
     given = pod.metadata.annotations
     faults: dict[str, str] = {}
 
@@ -65,7 +66,8 @@ def read_options(pod: Pod) -> PodOptions:
     # Only an engine has a use for these annotations, so any of them is a sign of one.
     annotated = scrape or given.port or given.path or given.role or given.model or given.threshold
     engine = bool(annotated) or is_engine(pod)
-    return PodOptions(
+    return KnownPod(
+        pod,
         role=read("role", given.role, _role) or llm_d_role,
         model=read("model", given.model, model_from_text),
         threshold_ratio=read("threshold", given.threshold, lambda v: float(Ratio.parse(v))),
@@ -92,14 +94,11 @@ def _hints(pod: Pod) -> tuple[int | None, str]:
     """These annotations are meant for Prometheus, so one that we cannot use is not reported."""
     given = pod.metadata.annotations
     # KServe's comes first: beside it, prometheus.io/port names a proxy that merges several pages.
-    given_port, given_path = (
-        (given.kserve_port, given.kserve_path)
-        if given.kserve_port
-        else (given.prometheus_port, given.prometheus_path)
-    )
+    given_port = given.kserve_port or given.prometheus_port or ""
+    given_path = given.kserve_path if given.kserve_port else given.prometheus_path
     port, path = None, ""
     with suppress(ValueError):
-        port = _port((given_port or "")[:_LONGEST_VALUE_CHARACTERS], pod)
+        port = _port(given_port[:_LONGEST_VALUE_CHARACTERS], pod)
         # /metrics is left to detection, which tries it last: reading trtllm-serve's empties it.
         if given_path is not None and given_path != "/metrics":
             path = _path(given_path[:_LONGEST_VALUE_CHARACTERS], pod)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_regime.collectors.kubernetes.annotations import PodOptions
+from gpu_regime.collectors.kubernetes.annotations import KnownPod
 from gpu_regime.collectors.kubernetes.devices import Claimed, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.kubelet import Holding
@@ -14,11 +14,6 @@ from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.core.selectors import select
-
-
-class KnownPod(NamedTuple):
-    pod: Pod
-    options: PodOptions
 
 
 class Attribution(NamedTuple):
@@ -39,48 +34,31 @@ def attribute(
 ) -> Attribution:
     workloads: list[Workload] = []
     engines: list[EngineTarget] = []
-    unplaced = [
-        key
-        for key, (pod, options) in pods.items()
-        if not (options.allows_clock_test or pod.finished or key in holdings)
-    ]
+    refusing = [key for key, x in pods.items() if not (x.allows_clock_test or x.pod.finished)]
+    unplaced = [key for key in refusing if key not in holdings]
     for key, holding in sorted(holdings.items()):
         known = pods.get(key)
-        if known and known.pod.finished:
-            continue  # kubelets before 1.34 go on listing these with their old devices
-        if known and _only_monitors(known.pod):
+        # Kubelets before 1.34 go on listing finished pods with their old devices.
+        if known and (known.pod.finished or _only_monitors(known.pod)):
             continue
         found = {
             container: {uuid_of(device, gpus, claimable) for device in devices}
             for container, devices in holding.items()
         }
         held = {name: _in_order(uuids, gpus) for name, uuids in found.items() if any(uuids)}
-        allowed = pods_current and known is not None and known.options.allows_clock_test
+        allowed = pods_current and known is not None and known.allows_clock_test
         every = set[str | None]().union(*found.values())
         if not allowed and not all(uuid and select([uuid], gpus) for uuid in every):
             unplaced.append(key)
-        if not held:
-            continue
         uuids = _in_order(every, gpus)
-        if known is None:
+        if held and known:
+            name, revision = workload_name(known)
+            image = next((each.image for each in known.pod.containers if each.name in held), None)
+            role, threshold = known.role, known.threshold_ratio
+            workloads.append(Workload(*key, uuids, name, revision, image, role, threshold, allowed))
+            engines += engine_targets(known, held, leaders)
+        elif held:
             workloads.append(Workload(*key, uuids, allows_clock_test=False))
-            continue
-        owner = workload_name(known.pod.metadata, known.options)
-        workloads.append(
-            Workload(
-                *key,
-                uuids,
-                name=owner.name,
-                revision=owner.revision,
-                image=next(
-                    (each.image for each in known.pod.containers if each.name in held), None
-                ),
-                role=known.options.role,
-                threshold_ratio=known.options.threshold_ratio,
-                allows_clock_test=allowed,
-            )
-        )
-        engines += engine_targets(known.pod, known.options, held, leaders)
     return Attribution(tuple(workloads), tuple(engines), tuple(unplaced))
 
 

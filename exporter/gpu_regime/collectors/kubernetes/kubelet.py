@@ -11,12 +11,7 @@ from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
-from gpu_regime.collectors.kubernetes.devices import (
-    DRA_DRIVER,
-    Claimed,
-    DeviceName,
-    parse_device_id,
-)
+from gpu_regime.collectors.kubernetes import devices
 from gpu_regime.collectors.kubernetes.objects import PodKey
 from gpu_regime.collectors.kubernetes.protobuf import ProtobufError, repeated, strings, text
 
@@ -28,7 +23,7 @@ _LARGEST_QUICK_REPLY_BYTES = 64 << 10
 _LIST = "/v1.PodResourcesLister/List"
 _MAY_HOLD_GPUS = re.compile(rb"GPU-|MIG-|nvidia")
 
-Holding: TypeAlias = dict[str, frozenset[DeviceName]]  # by container
+Holding: TypeAlias = dict[str, frozenset[devices.DeviceName]]  # by container
 
 
 class KubeletError(Exception):
@@ -79,20 +74,20 @@ def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
                 continue
             name, namespace = strings(pod, 1, 2)
             for container in repeated(pod, 3):
-                if devices := frozenset(_devices(container)):
-                    holdings.setdefault((namespace, name), {})[strings(container, 1)[0]] = devices
+                if held := frozenset(_devices(container)):
+                    holdings.setdefault((namespace, name), {})[strings(container, 1)[0]] = held
     except ProtobufError as error:
         raise KubeletError(f"the reply is damaged: {error}") from None
     return holdings
 
 
-def _devices(container: memoryview) -> Iterator[DeviceName]:
-    for devices in repeated(container, 2):
-        for device_id in repeated(devices, 2):
-            if device := parse_device_id(text(device_id)):
+def _devices(container: memoryview) -> Iterator[devices.DeviceName]:
+    for resource in repeated(container, 2):
+        for device_id in repeated(resource, 2):
+            if device := devices.parse_device_id(text(device_id)):
                 yield device
     for claim in repeated(container, 5):
         for resource in repeated(claim, 4):
             driver, pool, name = strings(resource, 2, 3, 4)
-            if driver == DRA_DRIVER:
-                yield Claimed(pool, name)
+            if driver == devices.DRA_DRIVER:
+                yield devices.Claimed(pool, name)

@@ -37,6 +37,11 @@ class Listing(Object, Generic[T], frozen=True):
     items: list[T] | None = None
 
 
+class Status(ApiStruct, frozen=True):
+    code: int = 0
+    message: str = ""
+
+
 class PodLabels(ApiStruct, frozen=True):
     app: str = ""
     app_name: str = field(name="app.kubernetes.io/name", default="")
@@ -117,6 +122,10 @@ class Container(ApiStruct, frozen=True):
     resources: Resources = field(default_factory=Resources)
     ports: tuple[Port, ...] = ()
 
+    @property
+    def command_line(self) -> str:
+        return " ".join(self.command + self.args)
+
 
 class Volume(ApiStruct, frozen=True):
     host_path: ApiStruct | None = None
@@ -152,6 +161,10 @@ class Pod(Object, frozen=True):
     def containers(self) -> tuple[Container, ...]:
         """With sidecars, which are declared among the init containers."""
         return self.spec.containers + self.spec.init_containers
+
+    @property
+    def command_line(self) -> str:
+        return " ".join(each.command_line for each in self.containers)
 
 
 class NodeMeta(Meta, frozen=True):

@@ -7,9 +7,9 @@ from contextlib import suppress
 import structlog
 
 from gpu_regime.collectors.dcgm.series import GpuOwners
-from gpu_regime.collectors.kubernetes.annotations import read_options
+from gpu_regime.collectors.kubernetes.annotations import KnownPod, read_pod
 from gpu_regime.collectors.kubernetes.api_server import Api
-from gpu_regime.collectors.kubernetes.attribution import Attribution, KnownPod, attribute
+from gpu_regime.collectors.kubernetes.attribution import Attribution, attribute
 from gpu_regime.collectors.kubernetes.devices import DRA_DRIVER, Claimed, published
 from gpu_regime.collectors.kubernetes.kubelet import Holding, KubeletError, list_holdings
 from gpu_regime.collectors.kubernetes.leaders import Leaders, group_of
@@ -45,13 +45,10 @@ class NodePods:
         self.slices = Mirror(
             api, clock, ResourceSlice, _SLICE_PATHS, f"{on_node},spec.driver={DRA_DRIVER}", changed
         )
-        self.kubelet_asked = False
-        self.kubelet_stopwatch = Stopwatch()
-        self.kubelet_fault: str | None = None
-        self._clock = clock
-        self._settings = settings
-        self._changed = changed
-        self._leaders = Leaders(api, clock, changed)
+        self.leaders = Leaders(api, clock, changed)
+        self.stopwatch = Stopwatch()  # of the kubelet
+        self.faults: dict[str, str | None] = {}  # the kubelet's, once it has been asked
+        self._clock, self._settings, self._changed = clock, settings, changed
         self._from_kubelet: dict[PodKey, Holding] = {}
         self._from_dcgm: dict[PodKey, Holding] = {}
         self._known: dict[PodKey, KnownPod] = {}
@@ -63,7 +60,6 @@ class NodePods:
         async with asyncio.TaskGroup() as tasks:
             if self._settings.read_pods:
                 tasks.create_task(self.mirror.run())
-                tasks.create_task(self._leaders.run())
             if socket := self._settings.pod_resources_socket:
                 tasks.create_task(self._poll(socket))
                 await self._uses_dra.wait()  # most clusters have no ResourceSlices to watch
@@ -90,9 +86,7 @@ class NodePods:
         holdings = self._holdings(gpus)
         pods = [self._known[key].pod for key in holdings if key in self._known]
         groups = map(group_of, pods if self._settings.discover_engines else ())
-        leaders = self._leaders.look_up(
-            group.leader for group in groups if group and group.position
-        )
+        leaders = self.leaders.look_up({each.leader for each in groups if each and each.position})
         claimable = published(self.slices.objects.values())
         return attribute(
             holdings, self._known, gpus, claimable, leaders, pods_current=self.mirror.current
@@ -100,7 +94,7 @@ class NodePods:
 
     @property
     def _kubelet_answers(self) -> bool:
-        return self.kubelet_asked and self.kubelet_fault is None
+        return self.faults == {"kubelet": None}
 
     def _holdings(self, gpus: Sequence[Gpu]) -> dict[PodKey, Holding]:
         # dcgm-exporter's page is a few seconds old, and may name a pod that has gone since.
@@ -120,8 +114,9 @@ class NodePods:
             for key, pod in self.mirror.objects.items():
                 self._known[key] = _known(pod, before.get(key))
             # A pod's devices never change, so what a source said of them holds until the pod goes.
-            for key, (pod, _) in before.items():
-                if key not in self._known or self._known[key].pod.metadata.uid != pod.metadata.uid:
+            for key, old in before.items():
+                new = self.mirror.objects.get(key)
+                if new is None or new.metadata.uid != old.pod.metadata.uid:
                     self._from_kubelet.pop(key, None)
                     self._from_dcgm.pop(key, None)
             self._poll_now.set()
@@ -130,16 +125,14 @@ class NodePods:
     async def _poll(self, socket: str) -> None:
         while True:
             self._poll_now.clear()
-            before = (self._from_kubelet, self.kubelet_fault, self.kubelet_asked)
+            before = (self._from_kubelet, self.faults)
             try:
-                with self.kubelet_stopwatch:
-                    holdings = await list_holdings(socket)
-                self._accept_from_kubelet(holdings)
-                self.kubelet_fault = None
+                with self.stopwatch:
+                    self._accept_from_kubelet(await list_holdings(socket))
+                self.faults = {"kubelet": None}
             except KubeletError as error:
-                self.kubelet_fault = str(error)
-            self.kubelet_asked = True
-            if before != (self._from_kubelet, self.kubelet_fault, self.kubelet_asked):
+                self.faults = {"kubelet": str(error)}
+            if before != (self._from_kubelet, self.faults):
                 self._changed()
             await self._clock.sleep(SHORTEST_POLL_SECONDS)
             with suppress(TimeoutError):
@@ -173,15 +166,10 @@ def _by_pod(owners: GpuOwners) -> dict[PodKey, Holding]:
 
 
 def _known(pod: Pod, before: KnownPod | None) -> KnownPod:
-    """Options are read, and their faults logged, only when they may have changed."""
-    new = pod.metadata
-    if before:
-        old = before.pod.metadata
-        if (old.uid, old.annotations, old.labels) == (new.uid, new.annotations, new.labels):
-            return KnownPod(pod, before.options)
-    options = read_options(pod)
-    for annotation, cause in options.faults.items():
-        if before is None or before.options.faults.get(annotation) != cause:
-            name = f"{new.namespace}/{new.name}"
+    """A pod is read again only when it has changed, and each fault is logged once."""
+    known = before if before and before.pod is pod else read_pod(pod)
+    for annotation, cause in known.faults.items():
+        if before is None or before.faults.get(annotation) != cause:
+            name = f"{pod.metadata.namespace}/{pod.metadata.name}"
             log.warning("bad pod annotation", pod=name, annotation=annotation, cause=cause)
-    return KnownPod(pod, options)
+    return known

@@ -4,7 +4,6 @@ HTTP sent to a training job's rendezvous can upset the job, so other pods are le
 """
 
 import re
-from collections.abc import Iterable
 
 from gpu_regime.collectors.kubernetes.objects import Container, Pod
 
@@ -27,22 +26,17 @@ _TRAINING_COMMAND = re.compile(
 )
 _TRAINING_OWNERS = frozenset({"PyTorchJob", "MPIJob", "TFJob", "JAXJob", "PaddleJob", "XGBoostJob"})
 _RENDEZVOUS_VARIABLES = frozenset({"MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPOINT"})
-_RENDEZVOUS_FLAG = re.compile(
-    r"--(?:master.port|main.process.port|rdzv.endpoint|dist.init.addr|nccl.port"
-    r"""|data.parallel.rpc.port)[\s="']++(?:[^\s:]{0,300}+:)?(\d{1,5})\b"""
-)
+_GPU_RESOURCE = re.compile(r"gpu|/mig-")
 
 
 def is_engine(pod: Pod) -> bool:
     """By a serving stack's labels, a server's command, or an engine's name outside training."""
-    meta = pod.metadata
-    labels = meta.labels
+    meta, labels = pod.metadata, pod.metadata.labels
     if labels.llm_d_role or labels.dynamo_graph or labels.kserve_service or labels.ray_serve:
         return True
-    command = command_of(pod.containers)
-    if meta.annotations.kserve_port or _SERVER_COMMAND.search(command):
+    if meta.annotations.kserve_port or _SERVER_COMMAND.search(pod.command_line):
         return True
-    names = [meta.name, labels.app, labels.app_name, command]
+    names = [meta.name, labels.app, labels.app_name, pod.command_line]
     names += [f"{each.name} {each.image}" for each in pod.containers]
     return _ENGINE_WORD.search(" ".join(names)) is not None and not _may_train(pod)
 
@@ -56,13 +50,13 @@ def _may_train(pod: Pod) -> bool:
 
 def is_training(pod: Pod) -> bool:
     by_owner = any(each.kind in _TRAINING_OWNERS for each in pod.metadata.owner_references)
-    return by_owner or _TRAINING_COMMAND.search(command_of(pod.containers)) is not None
+    return by_owner or _TRAINING_COMMAND.search(pod.command_line) is not None
 
 
-def rendezvous_ports(container: Container) -> set[int]:
-    """Those that its command line names. An engine on several nodes has them too."""
-    return {int(port) for port in _RENDEZVOUS_FLAG.findall(command_of([container]))}
-
-
-def command_of(containers: Iterable[Container]) -> str:
-    return " ".join(word for each in containers for word in each.command + each.args)
+def gpu_containers(pod: Pod) -> list[Container]:
+    """By what they request, since the kubelet of another node cannot be asked."""
+    return [
+        each
+        for each in pod.spec.containers
+        if each.resources.claims or any(map(_GPU_RESOURCE.search, each.resources.limits))
+    ]

@@ -6,7 +6,7 @@ Controllers leave enough on a pod to tell, so we need no right to read ReplicaSe
 import re
 from datetime import datetime
 
-from gpu_regime.collectors.kubernetes.annotations import PodOptions
+from gpu_regime.collectors.kubernetes.annotations import KnownPod
 from gpu_regime.collectors.kubernetes.objects import OwnerReference, PodMeta
 from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
 
@@ -17,12 +17,12 @@ _LATEST_RUN_SECONDS = 7 * 86400
 _CLOCK_SKEW_SECONDS = 60
 
 
-def workload_name(pod: PodMeta, options: PodOptions) -> WorkloadName:
+def workload_name(known: KnownPod) -> WorkloadName:
     """The top owner, unless the pod's annotations say otherwise."""
-    name, revision = top_owner(pod)
-    if options.workload and not revision and _controller(pod):
+    name, revision = top_owner(known.pod.metadata)
+    if known.workload and not revision and _controller(known.pod.metadata):
         revision = name  # such an operator makes a new controller for each rollout
-    return WorkloadName(options.workload or name, options.revision or revision)
+    return WorkloadName(known.workload or name, known.revision or revision)
 
 
 def top_owner(pod: PodMeta) -> WorkloadName:
@@ -40,9 +40,7 @@ def top_owner(pod: PodMeta) -> WorkloadName:
         return WorkloadName(labels.knative_service, labels.knative_revision or None)
     if labels.job_set:
         return WorkloadName(labels.job_set)
-    if cluster := labels.ray_cluster or (
-        owner.name if owner and owner.kind == "RayCluster" else ""
-    ):
+    if cluster := labels.ray_cluster or (owner and owner.kind == "RayCluster" and owner.name):
         if labels.ray_origin and cluster.startswith(f"{labels.ray_origin}-"):
             return WorkloadName(labels.ray_origin, cluster.rpartition("-")[2])
         return workload_of_controller("RayCluster", cluster)
@@ -53,9 +51,8 @@ def top_owner(pod: PodMeta) -> WorkloadName:
         return WorkloadName(owner.name.removesuffix(f"-{revision}"), revision or None)
     if owner.kind == "Job":
         return WorkloadName(_cron_job(owner.name, pod.creation_timestamp) or owner.name)
-    return WorkloadName(
-        owner.name, labels.controller_revision.removeprefix(f"{owner.name}-") or None
-    )
+    revision = labels.controller_revision.removeprefix(f"{owner.name}-")
+    return WorkloadName(owner.name, revision or None)
 
 
 def _controller(pod: PodMeta) -> OwnerReference | None:
