@@ -161,13 +161,21 @@ def test_annotations_name_any_other_operators_workload(owner, given, expected):
     assert (workload.name, workload.revision) == expected
 
 
-def running(image, command="", ports=(8000,), variables=(), **details):
+def running(image, command="", ports=(8000,), variables=(), extra=(), spec=(), **details):
     declared = [each if isinstance(each, dict) else {"containerPort": each} for each in ports]
     container = {"name": "main", "image": image, "args": command.split(), "ports": declared}
     container["env"] = [{"name": each, "value": "1"} for each in variables]
-    return {"spec": {"containers": [container]}} | details
+    return {"spec": {"containers": [container | dict(extra)]} | dict(spec)} | details
 
 
+def beside_a_proxy(details):
+    """The proxy has a probe and runs its image's program, and only the other container has GPUs."""
+    main = details["spec"]["containers"][0] | {"resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    return {"spec": {"containers": [main, {"name": "proxy", "image": "envoy"} | PROBED]}}
+
+
+PROBED = {"readinessProbe": {"httpGet": {"port": 8000}}}
+OWN_SCRIPT = {"command": ["/scripts/start"]}
 RANKS = [{"name": f"rank{n}", "containerPort": 8000 + n} for n in range(2)]
 GROUP = {"labels": {f"{LWS}/name": "t", f"{LWS}/worker-index": "0"}}
 
@@ -185,6 +193,14 @@ GROUP = {"labels": {f"{LWS}/name": "t", f"{LWS}/worker-index": "0"}}
         running("verl:vllm0.8", owner=("PyTorchJob", "t")),
         running("verl:vllm0.8", "bash run.sh", owner=("Job", "t")),
         running("vllm/vllm-openai", "python finetune.py", [12355], ["MASTER_PORT"]),
+        running("vllm/vllm-openai", "python finetune.py", owner=("StatefulSet", "t")),
+        running("vllm/vllm-openai", "/usr/bin/python3.12 -u grpo.py --max-model-len 8192"),
+        running("vllm/vllm-openai", "./run.sh"),
+        running("vllm/vllm-openai", "sleep infinity"),
+        running("vllm/vllm-openai", extra=OWN_SCRIPT),
+        running("verl:vllm0.8", extra=OWN_SCRIPT | {"livenessProbe": {"tcpSocket": {"port": 22}}}),
+        running("verl:vllm0.8", spec={"restartPolicy": "Never"}),
+        beside_a_proxy(running("vllm/vllm-openai", "python finetune.py")),
         running("own:1", "mpirun -np 8 python grpo.py --vllm_mode colocate"),
         running("pytorch:2", "python train.py", annotations={"prometheus.io/port": "8000"}),
     ],
@@ -198,6 +214,9 @@ def test_a_pod_with_no_sign_of_an_engine_is_never_contacted(details):
     [
         running("vllm/vllm-openai:v0.35.0"),
         running("vllm/vllm-openai:v0.35.0", "--model /ckpt/deepspeed/train.2026/trainer.out"),
+        running("vllm/vllm-openai:v0.35.0", "Qwen/Qwen3-8B --port 8000"),
+        running("vllm/vllm-openai:v0.35.0", extra=OWN_SCRIPT | PROBED),
+        running("vllm/vllm-openai:v0.35.0", extra=PROBED, spec={"restartPolicy": "Never"}),
         running("lmcache/vllm-openai:latest"),
         running("lmsysorg/sglang:v1.0"),
         running("nvcr.io/nim/meta/llama-3.1-8b-instruct:1.8"),

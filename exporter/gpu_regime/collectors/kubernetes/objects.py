@@ -113,6 +113,10 @@ class EnvVar(ApiStruct, frozen=True):
     name: str = ""
 
 
+class Probe(ApiStruct, frozen=True):
+    http_get: ApiStruct | None = None
+
+
 class Container(ApiStruct, frozen=True):
     name: str = ""
     image: str | None = None
@@ -121,6 +125,9 @@ class Container(ApiStruct, frozen=True):
     env: tuple[EnvVar, ...] = ()
     resources: Resources = field(default_factory=Resources)
     ports: tuple[Port, ...] = ()
+    readiness_probe: Probe | None = None
+    liveness_probe: Probe | None = None
+    startup_probe: Probe | None = None
 
     @property
     def command_line(self) -> str:
@@ -133,6 +140,7 @@ class Volume(ApiStruct, frozen=True):
 
 class PodSpec(ApiStruct, frozen=True):
     host_network: bool = False
+    restart_policy: str = "Always"
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     volumes: tuple[Volume, ...] = ()
