@@ -2,14 +2,15 @@ import pytest
 from msgspec.structs import replace
 
 from gpu_regime.demo.jobs import llama
-from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
+from tests.support.true_engine import TrueEngine
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 CHAT = Traffic(1000, 250, users=32)
 
 
 def after(seconds, server=SERVER, traffic=CHAT):
-    engine = SimulatedEngine(server, traffic)
+    engine = TrueEngine(server, traffic)
     readings = [engine.advance(1).counters.dram for _ in range(seconds)]
     return engine, sum(readings) / seconds
 

@@ -1,14 +1,19 @@
 """`serve` beside one engine, with no config file, and what it loads to do so."""
 
 import re
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import trustme
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
 from tests.standins.nvml import DECODE, FakeDriver
 from tests.standins.vllm import FakeVllm, steady
 from tests.support.daemon import Daemon
+from tests.support.waiting import LIMIT_SECONDS
 
 ONLY_FOR_OTHER_COMMANDS = {"rich", "pygments", "numpy", "jinja2"}
 
@@ -33,6 +38,25 @@ def test_nor_is_one_loaded_without_a_gpu(tmp_path, mode):
     with Daemon(tmp_path, *arguments, env={"PYTHONVERBOSE": "1"}) as daemon:
         daemon.wait_for(lambda each: each.total("gpu_up"), "a sample")
     assert_loads_only_its_own(daemon)
+
+
+def test_an_engine_is_trusted_through_the_systems_cas_which_are_not_loaded_at_start(tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    asked = threading.Event()
+
+    class Engine(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.set()
+
+    with FakeDriver(tmp_path) as driver, HTTPServer(("127.0.0.1", 0), Engine) as engine:
+        engine.socket = context.wrap_socket(engine.socket, server_side=True)
+        threading.Thread(target=engine.handle_request, daemon=True).start()
+        env = driver.env | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+        url = f"https://127.0.0.1:{engine.server_port}/metrics"
+        with Daemon(tmp_path, "--engine", url, env=env):
+            assert asked.wait(LIMIT_SECONDS)
 
 
 def assert_loads_only_its_own(daemon):

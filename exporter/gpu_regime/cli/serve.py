@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib
+import os
 import signal
 import sys
 
@@ -87,16 +88,23 @@ def command(
         demo = demo_source is ParameterSource.COMMANDLINE
     # A reload asked for during start-up must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    _import_structlog_without_rich()
+    _import_libraries_lightly()
     asyncio.run(_serve(config_path, engine, listen, demo, None if demo else replay))
 
 
-def _import_structlog_without_rich() -> None:
-    """It loads rich and pygments wherever they are installed: 4 MiB that the daemon never uses."""
+def _import_libraries_lightly() -> None:
+    """Without 6 MiB that the daemon never uses."""
+    # structlog loads rich and pygments wherever they are installed.
     if "rich" not in sys.modules:
         sys.modules["rich"] = None  # type: ignore[assignment]
         importlib.import_module("structlog")
         del sys.modules["rich"]
+    # aiohttp loads the system's CAs twice, and our clients bring their own TLS context.
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    importlib.import_module("aiohttp")
+    del os.environ["SSL_CERT_FILE"]
+    os.environ.update({} if given is None else {"SSL_CERT_FILE": given})
 
 
 async def _serve(

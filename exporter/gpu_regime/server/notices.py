@@ -67,11 +67,11 @@ _SOURCE_COSTS = {
 
 
 def node_notices(report: NodeReport) -> list[Notice]:
-    return _worst_first(_of_node(report))
+    return sorted(_of_node(report), key=_worst_first)
 
 
 def gpu_notices(gpu: GpuStatus, report: NodeReport) -> list[Notice]:
-    return _worst_first(_of_gpu(gpu, report))
+    return sorted(_of_gpu(gpu, report), key=_worst_first)
 
 
 def unlisted_gpus(snapshot: Snapshot) -> int:
@@ -84,9 +84,8 @@ def sentence(text: str) -> str:
     return text if text.endswith((".", "?")) else f"{text}."
 
 
-def _worst_first(notices: Iterator[Notice]) -> list[Notice]:
-    order = list(Severity)
-    return sorted(notices, key=lambda notice: (order.index(notice.severity), -notice.weight))
+def _worst_first(notice: Notice) -> tuple[int, float]:
+    return list(Severity).index(notice.severity), -notice.weight
 
 
 def _of_node(report: NodeReport) -> Iterator[Notice]:

@@ -17,7 +17,7 @@ from gpu_regime.server.trend.records import Change, Point
 
 SOURCES = {Source.GPM: "GPM counters", Source.DCGM: "dcgm-exporter", Source.NVML: "plain NVML"}
 _LINKS = {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}
-_RATES = {"GB/s": 1e9, "MB/s": 1e6, "kB/s": 1e3}
+_RATES = {"GB/s": 1e9, "MB/s": 1e6}
 _ENERGIES = {"MWh": 3.6e9, "kWh": 3.6e6, "Wh": 3.6e3}
 _SPANS = {"h": 3600, "min": 60, "s": 1}
 
@@ -148,13 +148,7 @@ def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
     profile = gpu.instance and gpu.instance.profile
     yield "Device", joined(gpu.gpu.name, profile and f"MIG {profile}", gpu.key.uuid)
     yield "NVML", _nvml(gpu)
-    rates = (
-        f"{name} {scaled(rate, _RATES)} {way}"
-        for link, name in _LINKS.items()
-        for direction, way in (("receive", "in"), ("transmit", "out"))
-        if (rate := getattr(gpu.links, f"{link}_{direction}", None)) is not None
-    )
-    yield "Links", joined(*rates)
+    yield "Links", joined(*(_link(gpu, link) for link in _LINKS))
     throttled = (
         f"{scaled(seconds, _SPANS)} throttled ({reason.replace('_', ' ')})"
         for reason, seconds in gpu.totals.throttled_seconds.items()
@@ -164,6 +158,15 @@ def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
         "Since start",
         joined(gpu.totals.joules and scaled(gpu.totals.joules, _ENERGIES), *throttled),
     )
+
+
+def _link(gpu: GpuStatus, link: str) -> str:
+    ways = [
+        f"{scaled(rate, _RATES)} {way}"
+        for direction, way in (("receive", "in"), ("transmit", "out"))
+        if (rate := getattr(gpu.links, f"{link}_{direction}", None)) is not None
+    ]
+    return f"{_LINKS[link]} {' and '.join(ways)}" if ways else ""
 
 
 def _nvml(gpu: GpuStatus) -> str:

@@ -64,7 +64,7 @@ class Fetcher:
         import aiohttp
 
         headers = await authorization(bearer_token_file) if bearer_token_file else None
-        context = await tls_context(tls) if tls else True
+        context = await tls_context(tls or ClientTls()) if url.lower().startswith("https") else True
         # Pages come from this node, where compressing them only costs both sides CPU.
         self._session = self._session or new_session("text/plain;version=0.0.4", compress=False)
         try:
