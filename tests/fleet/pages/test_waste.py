@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.pages import charts
-from gpu_regime.fleet.pages.times import DAY, HOUR, ticks
+from gpu_regime.fleet.pages.times import ticks
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.records import Period

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.prometheus import client
 from gpu_regime.fleet.service.metrics import WORKLOAD_METRICS
 from tests.support.components import GPU_REGIME, ROOT
@@ -47,6 +46,8 @@ def url(tmp_path_factory):
     vllm(series, canary, POD, case="flagger")
     vllm(series, load[:80], "chat-5f6b7c9d88-m4p7z", case="renamed", model_name="old")
     vllm(series, canary, POD, case="renamed")
+    vllm(series, load[:80], "chat-5f6b7c9d88-m4p7z", case="replaced", model_name="old")
+    vllm(series, load[80:], POD, case="replaced")
     with holding("prometheus", tmp_path_factory.mktemp("service"), series) as url:
         yield url
 
@@ -126,10 +127,7 @@ def test_a_prometheus_with_no_engine_in_it_does_not_pass_for_a_healthy_fleet(url
 
 
 def test_a_workload_that_cannot_be_assessed_shows_as_stale_also_after_a_restart(url, monkeypatch):
-    def failing(replicas, *rest):
-        return 1 / 0 if replicas else assess(replicas, *rest)
-
-    monkeypatch.setattr("gpu_regime.fleet.service.verdicts.assess", failing)
+    monkeypatch.setattr("gpu_regime.fleet.service.app.assess_among", lambda *_: 1 / 0)
     with started(url, "case=slow") as passes:
         found = passes.at(minute(100))
     assert (found.value("workload_stale"), found.value("workload_judged")) == (1, 0)
@@ -154,6 +152,12 @@ def test_a_canary_is_held_to_its_primary_or_to_its_model_under_an_older_name(url
         "7d9c8b6f54": True,
         "5f6b7c9d88": False,
     }
+
+
+def test_a_slower_model_under_a_new_name_pages_and_goes_on_after_the_old_name_has_gone(url):
+    for at in (95, 160):
+        with started(url, "case=replaced") as passes:
+            assert passes.at(minute(at)).value("workload_slower", model="m") == 1
 
 
 def test_the_config_sets_the_target_and_accepts_a_slowdown(url, tmp_path):

@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.curve.records import Assessment, Point
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.pages import times
-from gpu_regime.fleet.pages.times import DAY, HOUR
-from gpu_regime.fleet.pages.waste import Shares, Waste
-from gpu_regime.fleet.report.records import FleetReport, LogRow, Period, WorkloadRow
+from gpu_regime.fleet.pages.waste import Waste
+from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
 SIZE = 1000  # of a drawing's box, both ways
 # What a GPU's time can be, from the bottom of a stack to its top.
@@ -27,36 +27,20 @@ KINDS = {
     "idle": "held, and doing nothing",
     "unallocated": "idle, with no known owner",
 }
-_WASTE_STEPS = {"none": 0.1, "some": 0.35, "half": 0.65, "most": 0.9, "all": math.inf}
-_WASTE_KEY = ("under 10%", "10\N{EN DASH}35%", "35\N{EN DASH}65%", "65\N{EN DASH}90%", "over 90%")
+# For each CSS class: the share under which an hour has it, and its words in the key.
+_WASTE_STEPS = {
+    "none": (0.1, "under 10%"),
+    "some": (0.35, "10\N{EN DASH}35%"),
+    "half": (0.65, "35\N{EN DASH}65%"),
+    "most": (0.9, "65\N{EN DASH}90%"),
+    "all": (math.inf, "over 90%"),
+}
 
 
 class Mark(NamedTuple):
     style: str  # its CSS class
     path: str
     meaning: str | None = None  # for the key
-
-
-class Label(NamedTuple):
-    percent: float  # from the left, or from the top
-    text: str
-
-
-class Chart(NamedTuple):
-    title: str
-    marks: Sequence[Mark]
-    x_labels: Sequence[Label]
-    y_labels: Sequence[Label]
-    x_title: str | None = None
-    style: str = "over-time"
-
-
-class _Span(NamedTuple):
-    """The time that a chart covers."""
-
-    start: float
-    end: float
-    period_seconds: float
 
 
 class _Axis(NamedTuple):
@@ -67,9 +51,14 @@ class _Axis(NamedTuple):
     def at(self, value: float) -> int:
         return round(SIZE * (value - self.first) / ((self.last - self.first) or 1))
 
-    @property
-    def labels(self) -> list[Label]:
-        return [Label(100 * self.at(value) / SIZE, text) for value, text in self.ticks]
+
+class Chart(NamedTuple):
+    title: str
+    marks: Sequence[Mark]
+    x: _Axis
+    y: _Axis
+    style: str = "over-time"
+    x_title: str | None = None
 
 
 def hours_by_kind(
@@ -86,103 +75,90 @@ def hours_by_kind(
 
 
 def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
-    span = _Span(of.start, of.end, of.period_seconds)
     # A sample counts whole in one period, which must not make more GPUs than there are.
     most = math.inf if isinstance(of, WorkloadRow) else of.gpus or math.inf
     stacks = {}
     for period in of.periods:
-        start, end = _bounds(period.start, span)
+        start, end = max(period.start, of.start), min(period.start + of.period_seconds, of.end)
         hours = hours_by_kind(period.hours, period.gap_gpu_hours, period.unallocated_gpu_hours)
         # A sliver of a period at either end holds too few samples to count GPUs by.
-        if end - start > span.period_seconds / 4:
+        if end - start > of.period_seconds / 4:
             length = max((end - start) / HOUR, sum(hours.values()) / most)
             stacks[period.start] = {kind: each / length for kind, each in hours.items()}
     if len(stacks) < 2:
         return None
-    x, y = _time_axis(span), _up_to(max(sum(each.values()) for each in stacks.values()), whole=True)
+    x = _time_axis(of.start, of.end)
+    y = _up_to(max(sum(each.values()) for each in stacks.values()), whole=True)
     marks: list[Mark] = []
     tops = dict.fromkeys(stacks, 0.0)
     for kind, meaning in KINDS.items():
         if any(kind in each for each in stacks.values()):
             tops = {start: top + stacks[start].get(kind, 0.0) for start, top in tops.items()}
+            path = _steps(tops, of.period_seconds, x, y, filled=True)
             # Each layer reaches down to the axis, and is drawn behind those that are below it.
-            marks.insert(
-                0, Mark(f"area {kind}", _steps(tops, span, x, y, filled=True), f"{kind}: {meaning}")
-            )
-    return _chart("GPUs", marks, x, y)
+            marks.insert(0, Mark(f"area {kind}", path, f"{kind}: {meaning}"))
+    return _with_grid("GPUs", marks, x, y)
 
 
 def latency_over_time(row: WorkloadRow, assessments: Sequence[Assessment]) -> Chart | None:
-    title = "Inter-token latency, ms"
-    values = _known(row, lambda period: period.inter_token_seconds, 1000)
+    title, values = "Inter-token latency, ms", _known(row, "inter_token_seconds", 1000)
     if not values:
-        title = "Time per token of decode only, ms"
-        values = _known(row, lambda period: period.token_seconds, 1000)
-    if len(values) < 2:
-        return None
-    span = _Span(row.start, row.end, row.period_seconds)
-    x, y = _time_axis(span), _up_to(max(values.values()))
-    slow = "".join(
-        f"M{x.at(each.since)} 0H{x.at(each.until or row.end)}V{SIZE}H{x.at(each.since)}Z"
-        for assessment in assessments
-        for each in assessment.slowdowns
-    )
-    marks = [Mark("area slow", slow, "slower at like load"), _rollouts(row, x)]
-    return _chart(title, [*marks, Mark("line", _steps(values, span, x, y))], x, y)
+        title, values = "Time per token of decode only, ms", _known(row, "token_seconds", 1000)
+    x = _time_axis(row.start, row.end)
+    slowdowns = (each for found in assessments for each in found.slowdowns)
+    slow = "".join(_band(x.at(each.since), x.at(each.until or row.end)) for each in slowdowns)
+    y = _up_to(max(values.values(), default=0))
+    return _line(title, row, values, y, Mark("area slow", slow, "slower at like load"))
 
 
 def dram_over_time(row: WorkloadRow) -> Chart | None:
-    values = _known(row, lambda period: period.decode_dram_active_ratio, 100)
-    if len(values) < 2:
-        return None
-    span = _Span(row.start, row.end, row.period_seconds)
-    x, y = _time_axis(span), _up_to(100, "%")
-    return _chart(
-        "Decode dram%", [_rollouts(row, x), Mark("line", _steps(values, span, x, y))], x, y
-    )
+    values = _known(row, "decode_dram_active_ratio", 100)
+    return _line("Decode dram%", row, values, _up_to(100, "%"))
+
+
+def _line(
+    title: str, row: WorkloadRow, values: Mapping[float, float], y: _Axis, *behind: Mark
+) -> Chart | None:
+    x = _time_axis(row.start, row.end)
+    starts = [each.first_seen for each in row.revisions] if len(row.revisions) > 1 else []
+    later = "".join(f"M{x.at(at)} 0V{SIZE}" for at in starts if at > row.start + row.period_seconds)
+    rollouts = Mark("line rollout", later, "a new revision")
+    line = Mark("line", _steps(values, row.period_seconds, x, y))
+    return _with_grid(title, [*behind, rollouts, line], x, y) if len(values) > 1 else None
 
 
 def replicas_over_time(waste: Waste) -> Chart | None:
     if len(waste.replicas) < 2:
         return None
-    span = _Span(min(waste.replicas), max(waste.replicas) + HOUR, HOUR)
     needed = {at: each for at, each in waste.needed.items() if at + HOUR <= waste.slower_since}
-    x, y = _time_axis(span), _up_to(max(*waste.replicas.values(), *needed.values()), whole=True)
-    marks = [
-        Mark("area running", _steps(waste.replicas, span, x, y, filled=True), "running"),
-        Mark("line", _steps(needed, span, x, y), "needed"),
-    ]
-    return _chart("Replicas", marks, x, y)
+    x = _time_axis(min(waste.replicas), max(waste.replicas) + HOUR)
+    y = _up_to(max(*waste.replicas.values(), *needed.values()), whole=True)
+    running = Mark("area running", _steps(waste.replicas, HOUR, x, y, filled=True), "running")
+    return _with_grid(
+        "Replicas", [running, Mark("line", _steps(needed, HOUR, x, y), "needed")], x, y
+    )
 
 
 def waste_by_hour(waste: Waste) -> Chart | None:
     """A row for each day, and a cell for each hour."""
-    shares: Shares = waste.total
+    shares = waste.total
     if waste.period_seconds != HOUR or len(shares) < 2 or min(shares) < EARLIEST_DATE:
         return None
-    if max(shares.values()) < _WASTE_STEPS["none"]:
+    if max(shares.values()) < _WASTE_STEPS["none"][0]:
         return None
     days = range(int(min(shares) // DAY * DAY), int(max(shares)) + 1, DAY)
     x = _Axis(0, DAY, [(hour * HOUR, f"{hour:02}:00") for hour in range(0, 25, 3)])
     y = _Axis(days[0], days[-1] + DAY, [(each + DAY / 2, times.day(each)) for each in days])
-    cells = {
-        start: next(name for name, most in _WASTE_STEPS.items() if share < most)
-        for start, share in sorted(shares.items())
-    }
     paths: dict[str, str] = defaultdict(str)
-    for start, step in cells.items():
+    for start, share in sorted(shares.items()):
+        step = next(name for name, (most, _) in _WASTE_STEPS.items() if share < most)
         left, top = x.at(start % DAY), start // DAY * DAY
         paths[step] += f"M{left} {y.at(top)}H{x.at(start % DAY + HOUR)}V{y.at(top + DAY)}H{left}Z"
-    marks = [
-        Mark(f"area {step}", paths[step] or "M0 0", key)
-        for step, key in zip(_WASTE_STEPS, _WASTE_KEY, strict=True)
-    ]
+    marks = [Mark(f"area {k}", paths[k] or "M0 0", key) for k, (_, key) in _WASTE_STEPS.items()]
     borders = [f"M{x.at(hour * HOUR)} 0V{SIZE}" for hour in range(1, 24)]
     borders += [f"M0 {y.at(each)}H{SIZE}" for each in days[1:]]
     title = "Share of its GPUs that was idle, waiting or spare, by the hour (UTC)"
-    return Chart(
-        title, [*marks, Mark("borders", "".join(borders))], x.labels, y.labels, style="hours"
-    )
+    return Chart(title, [*marks, Mark("borders", "".join(borders))], x, y, "hours")
 
 
 def latency_by_load(assessment: Assessment) -> Chart | None:
@@ -205,39 +181,36 @@ def latency_by_load(assessment: Assessment) -> Chart | None:
 
     slower = {each.revision: each.slowdown.since for each in assessment.revisions if each.slowdown}
     slow = [each for each in plot.recent if each.at > slower.get(each.revision, math.inf)]
+    ends = plot.capacity_batch or 0
+    beyond, limit = _band(x.at(ends), SIZE), f"M0 {y.at(1000 * target)}H{SIZE}"
+    spread = f"M{line(plot.curve, 1)} {line(plot.curve[::-1], 3)}Z"
     marks = [
-        Mark(
-            "area range",
-            f"M{line(plot.curve, 1)} {line(plot.curve[::-1], 3)}Z",
-            "the curve's range",
-        ),
+        Mark("area beyond", beyond if ends else "", f"past capacity, which ends at {ends:,.0f}"),
+        Mark("area range", spread, "the curve's range"),
         Mark("line curve", f"M{line(plot.curve, 2)}", "usual at this load"),
         Mark("dots baseline", dots(plot.baseline), "baseline minutes"),
         Mark("dots recent", dots(p for p in plot.recent if p not in slow), "recent minutes"),
         Mark("dots slower", dots(slow), "recent minutes, slower"),
+        Mark("line target", limit if target else "", f"target, {duration(target)}"),
     ]
-    if target:
-        marks.append(
-            Mark("line target", f"M0 {y.at(1000 * target)}H{SIZE}", f"target, {duration(target)}")
-        )
-    if ends := plot.capacity_batch:
-        path = f"M{x.at(ends)} 0H{SIZE}V{SIZE}H{x.at(ends)}Z"
-        marks.insert(0, Mark("area beyond", path, f"past capacity, which ends at {ends:,.0f}"))
-    chart = _chart("Inter-token latency, ms", marks, x, y)
-    return chart._replace(
-        x_title="Load: requests that one replica decodes at once", style="by-load"
+    x_title = "Load: requests that one replica decodes at once"
+    return _with_grid("Inter-token latency, ms", marks, x, y)._replace(
+        style="by-load", x_title=x_title
     )
 
 
-def _chart(title: str, marks: Sequence[Mark], x: _Axis, y: _Axis) -> Chart:
+def _with_grid(title: str, marks: Sequence[Mark], x: _Axis, y: _Axis) -> Chart:
+    """A mark with no path is left out, and so is not in the key."""
     grid = "".join(f"M0 {y.at(value)}H{SIZE}" for value, _ in y.ticks)
-    return Chart(
-        title, [Mark("grid", grid), *(each for each in marks if each.path)], x.labels, y.labels
-    )
+    return Chart(title, [Mark("grid", grid), *(each for each in marks if each.path)], x, y)
 
 
-def _time_axis(span: _Span) -> _Axis:
-    return _Axis(span.start, span.end, times.ticks(span.start, span.end))
+def _band(left: int, right: int) -> str:
+    return f"M{left} 0H{right}V{SIZE}H{left}Z"
+
+
+def _time_axis(start: float, end: float) -> _Axis:
+    return _Axis(start, end, times.ticks(start, end))
 
 
 def _up_to(most: float, unit: str = "", *, whole: bool = False, across: bool = False) -> _Axis:
@@ -252,17 +225,13 @@ def _up_to(most: float, unit: str = "", *, whole: bool = False, across: bool = F
     return _Axis(values[-1], 0, ticks)
 
 
-def _bounds(start: float, span: _Span) -> tuple[float, float]:
-    return max(start, span.start), min(start + span.period_seconds, span.end)
-
-
 def _steps(
-    values: Mapping[float, float], span: _Span, x: _Axis, y: _Axis, *, filled: bool = False
+    values: Mapping[float, float], seconds: float, x: _Axis, y: _Axis, *, filled: bool = False
 ) -> str:
     """A level for each period, broken where a period has no value."""
     stretches: list[list[tuple[int, int, int]]] = []
     for start, value in sorted(values.items()):
-        left, right = map(x.at, _bounds(start, span))
+        left, right = x.at(max(start, x.first)), x.at(min(start + seconds, x.last))
         if not stretches or left - stretches[-1][-1][1] > 1:
             stretches.append([])
         stretches[-1].append((left, right, y.at(value)))
@@ -276,16 +245,6 @@ def _steps(
     return path
 
 
-def _known(
-    row: WorkloadRow, read: Callable[[Period], float | None], scale: float
-) -> dict[float, float]:
-    return {each.start: scale * value for each in row.periods if (value := read(each)) is not None}
-
-
-def _rollouts(row: WorkloadRow, x: _Axis) -> Mark:
-    path = "".join(
-        f"M{x.at(each.first_seen)} 0V{SIZE}"
-        for each in row.revisions
-        if each.first_seen > row.start + row.period_seconds
-    )
-    return Mark("line rollout", path if len(row.revisions) > 1 else "", "a new revision")
+def _known(row: WorkloadRow, name: str, scale: float) -> dict[float, float]:
+    figures = ((each.start, getattr(each, name)) for each in row.periods)
+    return {start: scale * value for start, value in figures if value is not None}

@@ -8,19 +8,20 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
+from importlib.resources import files
 from urllib.parse import urlencode
 
 from msgspec import Struct
 
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.pages.rendering import read_asset, render
+from gpu_regime.fleet.pages.rendering import render
 from gpu_regime.fleet.pages.workload_view import Workload
 
 # The service makes a pass each minute, so by this time two have been missed.
 _STALE_AFTER_SECONDS = 180.0
 _QUERY_KEYS = ("cluster", "namespace", "workload")
-_SCRIPT = read_asset("refresh.js")
+_SCRIPT = files(__package__).joinpath("templates/refresh.js").read_text("utf-8")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 
 HEADERS = {
@@ -31,8 +32,6 @@ HEADERS = {
     ),
     "Cache-Control": "no-store",
 }
-
-_Name = tuple[str, ...]  # the values of _QUERY_KEYS, each empty where it has none
 
 
 class LiveFleet(Struct, frozen=True, kw_only=True):
@@ -55,43 +54,34 @@ class LiveFleet(Struct, frozen=True, kw_only=True):
 def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[HTTPStatus, str]:
     """The fleet view, or the view of the workload that the query names."""
     is_stale = fleet.is_stale or now - (fleet.read_at or 0) > _STALE_AFTER_SECONDS
-    workloads = _workloads(fleet, now, is_stale=is_stale)
     wanted = tuple(query.get(key, "") for key in _QUERY_KEYS)
     is_fleet_view = not wanted[-1]
-    if is_fleet_view:
-        shown = sorted(workloads.values(), key=_by_saving)
-    elif wanted in workloads:
-        shown = [workloads[wanted]]
-    else:
-        # An alert's link may lack the cluster or the namespace.
-        shown = [each for name, each in workloads.items() if _fits(name, wanted)]
+    curves: dict[tuple[str, ...], list[tuple[WorkloadKey, Assessment]]] = defaultdict(list)
+    for key, found in fleet.assessments.items():
+        curves[key.cluster or "", key.namespace or "", key.workload].append((key, found))
+    # An alert's link may lack the cluster or the namespace.
+    names = [wanted] if wanted in curves else [x for x in curves if _fits(x, wanted)]
+    shown = [
+        Workload(
+            "/".join(filter(None, name)),
+            "?" + urlencode([pair for pair in zip(_QUERY_KEYS, name, strict=True) if pair[1]]),
+            tuple(curves[name]),
+            is_stale=is_stale or any(now - x.at > _STALE_AFTER_SECONDS for _, x in curves[name]),
+        )
+        for name in names
+    ]
     page = render(
         "live.html",
-        shown,
+        sorted(shown, key=_by_saving),
         fleet=fleet,
         now=now,
         is_stale=is_stale,
-        wanted=None if is_fleet_view else _title(wanted),
+        wanted=None if is_fleet_view else "/".join(filter(None, wanted)),
         script=_SCRIPT,
         report=None,
         is_snapshot=False,
     )
     return HTTPStatus.OK if shown or is_fleet_view else HTTPStatus.NOT_FOUND, page
-
-
-def _workloads(fleet: LiveFleet, now: float, *, is_stale: bool) -> dict[_Name, Workload]:
-    curves = defaultdict(list)
-    for key, assessment in fleet.assessments.items():
-        curves[key.cluster or "", key.namespace or "", key.workload].append((key, assessment))
-    return {
-        name: Workload(
-            _title(name),
-            "?" + urlencode([pair for pair in zip(_QUERY_KEYS, name, strict=True) if pair[1]]),
-            tuple(each),
-            is_stale=is_stale or any(now - found.at > _STALE_AFTER_SECONDS for _, found in each),
-        )
-        for name, each in curves.items()
-    }
 
 
 def _by_saving(workload: Workload) -> tuple[float, int, str]:
@@ -100,9 +90,5 @@ def _by_saving(workload: Workload) -> tuple[float, int, str]:
     return -(workload.spare_gpu_hours or 0.0), -surplus, workload.title
 
 
-def _fits(name: _Name, wanted: _Name) -> bool:
+def _fits(name: tuple[str, ...], wanted: tuple[str, ...]) -> bool:
     return all(part in ("", own) for own, part in zip(name, wanted, strict=True))
-
-
-def _title(name: _Name) -> str:
-    return "/".join(filter(None, name))

@@ -1,7 +1,7 @@
 """Fills the templates, which escape every value, so that names stay text."""
 
 from collections.abc import Sequence
-from importlib.resources import files
+from itertools import islice
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -11,7 +11,7 @@ from gpu_regime.core import quantities
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.fleet.curve.wording import LIMITS
 from gpu_regime.fleet.pages import charts, times
-from gpu_regime.fleet.pages.waste import Action, Waste
+from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report import wording
 from gpu_regime.terminal.printable import printable
@@ -33,10 +33,6 @@ def _gpu_time(hours: float, *, short: bool = False) -> str:
         (each for each in _TIME_UNITS if hours * each[2] >= 1), _TIME_UNITS[-1 if hours else 0]
     )
     return f"{wording.amount(hours * per_hour)} {symbol if short else f'GPU-{name}'}"
-
-
-def read_asset(name: str) -> str:
-    return files(__package__).joinpath("templates", name).read_text("utf-8")
 
 
 _TEMPLATES = Environment(
@@ -65,20 +61,16 @@ _TEMPLATES.globals |= {
     "LIMITS": LIMITS,
     "REGIME_COLOURS": REGIME_COLOURS,
     "VERSION": __version__,
-    "STYLE": read_asset("page.css"),
 }
 
 
 def render(template: str, workloads: Sequence[Workload], **values: object) -> str:
     """`workloads` has the largest saving first."""
     problems = [(each, each.problems[0]) for each in workloads if each.problems]
-    actions: list[tuple[Workload, Action]] = []
-    for each in workloads:
-        if len(actions) < _ACTIONS and (action := Waste(each).action):
-            actions.append((each, action))
+    actions = ((each, action) for each in workloads if (action := Waste(each).action))
     return _TEMPLATES.get_template(template).render(
         workloads=workloads,
         problems=sorted(problems, key=lambda pair: pair[1].rank),
-        actions=actions,
+        actions=list(islice(actions, _ACTIONS)),
         **values,
     )

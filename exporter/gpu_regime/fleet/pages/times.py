@@ -3,9 +3,9 @@
 import math
 from datetime import UTC, datetime
 
+from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 
-MINUTE, HOUR, DAY = 60, 3600, 86400
 _TICK_SECONDS = (
     *(1, 2, 5, 10, 15, 30),
     *(MINUTE * each for each in (1, 2, 5, 10, 15, 30)),

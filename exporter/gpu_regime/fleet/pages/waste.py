@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.pages.times import DAY, HOUR, moment
+from gpu_regime.fleet.pages.times import moment
 from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.wording import span
 
@@ -52,30 +53,20 @@ class Waste:
         self.slower_since = workload.slower_since or math.inf
         if row is None:
             self.idle = {start: float(not needed) for start, needed in self.needed.items()}
+        self.total = {start: idle + self.gaps.get(start, 0.0) for start, idle in self.idle.items()}
         self.spare = {
-            start: max(1 - self.needed[start] / replicas - self._unused(start), 0.0)
+            start: max(1 - self.needed[start] / replicas - self.total.get(start, 0.0), 0.0)
             for start, replicas in self.replicas.items()
             if replicas and self.period_seconds == HOUR
         }
-
-    def _unused(self, start: float) -> float:
-        return self.idle.get(start, 0.0) + self.gaps.get(start, 0.0)
-
-    @property
-    def total(self) -> Shares:
-        return {start: self._unused(start) + self.spare.get(start, 0.0) for start in self.idle}
+        for start in self.total:
+            self.total[start] += self.spare.get(start, 0.0)
 
     @property
     def sentences(self) -> list[str]:
-        return [
-            each for each in (self._when_idle(), self._when_waiting(), self._when_spare()) if each
-        ]
-
-    def _when_idle(self) -> str | None:
-        return self._sentence("Idle", self.idle, _IDLE_SHARE)
-
-    def _when_waiting(self) -> str | None:
-        return self._sentence("Often waiting in gaps", self.gaps, _WASTEFUL_SHARE)
+        idle = self._sentence("Idle", self.idle, _IDLE_SHARE)
+        waiting = self._sentence("Often waiting in gaps", self.gaps, _WASTEFUL_SHARE)
+        return [each for each in (idle, waiting, self._when_spare()) if each]
 
     def _when_spare(self) -> str | None:
         return self._sentence("More replicas than needed", self.spare, _WASTEFUL_SHARE)

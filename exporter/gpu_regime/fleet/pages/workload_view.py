@@ -1,13 +1,12 @@
 """One workload as the views show it: its row of a report, what its curves say, or both."""
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpu_regime.core.quantities import duration, percent
 from gpu_regime.fleet.curve.load import WorkloadKey
-from gpu_regime.fleet.curve.records import Assessment, Capacity, Ending, Outcome, Slowdown
+from gpu_regime.fleet.curve.records import Assessment, Ending, Outcome, Slowdown
 from gpu_regime.fleet.pages.times import moment
 from gpu_regime.fleet.report.records import WorkloadRow
 from gpu_regime.fleet.report.wording import span
@@ -46,101 +45,60 @@ class Workload:
         self.row = row
         self.is_stale = is_stale
         self.is_snapshot = is_snapshot  # known from one reading, which holds no duration
-        self.assessments = [each for _, each in curves]
-        self.capacities: list[Capacity] = [a.capacity for a in self.assessments if a.capacity]
+        self.assessments = found = [each for _, each in curves]
+        problems = (problem for each in found for problem in _problems(each))
+        self.problems = sorted(problems, key=lambda each: each.rank)
+        serving = [each for each in found if each.revisions]
+        self.revisions = [revision for each in serving for revision in each.revisions]
+        self.replicas = sum(each.replicas for each in self.revisions)
+        # Why a slowdown of this workload would go unseen.
+        self.no_baseline = next(filter(None, (each.no_baseline for each in serving)), None)
+        # From then on, the replicas that it needs are the slowdown's and no advice on its size.
+        slowdowns = (each.slowdown for each in self.revisions if each.slowdown)
+        self.slower_since = min((each.since for each in slowdowns), default=None)
+        self.is_ok = self.state == ("OK", "calm")
 
-    @cached_property
-    def problems(self) -> list[Problem]:
-        found = (problem for each in self.assessments for problem in _problems(each))
-        return sorted(found, key=lambda each: each.rank)
-
-    @property
-    def is_serving(self) -> bool:
-        return any(each.revisions for each in self.assessments)
-
-    @property
-    def no_baseline(self) -> str | None:
-        """Why a slowdown of this workload would go unseen."""
-        return next(
-            (a.no_baseline for a in self.assessments if a.revisions and a.no_baseline), None
-        )
+        # Of several models, the worst one's latency and share in use stand for all.
+        self.capacities = sized = [each.capacity for each in found if each.capacity]
+        self.inter_token_seconds = max(_known(x.inter_token_seconds for x in found), default=None)
+        self.used_ratio = max(_known(each.used_ratio for each in sized), default=None)
+        # A count of replicas is given only if every model has one.
+        needed = _known(each.replicas_needed for each in sized)
+        self.replicas_needed = sum(needed) if 0 < len(needed) == len(serving) else None
+        peaks = [each.replicas_needed_at_peak for each in sized]
+        self.replicas_needed_at_peak = sum(peaks) if 0 < len(peaks) == len(found) else None
+        spare = _known(each.spare_gpu_hours for each in sized)
+        self.spare_gpu_hours = sum(spare) if spare else None
+        self.saving_gpu_hours = row.saving_gpu_hours if row else self.spare_gpu_hours
 
     @property
     def state(self) -> tuple[str, str] | None:
         """A label and its severity. None where no engine's series say anything."""
         if self.problems:
             return self.problems[0].label + " (stale)" * self.is_stale, self.problems[0].severity
-        if not self.curves:
-            return None
-        if self.is_stale:
-            return "Stale", "unknown"
-        if not self.is_serving:
-            return "No traffic", "unknown"
-        if self.no_baseline:
-            return "No baseline", "unknown"
-        found = {each.against_baseline.outcome for a in self.assessments for each in a.revisions}
-        if Outcome.SLOWER in found:
-            return "May be slower", "unknown"
-        return ("Cannot tell", "unknown") if Outcome.CANNOT_TELL in found else ("OK", "calm")
+        outcomes = {each.against_baseline.outcome for each in self.revisions}
+        doubts = {
+            "Stale": self.is_stale,
+            "No traffic": not self.revisions,
+            "No baseline": self.no_baseline,
+            "May be slower": Outcome.SLOWER in outcomes,
+            "Cannot tell": Outcome.CANNOT_TELL in outcomes,
+        }
+        unknown = ((label, "unknown") for label, holds in doubts.items() if holds)
+        return next(unknown, ("OK", "calm")) if self.curves else None
 
-    @property
-    def is_ok(self) -> bool:
-        return self.state == ("OK", "calm")
 
-    @property
-    def inter_token_seconds(self) -> float | None:
-        """Of its last minutes, on the model where that is longest."""
-        return max(filter(None, (a.inter_token_seconds for a in self.assessments)), default=None)
-
-    @property
-    def used_ratio(self) -> float | None:
-        known = (each.used_ratio for each in self.capacities if each.used_ratio is not None)
-        return max(known, default=None)
-
-    @property
-    def replicas(self) -> int:
-        return sum(revision.replicas for each in self.assessments for revision in each.revisions)
-
-    @property
-    def slower_since(self) -> float | None:
-        """From then on, the replicas that it needs are the slowdown's and no advice on its size."""
-        revisions = (revision for each in self.assessments for revision in each.revisions)
-        return min((each.slowdown.since for each in revisions if each.slowdown), default=None)
-
-    @property
-    def replicas_needed(self) -> int | None:
-        """None unless every model that it serves has a figure."""
-        needed = [each.replicas_needed for each in self.capacities if each.replicas_needed]
-        serving = [each for each in self.assessments if each.revisions]
-        return sum(needed) if needed and len(needed) == len(serving) else None
-
-    @property
-    def replicas_needed_at_peak(self) -> int | None:
-        known = self.capacities and len(self.capacities) == len(self.curves)
-        return sum(each.replicas_needed_at_peak for each in self.capacities) if known else None
-
-    @property
-    def spare_gpu_hours(self) -> float | None:
-        if self.row:
-            return self.row.spare_gpu_hours
-        known = [
-            each.spare_gpu_hours for each in self.capacities if each.spare_gpu_hours is not None
-        ]
-        return sum(known) if known else None
-
-    @property
-    def saving_gpu_hours(self) -> float | None:
-        return self.row.saving_gpu_hours if self.row else self.spare_gpu_hours
+def _known(figures: Iterable[float | None]) -> list[float]:
+    return [each for each in figures if each is not None]
 
 
 def _problems(assessment: Assessment) -> Iterator[Problem]:
     slowdowns = [each.slowdown for each in assessment.revisions if each.slowdown]
-    yield from (_slower(each, assessment.at) for each in slowdowns)
-    serving = {each.revision for each in assessment.revisions}
-    # The latest slowdown of each revision.
-    for slowdown in {each.revision: each for each in assessment.slowdowns}.values():
-        if slowdown.ending is Ending.EXPIRED and slowdown.revision in serving:
-            yield _stayed_slower(slowdown)
+    # The alert has ended for these, as a slowdown counts as usual after a day, but nobody fixed it.
+    latest = {each.revision: each for each in assessment.slowdowns}
+    past = filter(None, (latest.get(each.revision) for each in assessment.revisions))
+    expired = [each for each in past if each.ending is Ending.EXPIRED]
+    yield from (_slower(each, assessment.at) for each in (*slowdowns, *expired))
     capacity = assessment.capacity
     if queue := assessment.saturation:
         late = assessment.first_token_seconds
@@ -169,33 +127,20 @@ def _problems(assessment: Assessment) -> Iterator[Problem]:
 
 
 def _slower(slowdown: Slowdown, now: float) -> Problem:
-    ratio = slowdown.judgement.ratio or 1.0
-    since = f"since {moment(slowdown.since)} UTC"
+    ratio, since = slowdown.judgement.ratio or 1.0, f"{moment(slowdown.since)} UTC"
+    if slowdown.ending:
+        label, severity = "Got slower", "warning"
+        summary = f"Answers began to take {_times(ratio)} as long on {since}."
+        story = "had not recovered a day later, when that speed became its baseline and the "
+        story += "alert ended"
+    else:
+        label, severity = "Slower", "critical"
+        summary = f"Answers take {_times(ratio)} as long as they should, since {since}."
+        start = "from its start" if slowdown.after_rollout else "with no rollout"
+        story = f"has been slower for {span(now - slowdown.since)}, {start}"
     revision = f"Revision {slowdown.revision}" if slowdown.revision else "It"
-    start = "from its start" if slowdown.after_rollout else "with no rollout"
-    return Problem(
-        "Slower",
-        f"Answers take {_times(ratio)} as long as they should, {since}.",
-        f"{revision} has been slower for {span(now - slowdown.since)}, {start}. "
-        + slowdown.judgement.reason,
-        slowdown.first_step,
-        "critical",
-        ratio,
-    )
-
-
-def _stayed_slower(slowdown: Slowdown) -> Problem:
-    """The alert has ended, since a slowdown counts as usual after a day, but nobody fixed it."""
-    ratio = slowdown.judgement.ratio or 1.0
-    revision = f"Revision {slowdown.revision}" if slowdown.revision else "It"
-    return Problem(
-        "Got slower",
-        f"Answers began to take {_times(ratio)} as long on {moment(slowdown.since)} UTC.",
-        f"{revision} had not recovered a day later, when that speed became its baseline and the "
-        f"alert ended. {slowdown.judgement.reason}",
-        slowdown.first_step,
-        weight=ratio,
-    )
+    reason = f"{revision} {story}. {slowdown.judgement.reason}"
+    return Problem(label, summary, reason, slowdown.first_step, severity, ratio)
 
 
 def _times(ratio: float) -> str:

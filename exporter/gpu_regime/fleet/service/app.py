@@ -12,10 +12,15 @@ from msgspec.structs import replace
 from gpu_regime import __version__
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
+from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.fleet.curve.baseline import GONE_SECONDS
+from gpu_regime.fleet.curve.load import WorkloadKey
+from gpu_regime.fleet.curve.records import Assessment
 from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
 from gpu_regime.fleet.service.history import Reading
 from gpu_regime.fleet.service.metrics import families
-from gpu_regime.fleet.service.verdicts import assess_all
+from gpu_regime.fleet.serving.expectations import expectations_of
+from gpu_regime.fleet.serving.predecessors import assess_among
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.logs import configure_logs
@@ -59,19 +64,32 @@ class Service:
         began, earlier = self._clock.monotonic(), self._fleet.assessments
         end = int(self._clock.wall() - _DELAY_SECONDS) // WINDOW_SECONDS * WINDOW_SECONDS
         try:
-            workloads, fault = await self._read(end)
+            reading = await self._read(end)
         except InputError as error:
             self._set_fault(str(error))
             return False
-        entries = self._reloader.configuration.settings.workloads
-        found = await asyncio.to_thread(assess_all, workloads, end, entries, earlier)
-        if not fault and (self._fleet.is_stale or len(found) != len(earlier)):
+        found = await asyncio.to_thread(self._assess, reading)
+        if not reading.fault and (self._fleet.is_stale or len(found) != len(earlier)):
             log.info("read the fleet", source=self._fleet.source, workloads=len(found))
-        self._set_fault(fault)
+        self._set_fault(reading.fault)
         self._passed_at = self._clock.monotonic()
         times = {"read_at": self._clock.wall(), "end": end, "pass_seconds": self._passed_at - began}
         self._fleet = replace(self._fleet, assessments=found, **times)
         return True
+
+    def _assess(self, reading: Reading) -> dict[WorkloadKey, Assessment]:
+        found, entries = {}, self._reloader.configuration.settings.workloads
+        for key, at in sorted(reading.known_until.items(), key=str):
+            if (expected := expectations_of(key, entries)) is None:
+                continue
+            try:
+                found[key] = assess_among(key, reading.workloads, at, expected)
+            except Exception:
+                # One workload's odd series must not stop the others from paging. It shows as stale.
+                log.exception("a workload cannot be assessed", workload=key.workload)
+                earlier = self._fleet.assessments.get(key)
+                found[key] = earlier or assess([], at - GONE_SECONDS, expected)
+        return found
 
     def _set_fault(self, fault: str | None) -> None:
         if fault and fault != self._fleet.fault:

@@ -14,4 +14,5 @@ async def read_demo(end: int) -> Reading:
     told_at = end // _STORY_SECONDS * _STORY_SECONDS
     fleet = Fleet(told_at - HISTORY_SECONDS, told_at)
     workloads = demo_replicas(fleet, history_times(end - HISTORY_SECONDS, end))
-    return Reading({k: each for k, each in workloads.items() if known_until(each, end) == end})
+    serving = (key for key, each in workloads.items() if known_until(each, end) == end)
+    return Reading(workloads, dict.fromkeys(serving, end))

@@ -32,6 +32,7 @@ _SCRAPED = f"group by ({','.join(CLUSTER_LABELS)}) (count_over_time(up[90s]))"
 
 class Reading(NamedTuple):
     workloads: Workloads
+    known_until: dict[WorkloadKey, float]  # of those that are not gone
     fault: str | None = None  # one sentence, if Prometheus answers but lacks the samples
 
 
@@ -59,14 +60,14 @@ class History:
         late = {key: at for key, at in known.items() if end - DAY <= at < end}
         scraped = await self._scraped(workloads, late, end)
         self._late = {key: at for key, at in late.items() if not _is_gone(at, scraped[key.cluster])}
-        serving = {k: each for k, each in workloads.items() if known[k] == end or k in self._late}
-        url = self._client.server.url
+        serving = {key: at for key, at in known.items() if at == end} | self._late
+        url, fault = self._client.server.url, None
         if not workloads:
-            return Reading({}, f"{url} has no engine's series. Check the URL and --selector.")
+            fault = f"{url} has no engine's series. Check the URL and --selector."
         # One cluster that is cut off makes only its own workloads stale.
         if self._late and all(max(scraped[x.cluster]) <= end - GONE_SECONDS for x in serving):
-            return Reading(serving, f"{url} has no recent samples. Check that it still scrapes.")
-        return Reading(serving)
+            fault = f"{url} has no recent samples. Check that it still scrapes."
+        return Reading(workloads, serving, fault)
 
     async def _workloads(self, end: int) -> Workloads:
         times = history_times(end - HISTORY_SECONDS, end)
