@@ -33,6 +33,8 @@ class Counters(NamedTuple):
     kv_usage: np.ndarray = np.nan
     cached_tokens: np.ndarray = np.nan
     dram: np.ndarray = np.nan
+    first_tokens: np.ndarray = np.nan
+    first_token_seconds: np.ndarray = np.nan
 
     def load(self, seconds=60):
         window = np.ceil(self.at / seconds).astype(int)
@@ -55,6 +57,7 @@ class Counters(NamedTuple):
                 waiting=sums.waiting / samples,
                 kv_usage_ratio=sums.kv_usage / samples,
                 dram_active_ratio=sums.dram / samples,
+                first_token_seconds=sums.first_token_seconds / sums.first_tokens,
             )
 
     def stretched(self, since, ratio):
@@ -234,6 +237,8 @@ def vllm_counters(samples):
         waiting=gauge("num_requests_waiting"),
         kv_usage=gauge("kv_cache_usage_perc"),
         cached_tokens=gauge("kv_cache_usage_perc") * kv_tokens,
+        first_tokens=moved("time_to_first_token_seconds_count"),
+        first_token_seconds=moved("time_to_first_token_seconds_sum"),
     )
 
 

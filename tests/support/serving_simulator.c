@@ -12,7 +12,7 @@ static const double SCRAPE_SECONDS = 15, DRAM_ROOF = 0.85;
 
 typedef struct {
   double gaps, weights, expert_share, experts_chosen, token, prompt_scale, cached_token, attention_scale;
-  double graph_tokens, cliff, drafts, acceptance, kv_tokens, batch_limit, clock;
+  double graph_tokens, cliff, drafts, acceptance, kv_tokens, batch_limit, request, clock;
 } Costs;
 
 typedef struct {
@@ -44,7 +44,8 @@ static double step_seconds(const Costs *c, int batch, double cached, double prom
   double prompt_attention = c->token * c->prompt_scale * prompt * (done + prompt / 2) / 30000;
   *reading = weights + c->cached_token * cached;
   double kernels = (weights > arithmetic ? weights : arithmetic) + attention + prompt_attention;
-  return (c->gaps + kernels + (tokens > c->graph_tokens ? c->cliff : 0)) / c->clock;
+  double host = c->gaps + c->request * batch + (tokens > c->graph_tokens ? c->cliff : 0);
+  return (host + kernels) / c->clock;
 }
 
 static void push(Server *s, Request r) {

@@ -37,6 +37,7 @@ class Costs:
     acceptance: float = 0.0
     kv_tokens: float = 450_000
     batch_limit: float = 256
+    request: float = 0.0  # the host's work for each request in a step, such as sampling
     clock: float = 1.0
 
 
@@ -54,6 +55,8 @@ FAULTS = {
     "attention": lambda costs, size: replace(costs, attention_scale=1 + size),
     "prefill": lambda costs, size: replace(costs, prompt_scale=1 + size),
     "fewer_tokens": lambda costs, size: replace(costs, acceptance=costs.acceptance / (1 + size)),
+    # This has no cause of its own, and is easily taken for slower attention.
+    "sampling": lambda costs, size: replace(costs, request=size * costs.token),
 }
 
 

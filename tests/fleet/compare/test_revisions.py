@@ -133,10 +133,15 @@ def test_a_cold_start_is_left_out(compare):
     assert "The first 5 min of `new` are left out, as its warm-up." in result["notes"]
 
 
-def test_a_revision_of_two_minutes_is_too_short(compare):
+def test_a_revision_of_two_minutes_is_read_in_shorter_windows_with_its_warm_up(compare):
     status, result = compare("prod/brief")
-    assert status == 3
-    assert "at least 4 min" in result["reason"]
+    assert (status, result["verdict"]) == (0, "same")
+    assert "`new` has run too briefly for its warm-up to be left out." in result["notes"]
+
+
+def test_a_revision_of_two_scrapes_is_too_short(compare):
+    status, result = compare("prod/brief", "--until", str(START + END * 60 - 50))
+    assert (status, result["token_time_ratio"]) == (3, None)
 
 
 @pytest.mark.parametrize(

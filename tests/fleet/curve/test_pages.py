@@ -246,5 +246,4 @@ def test_real_servers_page_only_when_their_steps_are_stretched():
     for name, counters in serving_recordings.unchanged().items():
         assert assessed(Replica(name, counters.load())).slowdowns == (), name
         slower = counters.stretched(counters.at[0] + 3600, 1.25)
-        # The A100's recording hides its prompts, which take up to four fifths of its time.
-        assert assessed(Replica(name, slower.load())).slowdowns or name == "a100", name
+        assert assessed(Replica(name, slower.load())).slowdowns, name

@@ -1,18 +1,18 @@
 """The verdict on one workload, from the function that the pager uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.fleet.compare.records import Comparison, Side
-from gpu_regime.fleet.compare.sides import decode_seconds, figures_of, load_of
-from gpu_regime.fleet.compare.wording import VERDICTS, differences, length, quoted
-from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, judge
+from gpu_regime.fleet.compare.sides import Figures, Side, decode_seconds, figures_of, load_of
+from gpu_regime.fleet.compare.wording import VERDICTS, length, listed, quoted
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, is_surely_slower, judge
 from gpu_regime.fleet.curve.load import Load
-from gpu_regime.fleet.curve.records import Judgement, Outcome
+from gpu_regime.fleet.curve.records import Judgement, Outcome, Range
 
 # Thirty seconds of chat hold at least this much decode.
 _LEAST_DECODE_SECONDS = 15.0
@@ -22,17 +22,44 @@ _ALIKE_RATIO = 1.25
 _NO_LIMIT = {Regime.IDLE, Regime.UNKNOWN}
 
 
-def badness(found: Judgement | Comparison) -> tuple[int, float]:
-    return [*VERDICTS].index(found.outcome), found.ratio or 0
+class Comparison(Struct, frozen=True):
+    outcome: Outcome
+    reason: str
+    before: Figures
+    after: Figures
+    notes: tuple[str, ...] = ()
+    ratio: float | None = None  # inter-token latency, after over before, at like load
+    ratio_range: Range | None = None
+    like_load: bool | None = None  # False if the curve was used beyond the loads seen before
+    causes: tuple[str, ...] = ()  # of a slowdown: the curve's, and then regime_change
+
+    def noted(self, *notes: str) -> "Comparison":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def inconclusive(self, reason: str) -> "Comparison":
+        return Comparison(Outcome.CANNOT_TELL, reason, self.before, self.after, self.notes)
+
+
+def worst_of(results: Mapping[str, Comparison], kind: str, flag: str) -> Comparison:
+    """With a note on each of the others. `flag` is the option that picks one."""
+    worst = max(results, key=lambda name: _badness(results[name]))
+    notes = [
+        f"{quoted(name)}: {VERDICTS[each.outcome]}. {each.reason}"
+        for name, each in results.items()
+        if name != worst
+    ]
+    if notes:
+        notes.insert(0, f"This is the worst of the {kind}, {quoted(worst)}. Pick one with {flag}.")
+    return results[worst].noted(*notes)
 
 
 def compare(before: Side, after: Side, tolerance: float) -> Comparison:
     figures = figures_of(before), figures_of(after)
-    result = Comparison(Outcome.CANNOT_TELL, "", *figures, notes=tuple(differences(*figures)))
+    result = Comparison(Outcome.CANNOT_TELL, "", *figures, tuple(_differences(*figures)))
     old, new = load_of(before.workloads), load_of(after.workloads)
     if missing := _what_is_missing(old, new):
         return replace(result, reason=missing)
-    found = max((_judged(*pair, 1 + tolerance) for pair in _pairs(before, after)), key=badness)
+    found = max((_judged(*pair, 1 + tolerance) for pair in _pairs(before, after)), key=_badness)
     batches = np.fmax(old.decoding[old.decoding > 0], 1)
     batch = np.median(np.fmax(new.decoding[new.decoding > 0], 1))
     like_load = bool(batches.min() / _ALIKE_RATIO <= batch <= batches.max() * _ALIKE_RATIO)
@@ -47,6 +74,21 @@ def compare(before: Side, after: Side, tolerance: float) -> Comparison:
             reason = f"{found.reason} The regime changed from {first} to {last}."
             result = replace(result, reason=reason, causes=(found.cause, "regime_change"))
     return result
+
+
+def _badness(found: Judgement | Comparison) -> tuple[int, float]:
+    return [*VERDICTS].index(found.outcome), found.ratio or 0
+
+
+def _differences(*sides: Figures) -> Iterator[str]:
+    """What else is not alike, or is mixed within a side."""
+    for field, what in (("model", "models"), ("gpu_model", "GPU models"), ("revision", "")):
+        old, new = (sorted({x[field] or "" for x in side.workloads} - {""}) for side in sides)
+        both = f"{listed(old)} before, and {listed(new)} after"
+        if what and old and new and old != new:
+            yield f"The {what} differ: {both}."
+        elif not what and max(len(old), len(new)) > 1:
+            yield f"Several revisions are taken together: {both}. Pick two with --revisions."
 
 
 def _what_is_missing(old: Load, new: Load) -> str | None:
@@ -89,6 +131,6 @@ def _judged(name: str, old: Load, new: Load, slower_ratio: float) -> Judgement:
         if found.outcome is not Outcome.SLOWER and decode_seconds(part) >= _LEAST_DECODE_SECONDS:
             own = judge(old, part, slower_ratio)
             # Each bucket is one more chance of a false alarm, so its whole range must be over.
-            if own.cause and own.ratio_range and own.ratio_range[0] > slower_ratio:
+            if is_surely_slower(own, slower_ratio):
                 found = replace(own, reason=f"Batches of {label} are slower. {own.reason}")
     return replace(found, reason=name + found.reason)

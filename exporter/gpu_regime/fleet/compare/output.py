@@ -1,19 +1,24 @@
 """What `gpu-regime compare` prints: Markdown that also reads well in a terminal, or JSON."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled
-from gpu_regime.fleet.compare.records import Comparison, SideFigures
+from gpu_regime.fleet.compare.outcome import Comparison
+from gpu_regime.fleet.compare.sides import Figures
 from gpu_regime.fleet.compare.wording import VERDICTS, length, quoted
 from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.terminal.printable import printable
 
 JSON_VERSION = 1
+_PLAIN_KEYS = ("like_load", "reason", "causes", "before", "after", "notes")
 
 # A regime with less of the time than this is not named.
 _LEAST_REGIME_SHARE = 0.05
-# Each row's title, its field of SideFigures, and how that is printed.
+# Each row's title, its field of Figures, and how that is printed.
 _ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("inter-token latency", "inter_token_seconds", duration),
     ("token, decode only", "token_seconds", duration),
@@ -21,7 +26,7 @@ _ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("tokens a step", "tokens_per_step", figure),
     ("batch", "batch", figure),
     ("context, tokens", "context_tokens", figure),
-    ("decode dram%", "dram_ratio", percent),
+    ("decode dram%", "decode_dram_active_ratio", percent),
     ("energy per token", "joules_per_token", lambda joules: scaled(joules, {"J": 1, "mJ": 1e-3})),
     ("tokens a GPU-second", "tokens_per_gpu_second", figure),
 )
@@ -45,7 +50,7 @@ def markdown(result: Comparison) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _rows(before: SideFigures, after: SideFigures) -> Iterator[tuple[str, str, str, str]]:
+def _rows(before: Figures, after: Figures) -> Iterator[tuple[str, str, str, str]]:
     for title, field, show in _ROWS:
         old, new = getattr(before, field), getattr(after, field)
         if (old, new) != (None, None):
@@ -68,7 +73,7 @@ def _row(
     return title, first, second, f"{round((new / old - 1) * 100):+}%" if old and new else ""
 
 
-def _regimes(side: SideFigures) -> str:
+def _regimes(side: Figures) -> str:
     whole = sum(side.seconds.values())
     longest_first = sorted(side.seconds.items(), key=lambda each: -each[1])
     named = [(name, s) for name, s in longest_first if s > _LEAST_REGIME_SHARE * whole]
@@ -83,37 +88,13 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def document(result: Comparison, tolerance: float) -> dict[str, Any]:
-    return {
+    whole = {
         "version": JSON_VERSION,
         "verdict": VERDICTS[result.outcome],
-        "token_time_ratio": _rounded(result.ratio),
-        "token_time_ratio_range": result.ratio_range and [*map(_rounded, result.ratio_range)],
-        "like_load": result.like_load,
-        "tolerance": float(tolerance),
-        "reason": result.reason,
-        "causes": result.causes,
-        "before": _side_document(result.before),
-        "after": _side_document(result.after),
-        "notes": result.notes,
+        "token_time_ratio": result.ratio,
+        "token_time_ratio_range": result.ratio_range,
+        "tolerance": tolerance,
+        **{name: getattr(result, name) for name in _PLAIN_KEYS},
     }
-
-
-def _side_document(side: SideFigures) -> dict[str, Any]:
-    figures = {field: _rounded(getattr(side, field)) for _, field, _ in _ROWS}
-    figures["decode_dram_active_ratio"] = figures.pop("dram_ratio")
-    return {
-        "name": side.name,
-        "workloads": [owner._asdict() for owner in side.owners],
-        "regime": side.regime,
-        "seconds": {regime: _rounded(each) for regime, each in side.seconds.items()},
-        "decode_seconds": _rounded(side.decode_seconds),
-        **figures,
-        "throttled_ratio": _rounded(side.throttled_ratio),
-        "token_seconds_by_batch": {
-            label: _rounded(each) for label, each in side.token_seconds_by_batch.items()
-        },
-    }
-
-
-def _rounded(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.6g}")
+    text = msgspec.json.encode(whole, enc_hook=float)
+    return dict(json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}")))

@@ -11,7 +11,7 @@ from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
 from gpu_regime.fleet.prometheus.target import TimeRange, matcher
-from gpu_regime.fleet.serving.own_series import DECODE, OWNERS
+from gpu_regime.fleet.serving.own_series import OWNERS
 
 _CLUSTER = ",".join(CLUSTER_LABELS)
 _GPU = f"{_CLUSTER},instance,uuid,gpu_instance_id"
@@ -23,7 +23,9 @@ _COUNTERS = {
     "regime": "gpu_regime_state_seconds_total",
     "joules": "gpu_regime_energy_joules_total",
     "generated": "gpu_regime_engine_generated_tokens_total",
-    **{name: figure.names[0] for name, figure in DECODE.items()},
+    "judged_seconds": "gpu_regime_decode_seconds_total",
+    "dram_seconds": "gpu_regime_decode_dram_active_seconds_total",
+    **{name: f"gpu_regime_engine_decode_{name}_total" for name in TokenTotals.__struct_fields__},
 }
 
 

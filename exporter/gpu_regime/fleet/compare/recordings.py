@@ -9,16 +9,9 @@ from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.compare.by_name import (
-    check_revision,
-    noted,
-    workload_among,
-    workload_name,
-    worst_of,
-)
-from gpu_regime.fleet.compare.outcome import compare
-from gpu_regime.fleet.compare.records import Comparison, Side
-from gpu_regime.fleet.compare.sides import decode_seconds, load_of
+from gpu_regime.fleet.compare.by_name import among, workload_name
+from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
+from gpu_regime.fleet.compare.sides import Side, decode_seconds, load_of
 from gpu_regime.fleet.compare.wording import listed
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
@@ -41,14 +34,12 @@ class Recording(NamedTuple):
         """In windows of about this length. Raises InputError for a name that it does not have."""
         parts = self.profile.parts
         if workload is not None:
-            workload = workload_among(
-                workload, {workload_name(x.key) for x in parts} - {""}, self.name
-            )
+            names = sorted({workload_name(x.key) for x in parts} - {""})
+            workload = among("workload", workload, names, self.name)
             parts = {x: sums for x, sums in parts.items() if workload_name(x.key) == workload}
         if revision is not None:
-            check_revision(
-                revision, sorted({x.key.revision or "" for x in parts} - {""}), self.name
-            )
+            names = sorted({x.key.revision or "" for x in parts} - {""})
+            revision = among("revision", revision, names, self.name)
             parts = {x: sums for x, sums in parts.items() if x.key.revision == revision}
         window = self.tick_seconds * max(round(seconds / self.tick_seconds), 1)
         workloads = {
@@ -91,10 +82,8 @@ def compare_recordings(
         return compare(before, after, tolerance)
 
     old, new = (
-        sorted(
-            {workload_name(k) for k, x in side.workloads.items() if decode_seconds(load_of({k: x}))}
-        )
-        for side in sides(0, workload, workload)
+        sorted({workload_name(k) for k, x in each.items() if decode_seconds(load_of({k: x}))})
+        for _, each, _ in sides(0, workload, workload)
     )
     if not (old and new):
         return compared(workload, workload)
@@ -109,5 +98,5 @@ def compare_recordings(
         )
     result = worst_of(results, "workloads", "--workload")
     if alone := sorted({*old} ^ {*new}):
-        return noted(result, f"Not compared, having decode on one side only: {listed(alone)}.")
+        return result.noted(f"Not compared, having decode on one side only: {listed(alone)}.")
     return result

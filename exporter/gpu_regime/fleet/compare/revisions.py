@@ -4,33 +4,30 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.records import Profile
-from gpu_regime.fleet.compare.by_name import (
-    check_revision,
-    noted,
-    workload_among,
-    workload_name,
-    worst_of,
-)
-from gpu_regime.fleet.compare.outcome import compare
+from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.compare.by_name import among, workload_name
+from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.own_sums import read_profile
-from gpu_regime.fleet.compare.records import Comparison, Side
+from gpu_regime.fleet.compare.sides import Side, load_of
 from gpu_regime.fleet.compare.succession import Stint, pair_of, stints_of
 from gpu_regime.fleet.compare.wording import length, listed, quoted
-from gpu_regime.fleet.curve.baseline import HOUR
+from gpu_regime.fleet.curve.baseline import SHORT
 from gpu_regime.fleet.curve.load import Column
-from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
+from gpu_regime.fleet.serving.replicas import Workloads
 from gpu_regime.fleet.serving.sightings import Sighting, sightings
 
 # A new server compiles kernels and fills its caches for about this long.
 _WARM_UP_SECONDS = 300.0
+# Where a revision is too short for the pager's stretch, both are read in shorter windows, down to
+# the scrape interval. Each divides a minute.
+_WINDOW_CHOICES_SECONDS = (10, 15, 20, 30, WINDOW_SECONDS)
 
 
 class Question(NamedTuple):
@@ -63,52 +60,61 @@ class _Cluster:
                 "The two revisions are first seen together. Set their order with --revisions."
             )
         other = before or next(each for each in reversed(stints.values()) if each is not after)
-        old, new = [await self._side(x, question, notes) for x in (self._whole(other), after)]
-        result = noted(compare(old, new, question.tolerance), *notes)
+        both = self._whole(other), after
+        spans = {x.revision: await self._span(x, question, notes) for x in both}
+        shorter = min(end - start for start, end in spans.values())
+        wanted = max(shorter / SHORT, min(each.scrape_seconds for each in self._seen))
+        seconds = next((x for x in _WINDOW_CHOICES_SECONDS if x >= wanted), WINDOW_SECONDS)
+        old, new = [await self._side(x.revision, spans[x.revision], seconds) for x in both]
+        result = compare(old, new, question.tolerance).noted(*notes)
         if before:
             return result
-        return _inconclusive(
-            result,
+        return result.inconclusive(
             f"Only {quoted(new.name)} serves now, and it served before {quoted(old.name)} too. "
-            "To judge a canary that has gone, name both with --revisions.",
+            "To judge a canary that has gone, name both with --revisions."
         )
 
     def _whole(self, stint: Stint) -> Stint:
         return stint._replace(first=self.times[stint.revision][0])
 
-    async def _side(self, stint: Stint, question: Question, notes: list[str]) -> Side:
+    async def _span(self, stint: Stint, question: Question, notes: list[str]) -> TimeRange:
+        """The time for which a revision is compared."""
         seen = [each for each in self._seen if each.revision == stint.revision]
         # A sighting of long ago says only in which hour it served.
         step = max(each.step for each in seen if stint.first in each.ends)
         began, end = stint.first - step, min(stint.last, question.within.end)
         start = max(began, question.within.start, end - question.longest_seconds)
-        instances = {
-            each.instance for each in self._seen if each.revision in (stint.revision, None)
-        }
+        ends = load_of(await self._read(stint.revision, start, end, WINDOW_SECONDS)).end
+        first, last = (ends[0] - WINDOW_SECONDS, ends[-1]) if len(ends) else (start, end)
+        is_new, name = start == began > question.within.start + step, quoted(stint.revision)
+        if is_new and last - first > 2 * _WARM_UP_SECONDS:
+            start = first + _WARM_UP_SECONDS
+            warm_up = length(_WARM_UP_SECONDS)
+            notes.append(f"The first {warm_up} of {name} are left out, as its warm-up.")
+        elif is_new:
+            notes.append(f"{name} has run too briefly for its warm-up to be left out.")
+        # The minutes in which it began and ended may hold shorter windows.
+        return TimeRange(max(first - WINDOW_SECONDS, start), min(last + WINDOW_SECONDS, end))
+
+    async def _side(self, revision: str, span: TimeRange, seconds: int) -> Side:
+        profile = Profile()
+        if any(each.by_daemon and each.revision == revision for each in self._seen):
+            profile = await read_profile(self._client, self.key, revision, span)
+        return Side(revision, await self._read(revision, *span, seconds), profile)
+
+    async def _read(self, revision: str, start: float, end: float, seconds: int) -> Workloads:
         times = history_times(start, end)
-        found = await read_replicas(self._client, times, owners=self._owners, instances=instances)
-        workloads = {
+        if times:
+            # The last hours are read whole, in windows of any length.
+            since = times[-1].start - WINDOW_SECONDS + seconds
+            times[-1] = range(since, int(end) + 1, seconds)
+        instances = {each.instance for each in self._seen if each.revision in (revision, None)}
+        found = await read_replicas(self._client, times, seconds, self._owners, instances)
+        return {
             key: own
             for key, replicas in found.items()
-            if key[:3] == self.key[:3]
-            and (own := [each for each in replicas if each.revision == stint.revision])
+            if key[:3] == self.key[:3] and (own := [x for x in replicas if x.revision == revision])
         }
-        ends = [at for own in workloads.values() for each in own for at in each.load.end[[0, -1]]]
-        is_new = start == began > question.within.start + step
-        if ends and is_new and max(ends) - min(ends) >= 2 * _WARM_UP_SECONDS:
-            start = min(ends) + _WARM_UP_SECONDS - WINDOW_SECONDS
-            workloads = {
-                key: [replace(each, load=each.load.between(start, end)) for each in own]
-                for key, own in workloads.items()
-            }
-            name, warm_up = quoted(stint.revision), length(_WARM_UP_SECONDS)
-            notes.append(f"The first {warm_up} of {name} are left out, as its warm-up.")
-        profile = Profile()
-        if any(each.by_daemon for each in seen):
-            profile = await read_profile(
-                self._client, self.key, stint.revision, TimeRange(start, end)
-            )
-        return Side(stint.revision, workloads, profile)
 
 
 async def compare_revisions(server: Server, question: Question) -> Comparison:
@@ -116,8 +122,8 @@ async def compare_revisions(server: Server, question: Question) -> Comparison:
     async with Client(server) as client:
         result = await _compare_clusters(client, question)
     if client.warnings:
-        result = _inconclusive(result, "The server says that its answer is incomplete. Try again.")
-    return noted(result, *(f"The server warns: {quoted(each)}" for each in client.warnings))
+        result = result.inconclusive("The server says that its answer is incomplete. Try again.")
+    return result.noted(*(f"The server warns: {quoted(each)}" for each in client.warnings))
 
 
 async def _compare_clusters(client: Client, question: Question) -> Comparison:
@@ -128,8 +134,8 @@ async def _compare_clusters(client: Client, question: Question) -> Comparison:
             f"{client.server.url} has no workload in this time range. Check that it scrapes the "
             "inference engines or gpu-regime, and check --selector and --since"
         )
-    names = {workload_name(each.key) for each in seen}
-    name = workload_among(question.workload, names, f"in this time range, {client.server.url}")
+    names = sorted({workload_name(each.key) for each in seen})
+    name = among("workload", question.workload, names, f"in this time range, {client.server.url}")
     last = max(each.ends[-1] for each in seen if workload_name(each.key) == name)
     if last < question.within.end - HOUR:
         # Only the last hours are searched by the minute, and this workload stopped before them.
@@ -142,7 +148,7 @@ async def _compare_clusters(client: Client, question: Question) -> Comparison:
     firsts = [(times[0], x) for each in clusters.values() for x, times in each.times.items()]
     revisions, place = [x for _, x in sorted(firsts)], f"in this time range, {quoted(name)}"
     for revision in question.revisions or ():
-        check_revision(revision, revisions, place)
+        among("revision", revision, revisions, place)
     results = {
         cluster: await each.compare(question)
         for cluster, each in clusters.items()
@@ -156,9 +162,5 @@ async def _compare_clusters(client: Client, question: Question) -> Comparison:
         )
     result = worst_of(results, "clusters", "--selector")
     if left := sorted(clusters.keys() - results.keys()):
-        result = noted(result, f"These clusters lack two revisions to compare: {listed(left)}.")
+        result = result.noted(f"These clusters lack two revisions to compare: {listed(left)}.")
     return result
-
-
-def _inconclusive(result: Comparison, reason: str) -> Comparison:
-    return Comparison(Outcome.CANNOT_TELL, reason, result.before, result.after, notes=result.notes)

@@ -1,24 +1,48 @@
-"""One side's means over all of its loads, which are shown beside the verdict."""
+"""One side of a comparison, and its means over all loads, which are shown beside the verdict."""
+
+from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
-from gpu_regime.core.profile.records import ProfileKey, Sums
-from gpu_regime.core.profile.totals import (
-    decode_dram_ratio,
-    grouped,
-    main_regime,
-    regime_seconds,
-    step_seconds,
-    token_seconds,
-    token_totals,
-)
+from gpu_regime.core.profile import totals
+from gpu_regime.core.profile.records import Profile, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import ratio
-from gpu_regime.fleet.compare.records import Side, SideFigures
 from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.mean_step import mean_of
 from gpu_regime.fleet.serving.replicas import Workloads
+
+
+class Side(NamedTuple):
+    """A recording or a revision."""
+
+    name: str
+    workloads: Workloads
+    profile: Profile  # kept by period; empty where our daemon did not watch
+
+
+class Figures(Struct, frozen=True):
+    """A side as `--json` gives it. What was not measured is None."""
+
+    name: str
+    workloads: list[dict[str, str | None]]
+    regime: Regime
+    seconds: dict[Regime, float]  # GPU-seconds
+    decode_seconds: float  # of wall time
+    inter_token_seconds: float | None  # with the prefill that interrupts it
+    token_seconds: float | None  # this and the step are of decode alone
+    step_seconds: float | None
+    tokens_per_step: float | None  # for each request
+    batch: float | None
+    context_tokens: float | None
+    decode_dram_active_ratio: float | None
+    joules_per_token: float | None
+    tokens_per_gpu_second: float | None
+    throttled_ratio: float | None  # of the working time, for a reason that is a fault
+    token_seconds_by_batch: dict[str, float]
 
 
 def load_of(workloads: Workloads) -> Load:
@@ -32,44 +56,41 @@ def decode_seconds(load: Load) -> float:
     return float(np.maximum.reduceat(seconds, firsts).sum())
 
 
-def figures_of(side: Side) -> SideFigures:
-    periods = grouped(side.profile, lambda part: part.period).values()
+def figures_of(side: Side) -> Figures:
+    periods = totals.grouped(side.profile, lambda part: part.period).values()
     whole, load = total(periods, Sums()), load_of(side.workloads)
     # Idle time before and after a benchmark says nothing about the cost of a token.
     serving = total((each for each in periods if each.generated_tokens), Sums())
-    decode = token_totals(whole)
+    decode = totals.token_totals(whole)
     tokens, waited = load.tokens_per_second * load.seconds, load.decoding * load.seconds
-    by_batch = {label: token_seconds(totals) for label, totals in whole.tokens.items()}
+    by_batch = {label: totals.token_seconds(each) for label, each in whole.tokens.items()}
+    gpu_seconds = sum(totals.regime_seconds(serving).values())
     owners = [
-        ProfileKey(
-            key.namespace, key.workload, each.revision, key.model, key.gpu_model, each.engine
-        )
+        ProfileKey(key.namespace, key.workload, x.revision, key.model, key.gpu_model, x.engine)
         for key, replicas in side.workloads.items()
-        for each in replicas
-    ]
-    return SideFigures(
+        for x in replicas
+    ] or [part.key for part in side.profile.parts]
+    return Figures(
         name=side.name,
-        owners=tuple(dict.fromkeys(owners or (part.key for part in side.profile.parts))),
-        regime=main_regime(whole) if whole.labels else Regime.UNKNOWN,
-        seconds=regime_seconds(whole),
+        workloads=[each._asdict() for each in dict.fromkeys(owners)],
+        regime=totals.main_regime(whole) if whole.labels else Regime.UNKNOWN,
+        seconds=totals.regime_seconds(whole),
         decode_seconds=decode_seconds(load),
         inter_token_seconds=_mean(waited / np.where(tokens > 0, tokens, np.nan), tokens),
-        token_seconds=token_seconds(decode),
-        step_seconds=step_seconds(decode),
+        token_seconds=totals.token_seconds(decode),
+        step_seconds=totals.step_seconds(decode),
         tokens_per_step=_mean(load.tokens_per_step, tokens),
         batch=ratio(decode.request_seconds, decode.seconds)
         or _mean(np.maximum(load.decoding, 1), np.minimum(waited, load.seconds)),
         context_tokens=_mean(load.context_tokens, waited),
-        dram_ratio=decode_dram_ratio(whole),
+        decode_dram_active_ratio=totals.decode_dram_ratio(whole),
         joules_per_token=ratio(serving.device.joules, serving.generated_tokens),
-        tokens_per_gpu_second=ratio(
-            serving.generated_tokens, sum(regime_seconds(serving).values())
-        ),
+        tokens_per_gpu_second=ratio(serving.generated_tokens, gpu_seconds),
         throttled_ratio=_mean(load.throttled_ratio, np.minimum(waited, load.seconds)),
         token_seconds_by_batch={x: time for x in BATCH_BUCKETS if (time := by_batch.get(x))},
     )
 
 
 def _mean(values: Column, weights: Column) -> float | None:
-    known = np.isfinite(values) & (weights > 0)
-    return float(np.average(values[known], weights=weights[known])) if known.any() else None
+    mean = mean_of(values, weights)
+    return None if np.isnan(mean) else mean

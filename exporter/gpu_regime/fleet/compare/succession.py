@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.curve.baseline import GONE_SECONDS
+from gpu_regime.fleet.curve.baseline import GONE_SECONDS, departures
 from gpu_regime.fleet.curve.load import Column
 
 
@@ -22,9 +22,7 @@ def stints_of(seen: Mapping[str, Column]) -> list[Stint]:
     all_times = np.unique(np.concatenate([*seen.values()]))
     stints = []
     for revision, times in seen.items():
-        # It had left if others served on without it. A hole in all of the data does not count.
-        others = all_times[all_times.searchsorted(times[1:]) - 1]
-        returns = times[1:][others - times[:-1] >= GONE_SECONDS]
+        returns = times[1:][departures(times, all_times)[:-1]]
         stints.append(Stint(revision, returns.max(initial=times[0]), times[-1]))
     return sorted(stints, key=lambda each: (each.first, each.last, each.revision))
 

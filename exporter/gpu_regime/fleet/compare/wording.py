@@ -1,8 +1,7 @@
 """The sentences of a comparison. Names go in backticks, where Markdown shows them as text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from gpu_regime.fleet.compare.records import SideFigures
 from gpu_regime.fleet.curve.records import Outcome
 
 # From best to worst.
@@ -30,19 +29,3 @@ def length(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
-
-
-def differences(before: SideFigures, after: SideFigures) -> Iterator[str]:
-    """What else is not alike, or is mixed within a side."""
-    for field, what in (("model", "models"), ("gpu_model", "GPU models"), ("revision", "")):
-        old, new = (
-            sorted({name for owner in side.owners if (name := getattr(owner, field))})
-            for side in (before, after)
-        )
-        if what and old and new and old != new:
-            yield f"The {what} differ: {listed(old)} before, and {listed(new)} after."
-        elif not what and max(len(old), len(new)) > 1:
-            yield (
-                f"Several revisions are taken together: {listed(old)} before, and {listed(new)} "
-                "after. Pick two with --revisions."
-            )

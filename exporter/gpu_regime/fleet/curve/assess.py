@@ -6,28 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from gpu_regime.fleet.curve import wording
-from gpu_regime.fleet.curve.baseline import (
-    FIXED_RATIO,
-    GONE_SECONDS,
-    HOUR,
-    STRETCHES,
-    Revision,
-    Walk,
-    baseline_seconds,
-)
-from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of, model_of
+from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.curve import baseline, wording
+from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
+from gpu_regime.fleet.curve.capacity import NoCapacityError, capacity_of, model_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
-from gpu_regime.fleet.curve.mean_step import Steps, mean_of, quantile, steps_of
+from gpu_regime.fleet.curve.mean_step import Steps, mean_of, steps_of
 from gpu_regime.fleet.curve.plot import plot_of
-from gpu_regime.fleet.curve.records import (
-    Assessment,
-    Judgement,
-    Outcome,
-    Plot,
-    RevisionVerdict,
-)
+from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
 from gpu_regime.fleet.curve.siblings import slow_replicas
 from gpu_regime.fleet.curve.steady import mix_of
@@ -57,19 +44,26 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     main = _main_revision(walk, serving)
     model = capacity = last_batch = plot = None
     no_capacity: str | None = _TOO_SHORT
-    known = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
-    if main and baseline_seconds(known) >= _LEAST_CAPACITY_SECONDS:
-        model = _model(walk, main, Reference(known), judged, load, expectations)
+    healthy = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
+    if main and baseline_seconds(healthy) >= _LEAST_CAPACITY_SECONDS:
+        known, since = Reference(healthy), main.slowdown.since if main.slowdown else None
+        own = Load.joined(each.load for each in judged if each.revision == main.name)
+        target = expectations.token_time_target_seconds
+        model = model_of(known, walk.steps[main.rows], since, own, load, target)
         try:
             (capacity, last_batch), no_capacity = capacity_of(model, replicas, load, now), None
         except NoCapacityError as error:
             no_capacity = str(error)
-        plot = _plot(walk, main, known, model, judged, load, last_batch)
+        last, names = walk.steps.end[-1], [each.revision for each in judged]
+        mix = mix_of(load.between(last - HOUR, last))
+        drawn = walk.steps.between(last - _SIBLING_SECONDS)
+        plot = plot_of(main.reference or known, mix, drawn, names, last_batch)
     saturated, saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
 
     references = [each.reference for each in serving if each.reference]
-    siblings = walk.steps.end > now - _SIBLING_SECONDS
     recent = load.between(now - RECENT_SECONDS, now)
+    siblings = [walk.steps[x.rows & (walk.steps.end > now - _SIBLING_SECONDS)] for x in serving]
+    together = len(recent) / max(len(np.unique(recent.end)), 1)  # replicas at a time
     with np.errstate(all="ignore"):
         latency = mean_of(recent.decoding / recent.tokens_per_second, recent.tokens_per_second)
     return Assessment(
@@ -77,11 +71,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         baseline_seconds=max((baseline_seconds(each.steps) for each in references), default=0),
         no_baseline=None if references and len(references) == len(serving) else _NO_BASELINE,
         revisions=tuple(verdicts),
-        slow_replicas=tuple(
-            found
-            for each in serving
-            for found in slow_replicas(judged, walk.steps[each.rows & siblings])
-        ),
+        slow_replicas=tuple(x for each in siblings for x in slow_replicas(judged, each)),
         slowdowns=tuple(sorted((*walk.ended, *lasting), key=lambda each: each.paged_at)),
         saturated=saturated,
         saturation=saturation,
@@ -89,11 +79,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         no_capacity=no_capacity,
         inter_token_seconds=_known(latency),
         first_token_seconds=_known(mean_of(recent.first_token_seconds, recent.requests_per_second)),
-        requests_per_second=_known(
-            mean_of(recent.requests_per_second, recent.seconds)
-            * len(recent)
-            / max(len(np.unique(recent.end)), 1)
-        ),
+        requests_per_second=_known(mean_of(recent.requests_per_second, recent.seconds) * together),
         plot=plot,
     )
 
@@ -106,12 +92,13 @@ def _within(replicas: Sequence[Replica], start: float, end: float) -> list[Repli
 def _latest(reference: Reference, steps: Steps) -> Judgement:
     """Of the shorter stretch if that can tell. The longer one never outvotes slow last minutes."""
     times = np.unique(steps.end)
-    short, long = (steps[steps.end >= times[-each:].min(initial=np.inf)] for each in STRETCHES)
+    lengths = baseline.SHORT, baseline.LONG
+    short, long = (steps[steps.end >= times[-each:].min(initial=np.inf)] for each in lengths)
     found = reference.judge(short)
     if found.outcome is not Outcome.CANNOT_TELL or len(long) == len(short):
         return found
     longer = reference.judge(long)
-    turning = (found.ratio or 1) >= FIXED_RATIO
+    turning = (found.ratio or 1) >= baseline.FIXED_RATIO
     return found if turning and longer.outcome is not Outcome.SLOWER else longer
 
 
@@ -144,7 +131,7 @@ def _verdict(
     pods = {
         each.pod or each.name
         for each in replicas
-        if each.revision == revision.name and each.load.end[-1] > now - GONE_SECONDS
+        if each.revision == revision.name and each.load.end[-1] > now - baseline.GONE_SECONDS
     }
     return RevisionVerdict(
         revision.name, len(pods), revision.first_seen, against_baseline, against_others, slowdown
@@ -157,52 +144,6 @@ def _main_revision(walk: Walk, serving: Sequence[Revision]) -> Revision | None:
         return None
     late = walk.steps.end > walk.steps.end[-1] - RECENT_SECONDS
     return max(serving or walk.revisions, key=lambda each: np.count_nonzero(each.rows & late))
-
-
-def _model(
-    walk: Walk,
-    revision: Revision,
-    known: Reference,
-    replicas: Sequence[Replica],
-    load: Load,
-    expectations: Expectations,
-) -> Model:
-    own = walk.steps[revision.rows]
-    hour_ago = own.end.max(initial=0) - HOUR
-    since = revision.slowdown.since if revision.slowdown else hour_ago
-    latest = own[own.end > max(since, hour_ago)]
-    # A revision that is slower or faster than the curve has less or more capacity than it says.
-    ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
-    return model_of(
-        known.curve,
-        (ratio if len(latest) >= FEWEST_WINDOWS else 1.0, since),
-        Load.joined(each.load for each in replicas if each.revision == revision.name),
-        load,
-        quantile(known.steps.inter_token_seconds),
-        expectations.token_time_target_seconds,
-    )
-
-
-def _plot(
-    walk: Walk,
-    revision: Revision,
-    known: Steps,
-    model: Model,
-    replicas: Sequence[Replica],
-    load: Load,
-    capacity_batch: float | None,
-) -> Plot:
-    steps, reference = walk.steps, revision.reference
-    recent = steps[steps.end > steps.end[-1] - _SIBLING_SECONDS]
-    mix = mix_of(load.between(steps.end[-1] - HOUR, steps.end[-1]))
-    return plot_of(
-        reference.curve if reference else model.curve,
-        mix,
-        reference.steps if reference else known,
-        recent,
-        [each.revision for each in replicas],
-        capacity_batch,
-    )
 
 
 def _known(value: float) -> float | None:

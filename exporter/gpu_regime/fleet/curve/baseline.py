@@ -10,14 +10,14 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.curve import wording
-from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
+from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference, is_surely_slower
 from gpu_regime.fleet.curve.load import Column, Mask, Replica
 from gpu_regime.fleet.curve.mean_step import Steps
-from gpu_regime.fleet.curve.records import Ending, Judgement, Outcome, Slowdown
+from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
 from gpu_regime.fleet.curve.siblings import slower_than_siblings
 
-HOUR, DAY = 3600.0, 86400.0
 # A little under an hour, as an hour of history has its first and last window inside it.
 LEAST_BASELINE_SECONDS = 55 * 60.0
 LEAST_BASELINE_WINDOWS = 10
@@ -25,14 +25,18 @@ _LONGEST_BASELINE_SECONDS = 7 * DAY
 # A stretch is the last windows of a revision, however long it took to have that many. Each has the
 # number of them that must be slow, so that a few bad minutes page nobody. The longer one finds
 # what light or bursty traffic hides in the shorter.
-STRETCHES = {12: 9, 36: 20}
+SHORT, LONG = 12, 36
+_FEWEST_SLOW = {SHORT: 9, LONG: 20}
 FIXED_RATIO = 1.1  # under SLOWER_RATIO, for hysteresis
 # A revision has left once others have served without it for this long.
 GONE_SECONDS = 180.0
 # With no others, it may only be restarting, or Prometheus may have lost it.
 _GONE_ALONE_SECONDS = 1200.0
-# The curve is fitted again whenever the history has grown by about half.
-_REFIT_SECONDS_RANGE = (1800.0, 32 * HOUR)
+_LONGEST_REFIT_HOURS = 32
+# A load is a known one if the top of the curve's range is within this factor of the curve.
+_KNOWN_LOAD_RATIO = 1.1
+# The curve is fitted again on the quarter hour after this many healthy windows at other loads.
+_NEW_LOAD_WINDOWS, _NEW_LOAD_SECONDS = 5, 900.0
 _ROLLOUT_WINDOWS = 5
 # A new revision's own windows join its baseline only after this, or it would pass its own gate.
 _UNPROVEN_SECONDS = 3 * HOUR
@@ -82,13 +86,15 @@ class Walk:
             else:
                 self._healthy_from[self._rows(revision, began, start)] = np.inf
         while start < now:
-            period = np.clip(
-                HOUR * 2 ** (math.log2((start - began) / HOUR) // 1), *_REFIT_SECONDS_RANGE
-            )
+            # The curve is fitted again whenever the history has grown by about half.
+            hours = 2 ** math.floor(math.log2((start - began) / HOUR))
+            period = HOUR * min(hours, _LONGEST_REFIT_HOURS)
             end = min((start // period + 1) * period, now)
             for revision in self.revisions:
                 if revision.first_seen < end and (revision.last_seen > start or revision.slowdown):
-                    self._follow(revision, max(start, revision.first_seen), end)
+                    at = max(start, revision.first_seen)
+                    while at < end:
+                        at = self._follow(revision, at, end)
             start = end
 
     def healthy(self, revision: Revision, at: float, *, with_new_loads: bool = False) -> Mask:
@@ -118,29 +124,31 @@ class Walk:
             own &= end <= at - _UNPROVEN_SECONDS
         return own | earlier
 
-    def _follow(self, revision: Revision, start: float, end: float) -> None:
+    def _follow(self, revision: Revision, start: float, end: float) -> float:
+        """Judges with one fit of the curve for as long as that serves, and returns until when."""
         baseline = self.steps[self.healthy(revision, start)]
         least = LEAST_BASELINE_SECONDS if revision.own_since is not None else 1
         if baseline_seconds(baseline) < least:
             revision.reference = None
-            self._admit_a_first_hour(revision, start, end)
-            return
+            # Where traffic began late or is sparse, judging starts as soon as there is enough.
+            times = np.unique(self.steps.end[self.healthy(revision, end)])
+            hour = times.min(initial=np.inf) + LEAST_BASELINE_SECONDS
+            enough = times[LEAST_BASELINE_WINDOWS - 1 :]
+            return float(enough[(enough >= hour) & (enough > start)].min(initial=end))
         revision.reference = reference = Reference(baseline)
-        rows = np.flatnonzero(revision.rows & (self.steps.end <= end))
-        times = np.unique(self.steps.end[rows])
-        first = times.searchsorted(start, side="right")
-        if first < len(times):
-            rows = rows[self.steps.end[rows] >= times[max(int(first) - max(STRETCHES), 0)]]
-            stretch = self.steps[rows]
-            ratios = reference.ratios(stretch)
-            by_time = ratios.by_time()
+        earlier = np.unique(self.steps.end[self._rows(revision, -np.inf, start)])
+        rows = self._rows(revision, earlier[:-LONG].max(initial=-np.inf), end)
+        if (self.steps.end[rows] > start).any():
+            ratios = reference.ratios(self.steps[rows])
+            end = min(end, _learned_at(ratios.between(start).by_time()))
+            by_time = ratios.between(-np.inf, end).by_time()
             since, due = self._lasting_gain(revision, reference, by_time)
             if start <= due < end and not revision.slowdown:
                 # One curve cannot fit two speeds, so a gain that lasts starts a new baseline.
                 self._start_afresh(revision, since)
-                self._follow(revision, due, end)
-                return
-            self._hold_out(rows, ratios, reference.curve.allowance_for_hidden(stretch), start)
+                return due
+            held_out = _held_out_seconds(ratios.between(start, end))
+            self._healthy_from[self._rows(revision, start, end)] += held_out
             revision.judged_until = max(revision.judged_until, start)
             while self._next_change(revision, reference, by_time):
                 pass
@@ -148,27 +156,12 @@ class Walk:
             self._healthy_from[self._rows(revision, slowdown.since, end)] = np.inf
             until, ending = _latest_end(revision, slowdown)
             if until < end:
-                self._end(revision, until, ending)
-                self._follow(revision, until, end)
+                self._end(revision, slowdown, until, ending)
+                return until
+        return end
 
     def _rows(self, revision: Revision, start: float, end: float) -> Mask:
         return revision.rows & (self.steps.end > start) & (self.steps.end <= end)
-
-    def _admit_a_first_hour(self, revision: Revision, start: float, end: float) -> None:
-        """Where traffic began late or is sparse, judging starts as soon as there is enough."""
-        times = np.unique(self.steps.end[self.healthy(revision, end)])
-        if len(times) >= LEAST_BASELINE_WINDOWS:
-            enough = times[LEAST_BASELINE_WINDOWS - 1 :]
-            enough = enough[(enough >= times[0] + LEAST_BASELINE_SECONDS) & (enough > start)]
-            if len(enough) and enough[0] < end:
-                self._follow(revision, enough[0], end)
-
-    def _hold_out(self, rows: np.ndarray, ratios: Ratios, allowance: Column, start: float) -> None:
-        """A window at another speed stays out. At a new load it is in after a day with no page."""
-        new = ratios.end > start
-        self._healthy_from[rows[new & (ratios.likely >= SLOWER_RATIO * allowance)]] += DAY
-        other_speed = (ratios.least >= SLOWER_RATIO) | (ratios.most <= 1 / SLOWER_RATIO)
-        self._healthy_from[rows[new & other_speed]] = np.inf
 
     def _lasting_gain(
         self, revision: Revision, reference: Reference, ratios: Ratios
@@ -177,15 +170,14 @@ class Walk:
         surely = ratios.most <= 1 / SLOWER_RATIO
         since = revision.faster_since
         if since is None:
-            windows, fewest = min(STRETCHES.items())
-            for last in _reaching(surely, windows, fewest)[:1]:
-                first = max(last + 1 - windows, 0)
+            for last in _reaching(surely, SHORT)[:1]:
+                first = max(last + 1 - SHORT, 0)
                 since = float(ratios.end[first + surely[first:].argmax()])
         if since is not None:
             # A new revision's speed is its own. Another gain may pass, as when a neighbour rests.
             lasting = min(baseline_seconds(reference.steps), DAY)
             due = since + (HOUR if self._is_new(revision, since) else lasting)
-            last_of_it = ratios.rows(np.flatnonzero(ratios.end <= due)[-min(STRETCHES) :])
+            last_of_it = ratios.between(-np.inf, due)[-SHORT:]
             if reference.weigh(last_of_it).outcome is Outcome.FASTER:
                 revision.faster_since = since
                 return since, due
@@ -208,53 +200,55 @@ class Walk:
         shown = ratios.likely < FIXED_RATIO if slowdown else ratios.least >= FIXED_RATIO
         # What came before the last change is no evidence for the next.
         shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
-        candidates = sorted(
-            (int(last), windows)
-            for windows, fewest in STRETCHES.items()
-            if slowdown or windows == max(STRETCHES) or not reference.is_noisy
-            for last in _reaching(shown, windows, fewest)
-            if ratios.end[last] > revision.judged_until
-        )
-        for last, windows in candidates:
-            at, stretch = float(ratios.end[last]), slice(max(last + 1 - windows, 0), last + 1)
+        every = np.arange(len(ratios))
+        # Windows at loads that tell nothing must not outvote those that do.
+        known = every if slowdown else every[ratios.likely <= _KNOWN_LOAD_RATIO * ratios.least]
+        candidates = {
+            tuple(rows[: last + 1][-windows:].tolist())
+            for rows, windows in ((every, LONG), (every, SHORT), (known, SHORT))
+            for last in _reaching(shown[rows], windows)
+            if ratios.end[rows[last]] > revision.judged_until
+        }
+        for rows in sorted(candidates, key=lambda each: (each[-1], -each[0])):
+            at = float(ratios.end[rows[-1]])
             if slowdown and at > _latest_end(revision, slowdown)[0]:
                 break
-            found = reference.weigh(ratios.rows(stretch))
-            revision.judged_until = at
+            found, revision.judged_until = reference.weigh(ratios[np.array(rows)]), at
             if slowdown and found.outcome in (Outcome.SAME, Outcome.FASTER):
-                self._end(revision, at, Ending.FIXED)
+                self._end(revision, slowdown, at, Ending.FIXED)
                 return True
-            if not slowdown and found.outcome is Outcome.SLOWER:
-                began = max(revision.returned_before(at), revision.fixed_at)
-                served = ratios.rows(slice(ratios.end.searchsorted(began, "right"), last + 1))
-                first_slow = served.end[_onset(served.likely)]
-                self._begin(revision, reference, float(first_slow), at, found)
+            # Where traffic is noisy, a short stretch must be slower throughout its range.
+            is_enough = len(rows) > SHORT or is_surely_slower(found) or not reference.is_noisy
+            if not slowdown and found.outcome is Outcome.SLOWER and is_enough:
+                served = ratios.between(max(revision.returned_before(at), revision.fixed_at), at)
+                first = float(served.end[_onset(served.likely)])
+                slow = self.steps[revision.rows & (self.steps.end >= first)].between(-np.inf, at)
+                found, is_new = reference.explained(found, slow), self._is_new(revision, first)
+                advice = wording.first_step(found.cause, after_rollout=is_new)
+                since = first - float(slow.seconds[0])
+                revision.slowdown = Slowdown(revision.name, since, at, found, is_new, advice)
                 return True
         return False
 
-    def _begin(
-        self, revision: Revision, reference: Reference, first: float, at: float, found: Judgement
-    ) -> None:
-        end = self.steps.end
-        slow = self.steps[revision.rows & (end >= first) & (end <= at)]
-        found = reference.explained(found, slow)
-        after_rollout = self._is_new(revision, first)
-        revision.slowdown = Slowdown(
-            revision=revision.name,
-            since=first - float(slow.seconds[0]),
-            paged_at=at,
-            judgement=found,
-            after_rollout=after_rollout,
-            first_step=wording.first_step(found.cause, after_rollout=after_rollout),
-        )
-
-    def _end(self, revision: Revision, at: float, ending: Ending) -> None:
-        if slowdown := revision.slowdown:
-            self._healthy_from[self._rows(revision, slowdown.since, at)] = np.inf
-            if ending is Ending.EXPIRED:
-                self._start_afresh(revision, slowdown.since)
-            self.ended.append(replace(slowdown, until=at, ending=ending))
+    def _end(self, revision: Revision, slowdown: Slowdown, at: float, ending: Ending) -> None:
+        self._healthy_from[self._rows(revision, slowdown.since, at)] = np.inf
+        if ending is Ending.EXPIRED:
+            self._start_afresh(revision, slowdown.since)
+        self.ended.append(replace(slowdown, until=at, ending=ending))
         revision.slowdown, revision.fixed_at, revision.judged_until = None, at, at
+
+
+def _held_out_seconds(ratios: Ratios) -> Column:
+    """A window at another speed stays out. At a new load it is in after a day with no page."""
+    other_speed = (ratios.least >= SLOWER_RATIO) | (ratios.most <= 1 / SLOWER_RATIO)
+    return np.where(other_speed, np.inf, DAY * (ratios.likely >= SLOWER_RATIO * ratios.hidden))
+
+
+def _learned_at(ratios: Ratios) -> float:
+    """When the baseline will have gained enough windows at new loads to be worth another fit."""
+    new = ratios.likely > _KNOWN_LOAD_RATIO * ratios.hidden * ratios.least
+    times = ratios.end[new & (_held_out_seconds(ratios) == 0)][_NEW_LOAD_WINDOWS - 1 :]
+    return float(np.ceil(times.min(initial=np.inf) / _NEW_LOAD_SECONDS) * _NEW_LOAD_SECONDS)
 
 
 def baseline_seconds(baseline: Steps) -> float:
@@ -268,22 +262,27 @@ def _latest_end(revision: Revision, slowdown: Slowdown) -> tuple[float, Ending]:
     # On the hour, so that it stays put when older history is read at fewer times.
     expiry = math.ceil(slowdown.since / HOUR) * HOUR + DAY
     left = float(revision.left_at[revision.left_at >= slowdown.paged_at][0])
-    return (
-        (left, Ending.REMOVED)
-        if left < expiry
-        else (max(expiry, slowdown.paged_at), Ending.EXPIRED)
-    )
+    if left < expiry:
+        return left, Ending.REMOVED
+    return max(expiry, slowdown.paged_at), Ending.EXPIRED
 
 
-def _reaching(shown: Mask, windows: int, fewest: int) -> np.ndarray:
+def _reaching(shown: Mask, windows: int) -> np.ndarray:
     """The positions at which enough of the last windows show something."""
-    return np.flatnonzero(np.convolve(shown, np.ones(windows))[: len(shown)] >= fewest)
+    counts = np.convolve(np.append(shown, False), np.ones(windows))[: len(shown)]
+    return np.flatnonzero(counts >= _FEWEST_SLOW[windows])
 
 
 def _onset(ratios: Column) -> int:
     """Where the last run of mostly slow windows starts."""
     votes = np.where(ratios >= FIXED_RATIO, 1, -1)
     return len(votes) - 1 - int(np.cumsum(votes[::-1]).argmax())
+
+
+def departures(times: Column, all_times: Column) -> Mask:
+    """Of a revision's times, those after which others served on without it."""
+    others = all_times[all_times.searchsorted(np.append(times[1:], np.inf)) - 1]
+    return others - times >= GONE_SECONDS
 
 
 def _revisions(replicas: Sequence[Replica], steps: Steps, now: float) -> list[Revision]:
@@ -293,17 +292,10 @@ def _revisions(replicas: Sequence[Replica], steps: Steps, now: float) -> list[Re
     for name in dict.fromkeys(each.revision for each in replicas):
         loads = [each.load for each in replicas if each.revision == name]
         times = np.unique(np.concatenate([load.end for load in loads]))
-        # The last time at which any revision was seen, before each of this one's next windows.
-        others = all_times[all_times.searchsorted(np.append(times[1:], np.inf)) - 1]
-        left = others - times >= GONE_SECONDS
+        left = departures(times, all_times)
         left[-1] |= now - times[-1] >= _GONE_ALONE_SECONDS
-        revisions.append(
-            Revision(
-                name=name,
-                rows=np.array([each.revision == name for each in replicas])[steps.replica],
-                first_seen=min(float(load.end[0] - load.seconds[0]) for load in loads),
-                last_seen=float(times[-1]),
-                left_at=np.append(times[left], np.inf),
-            )
-        )
+        rows = np.array([each.revision == name for each in replicas])[steps.replica]
+        first = min(float(load.end[0] - load.seconds[0]) for load in loads)
+        left_at = np.append(times[left], np.inf)
+        revisions.append(Revision(name, rows, first, float(times[-1]), left_at))
     return sorted(revisions, key=lambda each: (each.first_seen, each.name or ""))

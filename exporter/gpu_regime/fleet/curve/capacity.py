@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import repeat
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +9,13 @@ from msgspec import Struct
 
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.queueing import is_queueing
-from gpu_regime.fleet.curve.baseline import GONE_SECONDS, HOUR
+from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.demand import demand_of
 from gpu_regime.fleet.curve.fit import Curve
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Column, Load, Replica
-from gpu_regime.fleet.curve.mean_step import mean_of, quantile
+from gpu_regime.fleet.curve.mean_step import Steps, mean_of, quantile, sums_over
 from gpu_regime.fleet.curve.records import Capacity, HourlyNeed, Limit
 from gpu_regime.fleet.curve.steady import Mix, decoding_at, mix_of, sweep, token_rate
 
@@ -41,9 +41,6 @@ class Rates(NamedTuple):
     likely: Column
     high: Column
     limits: dict[Limit, Column]  # the decoding requests at which each is met
-
-    def first_limit(self, row: int) -> tuple[Limit, float]:
-        return min(((name, float(at[row])) for name, at in self.limits.items()), key=itemgetter(1))
 
 
 class Model(Struct, frozen=True):
@@ -78,29 +75,23 @@ class Model(Struct, frozen=True):
         )
         return Rates(low, likely, high, limits | {Limit.LATENCY: at_target[1]})
 
-    def has_room(self, mix: Mix, decoding: float) -> bool:
-        """Whether this many requests at once would stay within the target."""
-        seconds = sweep(self.curve, mix, self.slowdown_ratio).likely
-        return bool(decoding_at(seconds, self.target_seconds)[0] >= decoding)
-
 
 def model_of(
-    curve: Curve,
-    slowdown: tuple[float, float],
-    own: Load,
-    load: Load,
-    median_seconds: float,
-    target: float | None,
+    known: Reference, steps: Steps, since: float | None, own: Load, load: Load, target: float | None
 ) -> Model:
-    """`slowdown` is a ratio and since when. `own` is the revision's part of `load`."""
-    recent = own.between(own.end[-1] - HOUR, math.inf)
+    """`steps` and `own` are one revision's part of `load`. `since` is when its page began."""
+    hour_ago = steps.end.max(initial=0) - HOUR
+    latest = steps.between(max(since or hour_ago, hour_ago))
+    # A revision that is slower or faster than the curve has less or more capacity than it says.
+    ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
+    recent = own.between(own.end[-1] - HOUR)
     with np.errstate(all="ignore"):
         kv_ratio = mean_of(recent.kv_usage_ratio / recent.running, recent.running)
     return Model(
-        curve=curve,
-        slowdown_ratio=slowdown[0],
-        slowdown_since=slowdown[1],
-        target_seconds=target or DEFAULT_TARGET_MEDIANS * median_seconds,
+        curve=known.curve,
+        slowdown_ratio=ratio if len(latest) >= FEWEST_WINDOWS else 1.0,
+        slowdown_since=since or hour_ago,
+        target_seconds=target or DEFAULT_TARGET_MEDIANS * quantile(known.steps.inter_token_seconds),
         target_is_default=not target,
         kv_ratio_per_request=kv_ratio if kv_ratio > 0 else np.nan,
         context_tokens=mean_of(recent.context_tokens, recent.running) or np.nan,
@@ -113,7 +104,7 @@ def capacity_of(
     model: Model, replicas: Sequence[Replica], load: Load, now: float
 ) -> tuple[Capacity, float]:
     """With the batch at which it ends. `load` joins those of the replicas."""
-    served, demand = load[load.tokens_per_second > 0], demand_of(replicas, load)
+    served, demand = load[load.tokens_per_second > 0], demand_of(load)
     latest = served.end[-1]
     hour_ends = np.unique(np.ceil(demand.end / HOUR)) * HOUR
     # The spans are the last hour with traffic, the last minutes, and then each hour of the clock.
@@ -123,24 +114,30 @@ def capacity_of(
     today = load.between(starts[0], ends[0])
     _check(model, served, today, rates)
 
+    serving = [each for each in replicas if each.load.end[-1] == demand.end[-1]]
+    per_pod = len(serving) / len({each.pod or each.name for each in serving})
+    gpus = [each.gpus * per_pod for each in serving if each.gpus]
     # From the low end of the range, so that fewer replicas are advised only as far as it supports.
     # Where no rate meets the target at a span's own mix, the last hour's stands in.
-    pod_rates = np.where(rates.low > 0, rates.low, rates.low[0]) * demand.schedulers_per_pod
-    peaks = demand.peaks(starts, ends)
+    pod_rates = np.where(rates.low > 0, rates.low, rates.low[0]) * per_pod
+    spans = map(demand.between, starts, ends)
+    peaks = np.array([each.tokens_per_second.max(initial=0) for each in spans])
     needed = np.maximum(np.ceil(peaks * (1 + BURST_MARGIN_RATIO) / pod_rates), 1).astype(int)
-    pods, hours = demand.pods_and_hours(starts[2:], ends[2:])
-    spare = np.maximum(pods - needed[2:], 0) * hours * demand.gpus_per_pod * (peaks[2:] > 0)
-    has_gpus, last = math.isfinite(demand.gpus_per_pod), load.between(now - GONE_SECONDS, now)
+    covered, pod_seconds = (
+        sums_over(demand.end, each * demand.stands_for_seconds, starts, ends)
+        for each in (1, demand.schedulers / per_pod)
+    )
+    spare = np.maximum(pod_seconds - needed * covered, 0) / HOUR * (peaks > 0) * np.mean(gpus or 0)
+    pods = pod_seconds[2:] / covered[2:]
+    shown_spare = spare[2:] if gpus else np.full(len(pods), None)
+    columns = starts[2:], pods, needed[2:], shown_spare, peaks[2:] == 0
+    last = load.between(now - GONE_SECONDS, now)
     is_serving = len(last) > 0 and not is_stalled(last)
-    serving_rate = (
-        (rates.likely[1] or rates.likely[0]) * demand.schedulers_per_pod * demand.pods[-1]
-    )
+    serving_rate = (rates.likely[1] or rates.likely[0]) * demand.schedulers[-1]
     # What turns one scheduler's tokens a second into one pod's requests a second.
-    scale = demand.schedulers_per_pod * float(
-        np.nansum(today.requests_per_second) / np.nansum(today.tokens_per_second)
-    )
-    low, likely, high = (float(each[0]) * scale for each in rates[:3])
-    limit, decoding = rates.first_limit(0)
+    scale = per_pod * np.nansum(today.requests_per_second) / np.nansum(today.tokens_per_second)
+    low, likely, high = (float(each[0] * scale) for each in rates[:3])
+    limit = min(rates.limits, key=lambda name: rates.limits[name][0])
     capacity = Capacity(
         token_time_target_seconds=model.target_seconds,
         target_is_default=model.target_is_default,
@@ -151,19 +148,10 @@ def capacity_of(
         used_ratio=float(demand.tokens_per_second[-1] / serving_rate) if is_serving else None,
         replicas_needed=int(needed[1]) if is_serving else None,
         replicas_needed_at_peak=int(needed[1:].max()),
-        spare_gpu_hours=float(spare.sum()) if has_gpus else None,
-        by_hour=tuple(
-            map(
-                HourlyNeed,
-                starts[2:].tolist(),
-                pods.tolist(),
-                needed[2:].tolist(),
-                spare.tolist() if has_gpus else repeat(None),
-                (peaks[2:] == 0).tolist(),
-            )
-        ),
+        spare_gpu_hours=float(spare[2:].sum()) if gpus else None,
+        by_hour=tuple(map(HourlyNeed, *(each.tolist() for each in columns))),
     )
-    return capacity, max(decoding, 1)
+    return capacity, max(float(rates.limits[limit][0]), 1)
 
 
 def is_stalled(load: Load) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_regime.fleet.curve.fit import BATCH, CACHED, FIXED, PROMPT, Curve, fit_terms
+from gpu_regime.fleet.curve.fit import PROMPT, Curve, fit_terms
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.curve.mean_step import Steps, quantile
 from gpu_regime.fleet.curve.records import Cause
@@ -14,6 +14,13 @@ _MOST_INDEPENDENT_WINDOWS = 30
 _CLEAR_EVIDENCE = 3.0
 # The first token is this much later, beside the step, when prompts have become slower.
 _LATER_FIRST_TOKEN_RATIO = 1.15
+# A window's error grows with the share of its time that prompts take, as it is chance whom they
+# interrupt. With this share it is twice that of a window with none.
+_NOISY_PROMPT_SHARE = 0.15
+# The context is read from a few samples of a gauge, so only this power of its swings is believed.
+_CONTEXT_POWER = 0.25
+# Slower attention differs from other work for each request only by those swings.
+_CONTEXT_EVIDENCE = 0.25
 
 
 def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
@@ -25,40 +32,44 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
     usually_throttled = np.nan_to_num(quantile(reference.throttled_ratio))
     if quantile(stretch.throttled_ratio) > usually_throttled + _THROTTLED_RATIO:
         return Cause.THROTTLING
-
     bytes_ratio = _bytes_ratio(curve, reference, stretch, terms)
-    more_bytes = bytes_ratio - 1 > (step_ratio - 1) / 2
-    every_step, every_request, attention, prefill = (
-        _evidence(term, stretch.step_seconds, expected)
-        for term in terms.T[[FIXED, BATCH, CACHED, PROMPT]]
+    if bytes_ratio - 1 > (step_ratio - 1) / 2:
+        return Cause.MORE_BYTES
+
+    error = stretch.step_seconds * (
+        1 + terms[:, PROMPT] * curve.rivals[0, PROMPT] / expected / _NOISY_PROMPT_SHARE
     )
-    # A step that is longer in all its parts is much like one that is longer in any large part.
-    in_all_parts = _evidence(expected, stretch.step_seconds, expected)
-    every_step = max(every_step, in_all_parts - _CLEAR_EVIDENCE)
+    fixed, batch, _, cached, prompt = terms.T
+    believed = batch * (cached / batch) ** _CONTEXT_POWER
+    every_step, in_all_parts, every_request, prefill, *attentions = (
+        _evidence((stretch.step_seconds - expected) / error, term / error)
+        for term in (fixed, expected, batch, prompt, cached, believed)
+    )
+    attention = max(attentions)
     first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
-    if more_bytes or first_token_ratio < 1:
+    if first_token_ratio < 1:
         prefill = -np.inf
     elif first_token_ratio > _LATER_FIRST_TOKEN_RATIO:
         prefill += 2 * _CLEAR_EVIDENCE
-    if prefill > max(every_step, every_request, attention) + _CLEAR_EVIDENCE:
+    if prefill > max(max(every_step, every_request, attention) + _CLEAR_EVIDENCE, in_all_parts):
         return Cause.PREFILL
-    if attention > max(every_step + _CLEAR_EVIDENCE, in_all_parts, every_request + 1, prefill + 1):
+    others = (every_step + _CLEAR_EVIDENCE, every_request + _CONTEXT_EVIDENCE)
+    if attention > max(*others, in_all_parts + 1.5, prefill + 1):
         return Cause.ATTENTION
-    if more_bytes:
-        return Cause.MORE_BYTES
-    if np.isnan(bytes_ratio) or max(every_request, attention, prefill) > every_step + 1:
+    # A step that is longer in all its parts is much like one that is longer in any large part.
+    other = max(every_request, attention, prefill, in_all_parts - _CLEAR_EVIDENCE + 1)
+    if np.isnan(bytes_ratio) or other > every_step + 1:
         return Cause.SLOWER_STEPS
     return Cause.GAPS
 
 
-def _evidence(term: Column, measured: Column, expected: Column) -> float:
+def _evidence(added: Column, term: Column) -> float:
     """The log-likelihood that the time which was added is in proportion to this term."""
-    added, share = 1 - expected / measured, term / measured
-    if not share.any():
+    if not term.any():
         return -np.inf
-    if len(measured) < _FEWEST_WINDOWS:
+    if len(added) < _FEWEST_WINDOWS:
         return 0
-    left = added - share * (added @ share) / (share @ share)
+    left = added - term * (added @ term) / (term @ term)
     return float(-min(len(left), _MOST_INDEPENDENT_WINDOWS) / 2 * np.log(np.mean(left**2) + 1e-5))
 
 

@@ -16,6 +16,7 @@ from gpu_regime.fleet.curve.local_error import Cells, cells_of
 from gpu_regime.fleet.curve.mean_step import Steps, quantile
 
 FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
+_LOAD = [BATCH, CACHED, PROMPT]
 _Filter = Callable[[Column, Column], Mask]
 # Every choice of terms, as a row of ones and zeros.
 _CHOICES = np.array(list(product((1.0, 0.0), repeat=5))[:-1])
@@ -48,9 +49,9 @@ _STEEPEST_POWER = 0.75
 _DEAREST_PROMPT_TOKEN_RATIO = 2
 _USUAL_RIDGE = 300  # an H100 computes this many tokens in the time that it reads the weights
 _LOWEST_RIDGE = 32  # and any GPU this many
-# What the range allows for where an engine shows no contexts, or no prompts.
-_NO_CONTEXT_RATIO = 1.1
+_NO_CONTEXT_RATIO = 1.1  # what the range allows for where an engine shows no contexts
 _HIGH_ERROR_SHARE = 0.95  # of the windows have less error than a high one
+_OCTAVES = 2.0 ** np.arange(11)  # batches
 
 
 class Estimate(NamedTuple):
@@ -59,12 +60,14 @@ class Estimate(NamedTuple):
     low: Column
     likely: Column
     high: Column
+    hidden_ratio: Column  # the part of the range that is for what the engine does not show
 
 
 class Curve(Struct, frozen=True, eq=False):
     rivals: Column  # a row of five coefficients for each fit that is good enough, the best first
     error_ratio: float  # the median
-    high_error_ratio: float  # measured over fitted, in all but the slowest windows
+    # Measured over fitted in all but the slowest windows, up to about each of `_OCTAVES`.
+    high_error_ratios: Column
     tokens_per_step: tuple[float, float]  # a low value and the median
     context_tokens: float  # the median, or NaN where the engine shows none
     prompt_tokens_per_request_step: float  # likewise
@@ -92,7 +95,7 @@ class Curve(Struct, frozen=True, eq=False):
         work, times = _work(terms), terms @ self.rivals.T
         beyond = np.maximum(_over(work, self.heaviest), 1)
         under = np.maximum((self.lightest / work).max(axis=1), 1)
-        local, either_way = self.cells.at(terms[:, BATCH], terms[:, CACHED], terms[:, PROMPT])
+        local, either_way = self.cells.at(terms[:, _LOAD])
         # No step gets faster with more load. So the nearest loads seen bound it from both sides.
         lighter = self.terms(
             steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond
@@ -101,17 +104,16 @@ class Curve(Struct, frozen=True, eq=False):
         heavier = _terms(batch, cached / batch, prompt) @ self.rivals.T
         low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, lighter @ self.rivals.T)
         low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
-        high = (
-            (heavier.max(axis=1) + self._unseen_prompt_seconds(terms))
-            * local
-            * either_way
-            * self.allowance_for_hidden(steps)
-        )
-        return Estimate(
-            low=low * local / either_way,
-            likely=times[:, 0] * local,
-            high=self._widened(high, steps, work, beyond),
-        )
+        high = heavier.max(axis=1) + self._unseen_prompt_seconds(terms)
+        # Hidden prompts do not even out over a stretch. They delay only the other requests, so
+        # they matter at some batches and not at others, and longer contexts come with more.
+        longer = steps.context_tokens / self.context_tokens
+        unexplained = np.interp(steps.batch, _OCTAVES, self.high_error_ratios)
+        shows_prompts = self.prompt_tokens_per_request_step > 0
+        prompts = 1 if shows_prompts else unexplained ** np.fmax(longer, 1).clip(max=10) ** 2
+        hidden = np.where(np.isnan(longer), np.maximum(prompts, _NO_CONTEXT_RATIO), prompts)
+        high = self._widened(high * local * either_way * hidden, steps, work, beyond)
+        return Estimate(low * local / either_way / prompts, times[:, 0] * local, high, hidden)
 
     def _unseen_prompt_seconds(self, terms: Column) -> Column:
         """A fit can make prompts free while they keep in step with the batch. More are not."""
@@ -134,15 +136,6 @@ class Curve(Struct, frozen=True, eq=False):
         )
         return np.where(queued, full, high)
 
-    def allowance_for_hidden(self, steps: Steps) -> Column:
-        """How much longer these steps may be for what the engine does not show."""
-        longer = steps.context_tokens / self.context_tokens
-        shows_prompts = self.prompt_tokens_per_request_step > 0
-        # The error that hidden prompts cause does not even out over a stretch.
-        unexplained = self.high_error_ratio ** np.fmax(longer, 1).clip(max=10) ** 2
-        for_prompts = 1 if shows_prompts else unexplained
-        return np.where(np.isnan(longer), _NO_CONTEXT_RATIO, for_prompts)
-
 
 def fit(steps: Steps) -> Curve:
     if len(steps) > _MOST_ROWS:
@@ -156,10 +149,11 @@ def fit(steps: Steps) -> Curve:
     rivals, inliers, error = fit_terms(terms, steps.step_seconds, _plausible)
     work, errors = _work(terms[inliers]), steps.step_seconds / (terms @ rivals[0])
     ordered = np.sort(work, axis=0)
+    up_to = (steps.batch <= 1.5 * max(each, steps.batch.min()) for each in _OCTAVES)
     return Curve(
         rivals=rivals,
         error_ratio=error,
-        high_error_ratio=max(quantile(errors, _HIGH_ERROR_SHARE), 1),
+        high_error_ratios=np.fmax([quantile(errors[x], _HIGH_ERROR_SHARE) for x in up_to], 1),
         tokens_per_step=(quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)),
         context_tokens=context,
         prompt_tokens_per_request_step=prompts,
@@ -167,12 +161,7 @@ def fit(steps: Steps) -> Curve:
         busiest=_extremes(work / steps.step_seconds[inliers, None]),
         heavy=ordered[int(_HEAVY_SHARE * (len(work) - 1))],
         lightest=ordered[0],
-        cells=cells_of(
-            terms[:, BATCH],
-            terms[:, CACHED],
-            terms[:, PROMPT],
-            errors,
-        ),
+        cells=cells_of(terms[:, _LOAD], errors),
     )
 
 
@@ -235,8 +224,7 @@ def _or_usual(values: Column, usual: Column | float) -> Column:
 
 
 def _work(terms: Column) -> Column:
-    work: Column = terms[:, (BATCH, CACHED, PROMPT)] + _NEGLIGIBLE
-    return work
+    return terms[:, _LOAD] + _NEGLIGIBLE
 
 
 def _extremes(points: Column) -> Column:

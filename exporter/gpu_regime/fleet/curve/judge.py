@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,14 +9,14 @@ from msgspec.structs import replace
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.causes import cause_of
 from gpu_regime.fleet.curve.fit import fit
-from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.load import Column, Load, Table
 from gpu_regime.fleet.curve.mean_step import Steps, quantile, steps_of
 from gpu_regime.fleet.curve.records import Judgement, Outcome
 
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
 SLOWER_RATIO = 1.15
 FEWEST_WINDOWS = 3
-_FARTHEST_WINDOW_RATIO = 1.5
+_FARTHEST_RATIO = 1.5  # of a window from the median one
 # How far a ratio may be off, in median errors of one window over the root of their number. It
 # is two standard errors.
 _MEDIAN_ERRORS = 3.7
@@ -30,17 +29,14 @@ _RUN_WINDOWS = 9  # whose median is a level
 _MOST_USUAL_WINDOWS = 3000
 
 
-class Ratios(NamedTuple):
+class Ratios(Table, frozen=True):
     """Measured inter-token latency over the curve's, for each window or each time."""
 
-    end: Column
     least: Column  # over the top of the curve's range
     likely: Column
     most: Column
     measured_seconds: Column
-
-    def rows(self, chosen: slice | np.ndarray) -> "Ratios":
-        return Ratios(*(column[chosen] for column in self))
+    hidden: Column  # the part of the range that is for what the engine does not show
 
     def by_time(self) -> "Ratios":
         """Replicas are as slow as the median one. Where that is two, both count in the range."""
@@ -48,7 +44,7 @@ class Ratios(NamedTuple):
         firsts = np.flatnonzero(np.diff(self.end, prepend=-np.inf))
         counts = np.diff(firsts, append=len(order))
         faster, slower = order[firsts + (counts - 1) // 2], order[firsts + counts // 2]
-        return self.rows(faster)._replace(most=self.most[slower])
+        return replace(self[faster], most=self.most[slower])
 
 
 class Reference:
@@ -59,38 +55,29 @@ class Reference:
         self.curve = fit(steps)
 
     def ratios(self, stretch: Steps) -> Ratios:
-        low, likely, high = self.curve.at(stretch)
+        low, likely, high, hidden = self.curve.at(stretch)
         low_gain, gain = self.curve.tokens_per_step
         measured = stretch.inter_token_seconds
         # How many drafted tokens are accepted depends on the text, within what has been seen.
         least = measured * stretch.tokens_per_step.clip(low_gain, gain) / high
         # A noisy window's load is noisy too, and looks newer than it is. `weigh` counts that noise.
         least *= math.exp(self.curve.error_ratio)
-        return Ratios(
-            end=stretch.end,
-            least=np.minimum(least, measured * gain / likely),
-            likely=measured * gain / likely,
-            most=measured * gain / low,
-            measured_seconds=measured,
-        )
+        ratio, most = measured * gain / likely, measured * gain / low
+        return Ratios(stretch.end, np.minimum(least, ratio), ratio, most, measured, hidden)
 
     def judge(self, stretch: Steps, slower_ratio: float = SLOWER_RATIO) -> Judgement:
         return self.explained(self.weigh(self.ratios(stretch).by_time(), slower_ratio), stretch)
 
     def weigh(self, ratios: Ratios, slower_ratio: float = SLOWER_RATIO) -> Judgement:
         """The outcome for ratios by time, as yet with no cause."""
-        count = len(ratios.end)
+        count = len(ratios)
         if count < FEWEST_WINDOWS:
-            return Judgement(Outcome.CANNOT_TELL, wording.too_short("It", count, FEWEST_WINDOWS))
+            return _too_short("It", count)
         least, ratio, most = map(_typical, (ratios.least, ratios.likely, ratios.most))
         own_error = quantile(np.abs(np.log(ratios.likely / ratio)))
-        margin = math.exp(
-            _MEDIAN_ERRORS
-            * math.hypot(
-                max(own_error, self.curve.error_ratio) / math.sqrt(count),
-                self.curve.error_ratio / math.sqrt(len(self.steps)),
-            )
-        )
+        own_chance = max(own_error, self.curve.error_ratio) / math.sqrt(count)
+        curve_chance = self.curve.error_ratio / math.sqrt(len(self.steps))
+        margin = math.exp(_MEDIAN_ERRORS * math.hypot(own_chance, curve_chance))
         low, high = least / margin, most * margin
         # The ratio must pass the threshold, and chance must not account for half of the way.
         halfway = math.sqrt(slower_ratio)
@@ -116,7 +103,7 @@ class Reference:
     def is_noisy(self) -> bool:
         """Whether a few long requests can make a quarter of an hour look slow."""
         few = quantile(self.steps.requests) < _NOISY_REQUESTS
-        return few and self.curve.high_error_ratio > _NOISY_ERROR_RATIO
+        return few and self.curve.high_error_ratios[-1] > _NOISY_ERROR_RATIO
 
     @cached_property
     def _usual_high(self) -> float:
@@ -126,18 +113,25 @@ class Reference:
         return quantile(levels, 1 - _USUAL_SHARE) if len(runs) else 1.0
 
 
+def is_surely_slower(found: Judgement, slower_ratio: float = SLOWER_RATIO) -> bool:
+    """Whether its whole range is over the threshold."""
+    return found.outcome is Outcome.SLOWER and min(found.ratio_range or (0,)) > slower_ratio
+
+
+def _too_short(what: str, windows: int) -> Judgement:
+    has = f"{what} has {windows} windows with enough decode to measure"
+    return Judgement(Outcome.CANNOT_TELL, f"{has}, and {FEWEST_WINDOWS} are needed.")
+
+
 def _typical(ratios: Column) -> float:
     """The mean, since users feel every slow window, but with no window far from the rest."""
     median = quantile(ratios)
-    return float(
-        ratios.clip(median / _FARTHEST_WINDOW_RATIO, median * _FARTHEST_WINDOW_RATIO).mean()
-    )
+    return float(ratios.clip(median / _FARTHEST_RATIO, median * _FARTHEST_RATIO).mean())
 
 
 def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) -> Judgement:
     """Either load may join several replicas, if their windows end at the same times."""
     known = steps_of([reference])
     if len(known) < FEWEST_WINDOWS:
-        reason = wording.too_short("What it is compared with", len(known), FEWEST_WINDOWS)
-        return Judgement(Outcome.CANNOT_TELL, reason)
+        return _too_short("What it is compared with", len(known))
     return Reference(known).judge(steps_of([stretch]), slower_ratio)

@@ -11,14 +11,29 @@ Column = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 
 
-class Load(Struct, frozen=True, eq=False):
-    """A table with one row for each window of one scheduler, in order of time.
-
-    Each figure is a mean over its window, and NaN where the engine does not show it. A window is
-    15 s to a few minutes long. Windows do not overlap, and there may be gaps between them.
-    """
+class Table(Struct, frozen=True, eq=False):
+    """Columns with a row for each window, in order of time."""
 
     end: Column  # Unix time
+
+    def __len__(self) -> int:
+        return len(self.end)
+
+    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Self:
+        chosen = rows if isinstance(rows, slice) else np.arange(len(self))[rows]
+        return type(self)(*(column[chosen] for column in structs.astuple(self)))
+
+    def between(self, start: float, end: float = np.inf) -> Self:
+        """The windows that end after `start`, and no later than `end`."""
+        return self[slice(*self.end.searchsorted((start, end), side="right"))]
+
+
+class Load(Table, frozen=True):
+    """Each figure is a mean over its window, and NaN where the engine does not show it.
+
+    A window is up to a few minutes long. One scheduler's do not overlap, and may have gaps.
+    """
+
     seconds: Column
     # The requests between their first and their last token. It is the rate of the sum of the
     # inter-token latency, so the prefill that interrupts them is counted.
@@ -35,7 +50,6 @@ class Load(Struct, frozen=True, eq=False):
     kv_usage_ratio: Column
     preemptions_per_second: Column
     first_token_seconds: Column
-    prefix_hit_ratio: Column
     dram_active_ratio: Column  # of the scheduler's GPUs
     throttled_ratio: Column  # the share of time in which heat or a hardware fault slowed them
 
@@ -58,17 +72,6 @@ class Load(Struct, frozen=True, eq=False):
             return cls.of([])
         whole = cls(*map(np.concatenate, zip(*tables, strict=True)))
         return whole[np.argsort(whole.end, kind="stable")]
-
-    def __len__(self) -> int:
-        return len(self.end)
-
-    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Self:
-        return type(self)(*(column[rows] for column in structs.astuple(self)))
-
-    def between(self, start: float, end: float) -> Self:
-        """The windows that end after `start`, and no later than `end`."""
-        first, last = np.searchsorted(self.end, (start, end), side="right")
-        return self[first:last]
 
 
 def _possible(values: Column) -> Column:

@@ -31,9 +31,9 @@ class Cells(NamedTuple):
     errors: Column  # the logarithm of measured over fitted
     usual_lengths: Column  # a low and a high place of the context and the prompts
 
-    def at(self, batch: Column, cached: Column, prompt: Column) -> tuple[Column, Column]:
+    def at(self, loads: Column) -> tuple[Column, Column]:
         """The factor that corrects the curve at these loads, and that which widens its range."""
-        places = _places(batch, cached, prompt)
+        places = _places(loads)
         # How far a batch is beyond those seen is weighed elsewhere, as slower steps cause that.
         places[:, 0] = places[:, 0].clip(self.places[:, 0].min(), self.places[:, 0].max())
         squares = (places**2).sum(axis=1)[:, None] + (self.places**2).sum(axis=1)
@@ -48,8 +48,9 @@ class Cells(NamedTuple):
         )
 
 
-def cells_of(batch: Column, cached: Column, prompt: Column, error_ratios: Column) -> Cells:
-    places = _places(batch, cached, prompt)
+def cells_of(loads: Column, error_ratios: Column) -> Cells:
+    """`loads` has a row of batch, cached tokens and prompt tokens for each window."""
+    places = _places(loads)
     keys = places.round() @ (1e6, 1e3, 1)
     _, cell, windows = np.unique(keys, return_inverse=True, return_counts=True)
     errors = np.log(error_ratios).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
@@ -59,7 +60,6 @@ def cells_of(batch: Column, cached: Column, prompt: Column, error_ratios: Column
     return Cells(means[:3].T, np.minimum(windows, _FULL_WINDOWS), means[3], usual)
 
 
-def _places(batch: Column, cached: Column, prompt: Column) -> Column:
-    loads = np.array((batch, cached / batch, prompt / batch)).T
-    places: Column = np.log(loads + _NEGLIGIBLE) / _SIDES
-    return places
+def _places(loads: Column) -> Column:
+    batch, cached, prompt = loads.T
+    return np.log(np.array((batch, cached / batch, prompt / batch)).T + _NEGLIGIBLE) / _SIDES

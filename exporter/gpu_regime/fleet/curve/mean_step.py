@@ -1,13 +1,12 @@
 """From a window's rates to its mean step: how long it took, and what was in it."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
-from msgspec import Struct, structs
-from numpy.typing import NDArray
+from msgspec import structs
+from numpy.typing import ArrayLike, NDArray
 
-from gpu_regime.fleet.curve.load import Column, Load, Mask
+from gpu_regime.fleet.curve.load import Column, Load, Mask, Table
 
 # With fewer tokens than this, a window's mean is that of a few steps.
 _FEWEST_TOKENS = 30
@@ -15,10 +14,9 @@ _FEWEST_TOKENS = 30
 _STEP_SECONDS_RANGE = (1e-4, 60.0)
 
 
-class Steps(Struct, frozen=True, eq=False):
-    """A table with a row for each window that has enough decode to measure, in order of time."""
+class Steps(Table, frozen=True):
+    """The windows that have enough decode to measure."""
 
-    end: Column
     seconds: Column  # of the window
     replica: NDArray[np.intp]  # its position among the loads that the table was made from
     step_seconds: Column
@@ -33,17 +31,6 @@ class Steps(Struct, frozen=True, eq=False):
     offered_ratio: Column  # requests that came over those that finished, while a queue grows
     dram_seconds: Column  # of a step, at full bandwidth
     throttled_ratio: Column
-
-    def __len__(self) -> int:
-        return len(self.end)
-
-    def __getitem__(self, rows: slice | Mask | NDArray[np.intp]) -> Self:
-        chosen = rows if isinstance(rows, slice) else np.arange(len(self))[rows]
-        return type(self)(*(column[chosen] for column in structs.astuple(self)))
-
-    def rows_between(self, start: float, end: float) -> slice:
-        """The windows that end after `start`, and no later than `end`."""
-        return slice(*self.end.searchsorted((start, end), side="right"))
 
     @property
     def inter_token_seconds(self) -> Column:
@@ -107,6 +94,12 @@ def mean_of(values: Column, weights: Column) -> float:
     known = np.isfinite(values * weights)
     total = weights[known].sum(dtype=np.float64)
     return float(values[known] @ weights[known] / total) if total > 0 else np.nan
+
+
+def sums_over(end: Column, values: Column, starts: ArrayLike, ends: ArrayLike) -> Column:
+    """For each span of time, the sum over the windows that end in it."""
+    sums = np.append(0, values.cumsum(dtype=np.float64))
+    return sums[end.searchsorted(ends, "right")] - sums[end.searchsorted(starts, "right")]
 
 
 def _known(values: Column, valid: Mask | bool = True) -> Column:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_regime.fleet.curve.fit import Curve
+from gpu_regime.fleet.curve.judge import Reference
 from gpu_regime.fleet.curve.mean_step import Steps
 from gpu_regime.fleet.curve.records import Plot, Point
 from gpu_regime.fleet.curve.steady import BATCH, Mix, sweep
@@ -12,14 +12,10 @@ _ROOM_RATIO = 1.25  # beyond the last thing that is drawn
 
 
 def plot_of(
-    curve: Curve,
-    mix: Mix,
-    baseline: Steps,
-    recent: Steps,
-    revisions: list[str | None],
-    capacity_batch: float | None,
+    known: Reference, mix: Mix, recent: Steps, revisions: list[str | None], capacity: float | None
 ) -> Plot:
-    """`revisions` has each replica's."""
+    """`revisions` has each replica's, and `capacity` is the batch at which that ends."""
+    curve, baseline = known.curve, known.steps
     usual = mix._replace(tokens_per_step=np.array(curve.tokens_per_step[1:]))
     low, likely, high, _ = (each[0] for each in sweep(curve, usual))
 
@@ -31,7 +27,7 @@ def plot_of(
         names = [revisions[each] for each in steps.replica]
         return tuple(map(Point, steps.end.tolist(), steps.batch.tolist(), latency.tolist(), names))
 
-    largest = max(baseline.batch.max(), recent.batch.max(initial=0), capacity_batch or 0)
+    largest = max(baseline.batch.max(), recent.batch.max(initial=0), capacity or 0)
     line = np.array((BATCH, low, likely, high)).T
     shown = line[: BATCH.searchsorted(largest * _ROOM_RATIO) + 1]
-    return Plot(tuple(map(tuple, shown.tolist())), points(baseline), points(recent), capacity_batch)
+    return Plot(tuple(map(tuple, shown.tolist())), points(baseline), points(recent), capacity)

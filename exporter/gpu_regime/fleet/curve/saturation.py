@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpu_regime.collectors.engines.tips import queue_advice
 from gpu_regime.core import queueing
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.fleet.curve.capacity import Model, is_stalled
 from gpu_regime.fleet.curve.load import Load, Replica
 from gpu_regime.fleet.curve.mean_step import quantile
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
-from gpu_regime.fleet.curve.steady import mix_of
+from gpu_regime.fleet.curve.steady import decoding_at, mix_of, sweep
 
 RECENT_SECONDS = 300.0
 # A limit is in the way when a batch this much larger would still meet the latency target.
@@ -51,20 +52,18 @@ def saturation_of(
     if slowdown:
         reason = f"Requests queue while the workload is slower. {slowdown.judgement.reason}"
         return True, Saturation(Shortage.SLOWER, reason, slowdown.first_step, waiting)
-    shortage = (
-        queueing.why_queued(
-            waiting=quantile(load.waiting),
-            running=running,
-            most_running=quantile(load.running, 1),
-            requests_per_second=quantile(load.requests_per_second),
-            kv_usage_ratio=quantile(load.kv_usage_ratio),
-            preemptions_per_second=quantile(load.preemptions_per_second),
-            has_room=_has_room(model, load),
-        )
-        or Shortage.CAPACITY
+    found = queueing.why_queued(
+        waiting=quantile(load.waiting),
+        running=running,
+        most_running=quantile(load.running, 1),
+        requests_per_second=quantile(load.requests_per_second),
+        kv_usage_ratio=quantile(load.kv_usage_ratio),
+        preemptions_per_second=quantile(load.preemptions_per_second),
+        has_room=_has_room(model, load),
     )
-    advice = queueing.first_step(shortage, replica.engine)
-    return True, Saturation(shortage, f"{queueing.REASONS[shortage]}.", f"{advice}.", waiting)
+    shortage = found or Shortage.CAPACITY
+    tips = queue_advice(shortage, replica.engine)
+    return True, Saturation(shortage, f"{tips.title}.", f"{tips.helps[0]}.", waiting)
 
 
 def _queues(load: Load) -> bool:
@@ -77,4 +76,6 @@ def _queues(load: Load) -> bool:
 def _has_room(model: Model | None, load: Load) -> bool | None:
     if model is None or not np.nansum(load.tokens_per_second) > 0:
         return None
-    return model.has_room(mix_of(load), _ROOM_RATIO * quantile(load.running))
+    seconds = sweep(model.curve, mix_of(load), model.slowdown_ratio).likely
+    most = decoding_at(seconds, model.target_seconds)[0]
+    return bool(most >= _ROOM_RATIO * quantile(load.running))

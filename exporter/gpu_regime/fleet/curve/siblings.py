@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Replica
 from gpu_regime.fleet.curve.mean_step import Steps, quantile
 from gpu_regime.fleet.curve.records import Judgement, Outcome, SlowReplica
+from gpu_regime.fleet.curve.wording import first_step
 
 # Only a replica whose users wait this much longer than the median one's is looked into.
 _SUSPECT_RATIO = 1.1
@@ -17,7 +17,8 @@ _FEWEST_WINDOWS = 8
 
 def slow_replicas(replicas: Sequence[Replica], recent: Steps) -> Iterator[SlowReplica]:
     for position, found in slower_than_siblings(recent):
-        replica, advice = replicas[position], wording.replica_first_step(found.cause)
+        replica = replicas[position]
+        advice = f"Replace this replica, on another node if you can. {first_step(found.cause)}"
         yield SlowReplica(replica.name, replica.revision, replica.node, found, advice)
 
 
@@ -35,8 +36,6 @@ def slower_than_siblings(recent: Steps) -> Iterator[tuple[int, Judgement]]:
     reference = Reference(siblings)
     for position in suspects:
         own = recent[recent.replica == position]
-        if (
-            len(own) >= _FEWEST_WINDOWS
-            and (found := reference.judge(own)).outcome is Outcome.SLOWER
-        ):
+        found = reference.judge(own)
+        if len(own) >= _FEWEST_WINDOWS and found.outcome is Outcome.SLOWER:
             yield int(position), found

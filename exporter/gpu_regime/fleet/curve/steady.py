@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.mean_step import sums_over
 
 # The mean numbers of decoding requests that are tried, each a fifth more than the one before.
 DECODING = np.geomspace(0.05, 4096, 64)
@@ -43,13 +44,13 @@ class Sweep(NamedTuple):
 @np.errstate(all="ignore")
 def mix_of(load: Load, starts: ArrayLike = (-np.inf,), ends: ArrayLike = (np.inf,)) -> Mix:
     """A row for each span of time."""
-    firsts, lasts = (load.end.searchsorted(each, side="right") for each in (starts, ends))
 
     def for_each_token(values: Column) -> Column:
         known = np.isfinite(values * load.tokens_per_second)
-        sums = np.zeros((2, len(load) + 1))
-        sums[:, 1:] = np.where(known, (values, load.tokens_per_second), 0).cumsum(1, np.float64)
-        total, tokens = sums[:, lasts] - sums[:, firsts]
+        total, tokens = (
+            sums_over(load.end, np.where(known, each, 0), starts, ends)
+            for each in (values, load.tokens_per_second)
+        )
         return np.where(tokens > 0, total / tokens, np.nan)
 
     return Mix(

@@ -31,15 +31,8 @@ LIMITS = {
 
 def first_step(cause: Cause | None, *, after_rollout: bool = False) -> str:
     check = _FIRST_STEPS[cause or Cause.SLOWER_STEPS]
-    return (
-        f"Roll back this revision, which was slower from its start. {check}"
-        if after_rollout
-        else check
-    )
-
-
-def replica_first_step(cause: Cause | None) -> str:
-    return f"Replace this replica, on another node if you can. {first_step(cause)}"
+    rollback = "Roll back this revision, which was slower from its start. "
+    return rollback + check if after_rollout else check
 
 
 def reason(found: Judgement, *, unseen: bool = False) -> str:
@@ -59,7 +52,3 @@ def reason(found: Judgement, *, unseen: bool = False) -> str:
             return f"Tokens are no slower than the threshold allows ({times})."
     lack = "The reference has not seen a load like this" if unseen else "The windows vary too much"
     return f"{lack}: tokens take from {low:.2f} to {high:.2f} times as long as at like load."
-
-
-def too_short(what: str, windows: int, needed: int) -> str:
-    return f"{what} has {windows} windows with enough decode to measure, and {needed} are needed."
