@@ -224,7 +224,8 @@ def _or_usual(values: Column, usual: Column | float) -> Column:
 
 
 def _work(terms: Column) -> Column:
-    return terms[:, _LOAD] + _NEGLIGIBLE
+    work: Column = terms[:, _LOAD] + _NEGLIGIBLE
+    return work
 
 
 def _extremes(points: Column) -> Column:

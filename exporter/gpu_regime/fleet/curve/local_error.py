@@ -62,4 +62,4 @@ def cells_of(loads: Column, error_ratios: Column) -> Cells:
 
 def _places(loads: Column) -> Column:
     batch, cached, prompt = loads.T
-    return np.log(np.array((batch, cached / batch, prompt / batch)).T + _NEGLIGIBLE) / _SIDES
+    return np.asarray(np.log(np.c_[batch, cached / batch, prompt / batch] + _NEGLIGIBLE) / _SIDES)

@@ -99,7 +99,8 @@ def mean_of(values: Column, weights: Column) -> float:
 def sums_over(end: Column, values: Column, starts: ArrayLike, ends: ArrayLike) -> Column:
     """For each span of time, the sum over the windows that end in it."""
     sums = np.append(0, values.cumsum(dtype=np.float64))
-    return sums[end.searchsorted(ends, "right")] - sums[end.searchsorted(starts, "right")]
+    firsts, lasts = (end.searchsorted(each, "right") for each in (starts, ends))
+    return np.asarray(sums[lasts] - sums[firsts])
 
 
 def _known(values: Column, valid: Mask | bool = True) -> Column:
