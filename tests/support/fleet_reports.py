@@ -1,8 +1,6 @@
 """Fleet reports for the renderers to show."""
 
-import asyncio
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -18,10 +16,7 @@ from tests.support.history import START
 @functools.cache
 def demo_history(copies=1):
     """Each copy of the fleet has 48 GPUs and 12 workloads."""
-    reading = read_demo(Fleet(START, START + 2 * 86400, copies), 900, lambda _: None)
-    # In a thread, since Playwright keeps an event loop running in this one.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, reading).result()
+    return read_demo(Fleet(START, START + 2 * 86400, copies), 900, lambda _: None)
 
 
 @functools.cache

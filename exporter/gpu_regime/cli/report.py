@@ -112,7 +112,7 @@ def command(
         if server:
             history = asyncio.run(read_server(server, span, step_seconds, progress))
         elif demo:
-            history = asyncio.run(read_demo(Fleet(*span), step_seconds, progress))
+            history = read_demo(Fleet(*span), step_seconds, progress)
         else:
             # A file is read whole, however old it is, unless a range is asked for.
             asked = span._replace(start=span.start if since else 0) if since or until else None

@@ -9,7 +9,7 @@ from itertools import product
 
 import pytest
 
-from tests.support.history import SERVERS, START, holding, report_on
+from tests.support.history import SERVERS, START, holding, report_on, run_report
 from tests.support.history_lab import (
     A100,
     CHAT,
@@ -169,6 +169,73 @@ def the_exporter_freezes(lab):
     rows, whole = yield
     assert rows["nb"]["hours"]["unknown"] > 1.3
     assert {"frozen_exporter", "no_power"} <= gaps(whole()).keys()
+
+
+@case
+def the_exporter_freezes_for_an_hour_or_less(lab):
+    last = (0.99731, 0.71844, 0.30917, 100, 40, 677.214)
+    for number, (name, frozen) in enumerate({"hour": TIMES[53:173], "less": TIMES[87:137]}.items()):
+        lab.gpu(TRAIN, number, **held("ml", f"{name}-0"))
+        lab.gpu(last, number, frozen, moves=False, **held("ml", f"{name}-0"))
+    rows, _ = yield
+    unknown = [rows[name]["hours"]["unknown"] for name in ("hour", "less")]
+    assert unknown == pytest.approx([1, 25 / 60], abs=0.02)
+
+
+@case
+def replicas_of_prometheus_are_down_at_different_times(lab):
+    turns = ("own", "compute", 680), (None, "idle", 75)
+    for replica, late in ("a", 0), ("b", 8):
+        up = [at for n, at in enumerate(TIMES) if (n + late) % 16 >= 6]
+        lab.gpu(TRAIN, 0, up, replica=replica, **held("ml", "long-0"))
+        lab.gpu(
+            TRAIN, 1, [at for at in up if at % 900 < 300], replica=replica, **held("ml", "cron-0")
+        )
+        lab.gpu(IDLE, 1, [at for at in up if at % 900 >= 300], replica=replica, **FREE)
+        lab.daemon([(at, *turns[at in SECOND]) for at in up], 2, replica=replica)
+    rows, whole = yield
+    assert [rows[name]["gpu_hours"] for name in ("long", "cron", "own")] == near([2, 2 / 3, 1])
+    assert (rows["long"]["energy_kwh"], whole()["gpu_hours"]) == (near(1.36), near(6))
+    assert not {"hole", "unscraped"} & gaps(whole()).keys()
+
+
+@case
+def a_selector_spells_the_owner_as_one_kind_of_series_does(lab):
+    for number, namespace in enumerate(("prod", "test")):
+        lab.gpu(CHAT, number, **held(namespace, POD))
+        lab.vllm(namespace=namespace, pod=POD)
+    _, whole = yield
+    for label in ("exported_namespace", "namespace"):
+        (row,) = whole(f"{label}=prod")["workloads"]
+        assert (row["namespace"], row["gpu_hours"]) == ("prod", near(2))
+        assert row["token_seconds"] == pytest.approx(0.01)
+
+
+@case
+def users_name_their_pods_and_containers_like_an_exporter(lab):
+    pods = {"train-0": "ml", "onnx-bcdfg": "ml", "gpu-stats-bcdfg": "monitoring"}
+    for number, (pod, namespace) in enumerate(pods.items()):
+        lab.gpu(IDLE, number, namespace=namespace, pod=pod, container="exporter")
+    # `up` tells which pod was scraped, whatever the names suggest.
+    target = {"instance": "10.0.0.2:9400", "container": "exporter"}
+    lab.gpu(IDLE, 3, namespace="ml", pod="gpu-burn-bcdfg", **target)
+    lab.gpu(IDLE, 4, namespace="monitoring", pod="telemetry-bcdfg", **target)
+    lab.put("up", {"namespace": "monitoring", "pod": "telemetry-bcdfg", **target}, 1)
+    rows, _ = yield
+    assert rows.keys() == {"train", "onnx", "gpu-burn"}
+
+
+@case
+def only_the_engines_are_scraped(lab):
+    lab.vllm(TIMES[:160], namespace="prod", pod=POD)
+    lab.vllm(TIMES[160:], 0.02, namespace="prod", pod=f"chat-{B}-m4p7c")
+    rows, whole = yield
+    for row in (rows["chat"], *whole()["workloads"]):
+        assert f"roll back to {A}" in row["first_step"]
+        assert [x["inter_token_seconds"] for x in row["revisions"]] == pytest.approx([0.01, 0.02])
+        assert (row["gpu_hours"], row["regime"], row["energy_kwh"]) == (0, "unknown", None)
+    assert [each["alert"] for each in whole()["would_have_fired"]] == ["GpuDecodeSlower"]
+    assert gaps(whole()).keys() == {"engines_not_joined"}
 
 
 @case
@@ -369,6 +436,33 @@ def test_the_report_is_right(ask, step, each):
     next(checks)
     with pytest.raises(StopIteration):
         checks.send((rows, whole))
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_hours_are_whole_where_the_scrape_interval_changes(server, tmp_path):
+    lab = Lab()
+    plans = {"faster": (60, 15, 15), "slower": (15, 15, 60), "back": (30, 120, 30)}
+    for lab.cluster, (first, second, third) in plans.items():
+        one, two = START + 2640, START + 4680
+        times = [*range(START + first, one, first), *range(one, two, second)]
+        lab.gpu(TRAIN, 0, [*times, *range(two, END + 1, third)], **held("ml", "train-0"))
+    with holding(server, tmp_path, lab.series()) as url:
+        for name, step in product(plans, ("30s", "10m")):
+            report = report_on(url, START, END, "--step", step, "--selector", f"cluster={name}")
+            assert (report["gpu_hours"], report["energy_kwh"]) == (near(2), near(1.36)), (
+                name,
+                step,
+            )
+            assert not {"hole", "unscraped"} & gaps(report).keys()
+
+
+def test_a_report_on_engines_alone_is_drawn(tmp_path):
+    lab = Lab()
+    lab.vllm(namespace="prod", pod=POD)
+    with holding("prometheus", tmp_path, lab.series()) as url:
+        options = "--prometheus", url, "--until", END, "--price", "2"
+        assert "no GPU series" in run_report(*options)
+        assert "chat" in run_report(*options, "--html", "-")
 
 
 def test_names_in_lower_case_are_read(tmp_path):

@@ -8,9 +8,9 @@ from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.demo.jobs import FIRST_REGRESSION_SECONDS, RELEASE_SECONDS
 from gpu_regime.demo.simulated_node import SimulatedNode
-from gpu_regime.server.metrics.collector import render
 from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.history import SERVERS, START, holding, new_series, report_on, rows_of
+from tests.support.metrics_page import render
 
 pytestmark = pytest.mark.xdist_group("report_own")
 

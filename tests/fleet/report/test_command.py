@@ -133,6 +133,20 @@ def test_files_that_overlap_count_a_gpus_time_once(tmp_path):
     assert (report["gpu_hours"], report["gpus"]) == (1.5, 1)
 
 
+@pytest.mark.parametrize(
+    ("host", "shift", "found"), [("", 0, (1.5, 1)), ("", 1, (2, 2)), ("n1", 1, (1.5, 1))]
+)
+def test_logs_with_no_uuids_overlap_where_host_or_readings_are_the_same(
+    tmp_path, host, shift, found
+):
+    for name, first, late in (("a.csv", 1800, shift), ("b.csv", 0, 0)):
+        times = range(first, first + 3600, 10)
+        rows = (f"{host},{START + at},0,99,95,{400 + (at + late) % 7}\n" for at in times)
+        (tmp_path / name).write_text(f"hostname,{HEADER}" + "".join(rows))
+    report = json.loads(run_report(tmp_path / "a.csv", tmp_path / "b.csv", "--json"))
+    assert (report["gpu_hours"], report["gpus"]) == found
+
+
 def test_each_log_keeps_its_own_time(log, tmp_path):
     rows = (f"{START + 30 * 86400 + at},0,99,95,400\n" for at in range(120))
     (tmp_path / "later.csv").write_text(HEADER + "".join(rows))

@@ -3,320 +3,188 @@
 Every array has a row for each claim and a column for each step.
 """
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from gpu_regime.collectors.dcgm.series import DcgmOwner, owner_of
-from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, TWO_UNITS
-from gpu_regime.collectors.pod_names import workload_of_pod
-from gpu_regime.core.regime.evidence import HIGHEST_POWER_RATIO
-from gpu_regime.core.regime.power_limits import stock_limit_watts
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
-from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
-from gpu_regime.fleet.history.holders import (
-    Claim,
-    GpuId,
-    Groups,
-    Holdings,
-    Mask,
-    clusters_by_uuid,
-    once,
-    over,
-    settle,
-)
-from gpu_regime.fleet.history.store import Store, uuid_matchers
-from gpu_regime.fleet.history.time_steps import Steps
+from gpu_regime.core.signals import SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
+from gpu_regime.fleet.history import readings
+from gpu_regime.fleet.history.arrays import Floats, Mask, over
+from gpu_regime.fleet.history.holders import Claims, Clusters, Labels, settle
+from gpu_regime.fleet.history.piece import Piece, gpu_matchers, window
+from gpu_regime.fleet.history.pods import exporters_among, seconds_lived
+from gpu_regime.fleet.history.readings import POWER, Figures, Readings, Tables, busy_of
 from gpu_regime.fleet.prometheus.client import all_of
-from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
-from gpu_regime.fleet.prometheus.matrix import Floats, Table
-from gpu_regime.fleet.prometheus.pod_gpus import located, names_of, signs_among
-from gpu_regime.fleet.prometheus.pod_owners import of_pod
-from gpu_regime.fleet.serving.load_columns import first_known
+from gpu_regime.fleet.prometheus.failures import UnansweredError
+from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, OWNER_LABELS, PodKey
+from gpu_regime.fleet.prometheus.matrix import Table
+from gpu_regime.fleet.prometheus.pod_gpus import NODE_LABELS, names_of
+from gpu_regime.fleet.prometheus.pod_owners import PodOwners, of_pod
 
-POWER = "power_watts"
+SLOT_LABELS = ("UUID", "uuid", "gpu", "GPU_I_ID", "gpu_i_id")
+_CLAIM_LABELS = (*SLOT_LABELS, "GPU_I_PROFILE", "gpu_i_profile", *CLUSTER_LABELS, *OWNER_LABELS)
 # No verdict rests on the temperature. An energy meter counts the same whoever holds the GPU.
 _UNUSED_SIGNALS = ("temperature_celsius", "energy_joules")
-# What shows best whether an owner's own kernels ran, in this order.
-_BUSY_SIGNALS = ("gpu_busy_ratio", "graphics", "sm_active", "memory_busy_ratio", "dram", "tensor")
 # A point is looked for in this many scrape intervals before the end of its step.
 _FRESH_SCRAPES = 3
-# Readings of five digits or more that stay the same for this long are no longer being taken.
-# A GPU at rest may well repeat itself for longer than one at work.
-_FROZEN_SAMPLES = 20
-_FROZEN_SECONDS = 600
-_FROZEN_AT_REST_SECONDS = 3600
-_ROUND_DIGITS = 4
-# As NVIDIA's charts name it.
-_EXPORTERS_CONTAINERS = ("exporter", "dcgm-exporter", "nvidia-dcgm-exporter")
-
-Figures = dict[str, Floats]  # by the signal's name, in our units
 
 
-class Readings(NamedTuple):
-    claims: list[Claim]  # the owner is a PodKey, a Slurm job's id, or None
-    holdings: Holdings
-    chosen: Mask  # for each claim, whether --selector includes it
-    figures: Figures  # of the time in which it worked, or else of its rest
-    working: Floats  # the share of its seconds that the figures describe; the rest was idle
-    watts: Floats  # the mean over all of its seconds
-    frozen: Mask
+async def count_dcgm(piece: Piece, name: str) -> Table:
+    """The samples in each step."""
+    chosen, anyones = piece.client.select(name), piece.client.select_for_any_owner(name)
 
+    def query(seconds: float) -> str:
+        own, every = (f"count_over_time({x}[{window(seconds)}])" for x in (chosen, anyones))
+        # The owners that --selector leaves out still have their part of a GPU that is shared.
+        return own if own == every else f"{every} and on (UUID, uuid) {own}"
 
-class _Rows:
-    """Gives each claim a row, and puts the series of any query into those rows."""
-
-    def __init__(self, counts: list[Table]) -> None:
-        found = [labels for table in counts for labels in table.labels]
-        self._exporters = {_scraped_from(each) for each in found if each.get("exported_pod")}
-        self._clusters: dict[str, str] = {}
-        if len(set(map(cluster_of, found))) > 1:
-            gpus = ((cluster_of(each), located(each)) for each in found)
-            self._clusters = clusters_by_uuid(GpuId(x, y.uuid or "") for x, y in gpus if y)
-        # By the identity of a series' labels, which most tables share. Each is kept alive here.
-        self._known: dict[int, tuple[Mapping[str, str], Claim | None]] = {}
-        kept = [(claim, labels) for labels in found if (claim := self._claim(labels))]
-        # A GPU's series may lack its model or its node for a time, and remain the same claim.
-        series = Groups(claim[:3] for claim, _ in kept)
-        self.claims = [kept[row][0] for row in series.first_row]
-        self._places = {claim[:3]: row for row, claim in enumerate(self.claims)}
-        self.sliced = np.bincount(series.of_row, ["vgpu" in labels for _, labels in kept]) > 0
-        self.chosen = np.zeros(len(self.claims), bool)
-        self.uuid_label = "UUID" if any("UUID" in labels for _, labels in kept) else "uuid"
-        self.lack_uuids = any(self.uuid_label not in labels for _, labels in kept)
-        samples = np.nan_to_num(np.concatenate([table.values for table in counts]))
-        self.samples = once(series, samples[[self._claim(each) is not None for each in found]])
-
-    def figures(self, tables: Iterable[tuple[str, Table]], is_ratio: Mask | None) -> Figures:
-        """Of the copies of a series, and of a signal's names, the first valid value is read."""
-        figures: Figures = {}
-        for name, table in tables:
-            signal = SIGNAL_OF_DCGM_NAME[name]
-            if signal.name not in figures:
-                figures[signal.name] = np.full(self.samples.shape, np.nan)
-            rows, values = self._in_rows(table)
-            if name == TWO_UNITS and is_ratio is not None:
-                values = np.where(is_ratio[rows] & (values <= Unit.RATIO.value), 1, 0.01) * values
-                # Only a figure of 1 can be either, and nothing here says which.
-                values[(values == 0.01) & ~is_ratio[rows]] = np.nan
-            else:
-                values = values * SCALE_OF_DCGM_NAME[name]
-            values[(values < 0) | (values > signal.unit.value)] = np.nan
-            if signal.unit is Unit.RATIO:
-                values = np.minimum(values, 1)
-            whole = figures[signal.name]
-            while len(rows):
-                some, places = np.unique(rows, return_index=True)
-                whole[some] = first_known(whole[some], values[places])
-                rows, values = np.delete(rows, places), np.delete(values, places, axis=0)
-        return figures
-
-    def holds_ratio(self, tables: Mapping[str, Table]) -> Mask:
-        """Where TWO_UNITS is a ratio. Percent comes in whole numbers, and before 4.9's names."""
-        is_ratio = np.zeros(self.samples.shape, bool)
-        for name in tables.keys() & {TWO_UNITS, *ONLY_SINCE_4_9}:
-            rows, values = self._in_rows(tables[name])
-            shown = values % 1 > 0 if name == TWO_UNITS else ~np.isnan(values)
-            percent = (values > Unit.RATIO.value) & (name == TWO_UNITS)
-            # A series that shows only one unit has that unit throughout.
-            always = shown.any(axis=1, keepdims=True) & ~percent.any(axis=1, keepdims=True)
-            np.logical_or.at(is_ratio, rows, shown | always)
-        return is_ratio
-
-    def _in_rows(self, table: Table) -> tuple[np.ndarray, Floats]:
-        claims = map(self._claim, table.labels)
-        rows = np.array([self._places.get(x[:3], -1) if x else -1 for x in claims], np.intp)
-        self.chosen[rows[rows >= 0]] = True
-        return rows[rows >= 0], table.values[rows >= 0]
-
-    def _claim(self, labels: Mapping[str, str]) -> Claim | None:
-        key = id(labels)
-        if key not in self._known:
-            self._known[key] = labels, None
-            if gpu := located(labels):
-                cluster = cluster_of(labels) or self._clusters.get(gpu.uuid or "")
-                instance = None if gpu.instance is None else (str(gpu.instance), gpu.mig_profile)
-                owner = self._owner(cluster, owner_of(labels), labels)
-                where = GpuId(cluster, gpu.uuid or "")
-                self._known[key] = labels, Claim(where, instance, owner, gpu.name, gpu.node)
-        return self._known[key][1]
-
-    def _owner(
-        self, cluster: str | None, owner: DcgmOwner | None, labels: Mapping[str, str]
-    ) -> PodKey | str | None:
-        """A Slurm job counts before the pod that it runs in."""
-        if owner is None or owner.job or not owner.pod:
-            return owner.job if owner else None
-        # On a free GPU, `pod` is the one that was scraped, whatever the exporter is called.
-        is_renamed = labels.get("exported_pod") or labels.get("exported_namespace")
-        if not is_renamed and owner.pod == labels.get("pod"):
-            names = {labels.get(x, "").rpartition("/")[2] for x in ("job", "service")}
-            is_exporter = workload_of_pod(owner.pod).name in names or (
-                labels.get("container") in _EXPORTERS_CONTAINERS
-            )
-            if is_exporter or _scraped_from(labels) in self._exporters:
-                return None
-        return PodKey(cluster, owner.namespace or "", owner.pod)
+    return await piece.ask(query)
 
 
 async def read_dcgm(
-    store: Store, held: set[str], steps: Steps, intervals: tuple[float, ...]
+    piece: Piece, counts: dict[str, Table], clusters: Clusters, owners: PodOwners
 ) -> Readings | None:
-    """None if no GPU was seen. Raises the store's errors."""
-    signs = signs_among(held)
-    counts, tables = await _counts_and_points(store, held, signs, steps, intervals[-1])
-    names = list(tables)
-    if not any(located(labels) for table in counts for labels in table.labels):
+    """`counts` has those of the metrics that show every GPU. None if no GPU was seen."""
+    points = await _points(piece, counts)
+    exporters = await exporters_among(piece, [x for each in counts.values() for x in each.labels])
+    claim_of = partial(readings.claim_of, clusters=clusters, exporters=exporters)
+    if not any(claim_of(labels) for each in counts.values() for labels in each.labels):
         return None
-    rows = _Rows(counts)
-    claims = rows.claims
-    pods = {each.owner for each in claims if isinstance(each.owner, PodKey)}
-    absent = np.full(rows.samples.shape, np.nan)
-    ended, lived = await store.lived(pods, steps), absent.copy()
-    for row, claim in enumerate(claims if ended else ()):
-        if isinstance(claim.owner, PodKey) and (seconds := of_pod(ended, claim.owner)) is not None:
-            lived[row] = seconds
-    holdings = settle(claims, rows.samples, steps, intervals, sliced=rows.sliced, lived=lived)
-    finished = 1 - over(np.fmin(holdings.present, lived), holdings.present)
+    claims = Claims([*counts.values()], claim_of)
 
-    is_ratio = rows.holds_ratio(tables)
-    figures = rows.figures(tables.items(), is_ratio)
-    del tables
+    async def scraped_seconds(gpus: str) -> list[Table]:
+        by = _CLAIM_LABELS + (() if claims.uuid_label else ("Hostname", "hostname", *NODE_LABELS))
+        series = (piece.client.select_for_any_owner(name, gpus) for name in counts)
+        return await all_of(piece.scraped_seconds(each, by) for each in series)
 
-    async def over_each_step(function: str, some: list[str], gpus: list[str]) -> Figures:
-        asked = [(name, matcher) for name in some for matcher in gpus]
-        found = await all_of(store.over(function, name, steps, matcher) for name, matcher in asked)
-        return rows.figures(zip((name for name, _ in asked), found, strict=True), is_ratio)
+    present = await piece.present(claims, scraped_seconds)
+    lived = np.fmin(present, await _lived(piece, claims, owners))
+    holdings = settle(claims, present, lived, piece.steps, piece.intervals)
+    names, is_ratio = [name for name, _ in points], readings.holds_ratio(claims, points)
+    figures = readings.figures_of(claims, points, is_ratio)
+    del points
 
-    watts = highest = figures.get(POWER, absent)
-    working = np.ones(finished.shape)
-    if steps.step >= 2 * intervals[0]:
-        power = names_of(POWER, held)
-        both = await all_of(over_each_step(function, power, [""]) for function in ("avg", "max"))
-        watts, highest = (each.get(POWER, absent) for each in both)
+    server = _WithinSteps(piece, claims, is_ratio)
+    still = 1.0 * readings.repeated(figures)
+    watts = highest = figures.get(POWER, np.full(present.shape, np.nan))
+    resting = np.zeros(present.shape)
+    if piece.steps.step >= 2 * piece.intervals[0]:
+        watts, highest = await all_of(map(server.power, ("avg_over_time", "max_over_time")))
+        still = await server.still_shares((still > 0) & ~(highest - watts > 1e-6 * highest), names)
         # The last sample of an owner that comes or goes within a step is no fair sample of its
         # time, so its own means stand in for the point.
-        brief = (rows.samples > 0) & ~(holdings.full & (finished % 1 == 0))
-        if uuids := {claims[row].gpu.uuid for row in np.flatnonzero(brief.any(axis=1))}:
-            among = 0 if rows.lack_uuids else len(holdings.gpus)
-            gpus = list(uuid_matchers(rows.uuid_label, uuids, among))
-            means = await over_each_step("avg", names, gpus)
-            least, spread = [await over_each_step(x, signs, gpus) for x in ("min", "stddev")]
-            share = _working_share(*(_busy(each, absent) for each in (means, least, spread)))
-            for name, mean in means.items():
-                is_share = SIGNAL_NAMED[name].unit is Unit.RATIO
-                at_work = np.minimum(mean / share, 1) if is_share else mean
-                figures[name] = np.where(brief, at_work, figures[name])
-            if POWER in figures:
-                figures[POWER] = np.where(brief & (share < 1), highest, figures[POWER])
-            working = np.where(brief, np.minimum(over(share, 1 - finished), 1), 1)
+        stays = np.pad(present > 0, ((0, 0), (0, 1)), mode="edge")[:, 1:]
+        has_all = stays & (present > piece.steps.seconds - piece.intervals[-1])
+        brief = (present > 0) & ~(has_all & np.isin(over(lived, present), (0, 1)))
+        at_work, share = await server.at_work(brief, names, [*counts], highest)
+        figures |= {name: np.where(brief, each, figures[name]) for name, each in at_work.items()}
+        resting = brief * (1 - np.minimum(over(share * present, lived), 1))
 
-    frozen = _frozen(figures, highest, watts, holdings.present, rows.samples)
-    watts = _plausible(claims, figures, watts, highest)
-    gpus_of, slots = Groups(x.gpu for x in claims), Groups(x[:2] for x in claims)
-    # Where tenants share a GPU, some of its figures may come only with another tenant's labels.
-    for name, values in figures.items():
-        group = gpus_of if name == POWER else slots
-        figures[name] = np.asarray(first_known(values, group.max(values)[group.of_row]))
-    shared_watts = first_known(watts, gpus_of.max(watts)[gpus_of.of_row])
-    _leave_out_the_neighbours(figures, claims, gpus_of, _busy(figures, absent), rows.samples > 0)
-    return Readings(
-        claims, holdings, rows.chosen, figures, working, np.asarray(shared_watts), frozen
-    )
+    frozen = readings.lasting(still, claims, present, busy_of(figures))
+    watts = readings.plausible(claims, figures, watts, highest)
+    readings.for_each_tenant(claims, figures)
+    read = Readings(claims, holdings, figures, watts, resting, frozen)
+    if piece.client.server == piece.client.server.for_any_owner():
+        return read
+    chosen = await all_of(piece.over("count_over_time", name) for name in counts)
+    return read._replace(chosen=claims.once_each(chosen) > 0)
 
 
-async def _counts_and_points(
-    store: Store, held: set[str], signs: list[str], steps: Steps, interval: float
-) -> tuple[list[Table], dict[str, Table]]:
-    """It adds to `signs` any further name that it had to count by."""
-    counts = await all_of(store.samples(name, steps) for name in signs)
+async def _points(piece: Piece, counts: dict[str, Table]) -> Tables:
+    """Each series' last sample in each step. It adds to `counts` any name that they lack."""
+    found = [labels for table in counts.values() for labels in table.labels]
     unused = {*_UNUSED_SIGNALS}
-    if all(x.get("modelName") or x.get("modelname") for each in counts for x in each.labels):
-        unused.add("memory_clock_mhz")  # it only helps to guess the model
+    if all(each.get("modelName") or each.get("modelname") for each in found):
+        unused.add("memory_clock_mhz")  # It only helps to guess the model.
+    held = piece.held
     names = [x for x, of in SIGNAL_OF_DCGM_NAME.items() if x in held and of.name not in unused]
-    fresh = _FRESH_SCRAPES * interval
-    points = await all_of(store.points(name, steps, fresh) for name in names)
-    tables = {name: points.pop(0) for name in names}
+    fresh = _FRESH_SCRAPES * piece.intervals[-1]
+    tables = await all_of(piece.over("last_over_time", name, last=fresh) for name in names)
+    points = dict(zip(names, tables, strict=True))
     # In a mixed fleet, some GPUs may have none of the fields that the others are counted by.
-    counted = {_slot(labels) for table in counts for labels in table.labels}
-    for name in (x for signal in _BUSY_SIGNALS for x in names_of(signal, held) if x not in signs):
-        if not counted.issuperset(more := set(map(_slot, tables[name].labels))):
+    counted = set(map(_slot, found))
+    for name in (x for signal in readings.BUSY_SIGNALS for x in names_of(signal, held)):
+        if name not in counts and (more := set(map(_slot, points[name].labels)) - counted):
             counted |= more
-            signs.append(name)
-            counts.append(await store.samples(name, steps))
-    return counts, tables
+            counts[name] = await count_dcgm(piece, name)
+    return [*points.items()]
 
 
-def _slot(labels: Mapping[str, str]) -> tuple[str | None, ...]:
-    return tuple(map(labels.get, ("UUID", "uuid", "gpu", "GPU_I_ID", "gpu_i_id")))
+def _slot(labels: Labels) -> tuple[str | None, ...]:
+    return tuple(map(labels.get, SLOT_LABELS))
 
 
-def _busy(figures: Figures, absent: Floats) -> Floats:
-    return np.asarray(first_known(*(figures[x] for x in _BUSY_SIGNALS if x in figures), absent))
+async def _lived(piece: Piece, claims: Claims, owners: PodOwners) -> Floats:
+    """NaN but where a pod had finished. It also looks up the pods' workloads."""
+    pods = {each.owner for each in claims if isinstance(each.owner, PodKey)}
+    lived = np.full(claims.samples.shape, np.nan)
+    try:
+        await owners.look_up(piece.client, pods, *piece.steps[:2])
+        ended = await seconds_lived(piece, pods)
+    except UnansweredError as error:
+        # The GPUs' hours can still be counted, and the pods then go by their names.
+        piece.client.note([f"that of kube-state-metrics. {error}"])
+        return lived
+    for row, claim in enumerate(claims):
+        if isinstance(claim.owner, PodKey) and (seconds := of_pod(ended, claim.owner)) is not None:
+            lived[row] = seconds
+    return lived
 
 
-def _working_share(mean: Floats, least: Floats, spread: Floats) -> Floats:
-    """Of samples that are either at rest or at one level, the share at that level.
+class _WithinSteps:
+    """Has the server sum up the samples between the points."""
 
-    It is 1 where they never rested or never worked, since the means then describe them all.
-    """
-    level = over(mean**2 + spread**2, mean)
-    return np.where(
-        (least < WORKING_BUSY_RATIO) & (level >= WORKING_BUSY_RATIO), over(mean, level), 1
-    )
+    def __init__(self, piece: Piece, claims: Claims, is_ratio: Mask) -> None:
+        self._piece, self._claims, self._is_ratio = piece, claims, is_ratio
 
+    async def _tables(self, function: str, names: list[str], cells: Mask) -> Tables:
+        asked = [*product(names, gpu_matchers(self._claims, cells))]
+        tables = await all_of(self._piece.over(function, *each) for each in asked)
+        return [(name, table) for (name, _), table in zip(asked, tables, strict=True)]
 
-def _frozen(
-    figures: Figures, highest: Floats, watts: Floats, present: Floats, samples: Floats
-) -> Mask:
-    """An exporter that has lost DCGM goes on serving its last readings."""
-    precise = np.zeros(present.shape, bool)
-    repeats = np.ones(present.shape, bool)
-    repeats[:, 0] = False
-    for values in figures.values():
-        unit = 10 ** (np.floor(np.log10(np.where(values > 0, values, 1))) + 1 - _ROUND_DIGITS)
-        precise |= np.abs(values / unit - np.round(values / unit)) > 1e-3
-        repeats[:, 1:] &= np.nan_to_num(values[:, 1:], nan=-1) == np.nan_to_num(
-            values[:, :-1], nan=-1
+    async def _figures(self, function: str, names: list[str], cells: Mask) -> Figures:
+        tables = await self._tables(function, names, cells)
+        return readings.figures_of(self._claims, tables, self._is_ratio)
+
+    async def power(self, function: str) -> Floats:
+        seen = self._claims.samples > 0
+        figures = await self._figures(function, names_of(POWER, self._piece.held), seen)
+        return figures.get(POWER, np.full(seen.shape, np.nan))
+
+    async def at_work(
+        self, cells: Mask, names: list[str], signs: list[str], highest_watts: Floats
+    ) -> tuple[Figures, Floats]:
+        """Taking the samples to be at rest or at one level: that level, and the share at it.
+
+        The share is 1 where they never rested or never worked, since the means then describe all.
+        """
+        means, least, spread = await all_of(
+            self._figures(f"{function}_over_time", some, cells)
+            for function, some in (("avg", names), ("min", signs), ("stddev", signs))
         )
-    still = precise & ~(np.abs(highest - watts) > 1e-6 * highest)
-    runs = np.cumsum(~(repeats & still)).reshape(present.shape)
-    steps, count, seconds = (
-        np.bincount(runs.ravel(), (each * still).ravel())[runs] for each in (1, samples, present)
-    )
-    at_rest = _busy(figures, 0 * present) < WORKING_BUSY_RATIO
-    is_long = seconds >= np.where(at_rest, _FROZEN_AT_REST_SECONDS, _FROZEN_SECONDS)
-    return np.asarray(still & is_long & (steps > 1) & (count >= _FROZEN_SAMPLES))
+        means.pop("throttle_mask", None)  # Bits have no mean.
+        mean = busy_of(means)
+        level = over(mean**2 + busy_of(spread) ** 2, mean)
+        has_both = (busy_of(least) < WORKING_BUSY_RATIO) & (level >= WORKING_BUSY_RATIO)
+        share = np.where(has_both, over(mean, level), 1)
+        for name, values in means.items():
+            if SIGNAL_NAMED[name].unit is Unit.RATIO:
+                means[name] = np.minimum(values / share, 1)
+            elif name == POWER:
+                means[name] = np.where(share < 1, highest_watts, values)
+        return means, share
 
+    async def still_shares(self, still: Mask, names: list[str]) -> Floats:
+        """From the steps in which nothing moved, to the share of each step in which nothing did.
 
-def _plausible(claims: list[Claim], figures: Figures, watts: Floats, highest: Floats) -> Floats:
-    """A mean that holds an impossible reading gives way to a point that is possible."""
-    stock = np.array([[stock_limit_watts(each.gpu_model) or np.inf] for each in claims])
-    most = HIGHEST_POWER_RATIO * first_known(figures.get("power_limit_watts", stock), stock)
-    points = figures.get(POWER, watts)
-    # A GPU that answers draws some power, so 0 W stands for no reading.
-    sound = np.where((points > most) | (points == 0), np.nan, points)
-    known = ~np.isnan(sound)
-    usual = np.where(known.any(axis=1), over(np.nansum(sound, axis=1), known.sum(axis=1)), np.nan)
-    spoilt = (highest > most) | (watts == 0) | (np.isnan(watts) & ~np.isnan(points))
-    return np.where(spoilt, first_known(sound, usual[:, None]), watts)
-
-
-def _leave_out_the_neighbours(
-    figures: Figures, claims: Collection[Claim], gpus: Groups, busy: Floats, seen: Mask
-) -> None:
-    """A tenant that runs no kernel is idle, although the GPU's figures show another's work."""
-    busiest = gpus.max(np.where(seen, busy, np.nan))[gpus.of_row]
-    rests = (busy < WORKING_BUSY_RATIO) & (busiest >= WORKING_BUSY_RATIO)
-    # A MIG instance has counters of its own, and a time slice has only its busy time.
-    is_slice = np.array([[each.instance is None] for each in claims])
-    has_own = ~np.isnan(figures.get("gpu_busy_ratio", np.nan))
-    for name, values in figures.items():
-        if name != "gpu_busy_ratio":
-            values[rests if name == POWER else rests & is_slice & has_own] = np.nan
-
-
-def _scraped_from(labels: Mapping[str, str]) -> tuple[str | None, ...]:
-    """Where the owner's labels were renamed, these are the exporter's own."""
-    return labels.get("job"), labels.get("namespace"), labels.get("container")
+        In the steps before and after those, the readings changed that much less often than usual.
+        """
+        if not still.any():
+            return 1.0 * still
+        tables = await self._tables("changes", names, still)
+        changes = self._claims.once_each(table for _, table in tables)
+        rate = over(changes, self._claims.samples)
+        near = np.pad(still, ((0, 0), (1, 1)))
+        return (still | near[:, :-2] | near[:, 2:]) * (1 - over(rate, rate.max(axis=1)[:, None]))

@@ -1,6 +1,7 @@
 """The simulated fleet in a server's place."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,31 +10,39 @@ from gpu_regime.demo.fleet import DCGM_NAMES, Fleet
 from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.reader import Progress, Reader, engine_times
-from gpu_regime.fleet.history.records import History
-from gpu_regime.fleet.history.survey import Plan
+from gpu_regime.fleet.history.books import Books
+from gpu_regime.fleet.history.holders import Claims, Clusters, settle
+from gpu_regime.fleet.history.reader import engine_times
+from gpu_regime.fleet.history.readings import POWER, Readings, claim_of, figures_of
+from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
-from gpu_regime.fleet.prometheus.labels import PodKey
-from gpu_regime.fleet.prometheus.matrix import Floats, Table
+from gpu_regime.fleet.prometheus.matrix import Table
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.replicas import Workloads
 
 _POINTS = 700
-_GPUS = 48
-_FACTORS = {"stddev": 0, "max": 1.01}
+_STEPS_IN_A_PIECE = 1000
+_SCRAPE_SECONDS = (30.0,)
 
 
-async def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> History:
-    """It is scraped once in each step, and its series take the same path as a server's."""
-    span = TimeRange(int(fleet.start), max(int(fleet.end), int(fleet.start) + 1))
-    step = usable_step(step_seconds or (span.end - span.start) / _POINTS, MINUTE_SECONDS / 2)
-    steps = Steps(int(span.start), int(span.end), step)
-    plan = Plan(set(DCGM_NAMES), steps, _GPUS * fleet.copies, (min(step, MINUTE_SECONDS / 2),))
-    replicas = demo_replicas(fleet, engine_times(steps)[0])
-    reader = Reader(DemoStore(fleet), plan)
-    history = await reader.read("a simulated fleet", span, replicas, progress)
-    return replace(history, simulated=True)
+def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> History:
+    """Each step is throughout as it was at its end. Its series are added up as a server's are."""
+    start, end = int(fleet.start), max(int(fleet.end), int(fleet.start) + 1)
+    whole = Steps(
+        start, end, usable_step(step_seconds or (end - start) / _POINTS, *_SCRAPE_SECONDS)
+    )
+    books = Books(whole, _SCRAPE_SECONDS, PodOwners(), demo_replicas(fleet, engine_times(whole)[0]))
+    for steps in whole.pieces(_STEPS_IN_A_PIECE):
+        progress((steps.start - start) / (end - start))
+        series = fleet.dcgm_series(steps.edges[1:].astype(float))
+        tables = [(name, Table([labels], row[None])) for name, labels, row in series]
+        counts = [Table(x.labels, 0 * x.values + 1) for name, x in tables if name == DCGM_NAMES[0]]
+        claims = Claims(counts, partial(claim_of, clusters=Clusters(())))
+        present, never = claims.samples * steps.seconds, 0 * claims.samples
+        holdings = settle(claims, present, present, steps, _SCRAPE_SECONDS)
+        figures = figures_of(claims, tables, never > 0)
+        books.add(steps, None, Readings(claims, holdings, figures, figures[POWER], never, never))
+    return replace(books.history("a simulated fleet", books.coverage()[0]), simulated=True)
 
 
 def demo_replicas(fleet: Fleet, times: Iterable[range]) -> Workloads:
@@ -64,33 +73,3 @@ def demo_replicas(fleet: Fleet, times: Iterable[range]) -> Workloads:
             pod.name, load, pod.revision, pod.name, gpu.node, "vllm", server.gpus
         )
     return {key: list(each.values()) for key, each in found.items()}
-
-
-class DemoStore:
-    """Each step is about as it was at its end, throughout."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self.owners = PodOwners()
-        self._fleet = fleet
-        self._steps: Steps | None = None
-        self._tables: dict[str, Table] = {}
-
-    async def samples(self, name: str, steps: Steps) -> Table:
-        labels, values = await self.over("last", name, steps)
-        return Table(labels, 0 * values + steps.seconds / min(steps.step, MINUTE_SECONDS / 2))
-
-    async def points(self, name: str, steps: Steps, _seconds: float, /) -> Table:
-        return await self.over("last", name, steps)
-
-    async def over(self, function: str, name: str, steps: Steps, *_matchers: str) -> Table:
-        if steps != self._steps:
-            series = list(self._fleet.dcgm_series(steps.edges[1:]))
-            self._steps = steps
-            for each in DCGM_NAMES:
-                labels, values = zip(*(x[1:] for x in series if x[0] == each), strict=True)
-                self._tables[each] = Table(list(labels), np.array(values))
-        table = self._tables[name]
-        return table._replace(values=table.values * _FACTORS.get(function, 1))
-
-    async def lived(self, _pods: Collection[PodKey], _steps: Steps, /) -> Mapping[PodKey, Floats]:
-        return {}

@@ -9,16 +9,16 @@ from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.dcgm_series import Readings
-from gpu_regime.fleet.history.holders import Groups, over
+from gpu_regime.fleet.history.arrays import Floats, Groups, over
 from gpu_regime.fleet.history.ledger import Sum
-from gpu_regime.fleet.history.points import IN_FLIGHT_RATIO
+from gpu_regime.fleet.history.readings import Readings
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
-from gpu_regime.fleet.prometheus.matrix import Floats
 from gpu_regime.fleet.prometheus.pod_owners import of_pod
 from gpu_regime.fleet.serving.load_columns import first_known
 
+# An engine that had requests for this share of a window had them throughout.
+IN_FLIGHT_RATIO = 0.95
 # A window has no dram% if the doubt about its prefill could move that by more than this share.
 _MOST_DOUBT = 1 / 8
 # In the time that prompts add, their activations keep memory at least this busy.
@@ -39,7 +39,6 @@ class _Rates(NamedTuple):
 
 class PodEngines:
     def __init__(self, workloads: Mapping[WorkloadKey, Sequence[Replica]]) -> None:
-        self.joined = False  # whether any engine's pod was found on a GPU
         self._replicas: dict[PodKey, list[Replica]] = {}
         self._models: dict[PodKey, tuple[str | None, str | None]] = {}
         for key, replicas in workloads.items():
@@ -52,37 +51,33 @@ class PodEngines:
         """With the kind of engine."""
         return of_pod(self._models, pod) or (None, None)
 
-    def in_steps(
-        self, readings: Readings, seconds: Floats, steps: Steps
-    ) -> tuple[Floats, dict[Sum, Floats]]:
-        """For each claim and step: the share of time with requests, and the engine's sums."""
+    def in_steps(self, readings: Readings, steps: Steps) -> tuple[Floats, dict[Sum, Floats]]:
+        """For each claim and step: the share of time with requests, and the engine's rates."""
         pods = Groups(each.owner for each in readings.claims)
         ends = steps.edges[1:]
         table = np.zeros((len(_Rates._fields), len(pods.keys), len(ends)))
         for row, pod in enumerate(pods.keys):
             for replica in (of_pod(self._replicas, pod) if isinstance(pod, PodKey) else None) or ():
                 table[:, row] += _at(replica, ends, steps.step)
-                self.joined = True
         pod_rates = _Rates(*table[:, pods.of_row])
         count, known = pod_rates.schedulers, pod_rates.schedulers > 0
         # A pod's tokens are divided between its GPUs, so that they are counted once.
-        part = over(seconds, pods.sum(seconds)[pods.of_row])
-        pod_seconds = pods.max(readings.holdings.present)[pods.of_row]
+        seconds, present, _ = readings.holdings
+        part = over(pods.max(present), pods.sum(seconds))[pods.of_row]
 
         figures, absent = readings.figures, np.full(seconds.shape, np.nan)
         estimate = DRAM_PER_MEMORY_BUSY * figures.get("memory_busy_ratio", absent)
         dram = first_known(figures.get("dram", absent), estimate)
-        judged = known & (pod_rates.judged == count) & ~np.isnan(dram) & ~readings.frozen
+        judged = known & (pod_rates.judged == count) & ~np.isnan(dram) & (readings.frozen == 0)
         decode = over(pod_rates.decode, pod_rates.busy)
         own = over(dram - (1 - decode) * np.minimum(dram, _PREFILL_DRAM_RATIO), decode)
         return np.where(known, over(pod_rates.busy, count), np.nan), {
-            Sum.SCRAPED_SECONDS: seconds * known,
-            Sum.GENERATED_TOKENS: pod_rates.generated * pod_seconds * part,
-            Sum.DECODE_SECONDS: pod_rates.decode * seconds,
-            Sum.REQUEST_SECONDS: pod_rates.requests * seconds,
-            Sum.DECODE_TOKENS: pod_rates.tokens * seconds,
-            Sum.JUDGED_SECONDS: seconds * judged,
-            Sum.DRAM_SECONDS: np.where(judged, seconds * np.minimum(own, 1), 0),
+            Sum.GENERATED_TOKENS: np.where(known, pod_rates.generated * part, np.nan),
+            Sum.DECODE_SECONDS: pod_rates.decode,
+            Sum.REQUEST_SECONDS: pod_rates.requests,
+            Sum.DECODE_TOKENS: pod_rates.tokens,
+            Sum.JUDGED_SECONDS: 1.0 * judged,
+            Sum.DRAM_SECONDS: judged * np.minimum(own, 1),
         }
 
 

@@ -2,47 +2,46 @@
 
 import math
 import os
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.records import Part, Profile, ProfileKey, Sums
+from gpu_regime.core.profile.records import Part, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.sums import scaled
-from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
-from gpu_regime.fleet.curve.load import Replica, WorkloadKey
-from gpu_regime.fleet.history.holders import over
-from gpu_regime.fleet.history.known_models import deployments_in, mean_steps
-from gpu_regime.fleet.history.ledger import Account, Holder, Sum, Timeline, WorkloadId
-from gpu_regime.fleet.history.reader import Progress
+from gpu_regime.fleet.history.arrays import grouped
+from gpu_regime.fleet.history.ledger import Account, Holder, Timeline, WorkloadId
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
     DataGap,
     History,
     Host,
+    Log,
+    MeanStep,
     Presence,
+    Progress,
     period_for,
 )
+from gpu_regime.fleet.history.repeats import Repeats, Tick, is_named
 from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
+from gpu_regime.fleet.serving.replicas import Workloads
 from gpu_regime.system.textfiles import display_name
 
 _MOST_PERIODS = 192
 # A snapshot costs several ticks' time, and models change only with a revision.
 _MODELS_EVERY_TICKS = 10
-
-# By UUID, the times that earlier files have of each GPU.
-_Counted = dict[str, list[TimeRange]]
+_REPEATED = "what an earlier file has of the same GPUs and times is left out"
 
 
 def read_files(
@@ -52,50 +51,42 @@ def read_files(
     sample_interval_seconds: float | None = None,
     columns: str | None = None,
 ) -> History:
-    paths = list({_identity(path): path for path in reversed(paths)}.values())[::-1]
-    names = Counter(Path(path).name for path in paths)
-    opened = play_all(
+    paths = [first for first, *_ in grouped(paths, _identity).values()]
+    names, files, notes = Counter(Path(path).name for path in paths), _Files(), list[DataGap]()
+    for played in play_all(
         paths,
         sample_interval_seconds=sample_interval_seconds,
         progress=lambda position, size: progress(position / size) if size else None,
         columns=columns,
-    )
-    logs, notes = list[History](), list[DataGap]()
-    counted: _Counted = {}
-    for played in opened:
+    ):
         # Where two files share a name, only their folders tell them apart.
-        name = Path(played.name).name
-        log, repeats = _read(played, played.name if names[name] > 1 else name, span, counted)
-        if log and any(_is_copy(log, each) for each in logs):
-            log, repeats = None, True
-        logs += [log] if log else []
-        repeated = ["what an earlier file has of the same GPUs and times is left out"] * repeats
-        notes += (DataGap("file_note", f"{played.name}: {x}") for x in (*played.notes(), *repeated))
-    if not logs:
+        place = played.name if names[name := Path(played.name).name] > 1 else name
+        ticks = _within(played, span) if span else played.ticks
+        files.add(played.name, place, files.repeats.left_out_of(ticks) if paths[1:] else ticks)
+        said = played.notes() + [_REPEATED] * files.repeats.found
+        notes += (DataGap("file_note", f"{played.name}: {each}") for each in said)
+    if not (logs := files.logs):
         within = " within --since and --until" if span else ""
         raise InputError(f"{', '.join(map(display_name, paths))}: no samples of any GPU{within}")
     # One reading holds no duration, so beside longer logs it gives only its counts of GPUs.
     lasting = [each for each in logs if not each.is_snapshot] or logs
     timed = [each for each in lasting if each.start >= EARLIEST_DATE] or lasting
     start, end = min(each.start for each in timed), max(each.end for each in timed)
-    replicas: dict[WorkloadKey, list[Replica]] = {}
-    presence: dict[WorkloadId, Presence] = {}
-    for log in logs:
-        for key, some in log.replicas.items():
-            replicas.setdefault(key, []).extend(some)
-        for workload, seconds in log.presence.items():
-            presence[workload] = max(presence.get(workload, seconds), seconds)
+    covered, reached = 0.0, -math.inf
+    for log in sorted(timed, key=lambda each: each.start):
+        covered += min(max(log.end - max(log.start, reached), 0), log.covered_seconds)
+        reached = max(reached, log.end)
     return History(
-        source=logs[0].source if len(paths) == 1 else f"{len(paths)} files",
+        source=logs[0].name if len(paths) == 1 else f"{len(paths)} files",
         accounts=[account for each in lasting for account in each.accounts],
         start=start,
         end=end,
         period_seconds=period_for(end - start, max(each.period_seconds for each in timed)),
-        covered_seconds=_covered_seconds(timed),
-        gpus=len(counted) + sum(each.gpus - each.known_gpus for each in logs),
-        presence=presence,
-        replicas=replicas,
-        mean_steps={key: step for each in logs for key, step in each.mean_steps.items()},
+        covered_seconds=covered,
+        gpus=len(files.repeats.times) + files.unnamed_gpus,
+        presence=files.presence,
+        replicas=files.replicas,
+        mean_steps=files.mean_steps,
         gaps=tuple(notes),
         logs=tuple(logs),
     )
@@ -110,132 +101,96 @@ def _identity(path: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else path
 
 
-def _is_copy(log: History, other: History) -> bool:
-    """Two hosts can have the same steady readings, but never the same ups and downs of power."""
-    if (log.start, log.end, log.hosts) != (other.start, other.end, other.hosts) or log.known_gpus:
-        return False
-    own, others = (Timeline.joined(x.timeline for x in each.accounts) for each in (log, other))
-    watts = over(own[Sum.JOULES], own.seconds)
-    return np.array_equal(own.values, others.values) and not np.allclose(watts, watts[:1])
-
-
-def _covered_seconds(logs: list[History]) -> float:
-    seconds, reached = 0.0, -math.inf
-    for log in sorted(logs, key=lambda each: each.start):
-        seconds += min(max(log.end - max(log.start, reached), 0), log.covered_seconds)
-        reached = max(reached, log.end)
-    return seconds
-
-
-def _read(
-    played: Played, place: str, span: TimeRange | None, counted: _Counted
-) -> tuple[History | None, bool]:
-    """The file's history, and whether it repeats an earlier file."""
-    profiler, windows = None, RecordedReplicas(WINDOW_SECONDS)
-    start, end, ticks, covered, repeats = math.inf, -math.inf, 0, 0.0, False
-    deployments: dict[ProfileKey, Deployment] = {}
+def _within(played: Played, span: TimeRange) -> Iterator[Tick]:
     for observation, settings in played.ticks:
-        at, nvml = observation.wall_time, observation.nvml
-        if span and at < EARLIEST_DATE:
-            deque(played.ticks, maxlen=0)  # the notes are complete once all is read
+        if observation.wall_time < EARLIEST_DATE:
+            deque(played.ticks, maxlen=0)  # The notes are complete once all is read.
             causes = "".join(f"; {note}" for note in played.notes())
             raise InputError(f"{played.name} has no usable date for --since and --until{causes}")
-        if span and not span.start <= at <= span.end:
-            continue
-        if counted and (
-            known := {
-                gpu.uuid
-                for gpu in nvml.gpus
-                if any(first <= at < last for first, last in counted.get(gpu.uuid, ()))
-                and at >= EARLIEST_DATE
-            }
-        ):
-            repeats = True
-            if len(known) == len(nvml.gpus):
-                continue
-            gpus = tuple(each for each in nvml.gpus if each.uuid not in known)
-            observation = replace(observation, nvml=replace(nvml, gpus=gpus))  # noqa: PLW2901
-        if profiler is None:
-            profiler = Profiler(
-                by_gpu=True, period_seconds=float(settings.interval), most_periods=_MOST_PERIODS
+        if span.start <= observation.wall_time <= span.end:
+            yield observation, settings
+
+
+class _Files:
+    """What the files that were read so far add up to."""
+
+    def __init__(self) -> None:
+        self.logs: list[Log] = []
+        self.repeats, self.unnamed_gpus = Repeats(), 0
+        self.presence: dict[WorkloadId, Presence] = {}
+        self.replicas: Workloads = defaultdict(list)
+        self.mean_steps: dict[ProfileKey, MeanStep] = {}
+
+    def add(self, name: str, place: str, ticks: Iterable[Tick]) -> None:
+        """Work with no owner and no node goes under `place`."""
+        profiler = Profiler(by_gpu=True, most_periods=_MOST_PERIODS)
+        windows, deployments = RecordedReplicas(WINDOW_SECONDS), dict[ProfileKey, Deployment]()
+        start, end, covered, number = math.inf, -math.inf, 0.0, 0
+        for number, (observation, settings) in enumerate(ticks):
+            profiler.period_seconds = profiler.period_seconds or float(settings.interval)
+            profiler.add(observation, settings)
+            windows.add(profiler.pipeline, observation)
+            if number % _MODELS_EVERY_TICKS == 0 and any(x.model for x in observation.engines):
+                deployments |= _deployments(profiler)
+            covered += max(
+                (x.judged_seconds or 0 for x in profiler.pipeline.slots.values()), default=0
             )
-        profiler.add(observation, settings)
-        windows.add(profiler.pipeline, observation)
-        if ticks % _MODELS_EVERY_TICKS == 0 and any(each.model for each in observation.engines):
-            deployments |= deployments_in(profiler.pipeline.snapshot())
-        slots = profiler.pipeline.slots.values()
-        covered += max((slot.judged_seconds or 0.0 for slot in slots), default=0.0)
-        start, end, ticks = min(start, at), max(end, at + settings.interval), ticks + 1
-    if profiler is None or not (profile := profiler.profile()).parts:
-        return None, repeats
+            start = min(start, observation.wall_time)
+            end = max(end, observation.wall_time + settings.interval)
+        if not profiler.profile().parts:
+            return
+        for key, replicas in windows.replicas(WINDOW_SECONDS).items():
+            self.replicas[key] += replicas
+        self.mean_steps |= _mean_steps(profiler, deployments)
 
-    idle = {
-        gpu: read.main_regime(sums) is Regime.IDLE
-        for gpu, sums in read.grouped(profile, lambda part: part.gpu).items()
-        if gpu
-    }
-    hosts: dict[str | None, dict[str, bool]] = {}
-    for gpu, is_idle in idle.items():
-        # A GPU with MIG is idle only if all of its instances are.
-        of_host = hosts.setdefault(profiler.gpus[gpu].node, {})
-        of_host[gpu.uuid] = of_host.get(gpu.uuid, True) and is_idle
-    real = {gpu.uuid for gpu in idle if not gpu.uuid.startswith(MADE_UP_UUID_PREFIX)}
-    for uuid in real:
-        counted.setdefault(uuid, []).append(TimeRange(start, end))
-    times, fine = TimeRange(start, end), profiler.period_seconds or 1.0
-    period = period_for(end - start, fine)
-    accounts = _accounts(profiler, profile, idle, place, times, period)
-    history = History(
-        source=played.name,
-        accounts=accounts,
-        start=start,
-        end=end,
-        period_seconds=period,
-        covered_seconds=min(covered, end - start),
-        gpus=sum(map(len, hosts.values())),
-        known_gpus=len(real),
-        presence=_presence(profiler, profile, place),
-        replicas=windows.replicas(WINDOW_SECONDS),
-        mean_steps=mean_steps(profile, deployments),
-        hosts=tuple(Host(name, len(gpus), sum(gpus.values())) for name, gpus in hosts.items()),
-        is_snapshot=ticks == 1,
-    )
-    return history, repeats
+        on_gpu = {k: v for k, v in read.grouped(profiler.profile(), lambda x: x.gpu).items() if k}
+        # A blip on an idle GPU is nobody's workload.
+        working = [key for key, x in on_gpu.items() if read.main_regime(x) is not Regime.IDLE]
+        places = {key: profiler.gpus[key].node or place for key in working}
+        gpus = {key.uuid: profiler.gpus[key] for key in on_gpu}.values()
+        for gpu in filter(is_named, gpus):
+            self.repeats.times[gpu.uuid].append(TimeRange(start, end))
+        self.unnamed_gpus += sum(not (is_named(each) or self.repeats.found) for each in gpus)
+        busy = {key.uuid for key in working}
+        hosts = tuple(
+            Host(node, len(some), sum(each.uuid not in busy for each in some))
+            for node, some in grouped(gpus, lambda each: each.node).items()
+        )
+        self._add_presence(profiler, places)
+        period = period_for(end - start, profiler.period_seconds or 1)
+        accounts = _accounts(profiler, places, TimeRange(start, end), period)
+        self.logs.append(Log(name, start, end, covered, period, accounts, hosts, number == 0))
 
-
-def _presence(profiler: Profiler, profile: Profile, place: str) -> dict[WorkloadId, Presence]:
-    """Work with no owner lasted as long as that of its node's busiest GPU."""
-    seconds = {Holder(None, key).workload: each for key, each in profiler.owned_seconds.items()}
-    for gpu, sums in read.grouped(profile, lambda x: None if x.key.workload else x.gpu).items():
-        if gpu:
-            key = Holder(None, ProfileKey()).at_work_on(profiler.gpus[gpu].node or place).workload
-            seconds[key] = max(seconds.get(key, 0.0), read.work_seconds(sums))
-    return {key: Presence(each) for key, each in seconds.items()}
+    def _add_presence(self, profiler: Profiler, places: dict[GpuKey, str]) -> None:
+        """Work with no owner lasted as long as that of its node's busiest GPU."""
+        held = [(Holder(None, key), each) for key, each in profiler.owned_seconds.items()]
+        unowned = read.grouped(profiler.profile(), lambda x: None if x.key.workload else x.gpu)
+        for gpu, place in places.items():
+            seconds = read.work_seconds(unowned.get(gpu, Sums()))
+            held.append((Holder(None, ProfileKey()).at_work_on(place), seconds))
+        for holder, seconds in held:
+            before = self.presence.get(holder.workload, Presence())
+            self.presence[holder.workload] = max(before, Presence(seconds))
 
 
 def _accounts(
-    profiler: Profiler,
-    profile: Profile,
-    idle: dict[GpuKey, bool],
-    place: str,
-    times: TimeRange,
-    period_seconds: float,
+    profiler: Profiler, places: dict[GpuKey, str], times: TimeRange, period_seconds: float
 ) -> list[Account]:
     def whose(part: Part) -> tuple[Holder, Holder, float]:
-        """While it rests, and while it works. A blip on an idle GPU is nobody's workload."""
-        holder, node = Holder(None, part.key), part.gpu and profiler.gpus[part.gpu].node
-        at_work = holder if part.gpu and idle[part.gpu] else holder.at_work_on(node or place)
-        return holder, at_work, part.period or 0.0
+        """While it rests, and while it works."""
+        holder, place = Holder(None, part.key), part.gpu and places.get(part.gpu)
+        return holder, holder.at_work_on(place) if place else holder, part.period or 0.0
 
-    fine = profiler.period_seconds or 1.0
-    found: dict[Holder, list[Account]] = {}
-    for (at_rest, at_work, period), whole in read.grouped(profile, whose).items():
-        start, end = max(period, times.start), min(period + fine, times.end)
+    found = []
+    for (at_rest, at_work, period), whole in read.grouped(profiler.profile(), whose).items():
+        start, end = (
+            max(period, times.start),
+            min(period + (profiler.period_seconds or 1), times.end),
+        )
         for holder, sums in _divided(at_rest, at_work, whole):
             timeline = Timeline.of(sums, start, end, period_seconds)
-            account = Account(holder, sums.labels, timeline, start, end, times)
-            found.setdefault(holder, []).append(account)
-    return [Account.joined(each) for each in found.values()]
+            found.append(Account(holder, sums.labels, timeline, start, end, times))
+    return [Account.joined(some) for some in grouped(found, lambda each: each.holder).values()]
 
 
 def _divided(at_rest: Holder, at_work: Holder, sums: Sums) -> Iterator[tuple[Holder, Sums]]:
@@ -249,3 +204,24 @@ def _divided(at_rest: Holder, at_work: Holder, sums: Sums) -> Iterator[tuple[Hol
     share = sum(weights[label] for label in rest) / sum(weights.values())
     yield at_rest, Sums(rest, scaled(sums.device, share))
     yield at_work, replace(sums, labels=work, device=scaled(sums.device, 1 - share))
+
+
+def _deployments(profiler: Profiler) -> Iterator[tuple[ProfileKey, Deployment]]:
+    """Of the GPUs that are decoding a known model. Only recordings describe models."""
+    for gpu in profiler.pipeline.snapshot().gpus:
+        if gpu.roofline and gpu.roofline.deployment and gpu.roofline.regime:
+            who = owner_of(gpu)
+            names = (who.namespace, who.workload, who.revision, who.model, gpu.gpu.name, who.engine)
+            yield ProfileKey(*names), gpu.roofline.deployment
+
+
+def _mean_steps(
+    profiler: Profiler, deployments: dict[ProfileKey, Deployment]
+) -> Iterator[tuple[ProfileKey, MeanStep]]:
+    for key, sums in read.grouped(profiler.profile(), lambda part: part.key).items():
+        totals = read.token_totals(sums)
+        waited, seconds = totals.request_seconds, read.step_seconds(totals)
+        if key in deployments and seconds and waited and totals.seconds:
+            context = totals.cached_token_seconds and totals.cached_token_seconds / waited
+            batch = max(waited / totals.seconds, 1)
+            yield key, MeanStep(replace(deployments[key], batch=batch, context=context), seconds)

@@ -1,23 +1,26 @@
-"""Settles who held each GPU in each step, from the number of samples under each owner's labels.
+"""Settles who held each GPU in each step, from the samples under each owner's labels.
 
 Every array has a row for each claim and a column for each step, unless its comment says otherwise.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpu_regime.core.profile.profiler import mig_share
+from gpu_regime.core.profile.records import ProfileKey
+from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask, over
 from gpu_regime.fleet.history.time_steps import Steps
-from gpu_regime.fleet.prometheus.matrix import Floats
-
-Mask = NDArray[np.bool_]
+from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
+from gpu_regime.fleet.prometheus.matrix import Table
 
 # A scrape interval is told from the number of samples in this many of the longest interval.
 _INTERVALS_TO_COUNT = 10
 _COUNTING_SLACK = 1.2
+_ROUNDING_SECONDS = 0.01
+
+Labels = Mapping[str, str]
 
 
 class GpuId(NamedTuple):
@@ -30,58 +33,82 @@ class Claim(NamedTuple):
 
     gpu: GpuId
     instance: tuple[str, str | None] | None  # a MIG instance's id, and its profile
-    owner: Hashable  # None for nobody
+    owner: PodKey | ProfileKey | None
+    # A GPU's series may lack these for a time, and remain the same claim.
     gpu_model: str | None
     node: str | None
+    is_time_slice: bool = False
 
 
-class Holdings(NamedTuple):
-    seconds: Floats  # in whole GPUs, so that one GPU's claims never add up to more than it had
-    present: Floats  # the seconds in which the claim's series existed
-    full: Mask  # it existed throughout the step
-    # These have a row for each GPU.
-    gpus: list[GpuId]
-    watched: Floats  # the seconds in which it was scraped; what no claim has of them was free
-
-
-class Groups:
-    """Rows that share a key."""
-
-    def __init__(self, keys: Iterable[Hashable]) -> None:
-        numbers: dict[Hashable, int] = {}
-        self.of_row = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
-        self.keys = list(numbers)
-        self._order = np.argsort(self.of_row, kind="stable")
-        self._starts = np.flatnonzero(np.diff(self.of_row[self._order], prepend=-1))
-        self.first_row = self._order[self._starts]
-
-    def sum(self, values: Floats) -> Floats:
-        return np.add.reduceat(values[self._order], self._starts)
-
-    def max(self, values: Floats) -> Floats:
-        """NaN counts only where all are."""
-        return np.fmax.reduceat(values[self._order], self._starts)
-
-
-def clusters_by_uuid(gpus: Iterable[GpuId]) -> dict[str, str]:
+class Clusters:
     """A series that lacks the cluster's label is of the same GPU as one that has it."""
-    found: dict[str, set[str]] = {}
-    for cluster, uuid in gpus:
-        if cluster:
-            found.setdefault(uuid, set()).add(cluster)
-    return {uuid: clusters.pop() for uuid, clusters in found.items() if len(clusters) == 1}
+
+    def __init__(self, found: Iterable[Labels]) -> None:
+        self._of_uuid: dict[str | None, set[str]] = {}
+        for labels in found:
+            if cluster := cluster_of(labels):
+                uuid = labels.get("UUID") or labels.get("uuid")
+                self._of_uuid.setdefault(uuid, set()).add(cluster)
+
+    def gpu(self, labels: Labels, uuid: str) -> GpuId:
+        known = self._of_uuid.get(uuid, ())
+        return GpuId(cluster_of(labels) or (min(known) if len(known) == 1 else None), uuid)
 
 
-def over(above: Floats, below: Floats) -> Floats:
-    """The ratio, or 0 where there is nothing to divide by."""
-    return np.divide(above, below, out=np.zeros(np.broadcast(above, below).shape), where=below > 0)
+class Claims(list[Claim]):
+    """Gives each claim a row, from tables of the number of samples in each step."""
+
+    def __init__(self, counts: list[Table], claim_of: Callable[[Labels], Claim | None]) -> None:
+        self._claim_of = claim_of
+        # By the identity of a series' labels, which most tables share. Each is kept alive here.
+        self._known: dict[int, tuple[Labels, int]] = {}
+        self._rows: dict[Hashable, int] = {}
+        series = {id(labels): labels for table in counts for labels in table.labels}
+        found = [(labels, claim) for labels in series.values() if (claim := claim_of(labels))]
+        for labels, claim in found:
+            if (row := self._rows.setdefault(claim[:3], len(self))) == len(self):
+                self.append(claim)
+            self._known[id(labels)] = labels, row
+        self.gpus = Groups(each.gpu for each in self)
+        self.slots = Groups(each[:2] for each in self)
+        self.owned = np.array([[each.owner is not None] for each in self])
+        spellings = (name for name in ("UUID", "uuid") if all(name in x for x, _ in found))
+        self.uuid_label = next(spellings, "")
+        self._has_copies = np.bincount([row for _, row in self._known.values()])[:, None] > 1
+        self.samples = self.once_each(counts)
+
+    def in_rows(self, table: Table) -> tuple[Index, Floats]:
+        """The row and the values of each series that is of a known claim."""
+        for labels in table.labels:
+            if id(labels) not in self._known:
+                claim = self._claim_of(labels)
+                self._known[id(labels)] = labels, self._rows.get(claim and claim[:3], -1)
+        rows = np.array([self._known[id(labels)][1] for labels in table.labels], np.intp)
+        return rows[rows >= 0], table.values[rows >= 0]
+
+    def once_each(self, tables: Iterable[Table]) -> Floats:
+        """From each series' samples or seconds to each claim's."""
+        rows, values = map(np.concatenate, zip(*map(self.in_rows, tables), strict=True))
+        series, whole = Groups(rows.tolist()), np.zeros((len(self), values.shape[1]))
+        whole[series.keys] = once(series, np.nan_to_num(values))
+        return whole
+
+    def counted_seconds(self, steps: Steps, intervals: Sequence[float]) -> tuple[Floats, Mask]:
+        """Each sample stands for one scrape interval. The mask says where that is in doubt."""
+        gpus, length = self.gpus, steps.seconds
+        interval = _interval(gpus.max(self.samples), length, intervals)
+        present = self.samples * interval[gpus.of_row]
+        watched = _watched(self, present, length, intervals)[self.slots.of_row]
+        falls_short = gpus.max(watched) < length // interval * interval - _ROUNDING_SECONDS
+        may_be_more = self._has_copies | (len(intervals) > 1 or interval.min() < intervals[0])
+        return present, falls_short[gpus.of_row] & may_be_more & (present > 0)
 
 
-def once(series: Groups, samples: Floats) -> Floats:
-    """From each series' samples to each claim's.
+def once(series: Groups[Any], samples: Floats) -> Floats:
+    """Copies count once.
 
-    Copies count once. A series that ends in a step and another that begins in it are no copies:
-    the exporter was restarted, or its labels changed.
+    A series that ends in a step and another that begins in it are no copies: the exporter was
+    restarted, or its labels changed.
     """
     seen = np.pad(samples > 0, ((0, 0), (1, 1)), mode="edge")
     before, after = seen[:, :-2], seen[:, 2:]
@@ -89,43 +116,34 @@ def once(series: Groups, samples: Floats) -> Floats:
     return np.maximum(series.max(samples), in_turn)
 
 
+class Holdings(NamedTuple):
+    seconds: Floats  # in whole GPUs, so that one GPU's claims never add up to more than it had
+    present: Floats  # the seconds in which the claim's series existed
+    watched: Floats  # for each GPU, the seconds in which it was scraped; what no claim has was free
+
+
 def settle(
-    claims: Sequence[Claim],
-    samples: Floats,
-    steps: Steps,
-    intervals: Sequence[float],
-    *,
-    sliced: Mask | None = None,
-    lived: Floats | None = None,
+    claims: Claims, present: Floats, lived: Floats, steps: Steps, intervals: Sequence[float]
 ) -> Holdings:
-    """`sliced` marks the claims that are time slices. `lived` bounds the seconds of an owner that
-    had finished, since its labels may linger.
-    """
-    slots, gpus = Groups((x.gpu, x.instance) for x in claims), Groups(x.gpu for x in claims)
-    slot, gpu, length = slots.of_row, gpus.of_row, steps.seconds
-    interval = _interval(gpus.max(samples), length, intervals)
-    present = samples * interval[gpu]
-
-    # Claims that fit into the step took turns. The others held the GPU side by side.
-    apart, longest = slots.sum(present), slots.max(present)
-    slot_interval = interval[gpu[slots.first_row]]
-    together = apart > np.ceil(length / slot_interval) * slot_interval + slot_interval / 100
-    shared = np.where(longest >= length - slot_interval, longest, length)
-    watched = np.where(together, shared, apart)
-    if sliced is not None:
-        watched = np.where(slots.max(present * sliced[:, None]) > 0, longest, watched)
-
-    owned = np.array([each.owner is not None for each in claims])[:, None]
-    wanted = owned * (present if lived is None else np.fmin(present, lived))
+    """`lived` is less than `present` for an owner that had finished, whose labels may linger."""
+    slots, slot = claims.slots, claims.slots.of_row
+    watched = _watched(claims, present, steps.seconds, intervals)
+    wanted, unowned = lived * claims.owned, present * ~claims.owned
     seconds = wanted * np.minimum(over(watched, slots.sum(wanted)), 1)[slot]
     left = np.maximum(watched - slots.sum(seconds), 0)
-    unowned = present * ~owned
     seconds += unowned * np.minimum(over(left, slots.sum(unowned)), 1)[slot]
+    share, whole = _in_whole_gpus([claims[row] for row in slots.first_row], watched, steps.seconds)
+    return Holdings(seconds * share[slot], present, whole)
 
-    share, whole = _in_whole_gpus([claims[row] for row in slots.first_row], watched, length)
-    full = (samples > 0) & (samples >= np.floor(length / interval[gpu]))
-    ids = [claims[row].gpu for row in gpus.first_row]
-    return Holdings(seconds * share[slot], present, full, ids, whole)
+
+def _watched(claims: Claims, present: Floats, length: Floats, intervals: Sequence[float]) -> Floats:
+    """For each GPU or MIG instance, the seconds in which it had any series."""
+    apart, longest = claims.slots.sum(present), claims.slots.max(present)
+    # Claims that fit into the step took turns. The others held the GPU side by side.
+    room = np.max([np.ceil(length / each) * each for each in intervals], axis=0)
+    shared = np.where(longest >= length - intervals[0], longest, length)
+    is_sliced = claims.slots.max(present * [[each.is_time_slice] for each in claims]) > 0
+    return np.where(is_sliced, longest, np.where(apart > room + _ROUNDING_SECONDS, shared, apart))
 
 
 def _interval(most: Floats, length: Floats, intervals: Sequence[float]) -> Floats:

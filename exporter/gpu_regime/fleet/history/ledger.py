@@ -1,27 +1,24 @@
 """Adds up settled time, for each owner and period. Every figure in it is a sum."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from gpu_regime.core.gpus import DeviceTotals
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
-from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Regime
+from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
 from gpu_regime.core.sums import total
-from gpu_regime.fleet.history.holders import Groups
+from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
+from gpu_regime.fleet.history.holders import Claims, Holdings
 from gpu_regime.fleet.history.time_steps import Steps
-from gpu_regime.fleet.prometheus.matrix import Floats
 from gpu_regime.fleet.prometheus.target import TimeRange
 
 # In the namespace's place, where the workload's is taken by a node or a file.
 NO_OWNER = "(no owner)"
-
-Index = NDArray[np.intp]
 
 
 class Sum(StrEnum):
@@ -29,6 +26,7 @@ class Sum(StrEnum):
 
     GAP_SECONDS = auto()  # at work, with no kernel running
     HELD_BACK_SECONDS = auto()  # at work, and throttled by a fault
+    FROZEN_SECONDS = auto()  # unknown, since the readings stood still
     JOULES = auto()
     METERED_SECONDS = auto()  # with a figure for power
     SCRAPED_SECONDS = auto()  # with an engine's series
@@ -41,6 +39,7 @@ class Sum(StrEnum):
     DRAM_SECONDS = auto()
 
 
+_MEASURED = {Sum.JOULES: Sum.METERED_SECONDS, Sum.GENERATED_TOKENS: Sum.SCRAPED_SECONDS}
 _COLUMNS = {name: place for place, name in enumerate((*Regime, *Sum))}
 
 
@@ -62,6 +61,10 @@ class Timeline(Struct, frozen=True, eq=False):
         return cls(starts[kept], rows[kept], period_seconds)
 
     @classmethod
+    def empty(cls, starts: Floats, period_seconds: float) -> Self:
+        return cls(starts, np.zeros((len(starts), len(_COLUMNS))), period_seconds)
+
+    @classmethod
     def of(cls, sums: Sums, start: float, end: float, period_seconds: float) -> Self:
         """From a profile's sums over that time."""
         seconds, tokens = read.regime_seconds(sums), read.token_totals(sums)
@@ -79,24 +82,21 @@ class Timeline(Struct, frozen=True, eq=False):
             Sum.JUDGED_SECONDS: judged.seconds,
             Sum.DRAM_SECONDS: judged.dram_seconds,
         }
-        row = [*seconds.values(), *(others[name] or 0.0 for name in Sum)]
+        row = [*seconds.values(), *(others.get(name) or 0.0 for name in Sum)]
         return cls.over(np.array([start, max(end, start + 1e-3)]), np.array([row]), period_seconds)
 
     @classmethod
     def joined(cls, timelines: Iterable["Timeline"], least_period_seconds: float = 1) -> "Timeline":
         """Their sum, in the longest of their periods."""
-        some = [
-            Timeline(np.empty(0), np.empty((0, len(_COLUMNS))), least_period_seconds),
-            *timelines,
-        ]
+        some = [cls.empty(np.empty(0), least_period_seconds), *timelines]
         period_seconds = max(each.period_seconds for each in some)
         if len(some) == 2 and some[1].period_seconds == period_seconds:
             return some[1]
         periods = np.floor(np.concatenate([x.starts for x in some]) / period_seconds + 1e-9)
         periods, places = np.unique(periods, return_inverse=True)
-        values = np.zeros((len(periods), len(_COLUMNS)))
-        np.add.at(values, places, np.concatenate([each.values for each in some]))
-        return cls(periods * period_seconds, values, period_seconds)
+        whole = cls.empty(periods * period_seconds, period_seconds)
+        np.add.at(whole.values, places, np.concatenate([each.values for each in some]))
+        return whole
 
     def __getitem__(self, name: Regime | Sum) -> Floats:
         return self.values[:, _COLUMNS[name]]
@@ -109,6 +109,12 @@ class Timeline(Struct, frozen=True, eq=False):
     @property
     def reclaimable_seconds(self) -> Floats:
         return self[Regime.IDLE] + self[Sum.GAP_SECONDS]
+
+    def by_period(self, times: Floats, values: Floats) -> Floats:
+        """The sum of the values in each period."""
+        places = np.searchsorted(self.starts, times, side="right") - 1
+        inside = (places >= 0) & (times < self.starts[places] + self.period_seconds)
+        return np.bincount(places[inside], values[inside], len(self.starts)).astype(np.float64)
 
     def total(self, name: Regime | Sum) -> float:
         return float(self[name].sum())
@@ -166,21 +172,23 @@ class Account(Struct):
         return Sums(self.labels, DeviceTotals(held_back_seconds=held_back))
 
 
-class Kinds(NamedTuple):
-    """What a GPU can be doing. The arrays have a row for each."""
+class Kind(NamedTuple):
+    """What a GPU can be doing."""
 
-    labels: list[Label]
-    figures: Floats  # by EVIDENCE_FIGURES, with NaN for what is not measured
+    label: Label
+    evidence: Evidence | None = None
+    is_held_back: bool = False  # by a fault that holds the clocks down
 
 
-class Entries(NamedTuple):
-    """Each is some seconds of one holder in one step, of one kind."""
+class Usage(NamedTuple):
+    """What was done with each claim's seconds in each step."""
 
-    row: Index
-    step: Index
-    kind: Index
-    seconds: Floats
-    sums: Mapping[Sum, Floats] = {}  # what else each adds
+    claims: Claims
+    holdings: Holdings
+    kinds: list[Kind]
+    parts: list[tuple[Index | int, Floats]]  # a place in `kinds`, and its share of the seconds
+    rates: dict[Sum, Floats]  # for each of those seconds, with NaN for what is not measured
+    chosen: Mask | np.bool_ = np.True_  # where --selector includes the claim
 
 
 class Ledger:
@@ -189,38 +197,55 @@ class Ledger:
         self.accounts: dict[Holder, Account] = {}
 
     def add(
-        self,
-        holders: Sequence[tuple[Holder, str | None]],
-        present: Floats,
-        steps: Steps,
-        kinds: Kinds,
-        entries: Entries,
+        self, steps: Steps, usage: Usage, holders: Sequence[tuple[Holder, str | None]]
     ) -> dict[Holder, Floats]:
-        """`holders` has each row's holder and node, and `present` its seconds in each step.
-
-        Gives the same for each holder that got an entry.
-        """
-        regimes = np.array([_COLUMNS[label.regime] for label in kinds.labels])[entries.kind]
+        """`holders` has each row's holder and node. Gives each one's presence in each step."""
+        row, step, kind, seconds = _entries(usage)
+        regimes = np.array([_COLUMNS[each.label.regime] for each in usage.kinds])[kind]
         # Each row has two accounts, for rest and for work, which differ if it has no owner.
         accounts = Groups(x for each, node in holders for x in (each, each.at_work_on(node)))
-        account = accounts.of_row[2 * entries.row + (regimes != _COLUMNS[Regime.IDLE])]
+        account = accounts.of_row[2 * row + (regimes != _COLUMNS[Regime.IDLE])]
         edges = steps.edges
-        shape = (len(accounts.keys), len(edges) - 1)
-        values, seen = np.zeros((*shape, len(_COLUMNS))), np.zeros(shape)
-        np.add.at(values, (account, entries.step, regimes), entries.seconds)
-        np.maximum.at(seen, (account, entries.step), present[entries.row, entries.step])
-        for name, each in entries.sums.items():
-            np.add.at(values[..., _COLUMNS[name]], (account, entries.step), each)
+        seen = np.zeros((len(accounts.keys), len(edges) - 1))
+        cell = account * seen.shape[1] + step
+        np.maximum.at(seen.ravel(), cell, usage.holdings.present[row, step])
+        values = np.zeros((len(_COLUMNS), *seen.shape))
+        np.add.at(values.ravel(), regimes * seen.size + cell, seconds)
+        for name, rate in _rates(usage, row, step, kind):
+            np.add.at(values[_COLUMNS[name]].ravel(), cell, np.nan_to_num(rate) * seconds)
         found = {}
-        for number, labels in _labels(account, entries, kinds).items():
-            holder = holders[accounts.first_row[number] // 2]
-            own = holder[0].at_work_on(holder[1]) if accounts.first_row[number] % 2 else holder[0]
-            timeline = Timeline.over(edges, values[number], self.period_seconds)
-            new = Account(own, labels, timeline, *_seen_between(seen[number], edges))
-            old = self.accounts.get(own)
-            self.accounts[own] = Account.joined([old, new]) if old else new
-            found[own] = seen[number]
+        for number, labels in _labels(account, kind, seconds, usage.kinds).items():
+            holder = accounts.keys[number]
+            timeline = Timeline.over(edges, values[:, number].T, self.period_seconds)
+            self.enter(Account(holder, labels, timeline, *_seen_between(seen[number], edges)))
+            found[holder] = seen[number]
         return found
+
+    def enter(self, new: Account) -> None:
+        old = self.accounts.get(new.holder)
+        self.accounts[new.holder] = Account.joined([old, new]) if old else new
+
+
+def _entries(usage: Usage) -> tuple[Index, Index, Index, Floats]:
+    """The row, the step, the kind and the seconds of each part that has any."""
+    found = []
+    for kind, share in usage.parts:
+        seconds = share * usage.holdings.seconds
+        cells = np.nonzero(seconds > 0)
+        found.append((*cells, np.broadcast_to(kind, seconds.shape)[cells], seconds[cells]))
+    row, step, kind, seconds = map(np.concatenate, zip(*found, strict=True))
+    return row, step, kind, seconds
+
+
+def _rates(usage: Usage, row: Index, step: Index, kind: Index) -> Iterator[tuple[Sum, Floats]]:
+    """For each entry."""
+    for name, rate in usage.rates.items():
+        yield name, rate[row, step]
+        if name in _MEASURED:
+            yield _MEASURED[name], 1.0 * ~np.isnan(rate[row, step])
+    gaps = [read.gap_ratio_of(x.label, x.evidence) if x.evidence else 0 for x in usage.kinds]
+    yield Sum.GAP_SECONDS, np.array(gaps)[kind]
+    yield Sum.HELD_BACK_SECONDS, np.array([each.is_held_back for each in usage.kinds])[kind]
 
 
 def _seen_between(seconds: Floats, edges: Floats) -> tuple[float, float]:
@@ -232,25 +257,22 @@ def _seen_between(seconds: Floats, edges: Floats) -> tuple[float, float]:
     return float(max(begin, edges[first])), float(min(end, edges[last + 1]))
 
 
-def _labels(account: Index, entries: Entries, kinds: Kinds) -> dict[int, dict[Label, LabelSums]]:
+def _labels(
+    account: Index, kind: Index, seconds: Floats, kinds: list[Kind]
+) -> dict[int, dict[Label, LabelSums]]:
     """By the number of each account that has an entry."""
-    labels = Groups(kinds.labels)
-    pairs, pair = np.unique(
-        account * len(labels.keys) + labels.of_row[entries.kind], return_inverse=True
-    )
-    seconds = np.bincount(pair, entries.seconds)
-    figures, known = np.zeros((2, len(pairs), len(EVIDENCE_FIGURES)))
-    for place in np.flatnonzero(~np.isnan(kinds.figures).all(axis=0)):
-        values = kinds.figures[entries.kind, place]
-        figures[:, place] = np.bincount(pair, np.nan_to_num(values) * entries.seconds)
-        known[:, place] = np.bincount(pair, ~np.isnan(values) * entries.seconds)
+    labels = Groups(each.label for each in kinds)
+    pairs, pair = np.unique(account * len(labels.keys) + labels.of_row[kind], return_inverse=True)
+    sums = [LabelSums(each, {}, {}) for each in np.bincount(pair, seconds).tolist()]
+    for name in EVIDENCE_FIGURES:
+        of_kinds = np.array([getattr(each.evidence, name, None) for each in kinds], np.float64)
+        if not np.isnan(of_kinds).all():
+            known = np.bincount(pair, ~np.isnan(of_kinds)[kind] * seconds).tolist()
+            figures = np.bincount(pair, np.nan_to_num(of_kinds)[kind] * seconds).tolist()
+            for place in np.flatnonzero(known).tolist():
+                sums[place].figures[name], sums[place].known[name] = figures[place], known[place]
     found: dict[int, dict[Label, LabelSums]] = {}
-    for number, code in enumerate(pairs.tolist()):
-        of_account, of_label = divmod(code, len(labels.keys))
-        places = np.flatnonzero(known[number])
-        found.setdefault(of_account, {})[kinds.labels[labels.first_row[of_label]]] = LabelSums(
-            float(seconds[number]),
-            {EVIDENCE_FIGURES[each]: float(figures[number, each]) for each in places},
-            {EVIDENCE_FIGURES[each]: float(known[number, each]) for each in places},
-        )
+    for code, each in zip(pairs.tolist(), sums, strict=True):
+        number, label = divmod(code, len(labels.keys))
+        found.setdefault(number, {})[labels.keys[label]] = each
     return found

@@ -1,28 +1,27 @@
 """Has the daemon's own pipeline judge each point. Points that are alike are judged together."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
 
 from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, MigInstance, NvmlReport
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.profile.records import Label
-from gpu_regime.core.profile.totals import gap_ratio_of
 from gpu_regime.core.readings import counters_of, sample_of
-from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence
+from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.tracker import RegimeTracker
 from gpu_regime.core.regime.verdict import label_of
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.history.ledger import Index, Kinds
-from gpu_regime.fleet.prometheus.matrix import Floats
-
-# An engine that had requests for this share of a window had them throughout.
-IN_FLIGHT_RATIO = 0.95
+from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
+from gpu_regime.fleet.history.engine_work import IN_FLIGHT_RATIO, PodEngines
+from gpu_regime.fleet.history.holders import Claims, GpuId
+from gpu_regime.fleet.history.ledger import Kind, Sum, Usage
+from gpu_regime.fleet.history.readings import Readings
+from gpu_regime.fleet.history.time_steps import Steps
 
 # The widths of the bins, of which the first that gives few enough is used. The rule's thresholds
 # are multiples of a tenth, so they fall on the bins' edges.
@@ -32,51 +31,71 @@ _MOST_BINS = 8000
 _WIDER = {Unit.WATTS: 3, Unit.MHZ: 3, Unit.BYTES_PER_SECOND: 20}
 _POINT_SECONDS = 30.0
 _SETTINGS = paced(Settings(), _POINT_SECONDS)
-_NO_FIGURES = (math.nan,) * len(EVIDENCE_FIGURES)
 
 
-class Device(NamedTuple):
+class _Device(NamedTuple):
     gpu_model: str | None
     # Of a MIG instance: its own profile, and then each other profile on its GPU.
     mig_profiles: tuple[str | None, ...] = ()
 
 
-class Judged(NamedTuple):
-    kind: Index  # of each point
-    # These have a row for each kind.
-    kinds: Kinds
-    gap_ratio: Floats
-    held_back: Floats
+def at_rest() -> Kind:
+    """It stands for idle time that no point describes."""
+    return _Judge(_Device(None)).judge({"graphics": 0, "dram": 0, "tensor": 0}, math.nan)
 
 
-def judge_points(
-    devices: Sequence[Device], device: Index, figures: Mapping[str, Floats], requests: Floats
-) -> Judged:
-    """The arrays have a value for each point.
+def usage_of(readings: Readings, engines: PodEngines, steps: Steps) -> Usage:
+    claims, holdings, frozen = readings.claims, readings.holdings, readings.frozen
+    requests, rates = engines.in_steps(readings, steps)
+    kinds, kind = _judged(claims, holdings.seconds > 0, readings.figures, requests)
+    parts: list[tuple[Index | int, Floats]] = [
+        (kind, (1 - frozen) * (1 - readings.resting)),
+        (len(kinds), (1 - frozen) * readings.resting),
+        (len(kinds) + 1, frozen),
+    ]
+    kinds += [at_rest(), Kind(Label(Regime.UNKNOWN))]
+    rates |= {
+        Sum.JOULES: np.where(frozen > 1 / 2, np.nan, readings.watts),
+        Sum.FROZEN_SECONDS: frozen,
+    }
+    return Usage(claims, holdings, kinds, parts, rates, readings.chosen)
 
-    `device` is a place in `devices`. `requests` is the share of the time in which an engine had
-    requests, and NaN where there was no engine.
+
+def _judged(
+    claims: Claims, cells: Mask, figures: Mapping[str, Floats], requests: Floats
+) -> tuple[list[Kind], Index]:
+    """The kinds of the points in these cells, and for each cell its place among them.
+
+    `requests` is the share of the time in which an engine had requests, and NaN without an engine.
     """
+    devices = Groups(_devices(claims))
+    device, requests = devices.of_row[np.nonzero(cells)[0]], requests[cells]
+    figures = {name: values[cells] for name, values in figures.items()}
+    kind = np.zeros(cells.shape, np.intp)
     for width in _BIN_RATIOS:
         code = device * 131 + _bins(requests, Unit.RATIO, 0.05)
         for name, values in figures.items():
             # The product wraps round, which makes it a hash.
             code = code * 0x5851F42D4C957F2D + _bins(values, SIGNAL_NAMED[name].unit, width)
-        _, first, kind = np.unique(code, return_index=True, return_inverse=True)
+        _, first, kind[cells], sizes = np.unique_all(code)
         if len(first) <= _MOST_BINS:
             break
-    sizes = np.bincount(kind)
-    means = (np.bincount(kind, each) / sizes for each in (requests, *figures.values()))
-    judges = [_Judge(each) for each in devices]
-    labels, rows = [], []
+    means = (np.bincount(kind[cells], each) / sizes for each in (requests, *figures.values()))
+    judges, kinds = [_Judge(each) for each in devices.keys], []
     for of, share, *mean in zip(device[first].tolist(), *(x.tolist() for x in means), strict=True):
         known = {name: x for name, x in zip(figures, mean, strict=True) if not math.isnan(x)}
-        label, evidence, held_back = judges[of].judge(known, share)
-        labels.append(label)
-        gaps = gap_ratio_of(label, evidence) if evidence else 0.0
-        rows.append((gaps, held_back, *(astuple(evidence)[1:] if evidence else _NO_FIGURES)))
-    table = np.array(rows, dtype=np.float64)
-    return Judged(kind, Kinds(labels, table[:, 2:]), table[:, 0], table[:, 1])
+        kinds.append(judges[of].judge(known, share))
+    return kinds, kind
+
+
+def _devices(claims: Claims) -> Iterator[_Device]:
+    on_gpu: dict[GpuId, set[tuple[str, str | None]]] = {}
+    for claim in claims:
+        if claim.instance:
+            on_gpu.setdefault(claim.gpu, set()).add(claim.instance)
+    for gpu, own, _, model, *_ in claims:
+        others = {profile for number, profile in on_gpu[gpu] if number != own[0]} if own else ()
+        yield _Device(model, (own[1], *sorted(others, key=str)) if own else ())
 
 
 def _bins(values: Floats, unit: Unit, width: float) -> Index:
@@ -92,7 +111,7 @@ def _bins(values: Floats, unit: Unit, width: float) -> Index:
 
 
 class _Judge:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: _Device) -> None:
         instances = tuple(MigInstance(*each) for each in enumerate(device.mig_profiles))
         self._gpus = (
             Gpu("", 0, device.gpu_model, mig_enabled=bool(instances), mig_instances=instances),
@@ -101,10 +120,7 @@ class _Judge:
         self._pipeline = Pipeline()
         self._at = 0.0
 
-    def judge(
-        self, values: Mapping[str, float], requests: float
-    ) -> tuple[Label, Evidence | None, bool]:
-        """The label, what it rests on, and whether a fault held the clocks down."""
+    def judge(self, values: Mapping[str, float], requests: float) -> Kind:
         # The points are far apart, so the pipeline takes each by itself.
         at = self._at = self._at + 100 * _POINT_SECONDS
         counters = counters_of(values)
@@ -125,7 +141,7 @@ class _Judge:
                 has_engine=True,
             )
         label = label_of(tracker.regime, tracker.basis, settled=tracker.settled)
-        return label, tracker.basis, self._held_back_seconds() > before
+        return Kind(label, tracker.basis, self._held_back_seconds() > before)
 
     def _held_back_seconds(self) -> float:
         slot = self._pipeline.slots.get(self._keys[0])

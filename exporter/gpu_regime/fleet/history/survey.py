@@ -10,108 +10,118 @@ import numpy as np
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 from gpu_regime.fleet.history import own_series
-from gpu_regime.fleet.history.store import USUAL_SCRAPE_SECONDS
+from gpu_regime.fleet.history.arrays import Groups
+from gpu_regime.fleet.history.dcgm_series import SLOT_LABELS
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError
-from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, duration
+from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS
 from gpu_regime.fleet.prometheus.pod_gpus import signs_among
 from gpu_regime.fleet.prometheus.target import TimeRange
+from gpu_regime.fleet.serving.reader import RUNNING_NAMES
 
-_GPU_LABELS = ",".join(("UUID", "uuid", "gpu", "GPU_I_ID", "gpu_instance_id", *CLUSTER_LABELS))
+_EACH = ",".join((*SLOT_LABELS, "gpu_instance_id", "instance", *CLUSTER_LABELS))
 _BUCKETS = 48
 _GLANCE_SECONDS = 600
-_SCRAPE_WINDOWS_SECONDS = (100, 250, 1250, 9000)
-_SCRAPE_MOMENTS = 4
+_SCRAPE_WINDOWS_SECONDS = (250, 1250, 9000)
+_USUAL_SCRAPE_SECONDS = 30.0
 _FEWEST_SAMPLES = 3
-# Intervals within this factor are one interval, with jitter.
-_ALIKE_INTERVALS = 1.1
+# Intervals within the first factor are one interval, with jitter. So are numbers of samples
+# within the second.
+_ALIKE_INTERVALS, _ALIKE_COUNTS = 1.1, 1.4
 
 
 class Plan(NamedTuple):
-    names: set[str]  # the GPUs' metrics that the server holds
+    names: set[str]  # the metrics that the server holds
     steps: Steps
-    gpus: int  # about the most at any one time
-    # Each scrape interval that is in use, the shortest first. None is where there are no series.
+    gpus: int  # about the most at any one time, or else the engines
+    # Each scrape interval that is in use, the shortest first. There are none without series.
     dcgm_intervals: tuple[float, ...]
-    own_intervals: tuple[float, ...] = ()
+    own_intervals: tuple[float, ...]
 
 
 class _Seen(NamedTuple):
-    seconds: int  # of each bucket
-    ends: list[int]  # of the buckets in which there was a GPU
-    gpus: int
+    start: int
+    end: int
+    most: int  # GPUs or engines at one time
+    bucket_seconds: int
+    moments: dict[str, set[int]]  # by metric, times that between them show each scrape interval
 
 
 async def survey(client: Client, span: TimeRange, step_seconds: float | None) -> Plan:
     """Raises InputError if there is nothing to read."""
-    wanted = [*SIGNAL_OF_DCGM_NAME, *own_series.NAMES]
+    wanted = [*SIGNAL_OF_DCGM_NAME, *own_series.NAMES, *RUNNING_NAMES]
     names = await client.held(wanted, *span)
     # Some servers list only recent names, whatever the range.
     if not (signs_among(names) or own_series.SIGN in names):
-        names = await client.held(wanted)
-    signs = (signs_among(names), [own_series.SIGN] * (own_series.SIGN in names))
+        names |= await client.held(wanted)
+    dcgm_signs, own_signs = signs_among(names), [*names & {own_series.SIGN}]
     start, end = math.floor(span.start), math.floor(span.end)
-    # The step is chosen for the time that has data, which may be a small part of the range.
-    while (seen := await _seen(client, [*signs[0], *signs[1]], start, end)).ends:
-        before = end - start
-        start, end = max(start, seen.ends[0] - seen.seconds), min(end, seen.ends[-1])
-        if not 0 < end - start < before / 2:
-            break
-    if not seen.ends or start >= end:
+    seen = await _seen(client, [*dcgm_signs, *own_signs], start, end)
+    seen = seen or await _seen(client, sorted(names.intersection(RUNNING_NAMES)), start, end)
+    if not seen:
         selector = ",".join(client.server.matchers)
         raise InputError(
             f"{client.server.url} has no GPU series in this range"
             + (f" that match {{{selector}}}. Check --selector, or" if selector else ". Please")
-            + " give a longer --since. It looks for dcgm-exporter's DCGM_FI_* and for "
-            "gpu_regime_*, so check that this server and tenant scrape one of them. "
+            + " give a longer --since. It looks for dcgm-exporter's DCGM_FI_*, for gpu_regime_* "
+            "and for an engine's series, so check that this server and tenant scrape one of them. "
             "`gpu-regime report --demo` needs no server."
         )
-    dcgm, own = await all_of(_intervals(client, each, seen, end) for each in signs)
-    step = usable_step(step_seconds or step_for(end - start, seen.gpus), max((*dcgm, *own)))
-    return Plan(names, Steps(start, end, step), seen.gpus, dcgm, own)
+    dcgm, own = await all_of(_intervals(client, each, seen) for each in (dcgm_signs, own_signs))
+    step = step_seconds or step_for(seen.end - seen.start, seen.most)
+    step = usable_step(step, max((*dcgm, *own), default=_USUAL_SCRAPE_SECONDS))
+    return Plan(names, Steps(seen.start, seen.end, step), seen.most, dcgm, own)
 
 
-async def _seen(client: Client, signs: list[str], start: int, end: int) -> _Seen:
+async def _seen(client: Client, signs: list[str], start: int, end: int) -> _Seen | None:
+    """The part of the range that has data, which may be a small one."""
     seconds = max(math.ceil((end - start) / _BUCKETS), 1)
     times = range((start // seconds + 1) * seconds, end + seconds, seconds)
-    gpus = np.zeros(len(times))
+    most, moments = np.zeros(len(times)), dict[str, set[int]]()
     # A glance at the end of each bucket is cheap, and is enough if it finds GPUs in every one.
     for length in sorted({min(seconds, _GLANCE_SECONDS), seconds}):
         counts = (f"count_over_time({client.select(name)}[{length}s])" for name in signs)
-        queries = (f"count(count by ({_GPU_LABELS}) ({each}))" for each in counts)
-        for table in await all_of(client.table(query, times) for query in queries):
-            gpus = np.fmax.reduce([gpus, *table.values])
-        if gpus[:-1].all():
-            gpus[-1] = max(gpus[-1], len(times) > 1)
-            break
-    return _Seen(seconds, [times[each] for each in np.flatnonzero(gpus)], int(gpus.max()))
+        queries = (f'count_values("samples", max by ({_EACH}) ({each}))' for each in counts)
+        tables = await all_of(client.table(query, times) for query in queries)
+        for name, (labels, values) in zip(signs, tables, strict=True):
+            if labels:
+                alike = Groups(math.log(float(x["samples"]), _ALIKE_COUNTS) // 1 for x in labels)
+                commonest = alike.sum(np.nan_to_num(values)).argmax(axis=1)
+                moments.setdefault(name, set()).update(min(times[x], end) for x in commonest)
+                most = np.maximum(most, np.nansum(values, axis=0))
+        if len(times) > 1 and most[:-1].all():
+            return _Seen(start, end, int(most.max()), seconds, moments)
+    if not len(found := np.flatnonzero(most)):
+        return None
+    first, last = max(start, times[found[0]] - seconds), min(end, times[found[-1]])
+    if 0 < last - first < (end - start) / 2:
+        return await _seen(client, signs, first, last)
+    return _Seen(first, last, int(most.max()), seconds, moments) if first < last else None
 
 
-async def _intervals(client: Client, signs: list[str], seen: _Seen, end: int) -> tuple[float, ...]:
-    """The usual times between samples, at a few moments from early to late in the range."""
-    places = np.linspace(0, len(seen.ends) - 1, _SCRAPE_MOMENTS).round()
-    moments = {min(seen.ends[int(place)], end) for place in places}
+async def _intervals(client: Client, signs: list[str], seen: _Seen) -> tuple[float, ...]:
+    """The usual times between samples."""
+    asked = [(client.select(name), at) for name in signs for at in seen.moments.get(name, ())]
     gaps: list[float] = []
-    for seconds in (*_SCRAPE_WINDOWS_SECONDS, seen.seconds):
+    for seconds in (*_SCRAPE_WINDOWS_SECONDS, seen.bucket_seconds) if asked else ():
         found: list[list[float]] = []
         try:
-            for query in (f"{client.select(name)}[{duration(seconds)}]" for name in signs):
-                for answer in await all_of(client.instant(query, at) for at in moments):
-                    found += ([b - a for (a, _), (b, _) in pairwise(x.points)] for x in answer)
+            for series, at in asked:
+                answer = await client.instant(f"{series}[{seconds}s]", at)
+                found += ([b - a for (a, _), (b, _) in pairwise(each.points)] for each in answer)
         except TooLargeError:
             if not gaps:
                 raise
             break
-        gaps = [median_low(each) for each in found if len(each) + 1 >= _FEWEST_SAMPLES]
-        gaps = gaps or [min(each) for each in found if each]
+        usual = [median_low(each) for each in found if len(each) + 1 >= _FEWEST_SAMPLES]
+        gaps = usual or [min(each) for each in found if each] or [_USUAL_SCRAPE_SECONDS]
         # A series with few samples in the window is new, or is scraped more rarely than the rest.
-        if sum(len(each) + 1 >= _FEWEST_SAMPLES for each in found) > 0.75 * len(found):
+        if len(usual) > 0.75 * len(found):
             break
     groups: list[list[float]] = []
     for gap in sorted(filter(None, gaps)):
         if not groups or gap > _ALIKE_INTERVALS * groups[-1][0]:
             groups.append([])
         groups[-1].append(gap)
-    intervals = tuple(float(f"{median(each):.3g}") for each in groups)
-    return intervals or (USUAL_SCRAPE_SECONDS,) * bool(signs)
+    return tuple(float(f"{median(each):.3g}") for each in groups)

@@ -21,6 +21,7 @@ from gpu_regime.fleet.prometheus.failures import (
     UnansweredError,
     UnreachableError,
 )
+from gpu_regime.fleet.prometheus.labels import matchers_for
 from gpu_regime.fleet.prometheus.matrix import Table, parse_table, side_by_side
 from gpu_regime.fleet.prometheus.redaction import without_secrets
 from gpu_regime.fleet.prometheus.target import Server
@@ -43,11 +44,10 @@ _LONGEST_WAIT_SECONDS = 30.0
 _MOST_WARNINGS = 5
 _LONGEST_QUOTE = 300
 _LONGEST_TEXT_SEARCHED = 20_000
-# So that a request stays under the 8 KB that proxies allow.
-_NAMES_IN_A_QUERY = 40
 # Thanos would answer a long step from downsampled blocks, which hold no single samples. Other
 # servers ignore this parameter.
 _RAW_SAMPLES = {"max_source_resolution": "0s"}
+_OF_GPUS = ("DCGM_", "gpu_regime_")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _T = TypeVar("_T")
@@ -68,7 +68,7 @@ class Client:
         self._secrets = set(server.secrets)
         self._tls = server.tls or ClientTls()
         self._answered = False
-        self._spellings: dict[str, str] = {}
+        self._spellings: dict[str, tuple[str, Server]] = {}  # of a metric, and of --selector for it
         # A resolution in the user's own URL stands.
         self._given = _RAW_SAMPLES.keys() & parse_qs(server.parameters).keys()
 
@@ -91,31 +91,41 @@ class Client:
     ) -> set[str]:
         """Those of these metrics that the server holds, at any time or roughly within the range.
 
-        Azure Monitor gives names in lower case, and `select` then uses that spelling.
+        `select` then spells each as the server does. Azure Monitor gives names in lower case. A
+        pod's labels are often exported_* on dcgm-exporter's series, and seldom on an engine's.
         """
         span: dict[str, object] = {} if start is None else {"start": start, "end": end}
-        server = self.server.for_any_owner() if of_any_owner else self.server
-        ordered, listed = sorted(names), set[str]()
-        for first in range(0, len(ordered), _NAMES_IN_A_QUERY):
-            some = ordered[first : first + _NAMES_IN_A_QUERY]
-            choices = "|".join(dict.fromkeys((*some, *map(str.lower, some))))
-            query = span | {"match[]": server.select("", f'__name__=~"{choices}"')}
-            try:
-                listed |= await self._get("label/__name__/values", query, _names)
-            except TooLargeError:
-                # A store too large to list still answers quickly for a metric that it lacks.
-                await self.instant("vector(1)", end or 0)
-                return set(names)
-        lower = {name: name.lower() for name in names if name not in listed}
-        self._spellings |= {name: each for name, each in lower.items() if each in listed}
-        return {name for name in names if lower.get(name, name) in listed}
+        given = self.server.for_any_owner() if of_any_owner else self.server
+        spellings = (
+            (given, names),
+            (given.with_owners_as("exported_"), [x for x in names if x.startswith("DCGM_")]),
+            (given.with_owners_as(""), [x for x in names if not x.startswith(_OF_GPUS)]),
+        )
+        found: dict[str, tuple[str, Server]] = {}
+        for server, some in spellings:
+            if server is not given and server == given:
+                continue
+            asked = {each: x for x in some if x not in found for each in (x.lower(), x)}
+            for choice in matchers_for("__name__", asked):
+                query = span | {"match[]": server.select("", choice)}
+                try:
+                    listed = await self._get("label/__name__/values", query, _names)
+                except TooLargeError:
+                    # A store too large to list still answers quickly for a metric that it lacks.
+                    await self.instant("vector(1)", end or 0)
+                    return set(names)
+                found |= {name: (x, server) for x, name in asked.items() if x in listed}
+        self._spellings |= found
+        return set(found)
 
     def select(self, name: str, *matchers: str) -> str:
         """A PromQL selector for the metric as the server spells it, within --selector."""
-        return self.server.select(self.spelling(name), *matchers)
+        spelled, server = self._spellings.get(name, (name, self.server))
+        return server.select(spelled, *matchers)
 
-    def spelling(self, name: str) -> str:
-        return self._spellings.get(name, name)
+    def select_for_any_owner(self, name: str, *matchers: str) -> str:
+        spelled, server = self._spellings.get(name, (name, self.server))
+        return server.for_any_owner().select(spelled, *matchers)
 
     async def instant(self, query: str, at: float) -> list[TimeSeries]:
         return await self._get("query", {"query": query, "time": at, **_RAW_SAMPLES}, self._series)
@@ -132,7 +142,7 @@ class Client:
             except (ValueError, RecursionError):
                 self._series(body)
                 raise failures.from_wrong_body(body) from None
-            self._note(warnings)
+            self.note(warnings)
             return table
 
         if not times:
@@ -236,10 +246,10 @@ class Client:
             raise UnansweredError(f"failed a query: {self._quoted(str(error))}") from None
         except ReplyError:
             raise failures.from_wrong_body(body) from None
-        self._note(reply.warnings)
+        self.note(reply.warnings)
         return reply.series
 
-    def _note(self, warnings: Iterable[str]) -> None:
+    def note(self, warnings: Iterable[str]) -> None:
         # Prometheus's remarks on a query's style do not mean that data is missing.
         for warning in (self._quoted(x) for x in warnings if not x.startswith("PromQL info")):
             if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:

@@ -1,7 +1,9 @@
 """The labels that scrape configs add, and small pieces of PromQL."""
 
 import math
-from collections.abc import Mapping
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 CLUSTER_LABELS = (
@@ -29,6 +31,11 @@ OWNER_LABELS = (
         for name in ("namespace", "pod", "container", "pod_namespace", "pod_name", "container_name")
     ),
 )
+# So that a request which has a list of values twice stays under the 8 KB that proxies allow.
+_LONGEST_LIST = 3000
+
+# Whether a value can stand in a regular expression as it is.
+is_plain = re.compile(r"[\w.:-]{1,253}", re.ASCII).fullmatch
 
 
 class PodKey(NamedTuple):
@@ -49,6 +56,13 @@ def pod_of(labels: Mapping[str, str]) -> PodKey | None:
             space = space or labels.get("namespace", "")
             return PodKey(cluster_of(labels), space, labels[pod])
     return None
+
+
+def matchers_for(label: str, values: Iterable[str]) -> list[str]:
+    """Matchers that between them select each of the values that is plain."""
+    words = " ".join(sorted(set(filter(is_plain, values))))
+    lists = textwrap.wrap(words, _LONGEST_LIST, break_on_hyphens=False)
+    return [f'{label}=~"{each.replace(" ", "|")}"' for each in lists]
 
 
 def duration(seconds: float) -> str:

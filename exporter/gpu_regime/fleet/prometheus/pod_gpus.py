@@ -14,7 +14,7 @@ from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of, duration
 from gpu_regime.fleet.prometheus.matrix import Floats
 
-_NODE_LABELS = ("node", "kubernetes_node", "instance")
+NODE_LABELS = ("node", "kubernetes_node", "instance")
 # Every GPU that can be judged has a signal of one of these rows, and the first that the server
 # holds stands for its row. A MIG instance has none of the first row.
 _SIGNS = (("gpu_busy_ratio", "memory_busy_ratio"), ("graphics", "sm_active", "dram", "tensor"))
@@ -47,7 +47,7 @@ def located(labels: Mapping[str, str]) -> DcgmGpu | None:
     """The GPU of a series, with its node's name and a UUID even where the labels lack them."""
     if (gpu := gpu_of(labels)) is None:
         return None
-    node = gpu.node or next(filter(None, map(labels.get, _NODE_LABELS)), None)
+    node = gpu.node or next(filter(None, map(labels.get, NODE_LABELS)), None)
     return gpu._replace(node=node, uuid=gpu.uuid or f"{node}/{gpu.number}")
 
 

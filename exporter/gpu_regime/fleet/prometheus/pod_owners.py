@@ -1,12 +1,11 @@
 """Each pod's workload and revision: from kube-state-metrics where it knows, else from the name."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller, workload_of_pod
 from gpu_regime.fleet.prometheus.client import Client, all_of
-from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of, duration
+from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of, duration, matchers_for
 
 _POD_OWNER = "kube_pod_owner"
 # For a kind of controller: the metric that gives its own owner, and the label that has its name.
@@ -17,9 +16,6 @@ _OWNERS_OF = {
 _NOBODY = ("", "<none>", "Node")
 # Azure Monitor gives the values of labels in lower case.
 _KINDS = {kind.lower(): kind for kind in (*_OWNERS_OF, *_NOBODY)}
-# So that a request stays under the 8 KB that proxies allow, and names need no escaping.
-_NAMES_IN_A_QUERY = 50
-_OBJECT_NAME = re.compile(r"[a-z0-9.-]{1,100}")
 # A pod shows in kube-state-metrics a little before or after it shows on a GPU.
 _MARGIN_SECONDS = 600
 
@@ -61,13 +57,6 @@ def of_pod(by_pod: Mapping[PodKey, _T], pod: PodKey) -> _T | None:
     return by_pod.get(pod, by_pod.get(pod._replace(cluster=None)))
 
 
-def name_matchers(label: str, objects: Iterable[PodKey]) -> Iterator[str]:
-    """Matchers that between them select these Kubernetes objects."""
-    names = sorted({each.name for each in objects if _OBJECT_NAME.fullmatch(each.name)})
-    for first in range(0, len(names), _NAMES_IN_A_QUERY):
-        yield f'{label}=~"{"|".join(names[first : first + _NAMES_IN_A_QUERY])}"'
-
-
 def object_of(labels: Mapping[str, str], label: str) -> PodKey:
     """The object that a series of kube-state-metrics describes."""
     namespace = labels.get("exported_namespace") or labels.get("namespace", "")
@@ -94,13 +83,12 @@ async def _owners(
     client: Client, metric: str, label: str, objects: Collection[PodKey], start: float, end: float
 ) -> dict[PodKey, tuple[str, str]]:
     """The kind and name of each object's controller."""
-    window, server = duration(end - start + 2 * _MARGIN_SECONDS), client.server.for_any_owner()
-    answers = await all_of(
-        client.instant(
-            f"max_over_time({server.select(metric, some)}[{window}])", end + _MARGIN_SECONDS
-        )
-        for some in name_matchers(label, objects)
+    window = duration(end - start + 2 * _MARGIN_SECONDS)
+    matchers = matchers_for(label, (each.name for each in objects))
+    queries = (
+        f"max_over_time({client.select_for_any_owner(metric, x)}[{window}])" for x in matchers
     )
+    answers = await all_of(client.instant(query, end + _MARGIN_SECONDS) for query in queries)
     found = {}
     for labels, _ in (series for answer in answers for series in answer):
         if labels.get("owner_is_controller") != "false":

@@ -15,6 +15,7 @@ from gpu_regime.fleet.prometheus.labels import OWNER_LABELS
 
 # What people copy along with the address, from a browser or from another tool's settings.
 _COPIED_TAIL = re.compile(r"/(api/v1(/(query|query_range))?|graph|query|vmui(/.*)?)$")
+_OWNER_LABEL = re.compile(r"^(?:exported_)?(?:pod_)?(namespace|pod|container)(?:_name)?(?=[=!])")
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*[:=]\s*([ -~]+)", re.ASCII)
 _MATCHER = re.compile(
     r"""\s*([A-Za-z_]\w*)\s*(=~|!~|!=|=)\s*"""
@@ -43,13 +44,18 @@ class Server(Struct, frozen=True):
 
     def select(self, name: str, *matchers: str) -> str:
         """A PromQL selector for the metric, within the user's own selector."""
-        inside = ",".join((*matchers, *self.matchers))
+        inside = ",".join(filter(None, (*matchers, *self.matchers)))
         return f"{name}{{{inside}}}" if inside else name
 
     def for_any_owner(self) -> Self:
         """Without the part of the user's selector that picks pods, namespaces or jobs."""
         kept = (x for x in self.matchers if re.split("[=!]", x)[0] not in OWNER_LABELS)
         return structs.replace(self, matchers=tuple(kept))
+
+    def with_owners_as(self, prefix: str) -> Self:
+        """With the labels of an owner in the user's selector spelled with this prefix."""
+        matchers = (_OWNER_LABEL.sub(rf"{prefix}\1", each) for each in self.matchers)
+        return structs.replace(self, matchers=tuple(matchers))
 
 
 def server_at(

@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
-from gpu_regime.fleet.curve.assess import assess
+from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.history.arrays import grouped
 from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
-from gpu_regime.fleet.history.records import EARLIEST_DATE, History
+from gpu_regime.fleet.history.records import EARLIEST_DATE, History, Log
 from gpu_regime.fleet.report import alerts
-from gpu_regime.fleet.report.gaps import data_gaps, unpriced
+from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Period, WorkloadRow
-from gpu_regime.fleet.report.workload import WorkloadHistory, by_period, grouped, on_one_axis
+from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
 from gpu_regime.fleet.report.workload_row import energy_kwh, hours, periods_of, row_of
 from gpu_regime.fleet.serving.expectations import expectations_of
+from gpu_regime.fleet.serving.predecessors import assess_among
 
 
 def build_report(
@@ -37,8 +38,9 @@ def build_report(
         for model, some in grouped(free, lambda each: each.holder.key.gpu_model).items()
     }
     fleet = Timeline.joined(each.timeline for each in history.accounts)
-    models = {each.holder.key.gpu_model for each in history.accounts}
-    has_frozen = any(each.id == "frozen_exporter" for each in history.gaps)
+    models = {each.holder.key.gpu_model for each in history.accounts if each.labels}
+    per_hour = {model: prices.per_hour(model) for model in sorted(models, key=str)}
+    unpriced = [model for model, price in per_hour.items() if prices and price is None]
     whole = _added_up(None, None, rows, prices)
     return FleetReport(
         source=history.source,
@@ -59,22 +61,14 @@ def build_report(
         workloads=tuple(rows),
         would_have_fired=alerts.would_have_fired(pairs, settings),
         quiet_values=alerts.quiet_values(works, settings),
-        data_gaps=(
-            *history.gaps,
-            *data_gaps(works, fleet, has_frozen=has_frozen),
-            *unpriced(models, prices),
-        ),
+        data_gaps=(*history.gaps, *data_gaps(works, fleet, unpriced)),
         periods=_periods(on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,
         gpus=history.gpus,
         spare_gpu_hours=whole.spare_gpu_hours,
         spare_cost=whole.spare_cost,
         currency=prices.currency,
-        prices={
-            model or "": price
-            for model in sorted(models, key=str)
-            if (price := prices.per_hour(model)) is not None
-        },
+        prices={x or "": price for x, price in per_hour.items() if price is not None},
         namespaces=_namespaces(rows, prices),
         logs=tuple(map(_log, history.logs)),
     )
@@ -86,9 +80,7 @@ def _assess(
     settings: Sequence[WorkloadSettings],
 ) -> None:
     # The engines' series may lack the cluster's label that the GPUs' series have.
-    named: dict[tuple[str | None, str], list[WorkloadHistory]] = {}
-    for key, each in workloads.items():
-        named.setdefault(key[1:], []).append(each)
+    named = grouped(workloads.values(), lambda each: each.key[1:])
     tokens = {
         key: sum(float(np.nansum(each.load.tokens_per_second)) for each in replicas)
         for key, replicas in history.replicas.items()
@@ -104,7 +96,8 @@ def _assess(
             # A file's last window may end a little after the file does.
             ends = [each.within.end if each.within else history.end for each in work.accounts]
             now = max(*ends, *(float(each.load.end[-1]) for each in replicas))
-            work.assessments.append((curve, assess(replicas, now, expectations)))
+            assessment = assess_among(curve, history.replicas, now, expectations)
+            work.assessments.append((curve, assessment))
 
 
 def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
@@ -113,9 +106,7 @@ def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
 
 
 def _namespaces(rows: Sequence[WorkloadRow], prices: Prices) -> tuple[NamespaceRow, ...]:
-    groups: dict[tuple[str | None, str | None], list[WorkloadRow]] = {}
-    for row in rows:
-        groups.setdefault((row.cluster, row.namespace), []).append(row)
+    groups = grouped(rows, lambda row: (row.cluster, row.namespace))
     totals = (_added_up(*key, some, prices) for key, some in groups.items())
     return tuple(sorted(totals, key=lambda each: -each.gpu_hours))
 
@@ -141,32 +132,21 @@ def _added_up(
 def _periods(accounts: Sequence[Account], period_seconds: float) -> tuple[Period, ...]:
     """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
     whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
-    owned = grouped(accounts, lambda each: each.holder.key.workload is not None)
-    held, free = (
-        Timeline.joined((each.timeline for each in owned.get(x, ())), whole.period_seconds)
-        for x in (True, False)
-    )
-    periods = {each.start: each for each in periods_of(held)}
-    unallocated = by_period(whole, free.starts, free.seconds)
-    return tuple(
-        replace(
-            periods.get(start, Period(start, {})),
-            unallocated_gpu_hours=hours(seconds),
-            decode_dram_active_ratio=None,
-            token_seconds=None,
-        )
-        for start, seconds in zip(whole.starts.tolist(), unallocated, strict=True)
+    owned = (each.timeline for each in accounts if each.holder.key.workload is not None)
+    held = Timeline.joined([Timeline.empty(whole.starts, whole.period_seconds), *owned])
+    return periods_of(
+        held, unallocated_gpu_hours=np.maximum(whole.seconds - held.seconds, 0) / HOUR
     )
 
 
-def _log(log: History) -> LogRow:
+def _log(log: Log) -> LogRow:
     return LogRow(
-        name=log.source,
+        name=log.name,
         start=log.start,
         end=log.end,
         dated=log.start >= EARLIEST_DATE,
         snapshot=log.is_snapshot,
-        gpus=log.gpus,
+        gpus=sum(each.gpus for each in log.hosts),
         idle_gpus=sum(each.idle_gpus for each in log.hosts),
         hosts=tuple(sorted(log.hosts, key=lambda each: (-each.idle_gpus, each.host or ""))),
         period_seconds=log.period_seconds,

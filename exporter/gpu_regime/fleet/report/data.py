@@ -8,24 +8,24 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpu_regime.core.regime.records import LatencyCause, Regime
-from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
+from gpu_regime.fleet.report.records import DECIMALS, FleetReport, WorkloadRow
 from gpu_regime.terminal.printable import printable
 
-_DECIMALS = 6
-_LEADING_COLUMNS = ("cluster", "namespace", "workload", "gpu_hours", "reclaimable_gpu_hours")
-_TRAILING_COLUMNS = (
+# Each is a field of a workload, of its capacity or of the report, or is named after its hours.
+_COLUMNS = (
+    *("cluster", "namespace", "workload", "gpu_hours", "reclaimable_gpu_hours"),
+    *(f"{regime}_hours" for regime in Regime),
+    *(f"latency_{cause}_hours" for cause in LatencyCause),
     *("gap_gpu_hours", "regime", "cause", "confidence", "cost", "reclaimable_cost"),
     *("decode_dram_active_ratio", "token_seconds", "tokens_per_gpu_hour", "energy_kwh"),
-    *("sampling_error_ratio", "gpu_models", "models", "first_step"),
-)
-_LATER_COLUMNS = (
+    *("sampling_error_ratio", "gpu_models", "models", "first_step", "partial"),
     *("spare_gpu_hours", "spare_cost", "inter_token_seconds", "first_token_seconds"),
     *("cost_per_million_tokens", "energy_kwh_per_million_tokens"),
+    *("requests_per_second", "limit", "replicas_needed_at_peak"),
 )
-_CAPACITY_COLUMNS = ("requests_per_second", "limit", "replicas_needed_at_peak")
 # The last four are the full-width forms, which spreadsheets in East Asian locales also act on.
 _FORMULA_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"
 
@@ -48,34 +48,24 @@ def _json(record: Struct, left_out: str = "") -> str:
 
 def as_csv(report: FleetReport) -> str:
     """A row for each workload, and a last one for the unallocated hours."""
-    columns = [
-        *_LEADING_COLUMNS,
-        *(f"{regime}_hours" for regime in Regime),
-        *(f"latency_{cause}_hours" for cause in LatencyCause),
-        *_TRAILING_COLUMNS,
-        "partial",
-        *_LATER_COLUMNS,
-        *_CAPACITY_COLUMNS,
-    ]
-    unallocated = {
+    unallocated: dict[str, Any] = {
         "workload": "(unallocated)",
         "gpu_hours": report.unallocated_gpu_hours,
         "cost": report.unallocated_cost,
     }
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    for row in (*map(_columns, report.workloads), unallocated):
-        cells = {name: _cell(value) for name, value in row.items()}
-        writer.writerow(cells | {"partial": str(report.partial).lower()})
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for row in (*map(_fields, report.workloads), unallocated):
+        row["partial"] = str(report.partial).lower()
+        writer.writerow(_cell(row.get(name)) for name in _COLUMNS)
     return text.getvalue()
 
 
-def _columns(row: WorkloadRow) -> dict[str, Any]:
+def _fields(row: WorkloadRow) -> dict[str, Any]:
     return {
-        **{name: getattr(row, name) for name in (*_LEADING_COLUMNS, *_TRAILING_COLUMNS)},
-        **{name: getattr(row, name) for name in _LATER_COLUMNS},
-        **{name: getattr(row.capacity, name, None) for name in _CAPACITY_COLUMNS},
+        **(asdict(row.capacity) if row.capacity else {}),
+        **asdict(row),
         **{f"{regime}_hours": row.hours.get(regime, 0.0) for regime in Regime},
         **{f"latency_{each}_hours": row.latency_hours.get(each, 0.0) for each in LatencyCause},
     }
@@ -85,7 +75,7 @@ def _cell(value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, float):
-        return f"{value:.{_DECIMALS}f}".rstrip("0").removesuffix(".")
+        return f"{value:.{DECIMALS}f}".rstrip("0").removesuffix(".")
     text = printable(", ".join(value) if isinstance(value, tuple) else str(value))
     # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one.
     return ";".join(
@@ -96,7 +86,7 @@ def _cell(value: object) -> str:
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, float):
-        return round(value, _DECIMALS)
+        return round(value, DECIMALS)
     if isinstance(value, dict):
-        return {key: _rounded(each) for key, each in value.items()}
+        return {key: each if key == "periods" else _rounded(each) for key, each in value.items()}
     return [_rounded(each) for each in value] if isinstance(value, list | tuple) else value

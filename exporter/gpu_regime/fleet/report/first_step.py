@@ -2,8 +2,8 @@
 
 import math
 
+from gpu_regime.collectors.engines.tips import for_serving, with_flags
 from gpu_regime.core.advice.by_regime import ADVICE, advise
-from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.advice.guidance import gains_to_offer
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.regime.records import Regime
@@ -12,8 +12,8 @@ from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
-from gpu_regime.fleet.history.known_models import MeanStep
 from gpu_regime.fleet.history.ledger import Sum
+from gpu_regime.fleet.history.records import MeanStep
 from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
 from gpu_regime.fleet.report.workload import WorkloadHistory
 

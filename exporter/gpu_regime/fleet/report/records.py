@@ -3,16 +3,17 @@
 from msgspec import Struct
 
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
-from gpu_regime.core.roofline.records import Gain
+from gpu_regime.core.roofline.gains import Gain
 from gpu_regime.fleet.curve import load
 from gpu_regime.fleet.curve.records import Assessment, Limit, Range
 from gpu_regime.fleet.history.records import DataGap, Host
 
 JSON_VERSION = 1
+DECIMALS = 6  # in the JSON and the CSV
 
 
 class Period(Struct, frozen=True, gc=False):
-    """One bucket of a plot."""
+    """One bucket of a plot. There are so many that their figures are rounded beforehand."""
 
     start: float
     hours: dict[Regime, float]

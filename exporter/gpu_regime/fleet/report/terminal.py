@@ -14,7 +14,7 @@ from gpu_regime.fleet.curve.wording import LIMITS
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 from gpu_regime.fleet.report.wording import amount, milliseconds
-from gpu_regime.terminal.drawing import Cell, fields, table, text
+from gpu_regime.terminal.drawing import Cell, fields, line, table, text
 
 _BAR_CELLS = 10
 _LETTERS = dict(zip(Regime, "CMBL.?", strict=True))
@@ -78,15 +78,14 @@ def report_parts(
     yield from _section("Would have fired", fired, top)
     if report.quiet_values:
         yield text("These have always been under the threshold. To keep them quiet:", "dim")
-        for line in report.quiet_values.splitlines():
-            yield Text(text(line).plain, no_wrap=True, overflow="ignore")
+        yield from map(line, report.quiet_values.splitlines())
     capacities = [(row.title, words) for row in rows if (words := _capacity(row))]
     yield from _section("Capacity", capacities, top)
     if len(report.namespaces) > 1:
         yield from ("", _namespaces(report, columns, top))
     gaps = [("-", f"{each.text} {each.fix or ''}") for each in report.data_gaps]
     yield from _section("What the data cannot show", gaps, None)
-    if unit.name != "GPUs":
+    if report.gpus and unit.name != "GPUs":
         yield from ("", text(f"{wording.RECLAIMABLE} {wording.sampling(report) or ''}", "dim"))
 
 
@@ -126,6 +125,8 @@ def _columns(report: FleetReport, unit: _Unit) -> tuple[_Column, ...]:
 
 
 def _headline(report: FleetReport, unit: _Unit) -> str:
+    if not report.gpus:
+        return "There are no GPU series, so this tells only of the engines"
     if unit.name == "GPUs":
         gpus, idle = (sum(getattr(x, name) for x in report.logs) for name in ("gpus", "idle_gpus"))
         return f"{gpus:,} GPU{'s' * (gpus != 1)}, {idle:,} idle at that moment"
@@ -170,8 +171,8 @@ def _workloads(
         if room < 0 and len(titles) > 4:
             break
         titles.append(column.title)
-        for line, cell in zip(lines, cells, strict=False):
-            line.append(cell)
+        for each, cell in zip(lines, cells, strict=False):
+            each.append(cell)
     drawn = table(titles, lines, "<<<".ljust(len(titles), ">"))
     drawn.columns[1].no_wrap = drawn.columns[2].no_wrap = True
     return drawn

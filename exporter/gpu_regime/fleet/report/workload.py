@@ -1,34 +1,22 @@
 """One workload's part of a history, and what the curve says about it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import LabelSums, Sums
+from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.regime.records import Confidence, Regime, Verdict
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Ending, Slowdown
+from gpu_regime.fleet.history.arrays import grouped
 from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.prometheus.matrix import Floats
 
-HOUR_SECONDS = 3600
 # The pods of a workload that is removed do not all go at once.
 _SAME_TIME_SECONDS = 90
-
-_Key = TypeVar("_Key", bound=Hashable)
-
-
-def grouped(
-    accounts: Iterable[Account], by: Callable[[Account], _Key]
-) -> dict[_Key, list[Account]]:
-    groups: dict[_Key, list[Account]] = {}
-    for account in accounts:
-        groups.setdefault(by(account), []).append(account)
-    return groups
 
 
 def on_one_axis(accounts: Sequence[Account]) -> Sequence[Account]:
@@ -48,7 +36,7 @@ class WorkloadHistory:
 
     @cached_property
     def by_gpu_model(self) -> dict[str | None, Timeline]:
-        groups = grouped(self.accounts, lambda each: each.holder.key.gpu_model)
+        groups = grouped((x for x in self.accounts if x.labels), lambda x: x.holder.key.gpu_model)
         return {model: Timeline.joined(x.timeline for x in some) for model, some in groups.items()}
 
     @cached_property
@@ -73,11 +61,10 @@ class WorkloadHistory:
     def verdict(self) -> Verdict:
         """Over hours, a little work does not make up for mostly holding the GPUs idle."""
         sums, idle = self.sums, self.timeline.total(Regime.IDLE)
-        if idle > max((1 - read.LEAST_WORK_SHARE) * self.gpu_seconds, HOUR_SECONDS):
+        if idle > max((1 - read.LEAST_WORK_SHARE) * self.gpu_seconds, HOUR):
             sums = Sums({k: v for k, v in sums.labels.items() if k.regime is Regime.IDLE})
-        if all(
-            has_figures(x) for label, x in sums.labels.items() if label.regime is not Regime.UNKNOWN
-        ):
+        # The exporter's counters hold its verdicts, and not the figures behind them.
+        if all(x.known or label.regime is Regime.UNKNOWN for label, x in sums.labels.items()):
             return read.verdict_of(sums)
         return _from_labels_alone(sums)
 
@@ -100,28 +87,16 @@ class WorkloadHistory:
             if assessment.capacity and assessment.capacity.spare_gpu_hours is not None:
                 only = next(iter(self.by_gpu_model)) if len(self.by_gpu_model) == 1 else None
                 needs.setdefault(only or key.gpu_model, []).extend(
-                    (hour.start, (hour.spare_gpu_hours or 0.0) * HOUR_SECONDS)
+                    (hour.start, (hour.spare_gpu_hours or 0.0) * HOUR)
                     for hour in assessment.capacity.by_hour
                 )
         spare = {}
         for model in needs.keys() & self.by_gpu_model.keys():
-            held = Timeline.joined([self.by_gpu_model[model]], HOUR_SECONDS)
-            unneeded = by_period(held, *np.array(needs[model]).reshape(-1, 2).T)
+            held = Timeline.joined([self.by_gpu_model[model]], HOUR)
+            unneeded = held.by_period(*np.array(needs[model]).reshape(-1, 2).T)
             left = np.minimum(unneeded, held.seconds) - held.reclaimable_seconds
             spare[model] = float(np.maximum(left, 0).sum())
         return spare
-
-
-def by_period(timeline: Timeline, times: Floats, values: Floats) -> Floats:
-    """The sum of the values in each of the timeline's periods."""
-    places = np.searchsorted(timeline.starts, times, side="right") - 1
-    inside = (places >= 0) & (times < timeline.starts[places] + timeline.period_seconds)
-    return np.bincount(places[inside], values[inside], len(timeline.starts)).astype(np.float64)
-
-
-def has_figures(sums: LabelSums) -> bool:
-    """The exporter's counters hold its verdicts, and not the figures behind them."""
-    return bool(sums.known)
 
 
 def _from_labels_alone(sums: Sums) -> Verdict:

@@ -1,27 +1,31 @@
 """A workload's row in the report. A new column begins here."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import gains
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.load import Column, Replica
-from gpu_regime.fleet.history.holders import over
-from gpu_regime.fleet.history.known_models import MeanStep
+from gpu_regime.fleet.curve.records import Capacity
+from gpu_regime.fleet.history.arrays import Floats, over
 from gpu_regime.fleet.history.ledger import Account, Sum, Timeline
-from gpu_regime.fleet.history.records import History, Presence
-from gpu_regime.fleet.prometheus.matrix import Floats
+from gpu_regime.fleet.history.records import History, MeanStep, Presence
 from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import CapacityRow, Period, RevisionRow, WorkloadRow
-from gpu_regime.fleet.report.workload import HOUR_SECONDS, WorkloadHistory, by_period, on_one_axis
+from gpu_regime.fleet.report.records import DECIMALS, CapacityRow, Period, RevisionRow, WorkloadRow
+from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
 
 _KWH_JOULES = 3.6e6
 # Times 1 / sqrt(points): the 95% margin of a share at its worst, which is at one half.
 _MARGIN = 0.98
+
+_T = TypeVar("_T")
 
 
 def row_of(
@@ -70,7 +74,7 @@ def row_of(
         gpu_models=tuple(sorted(filter(None, work.by_gpu_model))),
         models=tuple(sorted(filter(None, {each.holder.key.model for each in work.accounts}))),
         revisions=tuple(_revision(work, each, history) for each in work.revisions.values()),
-        periods=tuple(periods_of(axis, traffic.inter_token_seconds_in(axis))),
+        periods=_periods(axis, traffic),
         period_seconds=axis.period_seconds,
         start=min(start for start, _ in spans),
         end=max(end for _, end in spans),
@@ -81,44 +85,47 @@ def row_of(
         first_token_seconds=traffic.first_token_seconds,
         cost_per_million_tokens=cost / gpu_hours / tokens * 1e6 if tokens and cost else None,
         energy_kwh_per_million_tokens=watts / tokens * 1e3 if tokens and watts else None,
-        capacity=None
-        if capacity is None
-        else CapacityRow(
-            capacity.token_time_target_seconds,
-            capacity.target_is_default,
-            capacity.requests_per_second,
-            capacity.requests_per_second_range,
-            capacity.limit,
-            capacity.replicas_needed_at_peak,
-            spare_hours,
-        ),
+        capacity=_capacity(capacity, spare_hours) if capacity else None,
         no_capacity=None if capacity else next((x.no_capacity for _, x in work.assessments), None),
         assessments=tuple(work.assessments),
     )
 
 
+def _capacity(capacity: Capacity, spare_gpu_hours: float | None) -> CapacityRow:
+    fields = {name: getattr(capacity, name) for name in CapacityRow.__struct_fields__}
+    return replace(CapacityRow(**fields), spare_gpu_hours=spare_gpu_hours)
+
+
 def hours(seconds: float) -> float:
-    return float(seconds) / HOUR_SECONDS
+    return float(seconds) / HOUR
 
 
 def energy_kwh(timeline: Timeline) -> float | None:
     return timeline.total(Sum.JOULES) / _KWH_JOULES if timeline.total(Sum.METERED_SECONDS) else None
 
 
-def periods_of(timeline: Timeline, inter_token_seconds: Floats | None = None) -> Iterator[Period]:
-    by_regime = np.array([timeline[regime] for regime in Regime]).T / HOUR_SECONDS
-    columns = (
-        timeline.starts,
-        by_regime,
-        over(timeline[Sum.DRAM_SECONDS], timeline[Sum.JUDGED_SECONDS]),
-        over(timeline[Sum.REQUEST_SECONDS], timeline[Sum.DECODE_TOKENS]),
-        timeline[Sum.GAP_SECONDS] / HOUR_SECONDS,
-        0 * timeline.starts if inter_token_seconds is None else inter_token_seconds,
+def periods_of(timeline: Timeline, **more: Floats) -> tuple[Period, ...]:
+    """`more` has further fields of a Period, of which those that are 0 keep their default."""
+    columns = more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
+    by_regime = np.array([timeline[regime] for regime in Regime]).T / HOUR
+    regimes, others = tuple(Regime), np.array([*columns.values()]).T
+    return tuple(
+        Period(start, _not_zero(regimes, held), **_not_zero(columns, rest))
+        for start, held, rest in zip(timeline.starts.tolist(), by_regime, others, strict=True)
     )
-    regimes = tuple(Regime)
-    for start, row, dram, token, gaps, between in zip(*(x.tolist() for x in columns), strict=True):
-        shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
-        yield Period(start, shown, 0.0, dram or None, token or None, gaps or 0.0, between or None)
+
+
+def _not_zero(names: Iterable[_T], row: Floats) -> dict[_T, float]:
+    return {name: x for name, x in zip(names, row.round(DECIMALS).tolist(), strict=True) if x}
+
+
+def _periods(timeline: Timeline, traffic: "_Traffic") -> tuple[Period, ...]:
+    return periods_of(
+        timeline,
+        decode_dram_active_ratio=over(timeline[Sum.DRAM_SECONDS], timeline[Sum.JUDGED_SECONDS]),
+        token_seconds=over(timeline[Sum.REQUEST_SECONDS], timeline[Sum.DECODE_TOKENS]),
+        inter_token_seconds=traffic.inter_token_seconds_in(timeline),
+    )
 
 
 class _Traffic:
@@ -140,7 +147,7 @@ class _Traffic:
         self.first_token_seconds = float(over(first.sum(), begun.sum())) or None
 
     def inter_token_seconds_in(self, timeline: Timeline) -> Floats:
-        return over(*(by_period(timeline, self._times, x) for x in (self._waited, self._tokens)))
+        return over(*(timeline.by_period(self._times, x) for x in (self._waited, self._tokens)))
 
 
 def _tokens_per_gpu_hour(timeline: Timeline) -> float | None:

@@ -1,0 +1,77 @@
+"""Asks a server about each step of one piece of the range."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain, groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_regime.fleet.history.arrays import Floats, Mask
+from gpu_regime.fleet.history.holders import Claims
+from gpu_regime.fleet.history.time_steps import Steps
+from gpu_regime.fleet.prometheus.client import Client, all_of
+from gpu_regime.fleet.prometheus.labels import duration, is_plain, matchers_for
+from gpu_regime.fleet.prometheus.matrix import Table, side_by_side
+
+
+class Piece(NamedTuple):
+    client: Client
+    held: set[str]  # the metrics that the server has
+    steps: Steps
+    intervals: tuple[float, ...]  # each scrape interval that is in use, the shortest first
+
+    async def ask(self, query: Callable[[float], str]) -> Table:
+        """`query` is given a step's length, and is asked at the step's end."""
+        requests = []
+        for seconds, run in groupby(pairwise(map(int, self.steps.edges)), lambda x: x[1] - x[0]):
+            ends = [end for _, end in run]
+            times = range(ends[0], ends[-1] + 1, seconds if len(ends) > 1 else 1)
+            requests.append(self.client.table(query(seconds), times))
+        return side_by_side(await all_of(requests))
+
+    async def over(self, function: str, name: str, gpus: str = "", last: float = math.inf) -> Table:
+        """A function such as avg_over_time, of each step or of its `last` seconds."""
+        series = self.client.select(name, gpus)
+        return await self.ask(lambda seconds: f"{function}({series}[{window(min(seconds, last))}])")
+
+    async def seconds_with(self, expression: str) -> Table:
+        """For how long it had a value. The server looks once in each scrape interval."""
+        look = math.ceil(self.intervals[-1])
+        return await self.ask(
+            lambda x: f"{look} * count_over_time(({expression})[{window(x)}:{look}s])"
+        )
+
+    async def scraped_seconds(self, series: str, by: Iterable[str]) -> Table:
+        """For how long any of the series that share these labels had samples."""
+        samples = f"count_over_time({series}[{window(math.ceil(self.intervals[-1]))}])"
+        return await self.seconds_with(f"group by ({','.join(by)}) ({samples})")
+
+    async def present(
+        self, claims: Claims, scraped_seconds: Callable[[str], Awaitable[list[Table]]]
+    ) -> Floats:
+        """The seconds in which each claim's series existed.
+
+        They follow from the number of samples, unless that falls short where the scrape interval
+        may have changed, or where copies may have been down at different times. Then
+        `scraped_seconds` is called with a matcher for those GPUs.
+        """
+        present, doubtful = claims.counted_seconds(self.steps, self.intervals)
+        if not doubtful.any():
+            return present
+        tables = await all_of(map(scraped_seconds, gpu_matchers(claims, doubtful)))
+        return np.where(doubtful, claims.once_each(chain(*tables)), present)
+
+
+def window(seconds: float) -> str:
+    """Before version 3, Prometheus includes both ends of a window, so it is a little shorter."""
+    return duration(round(seconds - 0.001, 3))
+
+
+def gpu_matchers(claims: Claims, cells: Mask) -> list[str]:
+    """Matchers that between them select the GPUs of these cells. The empty one selects all."""
+    uuids = {claims[row].gpu.uuid for row in np.flatnonzero(cells.any(axis=1)).tolist()}
+    are_few = 2 * len(uuids) <= len(claims.gpus.keys) and all(map(is_plain, uuids))
+    if uuids and not (are_few and claims.uuid_label):
+        return [""]
+    return matchers_for(claims.uuid_label, uuids)
