@@ -138,3 +138,11 @@ def test_energy_is_right_whatever_the_meter_does(tmp_path, meter):
 
 def test_a_stuck_meter_with_no_power_beside_it_gives_no_energy(steady):
     assert steady(gpu_util=100, energy_mj=5e9)["energy_joules"] is None
+
+
+@pytest.mark.parametrize(("rate", "regime"), [(12e9, "unknown"), (2e6, "idle")])
+def test_a_gpu_whose_link_is_busy_is_not_idle(steady, rate, regime):
+    gpu = steady(
+        gpu_util=0, mem_util=0, DCGM_FI_PROF_PCIE_RX_BYTES=rate, DCGM_FI_PROF_PCIE_TX_BYTES=rate
+    )
+    assert gpu["regime"] == regime

@@ -1,15 +1,14 @@
 """From the node's dcgm-exporter: counters for GPUs that have no GPM, and who holds each GPU."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of
 from gpu_regime.collectors.dcgm.units import values_of
 from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU
-from gpu_regime.core.gpus import Counters, DcgmSample, GpuKey, Links
+from gpu_regime.core.gpus import Counters, DcgmSample, GpuKey
 from gpu_regime.core.readings import counters_of, links_of
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, Group
@@ -29,25 +28,14 @@ _LONGEST_PAUSE_REFRESHES = 0.5
 _LONGEST_PAUSE_FLOOR_SECONDS = 1.0
 
 
-class _Reading(NamedTuple):
-    counters: Counters
-    links: Links | None
-    mig_profile: str | None
-
-
-class _Seen(NamedTuple):
-    values: _Reading
-    since: float
-    changed_at: float | None
-
-
 class DcgmReader:
     def __init__(self, fetcher: Fetcher, clock: Clock) -> None:
         self.owners: GpuOwners | None = None  # from the latest page, even one with no counters
         self._fetcher = fetcher
         self._clock = clock
         self._picker = Picker(_NAMES, finite_only=False)  # one NaN must not cost the whole page
-        self._seen: dict[GpuKey, _Seen] = {}
+        # Each sample, and since when it has had those values.
+        self._seen: dict[GpuKey, tuple[DcgmSample, float]] = {}
         self._read_at = 0.0
 
     async def read(
@@ -59,7 +47,7 @@ class DcgmReader:
         except (FetchError, PageError):
             self.owners = None
             raise
-        found, owners = _by_gpu(picked)
+        found, owners = _by_gpu(picked, refresh_seconds)
         self.owners = owners if picked else None
         if not found:
             raise PageError(
@@ -68,41 +56,34 @@ class DcgmReader:
         now = self._clock.monotonic()
         self._note_changes(found, now, refresh_seconds)
         oldest = now - _FROZEN_AFTER_REFRESHES * refresh_seconds
+        live = {key for key, (_, since) in self._seen.items() if since >= oldest}
         samples = tuple(
-            DcgmSample(
-                key,
-                seen.values.counters,
-                refresh_seconds,
-                seen.changed_at,
-                seen.values.links,
-                seen.values.mig_profile,
-            )
-            for key, seen in self._seen.items()
-            if seen.since >= oldest or _is_idle(seen.values.counters)
+            each for each, _ in self._seen.values() if each.key in live or _is_idle(each.counters)
         )
         # When nothing on the page moves, the zeros of its idle GPUs are as old as the rest.
-        if len(samples) < len(found) and all(seen.since < oldest for seen in self._seen.values()):
+        if len(samples) < len(found) and not live:
             raise PageError(
                 f"its counters have not moved for {_FROZEN_AFTER_REFRESHES} refresh periods: "
                 "dcgm-exporter is stuck, or dcgm.refresh is shorter than its --collect-interval"
             )
         return samples
 
-    def _note_changes(
-        self, found: dict[GpuKey, _Reading], now: float, refresh_seconds: float
-    ) -> None:
+    def _note_changes(self, found: list[DcgmSample], now: float, refresh_seconds: float) -> None:
         longest = max(_LONGEST_PAUSE_REFRESHES * refresh_seconds, _LONGEST_PAUSE_FLOOR_SECONDS)
         watched = now - self._read_at <= longest
         before, self._seen, self._read_at = self._seen, {}, now
-        for key, values in found.items():
-            old = before.get(key)
-            if old and old.values == values:
-                self._seen[key] = old
+        for sample in found:
+            old, since = before.get(sample.key, (None, now))
+            if old and (old.counters, old.links) == (sample.counters, sample.links):
+                changed_at = old.changed_at
             else:
-                self._seen[key] = _Seen(values, now, now if old and watched else None)
+                changed_at, since = now if old and watched else None, now
+            self._seen[sample.key] = (replace(sample, changed_at=changed_at), since)
 
 
-def _by_gpu(picked: Mapping[str, list[Series]]) -> tuple[dict[GpuKey, _Reading], GpuOwners]:
+def _by_gpu(
+    picked: Mapping[str, list[Series]], refresh_seconds: float
+) -> tuple[list[DcgmSample], GpuOwners]:
     raw: dict[GpuKey, dict[str, float]] = {}
     owners: dict[GpuKey, dict[DcgmOwner, None]] = {}
     profiles: dict[GpuKey, str | None] = {}
@@ -120,12 +101,14 @@ def _by_gpu(picked: Mapping[str, list[Series]]) -> tuple[dict[GpuKey, _Reading],
             figures = raw.setdefault(key, {})
             if owner is None or name not in figures:
                 figures[name] = value
-    readings = {}
+    samples = []
     for key, figures in raw.items():
         values = values_of(figures)
         if counters := counters_of(values):
-            readings[key] = _Reading(counters, links_of(values), profiles[key])
-    return readings, {
+            samples.append(
+                DcgmSample(key, counters, refresh_seconds, None, links_of(values), profiles[key])
+            )
+    return samples, {
         selector_of(*key): list(each)[:MOST_OWNERS_OF_A_GPU] for key, each in owners.items()
     }
 

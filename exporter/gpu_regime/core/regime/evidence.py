@@ -3,6 +3,7 @@
 from msgspec.structs import astuple, replace
 
 from gpu_regime.core.gpus import THROTTLE_REASONS, Counters, Gpu, GpuSample, Links
+from gpu_regime.core.regime.links import busy_link
 from gpu_regime.core.regime.power import (
     A100_LIMIT_WATTS,
     HIGHEST_LIMIT_WATTS,
@@ -29,6 +30,7 @@ _POWER_OR_HEAT = sum(
 )
 _NO_SAMPLE = GpuSample("")
 _NO_COUNTERS = Counters()
+_NO_LINKS = Links()
 _NO_GPU = Gpu("", 0)
 
 
@@ -74,26 +76,18 @@ def best_evidence(
     gpu: Gpu = _NO_GPU,
 ) -> Evidence | None:
     """The best source that describes this interval, or None if none says anything of it."""
-    sample = sample or _NO_SAMPLE
+    sample, links = sample or _NO_SAMPLE, links or _NO_LINKS
     chosen = _choose(sample, gpm, dcgm)
     if chosen is None:
         return None
     source, counters, dram_ratio, doubtful = chosen
-    compute_ratio = None
-    all_pipes = False
-    if counters is not _NO_COUNTERS:
-        # Hardly any DCGM set-up has the integer pipe; the verdict's confidence allows for that.
-        all_pipes = source is not Source.GPM or counters.integer is not None
-        compute_ratio = counters.integer
-        for pipe in (counters.tensor, counters.fp64, counters.fp32, counters.fp16):
-            if pipe is None:
-                all_pipes = False
-            elif compute_ratio is None or pipe > compute_ratio:
-                compute_ratio = pipe
+    pipes = (counters.tensor, counters.fp64, counters.fp32, counters.fp16, counters.integer)
+    compute_ratio = max([each for each in pipes if each is not None], default=None)
+    # Hardly any DCGM set-up has the integer pipe; the verdict's confidence allows for that.
+    all_pipes = None not in (pipes if source is Source.GPM else pipes[:-1])
     watts, limit = plausible_watts(sample, gpu.name), sample.power_limit_watts
     default = sample.default_power_limit_watts or (None if limit else stock_limit_watts(gpu.name))
     clock, highest = sample.sm_clock_mhz, gpu.max_sm_clock_mhz or sample.max_sm_clock_mhz
-    encoder, decoder = sample.encoder_busy_ratio, sample.decoder_busy_ratio
     evidence = Evidence(
         source,
         sample.gpu_busy_ratio if counters.graphics is None else counters.graphics,
@@ -110,15 +104,19 @@ def best_evidence(
         may_be_dgemm=may_be_dgemm(gpu.name, watts, default or limit),
         throttled=(sample.throttle_mask or 0) & _POWER_OR_HEAT != 0,
         clock_ratio=min(clock / highest, 1.0) if clock and highest else None,
-        video_ratio=_larger(encoder, decoder) if encoder else decoder,
+        video_ratio=_larger(sample.encoder_busy_ratio, sample.decoder_busy_ratio),
+        nvlink_rate=_larger(links.nvlink_receive, links.nvlink_transmit),
+        c2c_rate=_larger(links.c2c_receive, links.c2c_transmit),
+        pcie_receive_rate=links.pcie_receive,
+        pcie_transmit_rate=links.pcie_transmit,
     )
-    if (evidence.busy_ratio or 0.0) < WORKING_BUSY_RATIO:
-        evidence = replace(
-            evidence,
-            draws_working_power=draws_working_power(sample, gpu.name),
-            counters_show_work=_counters_show_work(evidence, gpm or dcgm),
-        )
-    return evidence if links is None else _with_links(evidence, links)
+    if (evidence.busy_ratio or 0.0) >= WORKING_BUSY_RATIO:
+        return evidence
+    return replace(
+        evidence,
+        draws_working_power=draws_working_power(sample, gpu.name),
+        counters_show_work=_counters_show_work(evidence, gpm or dcgm) or bool(busy_link(evidence)),
+    )
 
 
 def _counters_show_work(evidence: Evidence, counters: Counters | None) -> bool:
@@ -130,16 +128,6 @@ def _counters_show_work(evidence: Evidence, counters: Counters | None) -> bool:
         # No pipe can be busier than the SMs, so SM activity was written as 0 and not measured.
         return highest >= WORKING_BUSY_RATIO or (evidence.compute_ratio or 0) >= TRACE_OF_WORK_RATIO
     return max(highest, evidence.dram_ratio or 0.0) >= TRACE_OF_WORK_RATIO
-
-
-def _with_links(evidence: Evidence, links: Links) -> Evidence:
-    return replace(
-        evidence,
-        nvlink_rate=_larger(links.nvlink_receive, links.nvlink_transmit),
-        c2c_rate=_larger(links.c2c_receive, links.c2c_transmit),
-        pcie_receive_rate=links.pcie_receive,
-        pcie_transmit_rate=links.pcie_transmit,
-    )
 
 
 def _choose(

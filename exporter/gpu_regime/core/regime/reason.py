@@ -97,8 +97,7 @@ def _stalls(evidence: Evidence) -> str:
 def _traffic(evidence: Evidence) -> str:
     link = busy_link(evidence)
     assert link is not None
-    seen = _few_sms(evidence)
-    return f"{seen} while {_carries(link)}"
+    return f"{_few_sms(evidence)} while {_carries(link)}"
 
 
 def _carries(link: BusyLink) -> str:
@@ -121,7 +120,8 @@ def _unknown(evidence: Evidence) -> str:
             "instance that has a smaller one beside it"
         )
     if is_rest_in_doubt(evidence):
-        sign = "its counters show activity"
+        link = busy_link(evidence)
+        sign = _carries(link) if link else "its counters show activity"
         if evidence.draws_working_power:
             watts = evidence.power_watts
             sign = f"it draws {watts:.0f} W" if watts else "its GPU draws the power of one at work"
