@@ -12,8 +12,8 @@ import numpy as np
 
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.settings import Settings, paced
-from tests.support.metrics_page import render
 from gpu_regime.server.node_report import Mode, NodeReport
+from tests.support.metrics_page import render
 from tests.support.prometheus import RULES_PATH
 from tests.support.replica import Replica
 
