@@ -71,6 +71,12 @@ def test_slower_attention_is_named_where_the_contexts_vary():
     assert judge(load[:60], load[60:]).cause == "attention"
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_more_work_for_each_request_is_not_taken_for_attention(model):
+    found = judge(*before_and_after(MODELS[model], slowed(MODELS[model], "sampling", 1.4, 3)))
+    assert (found.outcome, found.cause) == ("slower", "slower_steps")
+
+
 def test_lost_speculation_is_fewer_tokens_a_step():
     found = judge(*before_and_after(MODELS["speculative"], replace(DENSE, gaps=0.004)))
     assert (found.outcome, found.cause) == ("slower", "fewer_tokens")

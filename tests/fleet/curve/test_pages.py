@@ -9,7 +9,7 @@ from msgspec import structs
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from tests.support import serving_recordings
-from tests.support.serving_simulator import MODELS, Simulated
+from tests.support.serving_simulator import MODELS, Simulated, chat_lengths
 from tests.support.workloads import DENSE, FAST, SLOW, assessed, at, replica, sampled
 
 DAY = 1440
@@ -240,6 +240,37 @@ def test_a_figure_that_is_absent_or_impossible_raises_no_page(name, value):
         column[rows] = value
         load = Load.of(**structs.asdict(server.load) | {name: column})
         assert assessed(structs.replace(server, load=load)).slowdowns == ()
+
+
+def test_a_load_that_was_served_for_half_an_hour_is_a_known_one():
+    def fixed_users(minutes, users, seconds, start):
+        ends = at(start) + 60 * np.arange(1, minutes + 1)
+        figures = {"context_tokens": 1000, "prompt_tokens_per_second": 10 * users}
+        return Load.of(
+            ends, seconds=60, decoding=users, tokens_per_second=users / seconds, **figures
+        )
+
+    phases = (DAY, 4, 0.01, 0), (30, 32, 0.011, DAY), (15, 32, 0.014, DAY + 30)
+    load = Load.joined(fixed_users(*each) for each in phases)
+    assert paging(assessed(Replica("a", load))) == [None]
+
+
+def test_in_light_and_noisy_traffic_a_large_slowdown_pages_within_15_minutes():
+    server = Simulated(lengths=chat_lengths(12_000, 300)).run(120, 0.2)
+    server.costs = replace(DENSE, clock=0.6)
+    assert paging(assessed(Replica("a", server.run(15, 0.2).load()))) == [None]
+
+
+def test_hidden_prompts_raise_no_page_wherever_the_history_begins():
+    load = serving_recordings.a100().load()
+    for start in range(0, 220, 22):
+        assert assessed(Replica("a100", load[start:])).slowdowns == (), start
+
+
+def test_a_page_is_not_fixed_by_a_load_far_beyond_those_seen():
+    counters = serving_recordings.gb300()
+    slower = counters.stretched(counters.at[0] + 3600, 1.25)
+    assert [each.ending for each in assessed(Replica("a", slower.load())).slowdowns] == [None]
 
 
 def test_real_servers_page_only_when_their_steps_are_stretched():

@@ -42,7 +42,10 @@ _SEEN_TRAFFIC_POWER = 0.1
 _MORE_TRAFFIC_POWER = 0.35
 _MORE_TRAFFIC_RATIO = 1.1
 _CLIFF_RATIO = 1.15  # by which a larger batch may cost a healthy server throughput
-_LOWER_POWER = 0.15  # the range also widens downwards, as a curve may flatten
+# The range also widens downwards, as the curve of a mixture of experts flattens. This power is for
+# the whole step, and the next for what the curve adds beyond the loads seen.
+_LOWER_POWER = 0.15
+ADDED_POWER = 0.4
 # No step falls faster with the load than that of a mixture of experts at a small batch.
 _STEEPEST_POWER = 0.75
 # A prompt token costs about as much arithmetic as a decoded one, and reads nothing more.
@@ -51,6 +54,7 @@ _USUAL_RIDGE = 300  # an H100 computes this many tokens in the time that it read
 _LOWEST_RIDGE = 32  # and any GPU this many
 _NO_CONTEXT_RATIO = 1.1  # what the range allows for where an engine shows no contexts
 _HIGH_ERROR_SHARE = 0.95  # of the windows have less error than a high one
+_FEW_REQUESTS = 8  # a larger batch may meet many more prompts than the history had
 _OCTAVES = 2.0 ** np.arange(11)  # batches
 
 
@@ -102,7 +106,8 @@ class Curve(Struct, frozen=True, eq=False):
         )
         batch, cached, prompt = (np.maximum(work, self.lightest) - _NEGLIGIBLE).T
         heavier = _terms(batch, cached / batch, prompt) @ self.rivals.T
-        low = np.maximum(times / beyond[:, None] ** _LOWER_POWER, lighter @ self.rivals.T)
+        seen, far = lighter @ self.rivals.T, beyond[:, None]
+        low = np.clip(times / far**_LOWER_POWER, seen, seen + (times - seen) / far**ADDED_POWER)
         low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
         high = heavier.max(axis=1) + self._unseen_prompt_seconds(terms)
         # Hidden prompts do not even out over a stretch. They delay only the other requests, so
@@ -110,7 +115,8 @@ class Curve(Struct, frozen=True, eq=False):
         longer = steps.context_tokens / self.context_tokens
         unexplained = np.interp(steps.batch, _OCTAVES, self.high_error_ratios)
         shows_prompts = self.prompt_tokens_per_request_step > 0
-        prompts = 1 if shows_prompts else unexplained ** np.fmax(longer, 1).clip(max=10) ** 2
+        more = np.fmax(longer, 1) ** 2 * np.sqrt(np.maximum(steps.batch / _FEW_REQUESTS, 1))
+        prompts = 1 if shows_prompts else unexplained ** more.clip(max=100)
         hidden = np.where(np.isnan(longer), np.maximum(prompts, _NO_CONTEXT_RATIO), prompts)
         high = self._widened(high * local * either_way * hidden, steps, work, beyond)
         return Estimate(low * local / either_way / prompts, times[:, 0] * local, high, hidden)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpu_regime.fleet.curve.fit import Curve
+from gpu_regime.fleet.curve.fit import ADDED_POWER, Curve
 from gpu_regime.fleet.curve.load import Column, Load
 from gpu_regime.fleet.curve.mean_step import sums_over
 
@@ -20,8 +20,6 @@ BATCH = DECODING / -np.expm1(-DECODING)  # while there is any
 # Beyond the loads seen, latency may be over the curve by this power of how far beyond. On real
 # servers the median error is 12% at four times the batch.
 _HIGH_POWER = 0.2
-# What the curve adds there may be too much by this power, as that of a mixture of experts flattens.
-_LOW_POWER = 0.4
 
 
 class Mix(NamedTuple):
@@ -72,7 +70,7 @@ def sweep(curve: Curve, mix: Mix, slowdown_ratio: ArrayLike = 1.0) -> Sweep:
     least = times.min(axis=0)
     seen = np.where(beyond <= beyond[:, :1], least, 0).max(axis=1, keepdims=True)
     return Sweep(
-        low=np.minimum(least, seen + (least - seen) / beyond**_LOW_POWER) / error,
+        low=np.minimum(least, seen + (least - seen) / beyond**ADDED_POWER) / error,
         # Fits as good as the best may be steeper, and too much capacity is the worse error.
         likely=np.maximum(times[0], times.mean(axis=0)),
         high=times.max(axis=0) * beyond**_HIGH_POWER * error,
