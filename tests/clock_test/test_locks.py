@@ -126,6 +126,23 @@ async def test_a_gpu_that_stayed_slow_is_remembered_over_restarts_until_its_cloc
         assert not rig.status.restore_pending
 
 
+async def test_a_clock_that_has_moved_is_forgotten_even_if_that_cannot_be_stored(
+    tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    async with Rig(tmp_path) as rig:
+        rig.control.ignores_unlock = True
+        await rig.result()
+        await rig.tick(5)
+        monkeypatch.setattr(Path, "replace", refuse)
+        for lock_mhz, pending in [(LOW_MHZ, {"GPU-0"}), (None, set()), (LOW_MHZ, set())]:
+            rig.card.lock_mhz = lock_mhz
+            await rig.tick(2)
+            assert rig.status.restore_pending == pending
+
+
 async def test_a_gpu_that_stayed_slow_is_forgotten_at_a_reboot(tmp_path, monkeypatch):
     rig = Rig(tmp_path)
     rig.control.ignores_unlock = True

@@ -22,6 +22,7 @@ from gpu_regime.collectors.pod_names import workload_of_controller, workload_of_
         ("llm-serve-raycluster-b7kq2-worker-gpu-group-x2k4p", "llm-serve", "b7kq2"),
         ("by-hand-gpu-worker-x2k4p", "by-hand-gpu-worker", None),
         ("nightly-eval-29554560-b7kq2", "nightly-eval", None),
+        ("train-20270115-b7kq2", "train-20270115", None),
         ("train-llama70b-x2k4p", "train-llama70b", None),
         ("pretrain-worker-12", "pretrain", None),
         ("llama-3-0", "llama-3", None),
@@ -38,4 +39,5 @@ def test_a_controllers_name_gives_its_own_owner():
     assert workload_of_controller("ReplicaSet", "a-b-db6b6891-7d9f8b6c5d") == ("a-b", "db6b6891")
     assert workload_of_controller("RayCluster", "llm-b7kq2") == ("llm", "b7kq2")
     assert workload_of_controller("Job", "eval-29554560") == ("eval", None)
+    assert workload_of_controller("Job", "eval-20270115") == ("eval-20270115", None)
     assert workload_of_controller("StatefulSet", "llama-3") == ("llama-3", None)

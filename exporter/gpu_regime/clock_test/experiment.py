@@ -180,7 +180,7 @@ class Experiment:
             self._locks.step()
 
     def _check_unlocked(self) -> None:
-        for cause in self._locks.pending().values():
+        if cause := next(iter(self._locks.pending().values()), None):
             raise StopError(Reason.RESTORE_PENDING, f"the clock is not restored yet: {cause}")
         if any(each.state is GuardState.REPLACED for each in self._locks.outcomes.values()):
             raise StopError(Reason.LOCK_LOST, limits.CLOCK_CHANGED)

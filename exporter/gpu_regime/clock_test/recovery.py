@@ -81,11 +81,8 @@ def _print_outcomes(locks: ClockLocks) -> None:
                 click.echo(printable(f"{uuid}: {report.fault}"), err=True)
     if not touched and not locks.pending():
         found = "has no lock from this boot" if locks.state.path.is_dir() else "does not exist"
-        click.echo(
-            printable(f"nothing to restore: {locks.state.path} {found}. ")
-            + "If state_dir has been changed, "
-            "run this again with a config that names the old directory."
-        )
+        hint = "If state_dir has been changed, run this again with a config that names the old one."
+        click.echo(printable(f"nothing to restore: {locks.state.path} {found}. {hint}"))
 
 
 async def _clear_record(locks: ClockLocks, settings: KubernetesSettings) -> list[str]:

@@ -37,12 +37,11 @@ class StateDir:
 
     def create(self) -> None:
         """Whatever root's umask, an unprivileged daemon must be able to look into it."""
-        for folder in reversed(
-            [each for each in (self.path, *self.path.parents) if not each.exists()]
-        ):
-            with suppress(FileExistsError):
-                folder.mkdir()
-                folder.chmod(0o755)
+        for folder in reversed((self.path, *self.path.parents)):
+            if not folder.exists():
+                with suppress(FileExistsError):
+                    folder.mkdir()
+                    folder.chmod(0o755)
 
     def has(self, name: str) -> bool:
         """Needs no file descriptor. Raises StateFileError."""

@@ -45,7 +45,7 @@ _LINGER_SECONDS = 20.0
 
 
 class Tester:
-    guard_dies_with_us = False
+    guard_dies_with_us = False  # If so, close() waits longer for an unlock.
 
     def __init__(
         self, settings: Settings, clock: Clock, start_guard: StartGuard, permit: Permit | None

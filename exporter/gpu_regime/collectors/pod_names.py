@@ -8,8 +8,8 @@ from typing import NamedTuple
 _RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
 _HASH = "[bcdf4-9]"
 _ANY_HASH = rf"{_RANDOM}{{8,10}}|{_HASH}{{6,7}}|(?=\d*[a-f])[0-9a-f]{{8,10}}"
-# A CronJob names each Job for the minute since 1970 at which it was due.
-_DUE_MINUTE = r"[23]\d{7}"
+# A CronJob names each Job for the minute since 1970 at which it was due. No date is one.
+_DUE_MINUTE = r"(?:2[5-9]|3\d)\d{6}"
 _NAME = "(?P<name>.+)"
 # Dynamo's operator ends a Deployment's name with its own hash of the workers. A date is not one.
 _DYNAMO = rf"{_NAME}-(?!20[2-4]\d[01]\d[0-3]\d)(?P<revision>[0-9a-f]{{8}})"

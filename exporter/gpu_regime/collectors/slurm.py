@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import structlog
 
-from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU, ClusterView, job_workload
 from gpu_regime.core.gpus import Gpu, GpuSelector
 from gpu_regime.core.selectors import selector_of
@@ -72,7 +71,7 @@ class JobMapping:
     def read_seconds(self) -> dict[str, float | None]:
         return {"slurm": self._stopwatch.seconds}
 
-    def view(self, gpus: Sequence[Gpu], from_dcgm: GpuOwners | None = None) -> ClusterView:
+    def view(self, gpus: Sequence[Gpu]) -> ClusterView:
         if self._faults is None:
             return ClusterView()
         faults = list(self._faults)
@@ -94,9 +93,6 @@ class JobMapping:
         more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
         jobs = tuple(job_workload(job, tuple(dict.fromkeys(held[job]))) for job in sorted(held))
         return ClusterView(jobs, source_faults={"slurm": faults[0] + more if faults else None})
-
-    async def close(self) -> None:
-        return
 
 
 def _read_folder(folder: str) -> tuple[dict[str, _File], list[str]]:

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from gpu_regime.collectors.kubernetes import kubelet as client
 from gpu_regime.collectors.kubernetes.devices import Claimed
-from gpu_regime.collectors.kubernetes.kubelet import KubeletError, list_holdings, parse_holdings
-from gpu_regime.collectors.kubernetes.protobuf import ProtobufError, fields
+from gpu_regime.collectors.kubernetes.kubelet import list_holdings, parse_holdings
+from gpu_regime.collectors.kubernetes.protobuf import fields
+from gpu_regime.system.http import FetchError
 from tests.standins.kubelet import Claim, FakeKubelet, field, list_reply, varint
 from tests.support.components import recordings
 
@@ -43,7 +44,7 @@ def test_length_delimited_fields_are_found_among_any_others(parts):
     [b"\x0a\x05ab", b"\x0a", b"\x08" + b"\x80" * 11, b"\x0b", b"\x09abc", b"\x0a\xff\xff"],
 )
 def test_a_damaged_message_is_refused(message):
-    with pytest.raises(ProtobufError):
+    with pytest.raises(FetchError, match="damaged"):
         list(fields(memoryview(message)))
 
 
@@ -56,7 +57,7 @@ def test_any_holdings_are_read_back(pods):
 def test_a_mangled_reply_is_read_or_refused_and_never_crashes(start, length, junk):
     reply = list_reply({("ml", "a"): {"main": ["GPU-1", "nvidia0/gi1", Claim("node", "gpu-0")]}})
     start %= len(reply)
-    with contextlib.suppress(KubeletError):
+    with contextlib.suppress(FetchError):
         assert len(parse_holdings(reply[:start] + junk + reply[start + length :])) <= 1
 
 
@@ -67,7 +68,7 @@ def test_only_gpus_count():
 
 
 def test_a_reply_over_the_limit_is_refused():
-    with pytest.raises(KubeletError, match="over the limit"):
+    with pytest.raises(FetchError, match="over the limit"):
         parse_holdings(bytes(client.LARGEST_REPLY_BYTES + 1))
 
 
@@ -85,7 +86,7 @@ async def test_a_reply_above_grpcs_usual_limit_is_read(kubelet):
 
 async def test_each_fault_has_its_cause_and_a_new_socket_is_found(kubelet, monkeypatch):
     async def fails(cause):
-        with pytest.raises(KubeletError, match=cause):
+        with pytest.raises(FetchError, match=cause):
             await list_holdings(kubelet.socket)
 
     kubelet.reply = b"\x0a\x7fGPU-"

@@ -3,9 +3,9 @@
 import asyncio
 
 from gpu_regime.clock_test.cluster.lock_record import LockRecord
-from gpu_regime.collectors.kubernetes.api_server import ApiError
 from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.core.cluster import KubernetesSettings
+from gpu_regime.system.http import FetchError
 from gpu_regime.system.supervision import cancel
 from tests.support.clock import FakeClock
 
@@ -15,7 +15,7 @@ async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp
 
     async def refuse(*_):
         asked_at.append(clock.monotonic() - 1000)
-        raise ApiError("connection refused")
+        raise FetchError("connection refused")
 
     names = {"node_name": "node", "namespace": "namespace", "service_account_dir": str(tmp_path)}
     cluster = Cluster(KubernetesSettings(**names), clock)

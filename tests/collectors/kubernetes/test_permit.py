@@ -3,11 +3,16 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
+from gpu_regime.clock_test import journal
 from gpu_regime.clock_test.cluster import permit
 from gpu_regime.clock_test.cluster.lock_record import lease_name, leases_path
 from gpu_regime.clock_test.records import PermitError
+from gpu_regime.clock_test.recovery import restore_now
+from gpu_regime.core.settings import Settings
 from tests.support.cluster import pod
 from tests.support.waiting import eventually
 
@@ -196,3 +201,21 @@ async def test_a_lock_left_behind_blocks_tests_on_its_node_until_the_next_boot(a
     await node.sees(lambda view: not view.restore_pending)
     await lock(node, "GPU-1")
     assert list(api.must("GET", path)["metadata"]["annotations"]) == ["lock.gpu-regime/GPU-1"]
+
+
+async def test_restore_clocks_fails_until_it_has_seen_the_record_cleared(api, join, tmp_path):
+    killed = await join()
+    await lock(killed, "GPU-0")
+    await killed.end()
+
+    async def problems(**changes):
+        kubernetes = replace(killed.cluster.settings, enabled=True, read_pods=False, **changes)
+        return " ".join(await restore_now(Settings(state_dir=str(tmp_path), kubernetes=kubernetes)))
+
+    assert "GPU-0 is still on record" in await problems(), "this directory has no evidence"
+    restored = journal.Journal(1, "any", 0, 0, ("GPU-0",), 1485, None)
+    (tmp_path / journal.RESTORED_JOURNAL).write_bytes(msgspec.json.encode(restored))
+    reader = str(api.account("gpu-regime", "gpu-regime"))
+    assert "GPU-0 is still on record" in await problems(service_account_dir=reader)
+    assert "no Node is named astray" in await problems(node_name="astray")
+    assert (await problems(), on_record(api, killed)) == ("", None)

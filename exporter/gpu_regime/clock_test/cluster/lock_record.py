@@ -16,11 +16,11 @@ from http import HTTPStatus
 import msgspec
 
 from gpu_regime.clock_test import journal as journals
-from gpu_regime.collectors.kubernetes.api_server import ApiError
 from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.collectors.kubernetes.objects import Lease
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.faults import FaultLog
+from gpu_regime.system.http import FetchError
 
 FORMAT_VERSION = 1
 RETRY_SECONDS = 2.0
@@ -109,13 +109,13 @@ class LockRecord:
                 await self.settle()
                 faults.report(self._name, None)
                 backoff.reset()
-            except ApiError as error:
+            except FetchError as error:
                 self._unsettled.set()
                 faults.report(self._name, str(error))
                 await self._cluster.clock.sleep(backoff.next_seconds())
 
     async def settle(self) -> None:
-        """One try. Raises ApiError."""
+        """One try. Raises FetchError."""
         async with self._writing:
             if self._restored or self._stale(self.entries()):
                 await self._rewrite()
@@ -126,7 +126,7 @@ class LockRecord:
                 event = self._events.popleft()
                 try:
                     await self._api.post(path, event)
-                except ApiError as error:
+                except FetchError as error:
                     if error.status != HTTPStatus.FORBIDDEN:  # as by a quota, which no retry mends
                         self._events.appendleft(event)
                     raise

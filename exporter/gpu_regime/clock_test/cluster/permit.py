@@ -13,9 +13,9 @@ import structlog
 
 from gpu_regime.clock_test.cluster.lock_record import LockRecord, leases_path
 from gpu_regime.clock_test.records import Permit, PermitError
-from gpu_regime.collectors.kubernetes.api_server import ApiError
 from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.collectors.kubernetes.objects import Lease, Listing, Object
+from gpu_regime.system.http import FetchError
 from gpu_regime.system.supervision import cancel
 
 log = structlog.get_logger()
@@ -134,7 +134,7 @@ class LeasePermit(Permit):
             else:
                 metadata = {"name": name, "labels": {_LABEL: "true"}}
                 await self._api.post(self._path, {"metadata": metadata, "spec": spec})
-        except ApiError as error:
+        except FetchError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
             return False
@@ -185,5 +185,5 @@ async def _call(limit_seconds: float | None = None) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise PermitError(f"the API server gave no answer within {seconds:g} s") from None
-    except ApiError as error:
+    except FetchError as error:
         raise PermitError(f"API server: {error}") from None

@@ -17,6 +17,7 @@ from gpu_regime.collectors.kubernetes.objects import Object, Status
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.system import http
+from gpu_regime.system.http import FetchError
 
 ANSWER_SECONDS = 10.0
 # A node's 110 pods come to about 2 MB, and etcd takes no object over 1.5 MB.
@@ -28,15 +29,11 @@ T = TypeVar("T")
 _Query = Mapping[str, str] | None
 
 
-class ApiError(http.FetchError):
-    """The API server refused, or could not be reached."""
-
-
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise ApiError("the answer is not the JSON that Kubernetes sends") from None
+        raise FetchError("the answer is not the JSON that Kubernetes sends") from None
 
 
 class Api:
@@ -52,7 +49,7 @@ class Api:
         try:
             return parsedate_to_datetime(self._date)
         except ValueError:
-            raise ApiError("the answer has no Date header") from None
+            raise FetchError("the answer has no Date header") from None
 
     async def get(self, path: str, kind: type[T], query: _Query = None) -> T:
         return decode(await self._ask("GET", path, query), kind)
@@ -60,7 +57,7 @@ class Api:
     async def find(self, path: str, kind: type[T]) -> T | None:
         try:
             return await self.get(path, kind)
-        except ApiError as error:
+        except FetchError as error:
             if error.status == 404:
                 return None
             raise
@@ -103,7 +100,7 @@ class Api:
         self, method: str, path: str, query: _Query, body: bytes, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         if not self._address:
-            raise ApiError("KUBERNETES_SERVICE_HOST is not set: set kubernetes.api_server")
+            raise FetchError("KUBERNETES_SERVICE_HOST is not set: set kubernetes.api_server")
         merge = "merge-patch+" if method == "PATCH" else ""
         headers, context = {"Content-Type": f"application/{merge}json"}, None
         try:
@@ -130,12 +127,10 @@ class Api:
             async with response:
                 self._date = response.headers.get("Date", "")
                 if response.status >= 300:
-                    raise ApiError(await _refusal(response), response.status)
+                    raise FetchError(await _refusal(response), response.status)
                 yield response
-        except http.FetchError as error:
-            raise ApiError(str(error), error.status) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(http.cause_of(error)) from None
+            raise FetchError(http.cause_of(error)) from None
 
 
 def _address_in_cluster() -> str:
@@ -148,7 +143,7 @@ def _address_in_cluster() -> str:
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
     cause = f"answered HTTP {response.status}"
-    with suppress(http.FetchError):
+    with suppress(FetchError):
         # Always read to its end, so that the connection can be used again.
         body = await http.bounded_body(response, _LARGEST_REFUSAL_BYTES)
         # A 403's message names the missing right. Others vary, and would be logged again each time.

@@ -8,7 +8,7 @@ from gpu_regime.collectors.kubernetes.devices import Claimed, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import engine_targets
 from gpu_regime.collectors.kubernetes.kubelet import Holding
 from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
-from gpu_regime.collectors.kubernetes.objects import DeviceAttributes, Pod, PodKey
+from gpu_regime.collectors.kubernetes.objects import Device, Pod, PodKey
 from gpu_regime.collectors.kubernetes.top_owner import workload_name
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
@@ -27,7 +27,7 @@ def attribute(
     holdings: Mapping[PodKey, Holding],
     pods: Mapping[PodKey, KnownPod],
     gpus: Sequence[Gpu],
-    claimable: Mapping[Claimed, DeviceAttributes],
+    claimable: Mapping[Claimed, Device],
     leaders: Mapping[PodKey, LeaderLookup],
     *,
     pods_current: bool,

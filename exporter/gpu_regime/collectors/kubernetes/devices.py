@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from gpu_regime.collectors.kubernetes.objects import DeviceAttributes, ResourceSlice
-from gpu_regime.core.gpus import Gpu, MigInstance
+from gpu_regime.collectors.kubernetes.objects import Device, ResourceSlice
+from gpu_regime.core.gpus import Gpu
 
 DRA_DRIVER = "gpu.nvidia.com"
 
@@ -40,37 +40,31 @@ def parse_device_id(device_id: str) -> DeviceName | None:
     return None
 
 
-def published(slices: Iterable[ResourceSlice]) -> dict[Claimed, DeviceAttributes]:
+def published(slices: Iterable[ResourceSlice]) -> dict[Claimed, Device]:
     """While a pool is being replaced, its newest generation counts."""
     return {
-        Claimed(each.spec.pool.name, device.name): (device.basic or device).attributes
+        Claimed(each.spec.pool.name, device.name): device.basic or device
         for each in sorted(slices, key=lambda each: each.spec.pool.generation)
         for device in each.spec.devices or ()
     }
 
 
 def uuid_of(
-    device: DeviceName, gpus: Sequence[Gpu], claimable: Mapping[Claimed, DeviceAttributes]
+    device: DeviceName, gpus: Sequence[Gpu], claimable: Mapping[Claimed, Device]
 ) -> str | None:
     """The UUID of the GPU or MIG device, or None while that cannot be told."""
     if isinstance(device, str):
         return device
+    instances = [(gpu, each) for gpu in gpus for each in gpu.mig_instances]
     if isinstance(device, DeviceFile):
-        gpu = next((each for each in gpus if each.minor == device.minor), None)
-        if gpu is None or device.gpu_instance_id is None:
-            return gpu.uuid if gpu else None
-        return _only(i for i in gpu.mig_instances if i.gpu_instance_id == device.gpu_instance_id)
-    attributes = claimable.get(device, DeviceAttributes())
-    # A MIG device that is made on demand is published with no UUID.
-    return attributes.uuid.string or _only(
-        instance
-        for gpu in gpus
-        for instance in gpu.mig_instances
-        if (gpu.uuid, instance.profile)
-        == (attributes.parent_uuid.string, attributes.profile.string)
-    )
-
-
-def _only(instances: Iterable[MigInstance]) -> str | None:
-    found = list(instances)
+        if device.gpu_instance_id is None:
+            return next((gpu.uuid for gpu in gpus if gpu.minor == device.minor), None)
+        found = [each for gpu, each in instances if (gpu.minor, each.gpu_instance_id) == device]
+    else:
+        given = {key: x.string for key, x in claimable.get(device, Device()).attributes.items()}
+        if uuid := given.get("uuid"):
+            return uuid
+        # A MIG device that is made on demand is published with no UUID.
+        wanted = given.get("parentUUID"), given.get("profile", "")
+        found = [each for gpu, each in instances if (gpu.uuid, each.profile) == wanted]
     return found[0].uuids[0] if len(found) == 1 and found[0].uuids else None

@@ -13,7 +13,8 @@ from h2.exceptions import H2Error
 
 from gpu_regime.collectors.kubernetes import devices
 from gpu_regime.collectors.kubernetes.objects import PodKey
-from gpu_regime.collectors.kubernetes.protobuf import ProtobufError, repeated, strings, text
+from gpu_regime.collectors.kubernetes.protobuf import repeated, strings, text
+from gpu_regime.system.http import FetchError
 
 ANSWER_SECONDS = 5.0
 # Replies of 5.8 MB occur, from plugins that offer memory as thousands of devices.
@@ -24,10 +25,6 @@ _LIST = "/v1.PodResourcesLister/List"
 _MAY_HOLD_GPUS = re.compile(rb"GPU-|MIG-|nvidia")
 
 Holding: TypeAlias = dict[str, frozenset[devices.DeviceName]]  # by container
-
-
-class KubeletError(Exception):
-    """Its text is the same for as long as the fault is, so that it is logged once."""
 
 
 class RawCodec(CodecBase):
@@ -47,15 +44,15 @@ async def list_holdings(socket_path: str) -> dict[PodKey, Holding]:
         async with asyncio.timeout(ANSWER_SECONDS):
             reply = await UnaryUnaryMethod(channel, _LIST, bytes, bytes)(b"")
     except TimeoutError:
-        raise KubeletError(f"no answer within {ANSWER_SECONDS:g} s") from None
+        raise FetchError(f"no answer within {ANSWER_SECONDS:g} s") from None
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        raise KubeletError(f"cannot connect: {socket_path}: {cause}") from None
+        raise FetchError(f"cannot connect: {socket_path}: {cause}") from None
     except GRPCError as error:
-        raise KubeletError(f"answered {error.status.name}") from None
+        raise FetchError(f"answered {error.status.name}") from None
     # grpclib asserts that a reply is there and whole.
     except (StreamTerminatedError, ProtocolError, H2Error, AssertionError):
-        raise KubeletError("the connection broke") from None
+        raise FetchError("the connection broke") from None
     finally:
         channel.close()
     if len(reply) > _LARGEST_QUICK_REPLY_BYTES:
@@ -66,18 +63,13 @@ async def list_holdings(socket_path: str) -> dict[PodKey, Holding]:
 def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
     """Field numbers are those of ListPodResourcesResponse in the kubelet's podresources/v1."""
     if len(reply) > LARGEST_REPLY_BYTES:
-        raise KubeletError(f"the reply is over the limit of {LARGEST_REPLY_BYTES >> 20} MiB")
+        raise FetchError(f"the reply is over the limit of {LARGEST_REPLY_BYTES >> 20} MiB")
     holdings: dict[PodKey, Holding] = {}
-    try:
-        for pod in repeated(memoryview(reply), 1):
-            if not _MAY_HOLD_GPUS.search(pod):
-                continue
-            name, namespace = strings(pod, 1, 2)
-            for container in repeated(pod, 3):
-                if held := frozenset(_devices(container)):
-                    holdings.setdefault((namespace, name), {})[strings(container, 1)[0]] = held
-    except ProtobufError as error:
-        raise KubeletError(f"the reply is damaged: {error}") from None
+    for pod in filter(_MAY_HOLD_GPUS.search, repeated(memoryview(reply), 1)):
+        name, namespace = strings(pod, 1, 2)
+        for container in repeated(pod, 3):
+            if held := frozenset(_devices(container)):
+                holdings.setdefault((namespace, name), {})[strings(container, 1)[0]] = held
     return holdings
 
 

@@ -8,10 +8,11 @@ from typing import Generic
 
 import msgspec
 
-from gpu_regime.collectors.kubernetes.api_server import ANSWER_SECONDS, Api, ApiError, decode
+from gpu_regime.collectors.kubernetes.api_server import ANSWER_SECONDS, Api, decode
 from gpu_regime.collectors.kubernetes.objects import Listing, Object, Status, T
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.clock import Clock
+from gpu_regime.system.http import FetchError
 
 # A dead connection looks like a watch with no events. So the server is asked to end each watch
 # after this long, and one that lasts longer has failed. The next needs no new list or handshake.
@@ -58,7 +59,7 @@ class Mirror(Generic[T]):
             began = self.clock.monotonic()
             try:
                 await self._watch(await self._list())
-            except ApiError as error:
+            except FetchError as error:
                 if error.status == _VERSION_TOO_NEW:
                     self._version = _ANY_VERSION
                 self.current, self.fault = False, str(error)
@@ -78,11 +79,11 @@ class Mirror(Generic[T]):
             try:
                 listing = await self.api.get(path, Listing[self.kind], self._query())  # type: ignore[name-defined]
                 break
-            except ApiError as error:
+            except FetchError as error:
                 if error.status != 404 or path == self.paths[-1]:
                     raise
         if not listing.metadata.resource_version:
-            raise ApiError("the answer is not the JSON of a Kubernetes list")
+            raise FetchError("the answer is not the JSON of a Kubernetes list")
         self.objects = {_key(each): each for each in listing.items or ()}
         self._version = listing.metadata.resource_version
         self.changed()
@@ -100,7 +101,7 @@ class Mirror(Generic[T]):
                         self._apply(decode(line, _Event))
                 if self.clock.monotonic() - began < _SHORTEST_WATCH_SECONDS:
                     await self.clock.sleep(_SHORTEST_WATCH_SECONDS)
-        except ApiError as error:
+        except FetchError as error:
             if error.status != _GONE:
                 raise
 
@@ -113,7 +114,7 @@ class Mirror(Generic[T]):
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
             code = decode(event.object, Status).code
-            raise ApiError(f"the watch failed with status {code}", code)
+            raise FetchError(f"the watch failed with status {code}", code)
         if event.type == "BOOKMARK":
             self._version = decode(event.object, Object).metadata.resource_version
             return

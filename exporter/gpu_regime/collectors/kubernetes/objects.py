@@ -202,19 +202,10 @@ class Attribute(ApiStruct, frozen=True):
     string: str = ""
 
 
-class DeviceAttributes(ApiStruct, frozen=True):
-    uuid: Attribute = Attribute()
-    parent_uuid: Attribute = field(name="parentUUID", default=Attribute())
-    profile: Attribute = Attribute()
-
-
-class BasicDevice(ApiStruct, frozen=True):
-    attributes: DeviceAttributes = DeviceAttributes()
-
-
-class Device(BasicDevice, frozen=True):
+class Device(ApiStruct, frozen=True):
     name: str = ""
-    basic: BasicDevice | None = None  # where v1beta1 keeps the attributes
+    attributes: dict[str, Attribute] = {}
+    basic: "Device | None" = None  # where v1beta1 keeps the attributes
 
 
 class Pool(ApiStruct, frozen=True):

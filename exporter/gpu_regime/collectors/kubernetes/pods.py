@@ -11,13 +11,14 @@ from gpu_regime.collectors.kubernetes.annotations import KnownPod, read_pod
 from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.collectors.kubernetes.attribution import Attribution, attribute
 from gpu_regime.collectors.kubernetes.devices import DRA_DRIVER, Claimed, published
-from gpu_regime.collectors.kubernetes.kubelet import Holding, KubeletError, list_holdings
+from gpu_regime.collectors.kubernetes.kubelet import Holding, list_holdings
 from gpu_regime.collectors.kubernetes.leaders import Leaders, group_of
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import Pod, PodKey, ResourceSlice
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.system.clock import Clock, Stopwatch
+from gpu_regime.system.http import FetchError
 
 log = structlog.get_logger()
 
@@ -130,7 +131,7 @@ class NodePods:
                 with self.stopwatch:
                     self._accept_from_kubelet(await list_holdings(socket))
                 self.faults = {"kubelet": None}
-            except KubeletError as error:
+            except FetchError as error:
                 self.faults = {"kubelet": str(error)}
             if before != (self._from_kubelet, self.faults):
                 self._changed()

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
+from gpu_regime.system.http import FetchError
+
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_VARINT_BYTES = 10
-
-
-class ProtobufError(Exception):
-    pass
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -23,9 +21,9 @@ def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
         elif wire_type in (_FIXED64, _FIXED32):
             size = 8 if wire_type == _FIXED64 else 4
         else:
-            raise ProtobufError("a field has an unknown wire type")
+            raise FetchError("the reply is damaged: a field has an unknown wire type")
         if position + size > end:
-            raise ProtobufError("a field runs past the end of its message")
+            raise FetchError("the reply is damaged: a field runs past the end of its message")
         if wire_type == _LENGTH_DELIMITED:
             yield tag >> 3, message[position : position + size]
         position += size
@@ -51,4 +49,4 @@ def _varint(message: memoryview, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << (7 * count)
         if byte < 0x80:
             return value, position + count + 1
-    raise ProtobufError("a number is cut short or too long")
+    raise FetchError("the reply is damaged: a number is cut short or too long")
