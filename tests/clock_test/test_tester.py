@@ -1,5 +1,6 @@
 """When tests run, and what they conclude."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -244,7 +245,7 @@ async def test_the_status_has_the_locked_clock_and_why_other_gpus_are_not_tested
 
         def shown():
             report = NodeReport(Mode.LIVE, rig.snapshot(), rig.status)
-            return [gpu["clock_test"] for gpu in api.document(report)["gpus"]]
+            return [gpu["clock_test"] for gpu in msgspec.to_builtins(api.document(report))["gpus"]]
 
         await rig.until_locked()
         assert [each["locked_mhz"] for each in shown()] == [LOW_MHZ, None, None, None]
