@@ -129,6 +129,10 @@ class RankReading(Struct, frozen=True):
     front_end_share: float = 1.0
 
     @property
+    def in_flight(self) -> float:
+        return (self.running or 0.0) + (self.waiting or 0.0)
+
+    @property
     def cached_tokens(self) -> float | None:
         if self.kv_used_tokens is None and self.kv_usage_ratio is not None:
             return self.kv_capacity_tokens and self.kv_usage_ratio * self.kv_capacity_tokens

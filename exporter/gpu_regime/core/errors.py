@@ -1,6 +1,5 @@
 """Errors that a person can fix. The command line prints them without a traceback and exits 2."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -19,6 +18,8 @@ class SettingError(InputError):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A hint to append to a message, or nothing when no known word is near."""
+    import difflib  # only now, to keep it out of the daemon's memory
+
     by_folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f' (did you mean "{by_folded[nearest[0]]}"?)' if nearest else ""

@@ -4,8 +4,6 @@ There is no I/O and no clock here, so live GPUs, files and history get the same 
 same observations. The trackers change in place, and a snapshot never does.
 """
 
-from operator import attrgetter
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -35,14 +33,13 @@ from gpu_regime.core.regime.mig import among_instances
 from gpu_regime.core.regime.recent import RegimeHistory
 from gpu_regime.core.regime.records import Evidence, Source
 from gpu_regime.core.regime.tracker import RegimeTracker
-from gpu_regime.core.roofline.models import GpuPeaks, LiveRoofline
+from gpu_regime.core.roofline.models import GpuPeaks
 from gpu_regime.core.roofline.peaks import peaks_for
 from gpu_regime.core.roofline.running_engine import live_roofline
 from gpu_regime.core.selectors import keys_of, with_instances_from_dcgm
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot
 
-_HAS_MIG = attrgetter("mig_enabled")
 _NO_ANSWER = (Blindness.NO_ENGINE, Blindness.ENGINE_DOWN)
 
 
@@ -114,9 +111,10 @@ class Pipeline:
         nvml, cluster = observation.nvml, observation.cluster
         statuses = []
         for slot in self.slots.values():
+            device = _device_status(slot, nvml)
             if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
-                statuses.append(_mig_parent(slot, observation))
-            statuses.append(self._status(slot, slot.health, self.engines, observation))
+                statuses.append(device)
+            statuses.append(self._status(slot, device, slot.key.uuid in observation.under_test))
 
         claims = (nvml.gpus_expected, cluster.gpus_expected)
         expected = max((each for each in claims if each is not None), default=None)
@@ -146,7 +144,7 @@ class Pipeline:
     def _arrange(self, observation: Observation, settings: Settings) -> None:
         """Follow a change of GPUs, pods or settings, and forget what has gone."""
         gpus = observation.nvml.gpus
-        if observation.dcgm and any(map(_HAS_MIG, gpus)):
+        if observation.dcgm and any(gpu.mig_enabled for gpu in gpus):
             gpus = tuple([with_instances_from_dcgm(gpu, observation.dcgm) for gpu in gpus])
         models = {}
         if settings.workloads and any(entry.model for entry in settings.workloads):
@@ -184,48 +182,45 @@ class Pipeline:
             slot for slot in self.slots.values() if slot.assignment.engines or slot.assignment.role
         ]
 
-    def _status(
-        self,
-        slot: Slot,
-        health: DecodeHealth,
-        engines: dict[str, EngineStatus],
-        observation: Observation,
-    ) -> GpuStatus:
-        device, assignment = slot.device, slot.assignment
-        up = device.sample is not None
-        whole = up and slot.instance is None
-        return GpuStatus(
+    def _status(self, slot: Slot, device: GpuStatus, under_test: bool) -> GpuStatus:
+        if slot.instance:
+            device = replace(device, sample=None, totals=DeviceTotals(), links=None)
+        assignment, up = slot.assignment, device.up
+        targets = [each for each in assignment.engines if each.id in self.engines]
+        engines = tuple(self.engines[each.id] for each in targets)
+        roofline = None
+        # The floor assumes that an engine has the GPU to itself.
+        if up and len(engines) == 1:
+            gpus_per_rank = self._placement.gpu_counts[engines[0].id] // engines[0].ranks
+            roofline = live_roofline(targets[0].model, slot.peaks, engines[0], gpus_per_rank)
+        return replace(
+            device,
             key=slot.key,
-            gpu=slot.gpu,
-            up=up,
             instance=slot.instance,
-            fault=None if up else _fault(slot, observation),
-            sample=device.sample if whole else None,
-            fresh=device.seconds is not None,
-            totals=device.totals if whole else DeviceTotals(),
-            links=device.links if whole else None,
             evidence=slot.evidence,
             verdict=slot.regime.verdict() if up else None,
             state_seconds=dict(slot.history.seconds) if up else {},
             timeline=slot.history.timeline(),
-            decode=health if up else None,
+            decode=slot.health if up else None,
             threshold_ratio=assignment.threshold_ratio,
             role=assignment.role,
-            roofline=self._roofline(slot, engines) if up else None,
-            engines=tuple(engines[each.id] for each in assignment.engines if each.id in engines),
+            roofline=roofline,
+            engines=engines,
             workloads=assignment.workloads,
-            under_test=slot.key.uuid in observation.under_test,
-            gpm_fault=device.gpm_fault,
+            under_test=under_test,
+            gpm_fault=slot.device.gpm_fault,
         )
 
-    def _roofline(self, slot: Slot, engines: dict[str, EngineStatus]) -> LiveRoofline | None:
-        """Only for an engine that has the GPU to itself, as the floor assumes."""
-        targets = [each for each in slot.assignment.engines if each.id in engines]
-        if len(targets) != 1:
-            return None
-        engine = engines[targets[0].id]
-        gpus_per_rank = max(self._placement.gpu_counts[engine.id] // engine.ranks, 1)
-        return live_roofline(targets[0].model, slot.peaks, engine, gpus_per_rank)
+
+def _device_status(slot: Slot, nvml: NvmlReport) -> GpuStatus:
+    """What is measured for the whole GPU, which is all that the parent of MIG instances has."""
+    key, device = GpuKey(slot.key.uuid), slot.device
+    fresh = device.seconds is not None
+    if device.sample is None:
+        fault = nvml.gpu_faults.get(key.uuid) or nvml.fault or "the GPU has not answered"
+        return GpuStatus(key, slot.gpu, False, fault=fault, fresh=fresh)
+    sample, totals, links = device.sample, device.totals, device.links
+    return GpuStatus(key, slot.gpu, True, sample=sample, fresh=fresh, totals=totals, links=links)
 
 
 def _has_changed_hands(before: Assignment, now: Assignment) -> bool:
@@ -305,22 +300,3 @@ def _judge(slot: Slot, at: float, window_seconds: float, under_test: bool) -> No
             has_engine=bool(slot.assignment.engines) and health.blindness not in _NO_ANSWER,
         )
         slot.history.add(regime, seconds, at)
-
-
-def _mig_parent(slot: Slot, observation: Observation) -> GpuStatus:
-    up = slot.device.sample is not None
-    return GpuStatus(
-        key=GpuKey(slot.key.uuid),
-        gpu=slot.gpu,
-        up=up,
-        fault=None if up else _fault(slot, observation),
-        sample=slot.device.sample,
-        fresh=slot.device.seconds is not None,
-        totals=slot.device.totals if up else DeviceTotals(),
-        links=slot.device.links if up else None,
-    )
-
-
-def _fault(slot: Slot, observation: Observation) -> str:
-    nvml = observation.nvml
-    return nvml.gpu_faults.get(slot.key.uuid) or nvml.fault or "the GPU has not answered"

@@ -1,9 +1,6 @@
-"""Whether requests queue on one scheduler, why, and what to do first."""
+"""Whether requests queue on one scheduler, and why."""
 
 from enum import StrEnum
-
-from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.advice.for_engines import flagged
 
 # At random arrivals some request often waits for a step or two. A queue counts once it holds a
 # whole request on average, and a request waits in it for this long.
@@ -28,15 +25,6 @@ class Shortage(StrEnum):
     KV_CACHE = "kv_cache"
     UNEVEN = "uneven"  # some replicas queue while others have room
     SLOWER = "slower"  # it would keep up at its usual speed
-
-
-QUEUE_ADVICE = {each: ADVICE[f"queue_{each}"] for each in Shortage if f"queue_{each}" in ADVICE}
-REASONS = {shortage: advice.title for shortage, advice in QUEUE_ADVICE.items()}
-
-
-def first_step(shortage: Shortage, engine_kind: str | None) -> str:
-    """For the shortages that one scheduler can show."""
-    return flagged(QUEUE_ADVICE[shortage].helps[0], engine_kind)
 
 
 def is_queueing(waiting: float, requests_per_second: float | None) -> bool:

@@ -33,6 +33,12 @@ def test_decode_is_judged_with_its_batch_and_step_time(engine, step_seconds):
 
 
 @every_engine
+def test_generated_tokens_are_counted(engine):
+    tracked, scheduler, _ = start(engine, steady(16, 0.01, output_tokens=300), 20)
+    assert tracked.health.generated_tokens == pytest.approx(scheduler.totals["generated"], rel=0.1)
+
+
+@every_engine
 def test_short_requests_with_idle_gaps_are_judged_only_where_each_step_is_timed(engine):
     tracked, _, _ = start(engine, light(0.45, 0.2), 40)
     if engine in (engine_pages.Vllm, engine_pages.OldVllm, engine_pages.Tgi):

@@ -10,9 +10,10 @@ from gpu_regime.core.regime.records import Source
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.sums import increase, total
 from gpu_regime.demo.jobs import llama
-from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import KEY, TrackedGpu, sample_of
+from tests.support.true_engine import TrueEngine
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 EAGER = replace(SERVER, host_seconds=0.02)
@@ -24,7 +25,7 @@ class Run:
     """Each `measure` gives the exporter's figures for that stretch, over the true ones."""
 
     def __init__(self, traffic, server=SERVER, interval=1, source=Source.GPM):
-        self.engine = SimulatedEngine(server, traffic)
+        self.engine = TrueEngine(server, traffic)
         self.engine.advance(20)
         self.tracked = TrackedGpu("engine", settings=paced(Settings(), interval))
         self._interval, self._source = interval, source

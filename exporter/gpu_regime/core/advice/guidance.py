@@ -2,11 +2,9 @@
 
 from gpu_regime.core import device_tracker
 from gpu_regime.core.advice.by_regime import ADVICE, Advice, advise
-from gpu_regime.core.advice.for_engines import for_serving, with_flags
 from gpu_regime.core.gpus import THROTTLE_REASONS
-from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.queueing import Shortage
-from gpu_regime.core.roofline.gains import Gain, advice_with_gains, gains
+from gpu_regime.core.roofline.gains import Gain, gains
 from gpu_regime.core.snapshot import GpuStatus
 
 _FEWER_BYTES = ("weights_8_bit", "weights_4_bit", "kv_8_bit", "context")
@@ -44,22 +42,6 @@ def current_gains(gpu: GpuStatus) -> tuple[Gain, ...]:
     if not (roofline and roofline.deployment and roofline.regime) or _shortage(gpu):
         return ()
     return gains(roofline.deployment, roofline.step_seconds)
-
-
-def advice_and_gains(
-    gpu: GpuStatus, throttled: bool | None = None
-) -> tuple[Advice | None, tuple[Gain, ...]]:
-    """As current_advice, for this GPU's engine, and in the order of the gains where known."""
-    advice, computed = current_advice(gpu, throttled), current_gains(gpu)
-    if advice is None:
-        return None, computed
-    low = is_decode_low(gpu)
-    if gpu.engines or low:
-        advice = for_serving(advice)
-    if gpu.roofline:
-        offered = gains_to_offer(computed, dram_is_low=bool(low))
-        advice = advice_with_gains(advice, offered, gpu.roofline.regime)
-    return with_flags(advice, owner_of(gpu).engine), computed
 
 
 def gains_to_offer(computed: tuple[Gain, ...], *, dram_is_low: bool) -> list[Gain]:

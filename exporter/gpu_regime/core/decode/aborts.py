@@ -34,7 +34,7 @@ class AbortWatch:
         now = _Counts(tokens, closed - sum(each.finished_total or 0.0 for each in ranks))
         self._recent.append(now)
         if self._abandoned != (ranks, closed):
-            shown = sum((each.running or 0.0) + (each.waiting or 0.0) for each in ranks)
+            shown = sum(each.in_flight for each in ranks)
             self._abandoned = (ranks, closed) if 0 < shown <= self._aborted_lately(now) else None
         if self._abandoned is None:
             return ranks

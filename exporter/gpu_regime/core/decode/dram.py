@@ -6,7 +6,6 @@ sure to move, is divided by the share of its time that went to steps. That errs 
 """
 
 from collections import deque
-from typing import NamedTuple
 
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.records import DecodeInput
@@ -27,32 +26,15 @@ _USUAL_DCGM_REFRESH_SECONDS = 30.0
 _LEAST_DCGM_JUDGED_SHARE = 0.5
 
 
-class _Interval(NamedTuple):
-    start: float
-    end: float
-    work: IntervalWork
-
-
-class _Shares(NamedTuple):
-    """Of the time that a reading covers. The rest was idle."""
-
-    steps: float
-    prompts: float
-
-
-def _shares(work: IntervalWork) -> _Shares:
-    steps = work.reading_seconds / work.known_seconds
-    return _Shares(steps, work.busy_seconds / work.known_seconds - steps)
-
-
 class DecodeDram:
     """Each source's reading looks back some way, and counts only if all of that time is known."""
 
     def __init__(self) -> None:
         self._gpm_read_at: float | None = None
         self._judged_since: float | None = None  # and busy throughout
-        self._busy: deque[_Interval] = deque()  # in a row, as far back as a DCGM value can reach
-        self._dcgm_share: tuple[float, _Shares | None] | None = None  # of the value taken then
+        # The start, end and work of the busy intervals in a row that a DCGM value can cover.
+        self._busy: deque[tuple[float, float, IntervalWork]] = deque()
+        self._dcgm_share: tuple[float, float | None] | None = None  # of the value taken then
         self._excess_seconds = 0.0
 
     def add(
@@ -62,29 +44,29 @@ class DecodeDram:
         gpm_start = start if self._gpm_read_at is None else self._gpm_read_at
         if gpu.gpm_dram_ratio is not None:
             self._gpm_read_at = end
-        self._remember(_Interval(start, end, work), gpu)
+        self._remember(start, end, work, gpu)
         if gpu.under_test or not work.judged:
             return None
-        share = _shares(work)
-        since = self._judged_since
+        # The shares of the reading's time that were busy, and that went to steps.
+        busy, steps = (
+            work.busy_seconds / work.known_seconds,
+            work.reading_seconds / work.known_seconds,
+        )
+        since, dcgm = self._judged_since, gpu.dcgm
         if gpu.gpm_dram_ratio is not None and (start if since is None else since) <= gpm_start:
             ratio, source = gpu.gpm_dram_ratio, Source.GPM
-        elif (
-            gpu.dcgm
-            and gpu.dcgm.counters.dram is not None
-            and (of := self._share_of(gpu.dcgm, end))
-        ):
-            ratio, source, share = gpu.dcgm.counters.dram, Source.DCGM, of
+        elif dcgm and dcgm.counters.dram is not None and (share := self._share_of(dcgm, end)):
+            ratio, source, busy, steps = dcgm.counters.dram, Source.DCGM, 1.0, share
         elif gpu.estimated_dram_ratio is None or since is None:
             return None
         elif since <= end - _NVML_PERIOD_SECONDS + slack_seconds:
             ratio, source = gpu.estimated_dram_ratio, Source.NVML
         else:
             return None
-        if share.steps < _LEAST_DECODE_SHARE:
+        if steps < _LEAST_DECODE_SHARE:
             return None
-        ratio -= share.prompts * min(ratio, _PREFILL_DRAM_RATIO)
-        return self._at_most_one(ratio / share.steps, work.busy_seconds), source
+        ratio -= (busy - steps) * min(ratio, _PREFILL_DRAM_RATIO)
+        return self._at_most_one(ratio / steps, work.busy_seconds), source
 
     def _at_most_one(self, ratio: float, seconds: float) -> float:
         """A reading that is out of step with the scrapes is too high in one interval and too low
@@ -93,23 +75,23 @@ class DecodeDram:
         self._excess_seconds = min(max(0.0, dram_seconds - seconds), seconds)
         return min(1.0, dram_seconds / seconds)
 
-    def _remember(self, interval: _Interval, gpu: DecodeInput) -> None:
-        whole = interval.work.whole and not gpu.under_test
-        if not (whole and interval.work.judged):
+    def _remember(self, start: float, end: float, work: IntervalWork, gpu: DecodeInput) -> None:
+        whole = work.whole and not gpu.under_test
+        if not (whole and work.judged):
             self._judged_since = None
         elif self._judged_since is None:
-            self._judged_since = interval.start
+            self._judged_since = start
         if not whole:
             self._busy.clear()
             self._dcgm_share = None
             return
-        self._busy.append(interval)
+        self._busy.append((start, end, work))
         refresh = gpu.dcgm.refresh_seconds if gpu.dcgm else _USUAL_DCGM_REFRESH_SECONDS
-        while self._busy[0].end < interval.end - (2 + _DCGM_LAG_SHARE) * refresh:
+        while self._busy[0][1] < end - (2 + _DCGM_LAG_SHARE) * refresh:
             self._busy.popleft()
 
-    def _share_of(self, dcgm: DcgmSample, now: float) -> _Shares | None:
-        """The shares of the time that the value on show may describe."""
+    def _share_of(self, dcgm: DcgmSample, now: float) -> float | None:
+        """The share that went to steps, of the time that the value on show may describe."""
         # A value that has not changed for a whole refresh period was taken again in that period.
         earliest = now - dcgm.refresh_seconds
         fresh = dcgm.changed_at is not None and dcgm.changed_at >= earliest
@@ -119,8 +101,8 @@ class DecodeDram:
             self._dcgm_share = (taken_from, self._share_between(start, taken_to))
         return self._dcgm_share[1]
 
-    def _share_between(self, start: float, end: float) -> _Shares | None:
-        if not self._busy or self._busy[0].start > start:
+    def _share_between(self, start: float, end: float) -> float | None:
+        if not self._busy or self._busy[0][0] > start:
             return None
         seconds = judged = decode = 0.0
         for first, last, work in self._busy:
@@ -128,7 +110,7 @@ class DecodeDram:
             if overlap > 0:
                 seconds += overlap
                 judged += overlap * work.judged
-                decode += overlap * _shares(work).steps
+                decode += overlap * work.reading_seconds / work.known_seconds
         if not seconds or judged < _LEAST_DCGM_JUDGED_SHARE * seconds:
             return None
-        return _Shares(decode / seconds, 1 - decode / seconds)
+        return decode / seconds

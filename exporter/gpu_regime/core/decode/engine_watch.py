@@ -40,7 +40,7 @@ class Engine:
         self.final_until = 0.0
         self.new_tokens_per_gpu = 0.0  # since the tick before
         self._ranks: dict[str | None, Rank] = {}
-        self._work: dict[tuple[float, float, float], work.IntervalWork] = {}  # of this tick
+        self._work: dict[tuple[float, float], work.IntervalWork] = {}  # of this tick
         self._aborts = AbortWatch()
         self._steps_total = 0.0
 
@@ -85,19 +85,13 @@ class Engine:
 
     def work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
         """The result is shared among the engine's GPUs, so it must not be changed."""
-        key = (start, end, slack_seconds)
-        if key not in self._work:
-            self._work[key] = self._work_between(*key)
-        return self._work[key]
-
-    def _work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
-        parts = []
-        for rank in self._ranks.values():
-            part = work.of_rank(rank.since(start), start, end, slack_seconds)
+        if (start, end) not in self._work:
+            periods = [period for rank in self._ranks.values() for period in rank.since(start)]
+            found = work.of_ranks(periods, len(self._ranks), start, end, slack_seconds)
             if self.role is Role.PREFILL or self.contradictory:
-                part.judged, part.totals = False, None
-            parts.append(part)
-        return work.of_ranks(parts)
+                found.judged, found.totals = False, None
+            self._work[start, end] = found
+        return self._work[start, end]
 
     def _add(self, sample: EngineSample, gpus: Sequence[DecodeInput], limits: Limits) -> float:
         """Returns the tokens that were generated since the sample before."""
@@ -139,14 +133,19 @@ class Engine:
         if self.contradictory:
             return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
-        periods = [period for each in ranks for period in each.since(start)]
-        waiting_for_cost = [period for each in ranks for period in each.waiting_for_cost]
-        final = _Means(periods)  # only the step time rests on the prefill cost
-        means = _Means(periods + waiting_for_cost) if waiting_for_cost else final
-        recent = total((each.meter.recent() for each in ranks), None) or TrafficTotals()
-        seconds = recent.seconds / max(1, len(self._ranks))
-        has_room = False if means.mostly_prefill else None
+        final = [period for each in ranks for period in each.since(start)]
+        periods = final + [period for each in ranks for period in each.pending]
+        decoding = [each for each in periods if each.timed and each.decode_seconds]
+        # Only these figures rest on the prefill cost, so only they wait for it.
+        costed = [each for each in final if not each.prefill_is_guessed]
+        timed = [each for each in costed if each.timed and each.decode_seconds]
+        prefill_share = ratio(sum([each.prefill_seconds for each in costed]), _seconds(final))
+        has_room = False if (prefill_share or 0.0) > _MOST_PREFILL_WITH_ROOM else None
         shortages = (each.meter.shortage(has_room) for each in ranks)
+        recent = total((each.meter.recent() for each in ranks), None) or TrafficTotals()
+        seconds, watched_seconds = recent.seconds / max(1, len(self._ranks)), _seconds(periods)
+        read_bytes = sum([each.read_bytes or 0.0 for each in periods])
+        costs = filter(None, (each.cost.seconds_per_token for each in ranks))
         return EngineStatus(
             engine_id,
             True,
@@ -156,18 +155,19 @@ class Engine:
             sampled_at=good.at,
             steps_total=self._steps_total if self._ranks and _counts_steps(good) else None,
             prompt_tokens_total=total((each.meter.totals.prompt_tokens for each in ranks), None),
-            prefill_cost_seconds=max(
-                filter(None, (each.prefill_cost for each in ranks)), default=None
-            ),
+            prefill_cost_seconds=max(costs, default=None),
             running=total((each.running for each in good.ranks), None),
             waiting=total((each.waiting for each in good.ranks), None),
-            batch_size=means.batch,
-            step_seconds=final.step_seconds,
-            steps_per_second=means.steps_per_second,
-            context_tokens=means.context_tokens,
-            tokens_per_request_step=means.tokens_per_request_step,
+            batch_size=_mean([(each.batch, each.steps) for each in decoding]),
+            step_seconds=_mean([(each.decode_seconds / each.steps, each.steps) for each in timed]),
+            steps_per_second=sum([x.steps for x in periods]) / watched_seconds
+            if decoding
+            else None,
+            context_tokens=_mean([(each.context_tokens, each.steps) for each in decoding]),
+            tokens_per_request_step=_mean([(x.tokens_per_request_step, x.steps) for x in decoding]),
             ranks=max(1, len(good.ranks)),
-            read_bytes_per_second=means.read_bytes_per_second,
+            # vLLM leaves its byte counter at 0 unless it is asked to keep it.
+            read_bytes_per_second=ratio(read_bytes or None, watched_seconds),
             inter_token_seconds=ratio(recent.inter_token_seconds, recent.tokens),
             first_token_seconds=ratio(recent.first_token_seconds, recent.first_tokens),
             tokens_per_second=ratio(recent.tokens, seconds),
@@ -180,38 +180,18 @@ class Engine:
         )
 
 
-class _Means:
-    """Over the steps of some periods. Each is None where there is nothing to take it from."""
+def _seconds(periods: Sequence[ScrapePeriod]) -> float:
+    return sum([each.end - each.start for each in periods])
 
-    def __init__(self, periods: Sequence[ScrapePeriod]) -> None:
-        seconds = all_steps = read_bytes = steps = decode = timed_steps = batch = 0.0
-        context = context_steps = tokens = token_steps = prefill = 0.0
-        for period in periods:
-            seconds += period.end - period.start
-            all_steps += period.steps
-            prefill += 0.0 if period.prefill_is_guessed else period.prefill_seconds
-            read_bytes += period.read_bytes or 0.0
-            if not (period.timed and period.decode_seconds):
-                continue
-            steps += period.steps
-            if not period.prefill_is_guessed:
-                decode += period.decode_seconds
-                timed_steps += period.steps
-            batch += period.steps * period.batch
-            if period.context_tokens is not None:
-                context += period.steps * period.context_tokens
-                context_steps += period.steps
-            if period.tokens_per_request_step is not None:
-                tokens += period.steps * period.tokens_per_request_step
-                token_steps += period.steps
-        self.mostly_prefill = prefill > _MOST_PREFILL_WITH_ROOM * seconds
-        self.batch = ratio(batch, steps)
-        self.step_seconds = ratio(decode, timed_steps)
-        self.steps_per_second = all_steps / seconds if steps else None
-        self.context_tokens = ratio(context, context_steps)
-        self.tokens_per_request_step = ratio(tokens, token_steps)
-        # vLLM leaves its byte counter at 0 unless it is asked to keep it.
-        self.read_bytes_per_second = ratio(read_bytes or None, seconds)
+
+def _mean(weighted: Sequence[tuple[float | None, float]]) -> float | None:
+    """Of those values that are known."""
+    values = weights = 0.0
+    for value, weight in weighted:
+        if value is not None:
+            values += value * weight
+            weights += weight
+    return ratio(values, weights)
 
 
 def _counts_steps(sample: EngineSample) -> bool:

@@ -193,7 +193,7 @@ class GpuCounters:
 
     def _count_decode(self, interval: _Interval, work: IntervalWork, slack: float) -> None:
         start, end, gpu, _ = interval
-        label = _bucket(work.batch)
+        label = _bucket(work.totals)
         # Steps are slower under a clock lock, and that is no regression.
         if work.totals and not gpu.under_test:
             totals = added(self._tokens_by_batch.get(label) or TokenTotals(), work.totals)
@@ -214,9 +214,10 @@ class GpuCounters:
             self._recent.append(_Judged(end, seconds, dram * seconds))
 
 
-def _bucket(batch: float | None) -> str:
-    if batch is None:
+def _bucket(totals: TokenTotals | None) -> str:
+    if totals is None:
         return UNKNOWN_BATCH
+    batch = (totals.request_seconds or 0.0) / totals.seconds
     return next(label for label, largest in BATCH_BUCKETS.items() if batch < largest + 0.5)
 
 

@@ -1,11 +1,11 @@
-"""Engines report a prompt when its prefill ends. This charges it to the periods that it took."""
+"""Engines report a prompt when its prefill ends. This finds the periods that it took."""
 
 import math
 from collections.abc import Sequence
 
-from gpu_regime.core.decode.deltas import Deltas, in_flight
+from gpu_regime.core.decode.deltas import Deltas
 from gpu_regime.core.decode.periods import ScrapePeriod
-from gpu_regime.core.engines import RankReading, When
+from gpu_regime.core.engines import When
 
 # Steps this much slower than the last judged ones may be the chunks of a long prompt.
 _SLOW_STEP_FACTOR = 1.5
@@ -18,46 +18,7 @@ _NOTABLE_SHARE = 0.2
 _LEAST_STEP_SHARE = 0.5
 
 
-def charge(
-    period: ScrapePeriod,
-    earlier: Sequence[ScrapePeriod],
-    seconds: float,
-    usual_step_seconds: float | None,
-    *,
-    timed_by_engine: bool,
-) -> None:
-    """Add `seconds` of prefill to the period that reported it, and what does not fit to others.
-
-    Going back, a prompt takes the time that steps at their usual pace do not explain.
-    """
-    usual = usual_step_seconds or 0.0
-    spare_here = _spare_seconds(period, usual)
-    here = min(seconds, spare_here)
-    owed = most = seconds - here
-    if not timed_by_engine and seconds > _NOTABLE_SHARE * period.busy_seconds:
-        most = _LONG_PROMPT_FACTOR * seconds - here
-    for each in reversed(earlier):
-        spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
-        # Only a period that showed signs of a prompt may take more than the cost accounts for.
-        taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
-        if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
-            break
-        each.prefill_seconds += taken
-        each.shares_prompt = period.shares_prompt = True
-        owed, most = owed - taken, most - taken
-        if each.has_prompt:
-            break
-        if usual and not each.judged:
-            here = spare_here  # it filled the period before, so it is what slowed this one too
-    room = _spare_seconds(period, _LEAST_STEP_SHARE * usual)
-    period.prefill_seconds += min(room, here + max(0.0, owed))
-
-
-def _spare_seconds(period: ScrapePeriod, step_seconds: float) -> float:
-    return max(0.0, period.busy_seconds - period.prefill_seconds - period.steps * step_seconds)
-
-
-class UnreportedPrompts:
+class LatePrompts:
     """What is known of one rank's prompts that have begun and are not reported yet."""
 
     def __init__(self) -> None:
@@ -67,42 +28,45 @@ class UnreportedPrompts:
 
     def remove_cache_hits(self, deltas: Deltas) -> None:
         """For a page whose count of prompt tokens includes those that were cached."""
-        if deltas.admitted_tokens is not None and deltas.prompt_tokens is not None:
+        if deltas.admitted_tokens is not None and deltas.prefill_tokens is not None:
             self._missed_tokens += deltas.admitted_tokens
-            deltas.prompt_tokens = min(deltas.prompt_tokens, self._missed_tokens)
-            self._missed_tokens -= deltas.prompt_tokens
+            deltas.prefill_tokens = min(deltas.prefill_tokens, self._missed_tokens)
+            self._missed_tokens -= deltas.prefill_tokens
 
-    def note_quiet(self, before: RankReading, after: RankReading, deltas: Deltas) -> None:
-        if not (in_flight(after) or deltas.admitted_tokens):
+    def note_quiet(self, deltas: Deltas) -> None:
+        if not (deltas.after.in_flight or deltas.admitted_tokens):
             self.suspected, self._under_way, self._missed_tokens = False, False, 0.0
-        elif (after.running or 0) > (before.running or 0):
+        elif deltas.running[1] > deltas.running[0]:
             self._under_way = True
 
     def note_work(
-        self,
-        period: ScrapePeriod,
-        before: RankReading,
-        after: RankReading,
-        deltas: Deltas,
-        usual_step_seconds: float | None,
+        self, period: ScrapePeriod, earlier: Sequence[ScrapePeriod], deltas: Deltas, usual: float
     ) -> None:
-        """Until it ends, a long prompt's chunks look like slow decode."""
-        usual = usual_step_seconds
+        """Until it ends, a long prompt's chunks look like slow steps beside the `usual` ones."""
+        if deltas.has_prompt:
+            # Prompts are computed in turn, so any that was under way before this one has ended.
+            for each in earlier:
+                each.may_hide_prompt = False
+            if deltas.after.timing.gauges is When.AT_REQUEST_END and earlier and not period.judged:
+                # It may have begun just after the page last moved, and no step count can tell.
+                earlier[-1].exact = False
+        if deltas.after.timing.prompts is not When.AT_FIRST_TOKEN:
+            return
         seconds = period.busy_seconds - period.prefill_seconds
-        slow = usual is not None and seconds > _SLOW_STEP_FACTOR * usual * period.steps
-        if after.timing.token_gaps is When.EACH_STEP and deltas.gaps is not None:
+        slow = usual > 0 and seconds > _SLOW_STEP_FACTOR * usual * period.steps
+        if deltas.times_each_step and deltas.token_gaps is not None:
             # Some request is running and gets no tokens.
-            silent = period.batch <= max(before.running or 0, after.running or 0) - 0.5
+            silent = period.batch <= max(deltas.running) - 0.5
             # With no step counter the batch is the running requests, so none would seem silent.
             silent |= deltas.steps is None and not deltas.has_prompt
-            self.suspected = silent and (slow or (usual is None and deltas.steps is not None))
-            if not (silent or slow or after.waiting):
+            self.suspected = silent and (slow or (not usual and deltas.steps is not None))
+            if not (silent or slow or deltas.after.waiting):
                 # Anything older was aborted, or looked up more than once.
                 self._missed_tokens = min(self._missed_tokens, deltas.admitted_tokens or 0.0)
         else:
-            self._count_requests(before.running or 0, after.running or 0, deltas)
-            if deltas.tokens is not None:  # these steps gave tokens, so they were not all prompt
-                self.suspected = bool(self._under_way) and (slow or usual is None)
+            self._count_requests(*deltas.running, deltas)
+            if deltas.generated_tokens is not None:  # these steps were not all prompt
+                self.suspected = bool(self._under_way) and (slow or not usual)
             else:
                 self.suspected = slow or self._under_way is not False
                 if self._under_way:
@@ -116,5 +80,37 @@ class UnreportedPrompts:
             self._under_way = True
         elif running < was_running and self._under_way:
             self._under_way = None  # its client may have given up
-        elif running == was_running and deltas.gaps and not self._under_way:
+        elif running == was_running and deltas.token_gaps and not self._under_way:
             self._under_way = None  # one request ended, and another took its place
+
+
+def charge(
+    period: ScrapePeriod,
+    earlier: Sequence[ScrapePeriod],
+    deltas: Deltas,
+    seconds: float,
+    usual: float,
+) -> None:
+    """Add `seconds` of prefill to the period that reported it, and what does not fit to others.
+
+    Going back, a prompt takes the time that steps of the `usual` length do not explain.
+    """
+    here = min(seconds, _spare_seconds(period, usual))
+    owed = most = seconds - here
+    if deltas.prefill_seconds is None and seconds > _NOTABLE_SHARE * period.busy_seconds:
+        most = _LONG_PROMPT_FACTOR * seconds - here
+    for each in reversed(earlier):
+        spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
+        # Only a period that showed signs of a prompt may take more than the cost accounts for.
+        taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
+        if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
+            break
+        each.prefill_seconds += taken
+        each.shares_prompt = period.shares_prompt = True
+        owed, most = owed - taken, most - taken
+    room = _spare_seconds(period, _LEAST_STEP_SHARE * usual)
+    period.prefill_seconds += min(room, here + max(0.0, owed))
+
+
+def _spare_seconds(period: ScrapePeriod, step_seconds: float) -> float:
+    return max(0.0, period.busy_seconds - period.prefill_seconds - period.steps * step_seconds)

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from gpu_regime.core.decode.deltas import Deltas, in_flight, request_steps, timed_step_seconds
-from gpu_regime.core.engines import RankReading, When
+from gpu_regime.core.decode.deltas import Deltas
+from gpu_regime.core.engines import When
 
 # dram% divides by the share of the time that was decode, and so magnifies any error in that share:
 # at this much prefill, a cost that is 5% off moves dram% by a tenth.
@@ -18,8 +18,6 @@ MOST_IDLE_SHARE = 3 / 8
 # Where every request may have left between two scrapes, steps must account for this much of the
 # time. The rest allows for the steps that the scrapes cut in two.
 _FILLED_SHARE = 0.95
-# With requests in flight, steps that account for less than this mean that a long one is under way.
-_COVERED_SHARE = 0.8
 # The mean gap between tokens is a mean over requests, so large batches weigh more in it. It stands
 # for the mean step while the batch stays within this factor, or is too small to change the step.
 _STEADY_BATCH_FACTOR = 2.0
@@ -39,7 +37,8 @@ class ScrapePeriod(Struct):
     steps: float = 0.0  # that decoded something
     prefill_steps: float = 0.0  # that computed only prompts
     batch: float = 0.0
-    whole: bool = False  # busy throughout
+    never_empty: bool = False  # by the counts of requests
+    whole: bool = False  # busy throughout, by those counts or by the time of its steps
     timed: bool = False  # busy_seconds rests on the engine's own timing, or on `whole`
     exact: bool = False  # and is known well enough to divide a DRAM reading by
     cost_assumed: bool = False  # of its prompts
@@ -81,120 +80,63 @@ class ScrapePeriod(Struct):
             return False
         return self.prefill_seconds <= MOST_PREFILL_SHARE * self.busy_seconds
 
-
-def steps_and_batch(before: RankReading, after: RankReading, deltas: Deltas) -> tuple[float, float]:
-    """The steps that decoded something, and how many requests each decoded."""
-    first, last = before.running or after.running or 1.0, after.running or before.running or 1.0
-    running = deltas.rough_batch or max(1.0, (first + last) / 2)
-    decoded = request_steps(after, deltas)
-    if decoded == 0 or deltas.tokens == 0:
-        return 0.0, 0.0
-    if deltas.steps is None:
-        return (decoded or deltas.tokens or 0.0) / running, running
-    if decoded is None or not deltas.steps:
-        return deltas.steps, running
-    # A step that only gave a first token has no gap.
-    steps = min(deltas.steps, decoded)
-    return steps, decoded / steps
-
-
-def count_steps(
-    period: ScrapePeriod,
-    before: RankReading,
-    after: RankReading,
-    deltas: Deltas,
-    prefill_seconds: float,
-) -> None:
-    """Fill in what was decoded in a period in which counters moved."""
-    period.steps, period.batch = steps_and_batch(before, after, deltas)
-    if sampled_seconds := sampled_step_seconds(before, after):
-        period.steps = max(1.0, (period.seconds - prefill_seconds) / sampled_seconds)
-    period.has_prompt, period.read_bytes = deltas.has_prompt, deltas.read_bytes
-    # An engine's own timing of its prefill covers at least one pass over the weights.
-    period.prefill_steps = deltas.prefill_steps or float(bool(deltas.prefill_seconds))
-    period.tokens_per_request_step = after.tokens_per_request_step
-    if deltas.decoded_tokens and deltas.gaps and after.timing.token_gaps is When.EACH_STEP:
-        period.tokens_per_request_step = deltas.decoded_tokens / deltas.gaps
-    if after.cached_tokens and after.running:
-        period.context_tokens = after.cached_tokens / max(1.0, after.running)
-
-
-def divide_time(
-    period: ScrapePeriod,
-    before: RankReading,
-    after: RankReading,
-    deltas: Deltas,
-    *,
-    prefill_seconds: float,
-    never_empty: bool,
-    usual_step_seconds: float | None,
-) -> None:
-    """Fill in how long the engine was busy. `prefill_seconds` is the cost of its new prompts."""
-    seconds, timing = period.seconds, after.timing
-    step_seconds = timed_step_seconds(after, deltas) if period.steps else None
-    running = bool(before.running and after.running)
-    if step_seconds is None:
-        period.whole = period.timed = period.exact = running and never_empty
-        work = period.steps * (usual_step_seconds or 0.0) + prefill_seconds
-    else:
-        # A step that only gave a first token is part of its prompt's prefill.
-        if deltas.prefill_steps is None and deltas.steps and deltas.steps > period.steps:
-            period.prefill_steps = min(deltas.steps - period.steps, deltas.first_tokens or 1.0)
-            period.prefill_seconds = period.prefill_steps * step_seconds
-        # Gaps hold the prompts that were computed beside decode: the larger the batch, the more.
-        beside = 1.0 if deltas.decode_seconds else 1 / max(1.0, period.batch)
-        work = period.steps * step_seconds + period.prefill_seconds + beside * prefill_seconds
-        steady = deltas.decode_seconds is not None or _is_steady(before, after, period.batch)
-        # A step that is still under way gets the benefit of the doubt, unless requests have left.
-        under_way = step_seconds if never_empty else 0.0
-        filled = steady and work + under_way >= _FILLED_SHARE * seconds
-        period.whole = running and (never_empty or filled)
-        period.timed = True
-        if period.whole:
-            covered = work + under_way >= _COVERED_SHARE * seconds
-            period.exact = covered or deltas.prefill_seconds is not None
+    def count_steps(self, deltas: Deltas, running: float) -> None:
+        """Fill in what was decoded. `running` stands for the batch where no counters give it."""
+        after, decoded = deltas.after, deltas.request_steps
+        if decoded == 0 or deltas.generated_tokens == 0:
+            self.steps = self.batch = 0.0
+        elif deltas.steps is None:
+            self.steps, self.batch = (decoded or deltas.generated_tokens or 0.0) / running, running
+        elif decoded is None or not deltas.steps:
+            self.steps, self.batch = deltas.steps, running
         else:
-            counted = deltas.steps is not None and period.steps >= _FEWEST_STEPS_BESIDE_IDLE
+            self.steps = min(
+                deltas.steps, decoded
+            )  # a step that only gave a first token has no gap
+            self.batch = decoded / self.steps
+        self.has_prompt, self.read_bytes = deltas.has_prompt, deltas.read_bytes
+        # An engine's own timing of its prefill covers at least one pass over the weights.
+        self.prefill_steps = deltas.prefill_steps or float(bool(deltas.prefill_seconds))
+        self.tokens_per_request_step = after.tokens_per_request_step
+        if deltas.token_gaps and deltas.times_each_step and (tokens := deltas.decoded_tokens):
+            self.tokens_per_request_step = tokens / deltas.token_gaps
+        if after.running and (cached := after.cached_tokens):
+            self.context_tokens = cached / max(1.0, after.running)
+
+    def divide_time(self, deltas: Deltas, prefill_seconds: float, usual_step: float) -> None:
+        """Fill in how long the engine was busy, given the cost of its new prompts."""
+        seconds, timing, running = self.seconds, deltas.after.timing, all(deltas.running)
+        if sampled_seconds := deltas.sampled_step_seconds:
+            self.steps = max(1.0, (seconds - prefill_seconds) / sampled_seconds)
+        step_seconds = deltas.step_seconds if self.steps else None
+        if step_seconds is None:
+            self.whole = self.timed = self.exact = running and self.never_empty
+            work = self.steps * usual_step + prefill_seconds
+        else:
+            # A step that only gave a first token is part of its prompt's prefill.
+            if deltas.prefill_steps is None and deltas.steps and deltas.steps > self.steps:
+                self.prefill_steps = min(deltas.steps - self.steps, deltas.prompts or 1.0)
+                self.prefill_seconds = self.prefill_steps * step_seconds
+            # Gaps hold the prompts that ran beside decode: the larger the batch, the more.
+            beside = 1.0 if deltas.decode_seconds else 1 / max(1.0, self.batch)
+            work = self.steps * step_seconds + self.prefill_seconds + beside * prefill_seconds
+            steady = deltas.decode_seconds is not None or _is_steady(*deltas.running, self.batch)
+            filled = steady and work >= _FILLED_SHARE * seconds
+            self.whole, self.timed = running and (self.never_empty or filled), True
+            counted = deltas.steps is not None and self.steps >= _FEWEST_STEPS_BESIDE_IDLE
             current = timing.token_gaps is timing.gauges is When.EACH_STEP
             mostly_busy = work >= (1 - MOST_IDLE_SHARE) * seconds
-            period.exact = steady and counted and current and mostly_busy
-    ends = in_flight(before) + in_flight(after)
-    if period.whole or (ends == 2 and never_empty):
-        period.busy_seconds = seconds
-    elif not (step_seconds or usual_step_seconds) or timing.gauges is When.AT_REQUEST_END:
-        # With nothing to time the work by, half of the period is least wrong.
-        period.busy_seconds = min(seconds, max(seconds * max(ends, 1) / 2, prefill_seconds))
-    else:
-        period.busy_seconds = min(seconds, work)
-    if not period.steps:
-        period.prefill_seconds = period.busy_seconds
+            self.exact = self.whole or (steady and counted and current and mostly_busy)
+        ends = bool(deltas.before.in_flight) + bool(deltas.after.in_flight)
+        if self.whole or (ends == 2 and self.never_empty):
+            work = seconds
+        elif not (step_seconds or usual_step):
+            # With nothing to time the work by, half of the period is least wrong.
+            work = max(seconds * max(ends, 1) / 2, prefill_seconds)
+        self.busy_seconds = min(seconds, work)
+        if not self.steps:
+            self.prefill_seconds = self.busy_seconds
 
 
-def was_never_empty(before: RankReading, after: RankReading, deltas: Deltas) -> bool:
-    """Whether the counts alone show that the engine had a request at every moment."""
-    if before.waiting and after.waiting:
-        return True
-    running = before.running or 0.0
-    if deltas.finished is not None:
-        # A client that disconnects is not counted as finished, but it leaves the running ones.
-        left = (deltas.first_tokens or 0.0) + running - (after.running or 0.0)
-        return max(deltas.finished, left) < running
-    if after.timing.token_gaps is When.AT_REQUEST_END and deltas.gaps is not None:
-        return deltas.gaps == 0
-    # An idle gap ends with a new request, and so with a prompt.
-    prompt = deltas.prefill_seconds if deltas.prompt_tokens is None else deltas.prompt_tokens
-    return after.timing.prompts is not When.AT_REQUEST_END and not deltas.gaps and prompt == 0
-
-
-def sampled_step_seconds(before: RankReading, after: RankReading) -> float | None:
-    """For an engine that counts no steps, and shows how long the latest took."""
-    if after.latest_step_seconds is None:
-        return None
-    ends = [each for each in (before, after) if (each.latest_step_seconds or 0) > 1e-6]
-    ends = [each for each in ends if not each.prefilling] or ends
-    return sum(each.latest_step_seconds or 0.0 for each in ends) / len(ends) if ends else None
-
-
-def _is_steady(before: RankReading, after: RankReading, batch: float) -> bool:
-    batches = (before.running or 0.0, after.running or 0.0, batch)
+def _is_steady(*batches: float) -> bool:
     return max(batches) <= max(_SMALL_BATCH, _STEADY_BATCH_FACTOR * min(batches) + 1)

@@ -14,15 +14,22 @@ high leaves fewer seconds to judge and reads high, which is the lesser harm.
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_regime.core.decode.estimates import add_estimate, quartiles
+from gpu_regime.core.decode.deltas import Deltas
+from gpu_regime.core.decode.periods import MOST_ASSUMED_PREFILL_SHARE, ScrapePeriod
+from gpu_regime.core.engines import When
 
 # Between A100 (153) and H100 (295).
 DEFAULT_RIDGE = 200.0
 # The assumed cost is taken to be right within this factor.
 ASSUMED_ERROR_FACTOR = 2.0
+# A cost rests on the newest estimates, so that it follows a change once half of them show it.
 _FEWEST_ESTIMATES = 5
+_MOST_ESTIMATES = 15
+# A change by this share in the cost that finished requests show is more than noise.
+_LARGE_CHANGE = 0.35
 # On chat traffic, neighbouring periods mostly give a cost within the first of these times. Where
 # they give no estimate for the second, the prompts are too even for a cost to come soon.
 _LEARNING_SECONDS = 20.0
@@ -38,10 +45,8 @@ _PROMPT_OVER_BATCH_CHANGE = 3.0
 _FEWEST_PROMPTS_OF_DIFFERENCE = 1.5
 # Prompts that would take this many times their period began before it, and the period is no guide.
 _OVERFULL_FACTOR = 1.25
-# A prompt that takes over the first share of a period is often cut in two by a scrape. Past the
-# second, most are, and finished requests give the better cost.
+# A prompt that takes over this share of a period is often cut in two by a scrape.
 _LONG_PROMPT_SHARE = 0.1
-_LONGEST_PROMPT_SHARE = 0.45
 # A request's prefill time tells the cost only while most steps have no prompt. Otherwise it is
 # simply a few mean steps, whatever part of them the prompts are.
 _MOST_PROMPTS_PER_STEP = 0.3
@@ -71,119 +76,168 @@ def tokens_worth_a_step(batch: float, ridge: float = DEFAULT_RIDGE) -> float:
 
 class PrefillCost:
     def __init__(self) -> None:
-        self.neighbours_cost: float | None = None
+        self._neighbours_cost: float | None = None
         self._requests_cost: float | None = None
         self._assumed_cost = math.inf
         self._highest_cost = math.inf  # that the neighbours allow, before they agree on one
-        self._by_neighbours: list[float] = []
-        self._by_requests: list[float] = []
-        self._estimated_at = deque([-math.inf], maxlen=_FEWEST_ESTIMATES)  # by neighbours
-        self._first_prompt_at: float | None = None
+        self._by_neighbours: dict[float, float] = {}  # by the time of each estimate
+        self._by_requests: deque[float] = deque(maxlen=_MOST_ESTIMATES)
+        self._steady_requests_cost = 0.0  # as it was after its last large change
+        self._first_prompt_at = math.inf
         self._latest: BusyPeriod | None = None
         self._periods = 0
+        self._preempted = 0.0  # requests that wait to run again
         # Recent sums. In the work, each step counts as the prompt tokens that it is worth.
         self._steps = self._prompts = self._tokens = self._busy_seconds = self._work_tokens = 0.0
 
-    def is_being_learnt(self, now: float) -> bool:
-        """Whether neighbouring periods may soon give a cost."""
-        if self.neighbours_cost is not None or self._first_prompt_at is None:
-            return False
-        pause = now - max(self._first_prompt_at, self._estimated_at[-1])
-        return now - self._first_prompt_at < _LEARNING_SECONDS and pause < _LEARNING_PAUSE_SECONDS
-
-    @property
-    def measured(self) -> bool:
-        return self.neighbours_cost is not None or self._requests_cost is not None
-
     @property
     def seconds_per_token(self) -> float | None:
-        if self.neighbours_cost is not None:
-            return self.neighbours_cost
+        if self._neighbours_cost is not None:
+            return self._neighbours_cost
         if self._requests_cost is not None:
             # After a burst of requests this is far too high, so two weaker signs may bound it.
-            assumed = self._assumed_cost
-            most = max(assumed / ASSUMED_ERROR_FACTOR, self._highest_cost)
-            return min(self._requests_cost, most, assumed * ASSUMED_ERROR_FACTOR)
+            most = max(self._assumed_cost / ASSUMED_ERROR_FACTOR, self._highest_cost)
+            return min(self._requests_cost, most, ASSUMED_ERROR_FACTOR * self._assumed_cost)
         return None if self._assumed_cost == math.inf else self._assumed_cost
 
-    @property
-    def _prompts_per_step(self) -> float:
-        return self._prompts / max(1.0, self._steps)
+    def is_being_learnt(self, now: float) -> bool:
+        """Whether neighbouring periods may soon give a cost."""
+        pause = now - max([self._first_prompt_at, *self._by_neighbours])
+        is_early = 0 <= now - self._first_prompt_at < _LEARNING_SECONDS
+        return self._neighbours_cost is None and is_early and pause < _LEARNING_PAUSE_SECONDS
 
-    def doubt_seconds(self, prefill_seconds: float, steps: float, unsure_seconds: float) -> float:
-        """How far off a period's prefill time may be.
+    def is_awaited_by(self, period: ScrapePeriod, now: float) -> bool:
+        """Early estimates can be several times too high, so a period with many prompts waits."""
+        much = period.prefill_seconds > MOST_ASSUMED_PREFILL_SHARE * period.busy_seconds
+        return period.tokens_to_cost_again > 0 and much and self.is_being_learnt(now)
 
-        `unsure_seconds` are those of steps that a request's own timing may or may not span.
-        """
-        if self.neighbours_cost is not None:
+    def seconds_of(
+        self, period: ScrapePeriod, earlier: Sequence[ScrapePeriod], deltas: Deltas, ridge: float
+    ) -> float:
+        """Learn from a period whose steps are counted, and return what its prompts took."""
+        before, after, tokens = deltas.before, deltas.after, deltas.prefill_tokens or 0.0
+        prefilling_seconds = 0.0
+        if after.timing.prompts is When.AT_REQUEST_END:
+            # That count is right only on average. What the cache gained beyond decode is a floor.
+            gained = (after.kv_used_tokens or 0.0) - (before.kv_used_tokens or 0.0)
+            tokens = max(tokens, gained - period.steps * period.batch)
+            prefilling_seconds = (
+                period.seconds * (bool(before.prefilling) + bool(after.prefilling)) / 2
+            )
+        # A resumed request computes anything from none to all of its context again.
+        again = self._resumed_tokens(deltas) / 2
+        tokens += again
+        self._learn(period, deltas, tokens, ridge)
+        cost = self.seconds_per_token
+        seconds = period.seconds / 2 * bool(tokens) if cost is None else cost * tokens
+        period.doubt_seconds = again * (cost or 0.0)
+        if self._neighbours_cost is not None:
             # A scrape cuts a step in two, and all of its prompts count in the second period. Where
             # steps carry many prompts, as under overload, the first would pass for slow decode.
-            usual = self.neighbours_cost * self._tokens / max(1.0, self._steps)
-            return max(usual / 2, prefill_seconds / max(1.0, steps))
-        if self._requests_cost is None:
+            usual = self._neighbours_cost * self._tokens / max(1.0, self._steps)
+            period.doubt_seconds += max(usual / 2, seconds / max(1.0, period.steps))
+            _cost_again(earlier, self._neighbours_cost)
+        elif self._requests_cost is not None:
+            period.doubt_seconds += seconds * self._prompts / max(1.0, self._steps)
+        else:
+            period.cost_assumed = True
+        return max(seconds, prefilling_seconds)
+
+    def _resumed_tokens(self, deltas: Deltas) -> float:
+        """The contexts of preempted requests that ran again. No counter shows that work."""
+        after, (was_running, running) = deltas.after, deltas.running
+        if not after.preemptions_total or after.timing.prompts is not When.AT_FIRST_TOKEN:
             return 0.0
-        return self._prompts_per_step * prefill_seconds + unsure_seconds
+        preempted = deltas.preemptions or 0.0
+        admitted = running - was_running + (deltas.finished or 0.0) + preempted
+        # They are admitted before any others.
+        resumed = min(self._preempted + preempted, max(0.0, admitted))
+        self._preempted = min(self._preempted + preempted - resumed, after.waiting or 0.0)
+        return resumed * (after.cached_tokens or 0.0) / max(1.0, running)
 
-    def count(self, steps: float, prompts: float, prompt_tokens: float) -> None:
-        """Call this first for each period."""
+    def _learn(self, period: ScrapePeriod, deltas: Deltas, tokens: float, ridge: float) -> None:
+        steps, batch, prompts = period.steps, period.batch, deltas.after.timing.prompts
         self._steps = _KEPT_SHARE * self._steps + steps
-        self._prompts = _KEPT_SHARE * self._prompts + prompts
-        self._tokens = _KEPT_SHARE * self._tokens + prompt_tokens
-
-    def holds_its_prompts(self, period: BusyPeriod) -> bool:
-        return self._assumed_cost * period.prompt_tokens <= _OVERFULL_FACTOR * period.step_seconds
+        self._prompts = _KEPT_SHARE * self._prompts + deltas.begun
+        self._tokens = _KEPT_SHARE * self._tokens + tokens
+        timed = deltas.step_seconds if deltas.times_each_step else None
+        if timed:
+            self._add_requests(period.end, deltas, timed)
+        if sampled := deltas.sampled_step_seconds:
+            self._assume(sampled, tokens_worth_a_step(max(1.0, deltas.running[1]), ridge))
+        elif steps:
+            step_seconds = timed or period.seconds / steps
+            # A request has no gap in the step that computes its own prompt.
+            in_steps = tokens * (1 - 1 / max(1.0, batch)) if timed else tokens
+            self._assume(steps * step_seconds, in_steps + steps * tokens_worth_a_step(batch, ridge))
+            fits = self._assumed_cost * in_steps <= _OVERFULL_FACTOR * steps * step_seconds
+            if period.never_empty and fits and batch >= 2 and prompts is not When.AT_REQUEST_END:
+                load = BusyPeriod(
+                    period.start, period.end, steps, step_seconds, in_steps / steps, batch
+                )
+                self.add_period(load, whole_prompts=prompts is When.AT_FIRST_TOKEN)
+                period.tokens_to_cost_again = tokens if self._neighbours_cost is None else 0.0
 
     def add_period(self, two: BusyPeriod, *, whole_prompts: bool) -> None:
-        """Learn from a period that holds its prompts."""
-        if self._first_prompt_at is None and two.prompt_tokens:
-            self._first_prompt_at = two.start
+        if two.prompt_tokens:
+            self._first_prompt_at = min(self._first_prompt_at, two.start)
         one, self._latest = self._latest, two
         if one is None or one.end != two.start or not _differ_in_prompts(one, two):
             return
         more_tokens = two.prompt_tokens - one.prompt_tokens
         prompt = self._tokens / self._prompts if whole_prompts and self._prompts else 0.0
-        prompt_seconds = prompt * min(self._requests_cost or 0.0, self._assumed_cost)
-        if prompt_seconds > _LONGEST_PROMPT_SHARE * (two.end - two.start):
-            return
         if abs(more_tokens) * min(one.steps, two.steps) < _FEWEST_PROMPTS_OF_DIFFERENCE * prompt:
             return
-        add_estimate(self._by_neighbours, (two.step_seconds - one.step_seconds) / more_tokens)
-        self._estimated_at.append(two.end)
-        count = len(self._by_neighbours)
-        _, median, high, error = quartiles(self._by_neighbours)
+        estimates = self._by_neighbours
+        estimates[two.end] = (two.step_seconds - one.step_seconds) / more_tokens
+        if len(estimates) > _MOST_ESTIMATES:
+            del estimates[min(estimates)]
+        ordered, count = sorted(estimates.values()), len(estimates)
+        low, median, high = (ordered[count * quarters // 4] for quarters in (1, 2, 3))
+        error = (high - low) / math.sqrt(count)
         # An estimate in which a prompt was cut in two is too low.
         cost = high if high * prompt > _LONG_PROMPT_SHARE * (two.end - two.start) else median
         self._highest_cost = cost + 2 * error if count > 1 and median > error else math.inf
         agreed = count >= _FEWEST_ESTIMATES and error < _LARGEST_ERROR_SHARE * median
         # A few estimates can agree by chance, and a median of those and more is never worse.
-        if agreed or (self.neighbours_cost is not None and median > 0):
-            self.neighbours_cost = cost
+        if agreed or (self._neighbours_cost is not None and median > 0):
+            self._neighbours_cost = cost
 
-    def add_requests(self, at: float, prefill_seconds: float, prompt_tokens: float) -> None:
-        """Learn from finished requests, whose steps have been taken out of `prefill_seconds`."""
-        if self._prompts_per_step > _MOST_PROMPTS_PER_STEP or self._steps < _FEWEST_STEPS:
+    def _add_requests(self, at: float, deltas: Deltas, step_seconds: float) -> None:
+        seconds, tokens = deltas.finished_prefill_seconds, deltas.finished_prefill_tokens
+        crowding = self._prompts / max(1.0, self._steps)
+        has_room = crowding <= _MOST_PROMPTS_PER_STEP and self._steps >= _FEWEST_STEPS
+        if not (deltas.finished and seconds and tokens and has_room):
             return
-        # The two mean steps that were taken out held 2 x prompts_per_step of a prompt. Prompts
-        # that arrive at random make up for that by sharing steps, and evenly spaced ones do not.
-        # The middle is taken, which may be off by prompts_per_step either way.
-        estimate = max(0.0, prefill_seconds) / ((1 - self._prompts_per_step) * prompt_tokens)
-        changed = add_estimate(self._by_requests, estimate)
+        seconds -= deltas.after.timing.steps_in_prefill * deltas.finished * step_seconds
+        # The two mean steps that were taken out held 2 x crowding of a prompt. Prompts that arrive
+        # at random make up for that by sharing steps, and evenly spaced ones do not. The middle is
+        # taken, which may be off by the crowding either way.
+        self._by_requests.append(max(0.0, seconds) / ((1 - crowding) * tokens))
         # Prompts that arrive together each count the others' time too, so the high ones are wrong.
-        self._requests_cost = sorted(self._by_requests)[len(self._by_requests) // 3]
-        if changed and at - self._estimated_at[0] > _LEARNING_SECONDS:
-            # Neighbours give too few estimates in this traffic to follow the change themselves.
-            self._by_neighbours, self.neighbours_cost, self._highest_cost = [], None, math.inf
+        cost = self._requests_cost = sorted(self._by_requests)[len(self._by_requests) // 3]
+        if abs(_change(self._steady_requests_cost, cost)) > _LARGE_CHANGE:
+            self._steady_requests_cost = cost
+            # The older estimates would outvote the new ones, for minutes where these are rare.
+            kept = {t: x for t, x in self._by_neighbours.items() if at - t < _LEARNING_SECONDS}
+            if len(kept) < min(_FEWEST_ESTIMATES, len(self._by_neighbours)):
+                self._neighbours_cost, self._highest_cost = None, math.inf
+            self._by_neighbours = kept
 
-    def assume(
-        self, seconds: float, steps: float, tokens: float, batch: float, ridge: float
-    ) -> None:
+    def _assume(self, seconds: float, work_tokens: float) -> None:
         self._busy_seconds = _KEPT_SHARE * self._busy_seconds + seconds
-        work_tokens = tokens + steps * tokens_worth_a_step(batch, ridge)
         self._work_tokens = _KEPT_SHARE * self._work_tokens + work_tokens
         self._periods += 1
         # Once the sums are steady it never rises, so that slower steps do not raise it.
         before = self._assumed_cost if self._periods > _FEWEST_ESTIMATES else math.inf
         self._assumed_cost = min(before, self._busy_seconds / self._work_tokens)
+
+
+def _cost_again(periods: Sequence[ScrapePeriod], cost: float) -> None:
+    for each in periods:
+        if each.tokens_to_cost_again:
+            each.prefill_seconds = min(each.busy_seconds, cost * each.tokens_to_cost_again)
+            each.tokens_to_cost_again, each.doubt_seconds, each.cost_assumed = 0.0, 0.0, False
 
 
 def _differ_in_prompts(one: BusyPeriod, two: BusyPeriod) -> bool:

@@ -2,15 +2,15 @@
 
 import math
 from collections import deque
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_regime.core.decode import preemption
-from gpu_regime.core.decode.deltas import Deltas, deltas_between, in_flight, is_impossible
-from gpu_regime.core.decode.late_prompts import UnreportedPrompts
-from gpu_regime.core.decode.measurer import Measurer
-from gpu_regime.core.decode.periods import ScrapePeriod, steps_and_batch
+from gpu_regime.core.decode.deltas import Deltas, deltas_between
+from gpu_regime.core.decode.late_prompts import LatePrompts, charge
+from gpu_regime.core.decode.periods import ScrapePeriod
+from gpu_regime.core.decode.prefill_cost import PrefillCost
 from gpu_regime.core.decode.traffic import TrafficMeter
 from gpu_regime.core.engines import RankReading, When
 
@@ -28,6 +28,17 @@ _STALE_GAUGE_SECONDS = 35.0
 # Counters that contradicted each other are believed again after this long without another fault.
 # A balancer that picks one of two replicas at random does not keep to one for 30 scrapes.
 _DISTRUST_SECONDS = 30.0
+# One odd period must not become the pace by which the next are found slow.
+_USUAL_STEP_GROWTH = 1.25
+# For a page that counts no finished requests. An engine that is idle a third of the time shows
+# requests at this many scrapes in a row under 2% of the time. A lone request could be a probe that
+# keeps step with us.
+_CROWDED_SCRAPES = 10
+_CROWD_REQUESTS = 2
+# A step counter is too fast when its steps overfill the time by this factor. It is believed again
+# when its steps hold the whole of a large batch: a small one could be one API server's by chance.
+_OVERCOUNT_FACTOR = 1.25
+_LARGE_BATCH = 6
 
 
 class Limits(NamedTuple):
@@ -44,32 +55,34 @@ class _Scrape(NamedTuple):
 
 class Rank:
     def __init__(self) -> None:
-        self.reading = RankReading()
         self.contradictory = False
         self.in_flight = False  # throughout the time between the last two scrapes
         # The least share of that time that had requests in flight. None if it had none at all.
         self.requests_ratio: float | None = None
-        # The periods that wait for a better cost. Their steps and batch are known already.
-        self.waiting_for_cost: tuple[ScrapePeriod, ...] = ()
         self.meter = TrafficMeter()
-        self._measurer = Measurer()
+        self.pending: deque[ScrapePeriod] = deque()  # all but their prefill is known already
         self._final: deque[ScrapePeriod] = deque()
-        self._pending: deque[ScrapePeriod] = deque()
-        self._last: _Scrape | None = None
+        self._last = _Scrape(-math.inf, RankReading())
         # Where the next period begins. It stays put while a step outlasts the time between scrapes.
         self._start: _Scrape | None = None
+        self._fell_at = self._contradicted_at = -math.inf
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        """Forget what was learnt of the engine, which has restarted."""
+        self.cost = PrefillCost()
+        self._prompts = LatePrompts()
+        self._usual_step_seconds = 0.0  # of decode alone, and 0 until a period is judged
         self._quiet_seconds = 0.0  # with requests on show and no sign of progress
         self._finished: float | None = None  # since the latest period with work in it began
-        self._fell_at = self._contradicted_at = -math.inf
-
-    @property
-    def prefill_cost(self) -> float | None:
-        return self._measurer.cost.seconds_per_token
+        self._steps_overcounted = False
+        self._unfilled_seconds = 0.0
+        self._crowded_scrapes = 0
 
     @property
     def stuck_seconds(self) -> float | None:
         """How long requests have gone with no progress. None where the page could not show it."""
-        gauges = self.reading.timing.gauges
+        gauges = self._last.reading.timing.gauges
         # Ray goes on showing the last figures of a replica that has been stopped.
         if self.contradictory or gauges in (When.AT_REQUEST_END, When.PERIODICALLY):
             return None
@@ -79,130 +92,167 @@ class Rank:
     def add(
         self, at: float, reading: RankReading, ridge: float | None, limits: Limits
     ) -> tuple[float, float]:
-        """Take one scrape. Returns the steps and the tokens that it shows to have been made."""
+        """Take one scrape. Returns the steps and the tokens that it shows to have been made.
+
+        `ridge` is None where prompts cost nothing.
+        """
         last, start = self._last, self._start
-        if last and at <= last.at:
+        if at <= last.at:
             return 0.0, 0.0
-        self._last = self._start = scrape = _Scrape(at, reading)
-        self.reading, self.in_flight = reading, False
-        deltas = self._believed_deltas(last, start or last, scrape, limits)
-        self.requests_ratio = 0.0 if in_flight(reading) or (deltas and deltas.worked) else None
-        if last is None or deltas is None:
+        self._last = self._start = _Scrape(at, reading)
+        deltas = self._believed_deltas(last, at - (start or last).at, limits)
+        worked = deltas is not None and deltas.worked
+        self.in_flight, self.requests_ratio = False, 0.0 if reading.in_flight or worked else None
+        if deltas is None:
             self._drop_suspects()
-            self._measurer, self._quiet_seconds, self._finished = Measurer(), 0.0, None
+            self._begin_run()
             return 0.0, 0.0
-        worked = deltas.worked
-        self._measurer.correct(at - (start or last).at, last.reading, reading, deltas)
-        watched = start is not None and at - last.at <= limits.longest_gap_seconds
-        if at - last.at <= limits.longest_gap_seconds:
-            self.meter.add(last.at, at, last.reading, reading)
+        if at - last.at > limits.longest_gap_seconds:
+            start = None
+        else:
+            self.meter.add(last.at, at, deltas)
+        self._prompts.remove_cache_hits(deltas)
+        is_crowded = (reading.running or 0.0) >= _CROWD_REQUESTS
+        self._crowded_scrapes = self._crowded_scrapes + 1 if is_crowded else 0
         # vLLM counts no step while it works through a lone prompt, but its cache fills.
         filling = reading.timing.prompts is When.AT_FIRST_TOKEN and (
             (reading.kv_usage_ratio or 0.0) > (last.reading.kv_usage_ratio or 0.0)
         )
-        if worked or filling or not (in_flight(last.reading) and in_flight(reading)):
+        if worked or filling or not (last.reading.in_flight and reading.in_flight):
             self._quiet_seconds = 0.0
-        elif watched:
+        elif start:
             self._quiet_seconds += at - last.at
-        self._count_finished(last.reading, deltas, worked)
-        if start is None or not watched:
+        period = ScrapePeriod((start or last).at, at)
+        if worked:
+            deltas.before = (start or last).reading
+            period.count_steps(deltas, self._running(deltas))
+        if start is None:
             self._drop_suspects()
         elif worked:
-            self._add_work(start, scrape, deltas, ridge)
+            self._add_work(period, deltas, ridge)
         else:
-            self._measurer.prompts.note_quiet(last.reading, reading, deltas)
-            self._add_quiet(start, last.at, scrape, filling, limits)
-        return _steps_and_tokens(last.reading, reading, deltas)
+            self._add_quiet(start, last.at, deltas, filling, limits)
+        # Engines that count tokens only when a request ends have a gap for each, or their lengths.
+        lengths = None if deltas.steps is not None else deltas.own(deltas.finished_output_tokens)
+        counts = (deltas.generated_tokens, deltas.token_gaps, lengths, period.steps * period.batch)
+        return deltas.steps or period.steps, next(each for each in counts if each is not None)
 
     def finalise(self, now: float, limits: Limits) -> float:
         """Make final what can be, and return the time before which nothing will change any more."""
-        if self._last and now - self._last.at > limits.longest_gap_seconds:
+        if now - self._last.at > limits.longest_gap_seconds:
             self._start, self.in_flight = None, False
         horizon = now - LONGEST_WAIT_SECONDS - limits.longest_gap_seconds
         while self._final and self._final[0].end < horizon:
             self._final.popleft()
-        waits = (
-            self.reading.timing.prompts is not When.EACH_STEP
-            and limits.interval_seconds < _SPARSE_INTERVAL_SECONDS
-        )
-        self.waiting_for_cost = ()
-        while self._pending:
-            period = self._pending[0]
-            suspect = period.may_hide_prompt and self._measurer.prompts.suspected and period.judged
-            if waits and now - period.end < (_SUSPECT_WAIT_SECONDS if suspect else _WAIT_SECONDS):
+        late = self._last.reading.timing.prompts is not When.EACH_STEP
+        waits = late and limits.interval_seconds < _SPARSE_INTERVAL_SECONDS
+        while self.pending:
+            period = self.pending[0]
+            suspect = period.may_hide_prompt and self._prompts.suspected and period.judged
+            is_young = now - period.end < (_SUSPECT_WAIT_SECONDS if suspect else _WAIT_SECONDS)
+            if waits and (is_young or self.cost.is_awaited_by(period, now)):
                 return period.start
-            if waits and self._measurer.awaits_cost(period, now):
-                self.waiting_for_cost = tuple(self._pending)
-                return period.start
-            self._measurer.note_final(period)
-            self._final.append(self._pending.popleft())
+            # A period whose prefill rests on the usual step would confirm it, however wrong it is.
+            if period.judged and not period.shares_prompt:
+                slowest = _USUAL_STEP_GROWTH * (self._usual_step_seconds or math.inf)
+                self._usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
+            self._final.append(self.pending.popleft())
         return self._start.at if self._start else now
 
     def since(self, start: float) -> list[ScrapePeriod]:
         """The final periods that end after `start`, latest first."""
-        periods = []
-        for period in reversed(self._final):
-            if period.end <= start:
-                break
-            periods.append(period)
-        return periods
+        return list(takewhile(lambda period: period.end > start, reversed(self._final)))
 
-    def _believed_deltas(
-        self, last: _Scrape | None, start: _Scrape | None, scrape: _Scrape, limits: Limits
-    ) -> Deltas | None:
-        """None after a restart, and for as long as the counters cannot be trusted."""
-        if last is None or start is None:
+    def _believed_deltas(self, last: _Scrape, seconds: float, limits: Limits) -> Deltas | None:
+        """None at the start, after a restart, and for as long as the counters cannot be trusted."""
+        if last.at == -math.inf:
             return None
-        at, reading = scrape
+        at, reading = self._last
         distrust_seconds = max(_DISTRUST_SECONDS, limits.longest_gap_seconds)
-        deltas = deltas_between(last.reading, reading)
+        deltas = deltas_between(seconds, last.reading, reading)
         if deltas is None:
             # One fall is a restart. No engine restarts twice in so short a time.
             wrong, self._fell_at = at - self._fell_at < distrust_seconds, at
         else:
-            preemption.remove_waits(at - start.at, last.reading, reading, deltas)
-            usual = self._measurer.usual_step_seconds
-            wrong = is_impossible(at - start.at, last.reading, reading, deltas, usual)
+            wrong = deltas.is_impossible(self._usual_step_seconds)
         if wrong:
             self._contradicted_at = at
-            self._pending.clear()
+            self.pending.clear()
         self.contradictory = at - self._contradicted_at < distrust_seconds
         return None if self.contradictory else deltas
 
-    def _count_finished(self, before: RankReading, deltas: Deltas, worked: bool) -> None:
-        if worked:
-            earlier, self._finished = self._finished or 0.0, deltas.finished
-            if before.timing.gauges is When.LATE and 0 < (before.running or 0) <= earlier:
-                # The requests that the scrape before showed may have left already.
-                deltas.finished = (deltas.finished or 0.0) + earlier
-        elif self._finished is not None:
-            self._finished += deltas.finished or 0.0
+    def _running(self, deltas: Deltas) -> float:
+        """The mean of the running requests. A step count that is too high is dropped from `deltas`.
+
+        Each of a vLLM's API servers counts the steps in which it had a request.
+        """
+        (first, last), seconds, timing = deltas.running, deltas.seconds, deltas.after.timing
+        running = max(1.0, ((first or last) + (last or first)) / 2)
+        steps, decoded, step_seconds = deltas.steps, deltas.request_steps, deltas.step_seconds
+        # Figures that are not of the same moment cannot check each other.
+        current = timing.token_gaps is timing.gauges is When.EACH_STEP
+        if not (current and steps and decoded and step_seconds):
+            return running
+        fewest = min(first, last)
+        # Busy time that the steps before did not fill may belong to these, if the page was behind.
+        available = _OVERCOUNT_FACTOR * seconds + self._unfilled_seconds
+        self._unfilled_seconds = max(0.0, seconds - steps * step_seconds) if fewest else 0.0
+        if _LARGE_BATCH <= fewest <= _OVERCOUNT_FACTOR * decoded / steps:
+            self._steps_overcounted = False
+        elif (steps - 1) * step_seconds > available:
+            self._steps_overcounted = True
+        if not self._steps_overcounted:
+            return running
+        deltas.steps = None
+        if max(first, last) >= _LARGE_BATCH:
+            return running  # two looks give a large batch well, and a small one badly
+        # The steps must fit in the time, and next to a rest the batch is one.
+        least = 1.0 if deltas.never_empty else (max(1.0, first) + max(1.0, last)) / 2
+        return max(least, decoded / steps, decoded * step_seconds / seconds)
 
     def _drop_suspects(self) -> None:
         """A missed scrape hides whether these periods held prefill, so they are not judged."""
-        if self._measurer.prompts.suspected:
-            for period in self._pending:
+        if self._prompts.suspected:
+            for period in self.pending:
                 period.exact &= not period.may_hide_prompt
-        self._measurer.prompts = UnreportedPrompts()
+        self._prompts = LatePrompts()
 
-    def _add_work(self, start: _Scrape, end: _Scrape, deltas: Deltas, ridge: float | None) -> None:
-        period = ScrapePeriod(start.at, end.at)
-        self._measurer.measure(period, self._pending, start.reading, end.reading, deltas, ridge)
+    def _add_work(self, period: ScrapePeriod, deltas: Deltas, ridge: float | None) -> None:
+        timing, usual = deltas.after.timing, self._usual_step_seconds
+        finished_before, self._finished = self._finished or 0.0, deltas.finished
+        # The requests that the scrape before showed may have left already.
+        stale = timing.gauges is When.LATE and 0 < deltas.running[0] <= finished_before
+        crowded = deltas.finished is None and self._crowded_scrapes >= _CROWDED_SCRAPES
+        queued = bool(deltas.before.waiting and deltas.after.waiting)
+        period.never_empty = queued or crowded or (deltas.never_empty and not stale)
+        prefill = deltas.prefill_seconds or 0.0
+        if ridge is not None and deltas.prefill_seconds is None:
+            prefill = self.cost.seconds_of(period, self.pending, deltas, ridge)
+        period.divide_time(deltas, prefill, usual)
+        if ridge is not None and timing.prompts in (When.LATE, When.AT_FIRST_TOKEN):
+            charge(period, self.pending, deltas, prefill, usual)
+            self._prompts.note_work(period, self.pending, deltas, usual)
+        else:
+            charge(period, (), deltas, prefill, usual)
         if period.timed:
             self.requests_ratio = period.busy_seconds / period.seconds
         throughout = period.busy_seconds == period.seconds
-        self.in_flight = throughout and in_flight(start.reading) and in_flight(end.reading)
-        self._pending.append(period)
+        self.in_flight = bool(throughout and deltas.before.in_flight and deltas.after.in_flight)
+        self.pending.append(period)
 
     def _add_quiet(
-        self, start: _Scrape, last_at: float, end: _Scrape, filling: bool, limits: Limits
+        self, start: _Scrape, last_at: float, deltas: Deltas, filling: bool, limits: Limits
     ) -> None:
-        period = ScrapePeriod(start.at, end.at)
-        if self._gauges_are_stale(end.reading):
-            self._start = _Scrape(end.at, replace(end.reading, running=0.0, waiting=0.0))
-            if end.reading.timing.gauges is not When.LATE:
+        at, reading = self._last
+        period = ScrapePeriod(start.at, at)
+        self._prompts.note_quiet(deltas)
+        if self._finished is not None:
+            self._finished += deltas.finished or 0.0
+        if self._gauges_are_stale(reading):
+            self._start = _Scrape(at, replace(reading, running=0.0, waiting=0.0))
+            if reading.timing.gauges is not When.LATE:
                 return  # a lone request would not show, so this is not known to be idle either
-        elif in_flight(start.reading) and in_flight(end.reading):
+        elif start.reading.in_flight and reading.in_flight:
             self.in_flight = True
             patience = min(limits.stall_after_seconds, _LONGEST_STEP_SECONDS)
             if not filling and self._quiet_seconds < patience:
@@ -211,11 +261,10 @@ class Rank:
             period.busy_seconds = period.seconds
             period.prefill_seconds = period.seconds if filling else 0.0
             # When work resumes, part of that period will still have gone to this wait.
-            waiting = (end.reading.running or 0.0) + (end.reading.waiting or 0.0)
-            self._start = _Scrape(end.at, replace(end.reading, running=0.0, waiting=waiting))
-        elif in_flight(start.reading) or in_flight(end.reading):
-            period.busy_seconds = last_at - start.at + (end.at - last_at) / 2
-        self._pending.append(period)
+            self._start = _Scrape(at, replace(reading, running=0.0, waiting=reading.in_flight))
+        elif start.reading.in_flight or reading.in_flight:
+            period.busy_seconds = last_at - start.at + (at - last_at) / 2
+        self.pending.append(period)
 
     def _gauges_are_stale(self, reading: RankReading) -> bool:
         """Whether the requests on show, for which nothing was done, may all have finished."""
@@ -226,15 +275,3 @@ class Rank:
             emptied = self._finished is None or self._finished >= (reading.running or 0.0)
             return emptied or self._quiet_seconds >= _LONGEST_STEP_SECONDS
         return gauges is When.PERIODICALLY and self._quiet_seconds >= _LONGEST_STEP_SECONDS
-
-
-def _steps_and_tokens(
-    before: RankReading, after: RankReading, deltas: Deltas
-) -> tuple[float, float]:
-    if deltas.steps and deltas.tokens is not None:
-        return deltas.steps, deltas.tokens
-    steps, batch = steps_and_batch(before, after, deltas)
-    if deltas.tokens is not None:
-        return steps, deltas.tokens
-    # Engines that count tokens only when a request ends have a gap for each of them.
-    return steps, steps * batch if deltas.gaps is None else deltas.gaps

@@ -1,6 +1,5 @@
 """Joins what the engines say to what their GPUs read, once a tick."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from gpu_regime.core.decode.engine_watch import Engine
@@ -44,7 +43,15 @@ class DecodeTracker:
             settings.decode.stall_after,
             settings.window,
         )
-        statuses = self._step_engines(now, targets, samples, gpus, limits)
+        before, self._engines = self._engines, {}
+        statuses = {}
+        for target in targets:
+            name = target.id
+            own = [each for each in samples if each.engine_id == name]
+            if own or name in before or not target.tentative:
+                engine = self._engines[name] = before.get(name) or Engine()
+                its_gpus = [gpu for gpu in gpus if name in gpu.engine_ids]
+                statuses[name] = engine.step(now, target, own, its_gpus, limits)
         start, self._last_tick = self._last_tick, now
         if start is not None and not 0 < now - start <= limits.longest_gap_seconds:
             start = None
@@ -57,28 +64,3 @@ class DecodeTracker:
                 counters = self._counters[gpu.key] = known.get(gpu.key) or GpuCounters()
                 healths[gpu.key] = counters.step(start, now, gpu, self._engines, limits)
         return healths, statuses
-
-    def _step_engines(
-        self,
-        now: float,
-        targets: Sequence[EngineTarget],
-        samples: Sequence[EngineSample],
-        gpus: Sequence[DecodeInput],
-        limits: Limits,
-    ) -> dict[str, EngineStatus]:
-        samples_of = defaultdict(list)
-        for sample in samples:
-            samples_of[sample.engine_id].append(sample)
-        gpus_of = defaultdict(list)
-        for gpu in gpus:
-            for name in gpu.engine_ids:
-                gpus_of[name].append(gpu)
-        known, self._engines = self._engines, {}
-        statuses = {}
-        for target in targets:
-            name = target.id
-            if target.tentative and name not in known and name not in samples_of:
-                continue
-            engine = self._engines[name] = known.get(name) or Engine()
-            statuses[name] = engine.step(now, target, samples_of[name], gpus_of[name], limits)
-        return statuses

@@ -5,8 +5,7 @@ from collections import deque
 
 from msgspec import Struct
 
-from gpu_regime.core.decode.deltas import Deltas, deltas_between
-from gpu_regime.core.engines import RankReading, When
+from gpu_regime.core.decode.deltas import Deltas
 from gpu_regime.core.queueing import Shortage, why_queued
 from gpu_regime.core.sums import added, increase
 from gpu_regime.core.traffic_totals import TrafficTotals, ratio
@@ -33,8 +32,8 @@ class TrafficMeter:
         self._marks: deque[_Mark] = deque()
         self._queued_since, self._queued_until = math.inf, -math.inf
 
-    def add(self, start: float, end: float, before: RankReading, after: RankReading) -> None:
-        marks = self._marks
+    def add(self, start: float, end: float, deltas: Deltas) -> None:
+        marks, after = self._marks, deltas.after
         if after.waiting:
             self._queued_since, self._queued_until = min(self._queued_since, start), end
         elif end - self._queued_until > _EMPTY_SECONDS:
@@ -44,8 +43,7 @@ class TrafficMeter:
         while len(marks) > 1 and marks[0].at < end - _RECENT_SECONDS:
             marks.popleft()
         marks[-1].most_running = max(marks[-1].most_running, after.running or 0.0)
-        if traffic := traffic_between(end - start, before, after):
-            self.totals = added(self.totals, traffic)
+        self.totals = added(self.totals, _traffic(end - start, deltas))
 
     def recent(self) -> TrafficTotals:
         return increase(self._marks[0].totals if self._marks else self.totals, self.totals)
@@ -70,72 +68,50 @@ class TrafficMeter:
         )
 
 
-def traffic_between(
-    seconds: float, before: RankReading, after: RankReading
-) -> TrafficTotals | None:
-    """None if the engine restarted in between."""
-    deltas = deltas_between(before, after)
-    if deltas is None:
-        return None
+def _traffic(seconds: float, deltas: Deltas) -> TrafficTotals:
+    before, after, own = deltas.before, deltas.after, deltas.own
 
-    def held(name: str) -> float | None:
-        first, last = getattr(before, name), getattr(after, name)
+    def held(first: float | None, last: float | None) -> float | None:
         return None if first is None or last is None else seconds * (first + last) / 2
 
-    def rise(name: str, share: float = 1.0) -> float | None:
-        first, last = getattr(before, name), getattr(after, name)
-        return None if first is None or last is None else share * max(0.0, round(last - first, 6))
-
-    share = after.front_end_share
-    prompts = rise("finished_prompt_tokens_total", share)
-    outputs = rise("finished_output_tokens_total", share)
-    computed = (deltas.admitted_tokens, deltas.prompt_tokens, prompts)  # the most exact first
-    tokens: float | None
-    if (inter_token := rise("finished_decode_seconds_total", share)) is not None:
-        tokens = max(0.0, (outputs or 0.0) - share * (deltas.finished or 0.0))
-        request_steps = ratio(tokens, after.tokens_per_request_step)
-    else:
-        inter_token, tokens, request_steps = _decoded(held("running") or 0.0, before, after, deltas)
+    prompts, outputs = own(deltas.finished_prompt_tokens), own(deltas.finished_output_tokens)
+    computed = (deltas.admitted_tokens, deltas.prefill_tokens, prompts)  # the most exact first
+    running_seconds, gain = held(before.running, after.running), after.tokens_per_request_step
+    # Where the engine times no tokens, a running request is between two of them nearly throughout.
+    inter_token, tokens, request_steps = running_seconds, deltas.generated_tokens, None
+    if deltas.finished_decode_seconds is not None:
+        inter_token = own(deltas.finished_decode_seconds)
+        tokens = max(0.0, (outputs or 0.0) - (own(deltas.finished) or 0.0))
+    elif deltas.token_gap_seconds is not None and deltas.token_gaps is not None:
+        inter_token, tokens = own(deltas.token_gap_seconds), own(deltas.token_gaps)
+        if deltas.times_each_step:
+            tokens, request_steps = deltas.decoded_tokens, deltas.token_gaps
+    elif tokens is None and deltas.steps is not None:
+        batch = max(1.0, sum(deltas.running) / 2)
+        tokens = batch * deltas.steps
+        if deltas.decode_seconds is not None:
+            # A prompt interrupts every request but its own.
+            inter_token = batch * deltas.decode_seconds + (batch - 1) * (
+                deltas.prefill_seconds or 0
+            )
+    elif tokens is None:
+        inter_token = None
     return TrafficTotals(
         seconds,
         inter_token,
         tokens,
         deltas.steps,
-        request_steps,
+        ratio(tokens, gain) if request_steps is None else request_steps,
         next((each for each in computed if each is not None), None),
-        rise("finished_total", share),
-        rise("first_token_seconds_total", share),
-        rise("first_tokens_total", share),
+        own(deltas.finished),
+        own(deltas.first_token_seconds),
+        own(deltas.first_tokens),
         deltas.preemptions,
-        rise("prefix_hit_tokens_total"),
-        rise("prefix_query_tokens_total"),
-        held("running"),
-        held("waiting"),
-        held("kv_usage_ratio"),
-        held("cached_tokens"),
+        deltas.prefix_hit_tokens,
+        deltas.prefix_query_tokens,
+        running_seconds,
+        held(before.waiting, after.waiting),
+        held(before.kv_usage_ratio, after.kv_usage_ratio),
+        held(before.cached_tokens, after.cached_tokens),
         None if prompts is None or outputs is None else prompts + outputs / 2,
     )
-
-
-def _decoded(
-    running_seconds: float, before: RankReading, after: RankReading, deltas: Deltas
-) -> tuple[float | None, float | None, float | None]:
-    """The time between tokens, the tokens and the steps, each summed over requests."""
-    if deltas.gap_seconds is not None and deltas.gaps is not None:
-        if after.timing.token_gaps is When.EACH_STEP:
-            return deltas.gap_seconds, deltas.decoded_tokens, deltas.gaps
-        # These gaps are counted by the token, and may be those of all ranks together.
-        share = after.front_end_share
-        tokens = share * deltas.gaps
-        return share * deltas.gap_seconds, tokens, ratio(tokens, after.tokens_per_request_step)
-    # The engine times no tokens, but a running request is between two of them nearly throughout.
-    if deltas.tokens is not None:
-        return running_seconds, deltas.tokens, ratio(deltas.tokens, after.tokens_per_request_step)
-    if deltas.steps is None:
-        return None, None, None
-    batch = max(1.0, ((before.running or 0.0) + (after.running or 0.0)) / 2)
-    if deltas.decode_seconds is not None:
-        # A prompt interrupts every request but its own.
-        interrupted = (batch - 1) * (deltas.prefill_seconds or 0.0)
-        running_seconds = batch * deltas.decode_seconds + interrupted
-    return running_seconds, batch * deltas.steps, None

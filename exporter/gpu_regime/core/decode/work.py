@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.records import TokenTotals
-from gpu_regime.core.sums import scaled, total
+from gpu_regime.core.sums import total
 
 _ROUNDING_SECONDS = 1e-6
 
@@ -21,19 +21,21 @@ class IntervalWork(Struct):
     whole: bool = False  # busy throughout
     judged: bool = False  # the decode time is known well enough to divide a DRAM reading by
     idle: bool = False  # known to have had nothing to do throughout
-    batch: float | None = None
     totals: TokenTotals | None = None
 
 
-def of_rank(
-    periods: Sequence[ScrapePeriod], start: float, end: float, slack_seconds: float
+def of_ranks(
+    periods: Sequence[ScrapePeriod], ranks: int, start: float, end: float, slack_seconds: float
 ) -> IntervalWork:
-    """Scrapes and GPU samples are never quite in step: `slack_seconds` at each end is forgiven."""
+    """The mean rank. Nothing says which GPU a rank is on, so all must be at work to be judged.
+
+    Scrapes and GPU samples are never quite in step: `slack_seconds` at each end is forgiven.
+    """
     work = IntervalWork(whole=True, judged=True, idle=True)
     covered = timed = tokens = request_seconds = request_steps = 0.0
     cached: float | None = None
     for period in periods:
-        overlap = min(end, period.end) - max(start, period.start)
+        overlap = (min(end, period.end) - max(start, period.start)) / ranks
         if overlap <= 0:
             continue
         part = overlap / period.seconds
@@ -53,39 +55,17 @@ def of_rank(
                 cached = (cached or 0.0) + decode * period.batch * period.context_tokens
         inner = min(end - slack_seconds, period.end) - max(start + slack_seconds, period.start)
         if inner > 0:
-            covered += inner
+            covered += inner / ranks
             # Nothing says where in a period its idle time was, so it must lie inside the interval.
             inside = start - slack_seconds <= period.start and period.end <= end + slack_seconds
             work.whole &= period.whole
-            work.judged &= period.judged and (period.whole or inside)
+            work.judged &= period.judged and (period.whole or (inside and ranks == 1))
             work.idle &= not (period.busy_seconds or period.steps)
     if covered < end - start - 2 * slack_seconds - _ROUNDING_SECONDS or not periods:
         work.whole = work.judged = work.idle = False
     if timed:
-        work.batch = request_seconds / timed
         work.totals = TokenTotals(timed, tokens, request_seconds, request_steps, cached)
     return work
-
-
-def of_ranks(ranks: Sequence[IntervalWork]) -> IntervalWork:
-    """The mean rank. Nothing says which GPU a rank is on, so all must be at work to be judged."""
-    if len(ranks) <= 1:
-        return ranks[0] if ranks else IntervalWork()
-    count = len(ranks)
-    totals = _sum([each.totals for each in ranks], 1 / count)
-    return IntervalWork(
-        known_seconds=min(each.known_seconds for each in ranks),
-        busy_seconds=sum(each.busy_seconds for each in ranks) / count,
-        decode_seconds=sum(each.decode_seconds for each in ranks) / count,
-        prefill_seconds=sum(each.prefill_seconds for each in ranks) / count,
-        reading_seconds=sum(each.reading_seconds for each in ranks) / count,
-        steps=sum(each.steps for each in ranks) / count,
-        whole=all(each.whole for each in ranks),
-        judged=all(each.whole and each.judged for each in ranks),
-        idle=all(each.idle for each in ranks),
-        batch=(totals.request_seconds or 0.0) / totals.seconds if totals else None,
-        totals=totals,
-    )
 
 
 def of_engines(engines: Sequence[IntervalWork]) -> IntervalWork:
@@ -105,10 +85,5 @@ def of_engines(engines: Sequence[IntervalWork]) -> IntervalWork:
         steps=sum(each.steps for each in working),
         whole=all(each.whole for each in working),
         judged=all(each.whole and each.judged for each in working),
-        batch=max(each.batch or 0.0 for each in working) or None,
-        totals=_sum([each.totals for each in working], 1.0),
+        totals=total([each.totals for each in working], None),
     )
-
-
-def _sum(parts: Sequence[TokenTotals | None], scale: float) -> TokenTotals | None:
-    return scaled(total(parts, None), scale)

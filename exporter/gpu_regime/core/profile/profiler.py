@@ -104,9 +104,7 @@ class Profiler:
             share = scaled(sums, 1 / len(account.parts))
             seconds = sum(each.seconds for each in sums.labels.values())
             for part in account.parts:
-                self._parts[part] = (
-                    added(self._parts[part], share) if part in self._parts else share
-                )
+                self._parts[part] = added(self._parts.get(part, Sums()), share)
                 owned[part.key] = max(owned.get(part.key, 0.0), seconds)
         for key, seconds in owned.items():
             self.owned_seconds[key] = self.owned_seconds.get(key, 0.0) + seconds
@@ -119,7 +117,9 @@ class Profiler:
             if key not in self._accounts:
                 self._accounts[key] = _Account(Timeline() if self._by_gpu else None)
             account, self.gpus[key] = self._accounts[key], slot.gpu
-            gpu, share = key if self._by_gpu else None, _gpu_share(slot)
+            gpu, share = key if self._by_gpu else None, 1.0
+            if slot.instance:
+                share = mig_share(slot.gpu.name, slot.instance.profile, len(slot.gpu.mig_instances))
             owners = _owners(slot, self.pipeline.engines)
             account.follow(slot.device)
             account.parts = [Part(owner, gpu, period, share) for owner in owners]
@@ -132,8 +132,7 @@ class _Account:
     def __init__(self, timeline: Timeline | None) -> None:
         self.parts: list[Part] = []
         self.timeline = timeline
-        # For each label: its seconds, then each figure times seconds, then the seconds known.
-        self._labels: dict[Label, tuple[list[float], list[float], list[float]]] = {}
+        self._labels: dict[Label, LabelSums] = {}
         self._taken = Sums()
         self._tracker: DeviceTracker | None = None
         self._device, self._health = self._taken.device, DecodeHealth()
@@ -171,18 +170,13 @@ class _Account:
         if self.timeline:
             self.timeline.add(self._end - seconds, self._end, self._regime)
         label = label_of(self._regime, self._basis, settled=self._settled)
-        if label not in self._labels:
-            self._labels[label] = (
-                [0.0],
-                [0.0] * len(EVIDENCE_FIGURES),
-                [0.0] * len(EVIDENCE_FIGURES),
-            )
-        time, figures, known = self._labels[label]
-        time[0] += seconds
-        for place, value in enumerate(astuple(self._basis)[1:] if self._basis else ()):
+        sums = self._labels.get(label) or LabelSums()
+        self._labels[label] = LabelSums(sums.seconds + seconds, sums.figures, sums.known)
+        values = astuple(self._basis)[1:] if self._basis else ()
+        for name, value in zip(EVIDENCE_FIGURES, values, strict=False):
             if value is not None:
-                figures[place] += value * seconds
-                known[place] += seconds
+                sums.figures[name] = sums.figures.get(name, 0.0) + value * seconds
+                sums.known[name] = sums.known.get(name, 0.0) + seconds
 
     def take(self) -> Sums:
         self.end_stretch()
@@ -192,16 +186,7 @@ class _Account:
         )
         grown, self._taken = increase(self._taken, now), now
         labels, self._labels = self._labels, {}
-        return replace(grown, labels={k: _label_sums(*v) for k, v in labels.items()})
-
-
-def _label_sums(time: list[float], figures: list[float], known: list[float]) -> LabelSums:
-    measured = [place for place, seconds in enumerate(known) if seconds]
-    return LabelSums(
-        time[0],
-        {EVIDENCE_FIGURES[place]: figures[place] for place in measured},
-        {EVIDENCE_FIGURES[place]: known[place] for place in measured},
-    )
+        return replace(grown, labels=labels)
 
 
 def _owners(slot: Slot, statuses: dict[str, EngineStatus]) -> list[ProfileKey]:
@@ -216,12 +201,6 @@ def _owners(slot: Slot, statuses: dict[str, EngineStatus]) -> list[ProfileKey]:
             )
         )
     return owners
-
-
-def _gpu_share(slot: Slot) -> float:
-    if slot.instance is None:
-        return 1.0
-    return mig_share(slot.gpu.name, slot.instance.profile, len(slot.gpu.mig_instances))
 
 
 def mig_share(gpu_name: str | None, profile: str | None, instances: int) -> float:

@@ -1,6 +1,5 @@
 """Finds a GPU's peaks, from the table, the device itself and the config."""
 
-import difflib
 import re
 from collections.abc import Sequence
 
@@ -83,6 +82,8 @@ def _containing(words: frozenset[str], known: dict[frozenset[str], str]) -> list
 
 
 def _nearest(words: frozenset[str], known: dict[frozenset[str], str]) -> str:
+    import difflib  # only now, to keep it out of the daemon's memory
+
     names = [
         name
         for key, name in known.items()

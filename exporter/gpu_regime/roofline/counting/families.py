@@ -4,7 +4,6 @@ Defaults are those of transformers' configuration classes. A saved config may le
 that has its default, and nested ones often do.
 """
 
-import difflib
 from typing import Any
 
 from msgspec import Struct, structs
@@ -252,6 +251,8 @@ def family_of(fields: Fields, outer: Fields) -> Family:
         raise fields.error("model_type", "is missing: is this a Hugging Face config.json?")
     family = FAMILIES.get(_SAME_AS.get(name, name))
     if family is None:
+        import difflib  # only now, to keep it out of the daemon's memory
+
         # Not "did you mean": a newer generation is no misspelling, and must not be renamed.
         nearest = difflib.get_close_matches(name[:60].lower(), [*FAMILIES, *_SAME_AS])
         known = f" (the nearest known: {', '.join(nearest)})" if nearest else ""
