@@ -34,8 +34,11 @@ def test_decode_is_judged_with_its_batch_and_step_time(engine, step_seconds):
 
 @every_engine
 def test_generated_tokens_are_counted(engine):
-    tracked, scheduler, _ = start(engine, steady(16, 0.01, output_tokens=300), 20)
-    assert tracked.health.generated_tokens == pytest.approx(scheduler.totals["generated"], rel=0.1)
+    tracked, scheduler, page = start(engine, steady(16, 0.01, output_tokens=300), 5)
+    counted, made = tracked.health.generated_tokens, scheduler.totals["generated"]
+    health = tracked.run(scheduler, 15, page=page)[-1]
+    made = scheduler.totals["generated"] - made
+    assert health.generated_tokens - counted == pytest.approx(made, rel=0.1)
 
 
 @every_engine
