@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 SERIES_IN_A_REQUEST = 2000
+STALE_NAN_BITS = 0x7FF0000000000002
 NOISE = np.random.default_rng(0)
 
 
@@ -31,6 +32,11 @@ def as_snappy(body):
 def series(labels, value, rate=0.0):
     pairs = (field(1, k.encode()) + field(2, v.encode()) for k, v in sorted(labels.items()) if v)
     return Series(b"".join(field(1, pair) for pair in pairs), value, rate)
+
+
+def stale_marker(labels, at):
+    sample = b"\x09" + struct.pack("<Q", STALE_NAN_BITS) + b"\x10" + varint(1000 * at)
+    return field(1, series(labels, 0).labels + field(2, sample))
 
 
 def write(prometheus, some, times, origin):

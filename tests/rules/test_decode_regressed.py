@@ -44,7 +44,7 @@ def test_a_canary_of_1_in_16_pages_alone(tmp_path):
     case = Case({"a": stable, "b": stable | {LEARNT: node(*[SERVING] * 7, REGRESSED)}})
     case.firing(PAGE, 48, 49, revision="v2")
     case.silent(PAGE, until=49, revision="v1")
-    case.expect(f"round(1000 * max({BASELINE}))", 49, 780)
+    case.expect(f"round(1000 * max(last_over_time({BASELINE}[5m])))", 49, 780)
     case.run(tmp_path)
 
 

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 import numpy as np
 import yaml
 
+from benchmarks import remote_write
 from deploy.rules.narrowing import SERIES
 from tests.support.components import program
 from tests.support.prometheus import VictoriaMetrics
@@ -41,9 +42,14 @@ def promtool(folder, rules, every_seconds, series, checks):
 
 def _cells(values):
     cells = [f"{each:.4f}" if each == each else "_" for each in values.tolist()]
-    for at in np.flatnonzero(np.isnan(values[1:]) & ~np.isnan(values[:-1])):
-        cells[at + 1] = "stale"
+    for at in _ends(values):
+        cells[at] = "stale"
     return " ".join(cells)
+
+
+def _ends(values):
+    """The scrapes at which the series has just gone, where a scraper marks it as stale."""
+    return (np.flatnonzero(np.isnan(values[1:]) & ~np.isnan(values[:-1])) + 1).tolist()
 
 
 def _run(command, folder):
@@ -88,6 +94,14 @@ def victoria_metrics(folder, series, start, staleness="5m"):
         for some in np.array_split(list(series), len(series) // 200 + 1):
             lines = (_as_json(name, series[name], start) for name in some)
             server.post("api/v1/import", "\n".join(lines).encode())
+        # The import's format has no staleness markers.
+        markers = b"".join(
+            remote_write.stale_marker(labels_of(name), start + at * SCRAPE_SECONDS)
+            for name, values in series.items()
+            for at in _ends(values)
+        )
+        if markers:
+            server.post("api/v1/write", remote_write.as_snappy(markers))
         server.flush()
         yield server
 
