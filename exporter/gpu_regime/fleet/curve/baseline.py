@@ -35,7 +35,8 @@ _GONE_ALONE_SECONDS = 1200.0
 _LONGEST_REFIT_HOURS = 32
 # A load is a known one if the top of the curve's range is within this factor of the curve.
 _KNOWN_LOAD_RATIO = 1.1
-# The curve is fitted again on the quarter hour after this many healthy windows at other loads.
+# The curve is fitted again on the quarter hour, once half an hour has had this many healthy windows
+# at other loads.
 _NEW_LOAD_WINDOWS, _NEW_LOAD_SECONDS = 5, 900.0
 _ROLLOUT_WINDOWS = 5
 # A new revision's own windows join its baseline only after this, or it would pass its own gate.
@@ -247,8 +248,10 @@ def _held_out_seconds(ratios: Ratios) -> Column:
 def _learned_at(ratios: Ratios) -> float:
     """When the baseline will have gained enough windows at new loads to be worth another fit."""
     new = ratios.likely > _KNOWN_LOAD_RATIO * ratios.hidden * ratios.least
-    times = ratios.end[new & (_held_out_seconds(ratios) == 0)][_NEW_LOAD_WINDOWS - 1 :]
-    return float(np.ceil(times.min(initial=np.inf) / _NEW_LOAD_SECONDS) * _NEW_LOAD_SECONDS)
+    times = ratios.end[new & (_held_out_seconds(ratios) == 0)]
+    firsts, lasts = times[: 1 - _NEW_LOAD_WINDOWS], times[_NEW_LOAD_WINDOWS - 1 :]
+    at = lasts[lasts - firsts <= 2 * _NEW_LOAD_SECONDS].min(initial=np.inf)
+    return float(np.ceil(at / _NEW_LOAD_SECONDS) * _NEW_LOAD_SECONDS)
 
 
 def baseline_seconds(baseline: Steps) -> float:

@@ -120,8 +120,8 @@ def capacity_of(
     # From the low end of the range, so that fewer replicas are advised only as far as it supports.
     # Where no rate meets the target at a span's own mix, the last hour's stands in.
     pod_rates = np.where(rates.low > 0, rates.low, rates.low[0]) * per_pod
-    spans = map(demand.between, starts, ends)
-    peaks = np.array([each.tokens_per_second.max(initial=0) for each in spans])
+    rows = map(slice, *(demand.end.searchsorted(each, "right") for each in (starts, ends)))
+    peaks = np.array([demand.tokens_per_second[each].max(initial=0) for each in rows])
     needed = np.maximum(np.ceil(peaks * (1 + BURST_MARGIN_RATIO) / pod_rates), 1).astype(int)
     covered, pod_seconds = (
         sums_over(demand.end, each * demand.stands_for_seconds, starts, ends)

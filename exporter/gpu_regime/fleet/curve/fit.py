@@ -113,10 +113,10 @@ class Curve(Struct, frozen=True, eq=False):
         # Hidden prompts do not even out over a stretch. They delay only the other requests, so
         # they matter at some batches and not at others, and longer contexts come with more.
         longer = steps.context_tokens / self.context_tokens
-        unexplained = np.interp(steps.batch, _OCTAVES, self.high_error_ratios)
-        shows_prompts = self.prompt_tokens_per_request_step > 0
-        more = np.fmax(longer, 1) ** 2 * np.sqrt(np.maximum(steps.batch / _FEW_REQUESTS, 1))
-        prompts = 1 if shows_prompts else unexplained ** more.clip(max=100)
+        prompts = np.ones(len(steps))
+        if not self.prompt_tokens_per_request_step > 0:
+            more = np.fmax(longer, 1) ** 2 * np.sqrt(np.maximum(steps.batch / _FEW_REQUESTS, 1))
+            prompts = np.interp(steps.batch, _OCTAVES, self.high_error_ratios) ** more.clip(max=100)
         hidden = np.where(np.isnan(longer), np.maximum(prompts, _NO_CONTEXT_RATIO), prompts)
         high = self._widened(high * local * either_way * hidden, steps, work, beyond)
         return Estimate(low * local / either_way / prompts, times[:, 0] * local, high, hidden)
@@ -155,11 +155,13 @@ def fit(steps: Steps) -> Curve:
     rivals, inliers, error = fit_terms(terms, steps.step_seconds, _plausible)
     work, errors = _work(terms[inliers]), steps.step_seconds / (terms @ rivals[0])
     ordered = np.sort(work, axis=0)
-    up_to = (steps.batch <= 1.5 * max(each, steps.batch.min()) for each in _OCTAVES)
+    # The error at each batch is needed only where prompts are hidden, and it takes time.
+    reaches = [np.inf] if prompts > 0 else 1.5 * np.maximum(_OCTAVES, steps.batch.min())
+    high_errors = [quantile(errors[steps.batch <= each], _HIGH_ERROR_SHARE) for each in reaches]
     return Curve(
         rivals=rivals,
         error_ratio=error,
-        high_error_ratios=np.fmax([quantile(errors[x], _HIGH_ERROR_SHARE) for x in up_to], 1),
+        high_error_ratios=np.fmax(high_errors, 1),
         tokens_per_step=(quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)),
         context_tokens=context,
         prompt_tokens_per_request_step=prompts,

@@ -40,6 +40,8 @@ class Ratios(Table, frozen=True):
 
     def by_time(self) -> "Ratios":
         """Replicas are as slow as the median one. Where that is two, both count in the range."""
+        if np.diff(self.end).all():
+            return self
         order = np.lexsort((self.likely, self.end))
         firsts = np.flatnonzero(np.diff(self.end, prepend=-np.inf))
         counts = np.diff(firsts, append=len(order))
