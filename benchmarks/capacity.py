@@ -12,7 +12,7 @@ from itertools import groupby
 import numpy as np
 
 from gpu_regime.fleet.curve.assess import assess
-from gpu_regime.fleet.curve.fit import fit
+from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from gpu_regime.fleet.curve.mean_step import steps_of
 from gpu_regime.fleet.curve.steady import DECODING, mix_of, sweep
@@ -81,7 +81,7 @@ def sweeps():
         by_rate = {rate: list(group) for rate, group in groupby(runs, _rate)}
         fitted = [*by_rate][math.ceil(len(by_rate) / 2) - 1]
         load = _load(name, [run for run in runs if _rate(run) <= fitted])
-        seconds = sweep(fit(steps_of([load])), mix_of(load))
+        seconds = sweep(Curve(steps_of([load])), mix_of(load))
         results = {}
         for rate, group in by_rate.items():
             tokens = rate * _mean(group, "output_tokens")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from gpu_regime.fleet.curve.fit import fit
+from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.judge import judge
 from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.curve.mean_step import steps_of
@@ -45,7 +45,7 @@ def test_the_fit_finds_the_terms_that_made_the_steps_and_ignores_outliers():
         context_tokens=context,
         prompt_tokens_per_second=prompt / step,
     )
-    best = fit(steps_of([load])).rivals[0]
+    best = Curve(steps_of([load])).rivals[0]
     assert best == pytest.approx([0.01, 1e-4, 1e-3, 5e-8, 4e-5], rel=0.01)
 
 

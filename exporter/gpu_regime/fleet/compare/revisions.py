@@ -12,7 +12,7 @@ from gpu_regime.fleet.compare.by_name import among, workload_name
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.own_sums import read_profile
 from gpu_regime.fleet.compare.sides import Side, load_of
-from gpu_regime.fleet.compare.succession import Stint, pair_of, stints_of
+from gpu_regime.fleet.compare.succession import pair_of, stints_of
 from gpu_regime.fleet.compare.wording import length, listed, quoted
 from gpu_regime.fleet.curve.baseline import SHORT
 from gpu_regime.fleet.curve.load import Column
@@ -50,22 +50,18 @@ class _Cluster:
         }
 
     async def compare(self, question: Question) -> Comparison:
-        stints = {each.revision: each for each in stints_of(self.times)}
-        before, after = pair_of([*stints.values()])
+        stints = self.times if question.revisions else stints_of(self.times)
+        before, after = question.revisions or pair_of(stints)
         notes = []
-        if question.revisions:
-            before, after = (self._whole(stints[each]) for each in question.revisions)
-        elif before and before.first == after.first:
-            notes.append(
-                "The two revisions are first seen together. Set their order with --revisions."
-            )
-        other = before or next(each for each in reversed(stints.values()) if each is not after)
-        both = self._whole(other), after
-        spans = {x.revision: await self._span(x, question, notes) for x in both}
+        if before and not question.revisions and stints[before][0] == stints[after][0]:
+            notes.append("The two revisions are first seen together. Order them with --revisions.")
+        other = before or next(each for each in reversed(stints) if each != after)
+        both = (other, self.times[other]), (after, stints[after])
+        spans = {x: await self._span(x, times, question, notes) for x, times in both}
         shorter = min(end - start for start, end in spans.values())
         wanted = max(shorter / SHORT, min(each.scrape_seconds for each in self._seen))
         seconds = next((x for x in _WINDOW_CHOICES_SECONDS if x >= wanted), WINDOW_SECONDS)
-        old, new = [await self._side(x.revision, spans[x.revision], seconds) for x in both]
+        old, new = [await self._side(x, spans[x], seconds) for x in (other, after)]
         result = compare(old, new, question.tolerance).noted(*notes)
         if before:
             return result
@@ -74,19 +70,17 @@ class _Cluster:
             "To judge a canary that has gone, name both with --revisions."
         )
 
-    def _whole(self, stint: Stint) -> Stint:
-        return stint._replace(first=self.times[stint.revision][0])
-
-    async def _span(self, stint: Stint, question: Question, notes: list[str]) -> TimeRange:
-        """The time for which a revision is compared."""
-        seen = [each for each in self._seen if each.revision == stint.revision]
+    async def _span(
+        self, revision: str, times: Column, question: Question, notes: list[str]
+    ) -> TimeRange:
+        """The time for which a revision is compared, of those at which it was seen."""
         # A sighting of long ago says only in which hour it served.
-        step = max(each.step for each in seen if stint.first in each.ends)
-        began, end = stint.first - step, min(stint.last, question.within.end)
+        step = max(x.step for x in self._seen if x.revision == revision and times[0] in x.ends)
+        began, end = times[0] - step, min(times[-1], question.within.end)
         start = max(began, question.within.start, end - question.longest_seconds)
-        ends = load_of(await self._read(stint.revision, start, end, WINDOW_SECONDS)).end
+        ends = load_of(await self._read(revision, start, end, WINDOW_SECONDS)).end
         first, last = (ends[0] - WINDOW_SECONDS, ends[-1]) if len(ends) else (start, end)
-        is_new, name = start == began > question.within.start + step, quoted(stint.revision)
+        is_new, name = start == began > question.within.start + step, quoted(revision)
         if is_new and last - first > 2 * _WARM_UP_SECONDS:
             start = first + _WARM_UP_SECONDS
             warm_up = length(_WARM_UP_SECONDS)

@@ -1,38 +1,27 @@
 """Which revision serves now, and which one it is to be compared with."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
 import numpy as np
 
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS, departures
 from gpu_regime.fleet.curve.load import Column
 
 
-class Stint(NamedTuple):
-    """A revision's latest time in service."""
-
-    revision: str
-    first: float  # the first and the last time at which it was seen
-    last: float
-
-
-def stints_of(seen: Mapping[str, Column]) -> list[Stint]:
-    """From the times at which each was seen, in order. The one that began last comes last."""
+def stints_of(seen: dict[str, Column]) -> dict[str, Column]:
+    """Of the times at which each was seen, those since it last returned. The newest comes last."""
     all_times = np.unique(np.concatenate([*seen.values()]))
-    stints = []
-    for revision, times in seen.items():
-        returns = times[1:][departures(times, all_times)[:-1]]
-        stints.append(Stint(revision, returns.max(initial=times[0]), times[-1]))
-    return sorted(stints, key=lambda each: (each.first, each.last, each.revision))
+    stints = {
+        revision: times[times > times[:-1][departures(times, all_times)[:-1]].max(initial=-np.inf)]
+        for revision, times in seen.items()
+    }
+    return dict(sorted(stints.items(), key=lambda each: (each[1][0], each[1][-1], each[0])))
 
 
-def pair_of(stints: list[Stint]) -> tuple[Stint | None, Stint]:
+def pair_of(stints: dict[str, Column]) -> tuple[str | None, str]:
     """The newest that serves now, after the one that serves beside it or else served before it."""
-    now = max(each.last for each in stints)
-    *beside, after = (each for each in stints if now - each.last < GONE_SECONDS)
+    now = max(times[-1] for times in stints.values())
+    *beside, after = (x for x, times in stints.items() if now - times[-1] < GONE_SECONDS)
     if beside:
         return beside[0], after
     # A canary that came and went meanwhile was never replaced by it.
-    earlier = (each for each in stints if each is not after and each.first <= after.first)
-    return max(earlier, key=lambda each: (each.last, -each.first), default=None), after
+    earlier = (x for x, times in stints.items() if x != after and times[0] <= stints[after][0])
+    return max(earlier, key=lambda x: (stints[x][-1], -stints[x][0]), default=None), after

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve import baseline, wording
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
-from gpu_regime.fleet.curve.capacity import NoCapacityError, capacity_of, model_of
+from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from gpu_regime.fleet.curve.mean_step import Steps, mean_of, steps_of
@@ -48,8 +48,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     if main and baseline_seconds(healthy) >= _LEAST_CAPACITY_SECONDS:
         known, since = Reference(healthy), main.slowdown.since if main.slowdown else None
         own = Load.joined(each.load for each in judged if each.revision == main.name)
-        target = expectations.token_time_target_seconds
-        model = model_of(known, walk.steps[main.rows], since, own, load, target)
+        model = Model(known, since, own, load, expectations.token_time_target_seconds)
         try:
             (capacity, last_batch), no_capacity = capacity_of(model, replicas, load, now), None
         except NoCapacityError as error:

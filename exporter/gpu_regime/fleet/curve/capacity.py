@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.queueing import is_queueing
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.demand import demand_of
-from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Column, Load, Replica
-from gpu_regime.fleet.curve.mean_step import Steps, mean_of, quantile, sums_over
+from gpu_regime.fleet.curve.mean_step import mean_of, quantile, steps_of, sums_over
 from gpu_regime.fleet.curve.records import Capacity, HourlyNeed, Limit
 from gpu_regime.fleet.curve.steady import Mix, decoding_at, mix_of, sweep, token_rate
 
@@ -43,27 +41,39 @@ class Rates(NamedTuple):
     limits: dict[Limit, Column]  # the decoding requests at which each is met
 
 
-class Model(Struct, frozen=True):
+class Model:
     """One scheduler as it is now, and the target that it is held to."""
 
-    curve: Curve
-    slowdown_ratio: float  # over the curve
-    slowdown_since: float  # earlier hours ran as the curve says
-    target_seconds: float
-    target_is_default: bool
-    kv_ratio_per_request: float  # NaN where the engine does not show it
-    context_tokens: float  # of those requests
-    batch_limit: float  # NaN until it has been met
+    def __init__(
+        self, known: Reference, since: float | None, own: Load, load: Load, target: float | None
+    ) -> None:
+        """`own` is one revision's part of `load`, and `since` is when its page began."""
+        self.curve, self.target_is_default = known.curve, not target
+        median = quantile(known.steps.inter_token_seconds)
+        self.target_seconds = target or DEFAULT_TARGET_MEDIANS * median
+        # A revision that is slower or faster than the curve has less or more capacity than it says.
+        # Earlier hours ran as the curve says.
+        hour_ago = own.end[own.tokens_per_second > 0].max(initial=0) - HOUR
+        self.slowdown_since = since or hour_ago
+        latest = steps_of([own.between(max(self.slowdown_since, hour_ago))])
+        ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
+        self.slowdown_ratio = ratio if len(latest) >= FEWEST_WINDOWS else 1.0
+        # The next three are NaN where the engine does not show them.
+        recent = own.between(own.end[-1] - HOUR)
+        shares = recent.kv_usage_ratio / np.where(recent.running > 0, recent.running, np.nan)
+        self.kv_ratio_per_request = mean_of(shares, recent.running) or np.nan
+        self.context_tokens = mean_of(recent.context_tokens, recent.running) or np.nan
+        # A new revision has its predecessor's limit, until it shows another.
+        self.batch_limit = float(np.fmin(_batch_limit(own), _batch_limit(load)))
 
     def rates(self, mix: Mix, until: Column) -> Rates:
         """`until` is the end of the time that each mix is from."""
         ratio = np.where(until > self.slowdown_since, self.slowdown_ratio, 1)
         seconds = sweep(self.curve, mix, ratio)
         longer = np.where(mix.context_tokens > 0, mix.context_tokens / self.context_tokens, 1)
+        kv_ratio = self.kv_ratio_per_request * np.nan_to_num(longer, nan=1)
         limits = {
-            Limit.KV_CACHE: _without_queueing(
-                1 / (self.kv_ratio_per_request * np.nan_to_num(longer, nan=1))
-            ),
+            Limit.KV_CACHE: _without_queueing(1 / kv_ratio),
             Limit.BATCH_LIMIT: _without_queueing(np.full(len(until), self.batch_limit)),
             Limit.KNOWLEDGE: decoding_at(seconds.beyond, _FARTHEST_RATIO),
         }
@@ -74,30 +84,6 @@ class Model(Struct, frozen=True):
             for each, decoding in zip(seconds, at_target, strict=False)
         )
         return Rates(low, likely, high, limits | {Limit.LATENCY: at_target[1]})
-
-
-def model_of(
-    known: Reference, steps: Steps, since: float | None, own: Load, load: Load, target: float | None
-) -> Model:
-    """`steps` and `own` are one revision's part of `load`. `since` is when its page began."""
-    hour_ago = steps.end.max(initial=0) - HOUR
-    latest = steps.between(max(since or hour_ago, hour_ago))
-    # A revision that is slower or faster than the curve has less or more capacity than it says.
-    ratio = quantile(latest.step_seconds / known.curve.at(latest).likely)
-    recent = own.between(own.end[-1] - HOUR)
-    with np.errstate(all="ignore"):
-        kv_ratio = mean_of(recent.kv_usage_ratio / recent.running, recent.running)
-    return Model(
-        curve=known.curve,
-        slowdown_ratio=ratio if len(latest) >= FEWEST_WINDOWS else 1.0,
-        slowdown_since=since or hour_ago,
-        target_seconds=target or DEFAULT_TARGET_MEDIANS * quantile(known.steps.inter_token_seconds),
-        target_is_default=not target,
-        kv_ratio_per_request=kv_ratio if kv_ratio > 0 else np.nan,
-        context_tokens=mean_of(recent.context_tokens, recent.running) or np.nan,
-        # A new revision has its predecessor's limit, until it shows another.
-        batch_limit=float(np.fmin(_batch_limit(own), _batch_limit(load))),
-    )
 
 
 def capacity_of(

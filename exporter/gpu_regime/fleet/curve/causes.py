@@ -10,21 +10,28 @@ from gpu_regime.fleet.curve.records import Cause
 _THROTTLED_RATIO = 0.25  # more of the time than in the reference
 _FEWEST_WINDOWS = 6
 _MOST_INDEPENDENT_WINDOWS = 30
-# One explanation is named when it is this many times as likely as the others, as a logarithm.
-_CLEAR_EVIDENCE = 3.0
 # The first token is this much later, beside the step, when prompts have become slower.
 _LATER_FIRST_TOKEN_RATIO = 1.15
+_LATER_FIRST_TOKEN_EVIDENCE = 6
 # A window's error grows with the share of its time that prompts take, as it is chance whom they
 # interrupt. With this share it is twice that of a window with none.
 _NOISY_PROMPT_SHARE = 0.15
 # The context is read from a few samples of a gauge, so only this power of its swings is believed.
 _CONTEXT_POWER = 0.25
-# Slower attention differs from other work for each request only by those swings.
-_CONTEXT_EVIDENCE = 0.25
+# The added time may be the same in every step, or in proportion to the whole step, the batch, the
+# prompts or the cached tokens. For each cause: which it is, and by how much more likely than each
+# of the five it must be, as a logarithm. Attention differs from other work for each request only by
+# the swings of the context. Gaps are the commonest cause, so they are named where nothing tells.
+_EVERY_STEP, _WHOLE_STEP, _BATCH, _PROMPTS, _CACHED = range(5)
+_MARGINS = {
+    Cause.PREFILL: (_PROMPTS, (3, 0, 3, 0, 3)),
+    Cause.ATTENTION: (_CACHED, (3, 1.5, 0.25, 1, 0)),
+    Cause.GAPS: (_EVERY_STEP, (0, -3, -1, -1, -1)),
+}
 
 
 def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
-    terms = curve.terms(stretch.batch, stretch.context_tokens, stretch.prompt_tokens)
+    terms = curve.terms_of(stretch)
     expected = curve.at(stretch).likely
     step_ratio = quantile(stretch.step_seconds / expected)
     if curve.tokens_per_step[1] / quantile(stretch.tokens_per_step) > step_ratio:
@@ -36,31 +43,25 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
     if bytes_ratio - 1 > (step_ratio - 1) / 2:
         return Cause.MORE_BYTES
 
-    error = stretch.step_seconds * (
-        1 + terms[:, PROMPT] * curve.rivals[0, PROMPT] / expected / _NOISY_PROMPT_SHARE
-    )
     fixed, batch, _, cached, prompt = terms.T
+    prompt_share = prompt * curve.rivals[0, PROMPT] / expected
+    error = stretch.step_seconds * (1 + prompt_share / _NOISY_PROMPT_SHARE)
     believed = batch * (cached / batch) ** _CONTEXT_POWER
-    every_step, in_all_parts, every_request, prefill, *attentions = (
+    *evidence, of_believed = (
         _evidence((stretch.step_seconds - expected) / error, term / error)
         for term in (fixed, expected, batch, prompt, cached, believed)
     )
-    attention = max(attentions)
+    evidence[_CACHED] = max(evidence[_CACHED], of_believed)
     first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
     if first_token_ratio < 1:
-        prefill = -np.inf
+        evidence[_PROMPTS] = -np.inf
     elif first_token_ratio > _LATER_FIRST_TOKEN_RATIO:
-        prefill += 2 * _CLEAR_EVIDENCE
-    if prefill > max(max(every_step, every_request, attention) + _CLEAR_EVIDENCE, in_all_parts):
-        return Cause.PREFILL
-    others = (every_step + _CLEAR_EVIDENCE, every_request + _CONTEXT_EVIDENCE)
-    if attention > max(*others, in_all_parts + 1.5, prefill + 1):
-        return Cause.ATTENTION
-    # A step that is longer in all its parts is much like one that is longer in any large part.
-    other = max(every_request, attention, prefill, in_all_parts - _CLEAR_EVIDENCE + 1)
-    if np.isnan(bytes_ratio) or other > every_step + 1:
-        return Cause.SLOWER_STEPS
-    return Cause.GAPS
+        evidence[_PROMPTS] += _LATER_FIRST_TOKEN_EVIDENCE
+    for cause, (own, margins) in _MARGINS.items():
+        is_shown = cause is not Cause.GAPS or np.isfinite(bytes_ratio)
+        if is_shown and evidence[own] >= np.add(evidence, margins).max():
+            return cause
+    return Cause.SLOWER_STEPS
 
 
 def _evidence(added: Column, term: Column) -> float:
@@ -78,8 +79,7 @@ def _bytes_ratio(curve: Curve, reference: Steps, stretch: Steps, terms: Column) 
     known = reference[np.isfinite(reference.dram_seconds)]
     if len(known) < _FEWEST_WINDOWS / 2:
         return np.nan
-    seen = curve.terms(known.batch, known.context_tokens, known.prompt_tokens)
-    rivals, _, _ = fit_terms(seen, known.dram_seconds)
+    rivals, _, _ = fit_terms(curve.terms_of(known), known.dram_seconds)
     return quantile(stretch.dram_seconds / (terms @ rivals[0]))
 
 

@@ -9,10 +9,9 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from gpu_regime.fleet.curve.load import Column, Mask
-from gpu_regime.fleet.curve.local_error import Cells, cells_of
+from gpu_regime.fleet.curve.local_error import Cells
 from gpu_regime.fleet.curve.mean_step import Steps, quantile
 
 FIXED, BATCH, ROOT, CACHED, PROMPT = range(5)
@@ -67,26 +66,39 @@ class Estimate(NamedTuple):
     hidden_ratio: Column  # the part of the range that is for what the engine does not show
 
 
-class Curve(Struct, frozen=True, eq=False):
-    rivals: Column  # a row of five coefficients for each fit that is good enough, the best first
-    error_ratio: float  # the median
-    # Measured over fitted in all but the slowest windows, up to about each of `_OCTAVES`.
-    high_error_ratios: Column
-    tokens_per_step: tuple[float, float]  # a low value and the median
-    context_tokens: float  # the median, or NaN where the engine shows none
-    prompt_tokens_per_request_step: float  # likewise
-    heaviest: Column  # a row of batch, cached and prompt tokens for each of the largest steps seen
-    busiest: Column  # the same for each second, at the highest traffic seen
-    heavy: Column  # a high value of each, which is no single burst
-    lightest: Column  # the least of each
-    cells: Cells
+class Curve:
+    def __init__(self, steps: Steps) -> None:
+        if len(steps) > _MOST_ROWS:
+            steps = steps[np.linspace(0, len(steps) - 1, _MOST_ROWS).astype(np.intp)]
+        # These two medians are NaN where the engine does not show them.
+        self.context_tokens = quantile(steps.context_tokens)
+        self.request_prompts = quantile(steps.prompt_tokens / steps.batch)  # tokens in a step
+        self.tokens_per_step = quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)
+        terms = self.terms_of(steps)
+        self.rivals, inliers, self.error_ratio = fit_terms(terms, steps.step_seconds, _plausible)
+        work, errors = _work(terms[inliers]), steps.step_seconds / (terms @ self.rivals[0])
+        self.cells = Cells(terms[:, _LOAD], errors)
+        # Measured over fitted in all but the slowest windows. Where prompts are hidden there is one
+        # for the batches up to about each of `_OCTAVES`.
+        reaches = 1.5 * np.maximum(_OCTAVES, steps.batch.min())
+        self.high_error_ratios = [
+            max(quantile(errors[steps.batch <= each], _HIGH_ERROR_SHARE), 1)
+            for each in ([np.inf] if self.request_prompts > 0 else reaches)
+        ]
+        # Rows of batch, cached and prompt tokens: of the largest steps, and for each second at the
+        # highest traffic. Then the least of each, and a high value which is no single burst.
+        self.heaviest = _extremes(work)
+        self.busiest = _extremes(work / steps.step_seconds[inliers, None])
+        self.lightest, self.heavy = np.sort(work, axis=0)[[0, int(_HEAVY_SHARE * (len(work) - 1))]]
 
     def terms(self, batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:
-        return _terms(
-            batch,
-            _or_usual(context_tokens, self.context_tokens),
-            _or_usual(prompt_tokens, self.prompt_tokens_per_request_step * batch),
-        )
+        cached = batch * _or_usual(context_tokens, self.context_tokens)
+        prompts = _or_usual(prompt_tokens, self.request_prompts * batch)
+        return np.array((np.ones(len(batch)), batch, np.sqrt(batch), cached, prompts)).T
+
+    def terms_of(self, steps: Steps, less: Column | float = 1) -> Column:
+        """With `less`, as if the batch and the prompts were that many times smaller."""
+        return self.terms(steps.batch / less, steps.context_tokens, steps.prompt_tokens / less)
 
     def beyond(self, terms: Column) -> Column:
         """How many times a load that was often seen each of these is, and 1 within those."""
@@ -95,18 +107,15 @@ class Curve(Struct, frozen=True, eq=False):
 
     def at(self, steps: Steps) -> Estimate:
         """What these windows' steps should have taken."""
-        terms = self.terms(steps.batch, steps.context_tokens, steps.prompt_tokens)
+        terms = self.terms_of(steps)
         work, times = _work(terms), terms @ self.rivals.T
         beyond = np.maximum(_over(work, self.heaviest), 1)
         under = np.maximum((self.lightest / work).max(axis=1), 1)
         local, either_way = self.cells.at(terms[:, _LOAD])
         # No step gets faster with more load. So the nearest loads seen bound it from both sides.
-        lighter = self.terms(
-            steps.batch / beyond, steps.context_tokens, steps.prompt_tokens / beyond
-        )
         batch, cached, prompt = (np.maximum(work, self.lightest) - _NEGLIGIBLE).T
-        heavier = _terms(batch, cached / batch, prompt) @ self.rivals.T
-        seen, far = lighter @ self.rivals.T, beyond[:, None]
+        heavier = self.terms(batch, cached / batch, prompt) @ self.rivals.T
+        seen, far = self.terms_of(steps, beyond) @ self.rivals.T, beyond[:, None]
         low = np.clip(times / far**_LOWER_POWER, seen, seen + (times - seen) / far**ADDED_POWER)
         low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
         high = heavier.max(axis=1) + self._unseen_prompt_seconds(terms)
@@ -114,7 +123,7 @@ class Curve(Struct, frozen=True, eq=False):
         # they matter at some batches and not at others, and longer contexts come with more.
         longer = steps.context_tokens / self.context_tokens
         prompts = np.ones(len(steps))
-        if not self.prompt_tokens_per_request_step > 0:
+        if not self.request_prompts > 0:
             more = np.fmax(longer, 1) ** 2 * np.sqrt(np.maximum(steps.batch / _FEW_REQUESTS, 1))
             prompts = np.interp(steps.batch, _OCTAVES, self.high_error_ratios) ** more.clip(max=100)
         hidden = np.where(np.isnan(longer), np.maximum(prompts, _NO_CONTEXT_RATIO), prompts)
@@ -125,7 +134,7 @@ class Curve(Struct, frozen=True, eq=False):
         """A fit can make prompts free while they keep in step with the batch. More are not."""
         best = self.rivals[0]
         lacking = max(best[:CACHED].sum() / _USUAL_RIDGE - best[PROMPT], 0)
-        more = terms[:, PROMPT] - self.prompt_tokens_per_request_step * terms[:, BATCH]
+        more = terms[:, PROMPT] - self.request_prompts * terms[:, BATCH]
         seconds: Column = lacking * np.fmax(more, 0)
         return seconds
 
@@ -143,40 +152,13 @@ class Curve(Struct, frozen=True, eq=False):
         return np.where(queued, full, high)
 
 
-def fit(steps: Steps) -> Curve:
-    if len(steps) > _MOST_ROWS:
-        steps = steps[np.linspace(0, len(steps) - 1, _MOST_ROWS).astype(np.intp)]
-    context, prompts = quantile(steps.context_tokens), quantile(steps.prompt_tokens / steps.batch)
-    terms = _terms(
-        steps.batch,
-        _or_usual(steps.context_tokens, context),
-        _or_usual(steps.prompt_tokens, prompts * steps.batch),
-    )
-    rivals, inliers, error = fit_terms(terms, steps.step_seconds, _plausible)
-    work, errors = _work(terms[inliers]), steps.step_seconds / (terms @ rivals[0])
-    ordered = np.sort(work, axis=0)
-    # The error at each batch is needed only where prompts are hidden, and it takes time.
-    reaches = [np.inf] if prompts > 0 else 1.5 * np.maximum(_OCTAVES, steps.batch.min())
-    high_errors = [quantile(errors[steps.batch <= each], _HIGH_ERROR_SHARE) for each in reaches]
-    return Curve(
-        rivals=rivals,
-        error_ratio=error,
-        high_error_ratios=np.fmax(high_errors, 1),
-        tokens_per_step=(quantile(steps.tokens_per_step, 0.1), quantile(steps.tokens_per_step)),
-        context_tokens=context,
-        prompt_tokens_per_request_step=prompts,
-        heaviest=_extremes(work),
-        busiest=_extremes(work / steps.step_seconds[inliers, None]),
-        heavy=ordered[int(_HEAVY_SHARE * (len(work) - 1))],
-        lightest=ordered[0],
-        cells=cells_of(terms[:, _LOAD], errors),
-    )
-
-
 def fit_terms(
     terms: Column, measured: Column, allowed: _Filter | None = None
 ) -> tuple[Column, Mask, float]:
-    """Fits on relative error, and again without outliers: the rivals, inliers and median error."""
+    """Fits on relative error, and again without outliers: the rivals, inliers and median error.
+
+    The rivals are a row of five coefficients for each fit that is good enough, the best first.
+    """
     relative = terms / measured[:, None]
     inliers, error = np.ones(len(measured), dtype=np.bool_), 0.0
     for _ in range(2):
@@ -212,18 +194,10 @@ def _rivals(relative: Column, allowed: _Filter | None) -> Column:
 
 
 def _plausible(coefficients: Column, mean_terms: Column) -> Mask:
-    decode = (
-        coefficients[:, :PROMPT]
-        @ mean_terms[:PROMPT]
-        / max(mean_terms[BATCH], _LOWEST_RIDGE * mean_terms[FIXED])
-    )
+    tokens = max(mean_terms[BATCH], _LOWEST_RIDGE * mean_terms[FIXED])
+    decode = coefficients[:, :PROMPT] @ mean_terms[:PROMPT] / tokens
     plausible: Mask = coefficients[:, PROMPT] <= _DEAREST_PROMPT_TOKEN_RATIO * decode
     return plausible
-
-
-def _terms(batch: Column, context_tokens: Column, prompt_tokens: Column) -> Column:
-    columns = (np.ones(len(batch)), batch, np.sqrt(batch), batch * context_tokens, prompt_tokens)
-    return np.array(columns).T
 
 
 def _or_usual(values: Column, usual: Column | float) -> Column:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.causes import cause_of
-from gpu_regime.fleet.curve.fit import fit
+from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load, Table
 from gpu_regime.fleet.curve.mean_step import Steps, quantile, steps_of
 from gpu_regime.fleet.curve.records import Judgement, Outcome
@@ -54,7 +54,7 @@ class Reference:
 
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
-        self.curve = fit(steps)
+        self.curve = Curve(steps)
 
     def ratios(self, stretch: Steps) -> Ratios:
         low, likely, high, hidden = self.curve.at(stretch)

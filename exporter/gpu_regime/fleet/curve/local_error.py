@@ -4,8 +4,6 @@ Real steps have cliffs and corners that five terms cannot follow. So the loads t
 put on a grid, and each cell keeps the mean error of its windows.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gpu_regime.fleet.curve.load import Column
@@ -25,11 +23,19 @@ _KNOWN_WINDOWS = 3
 _RARE_ONE_IN = 50
 
 
-class Cells(NamedTuple):
-    places: Column  # in sides
-    windows: Column
-    errors: Column  # the logarithm of measured over fitted
-    usual_lengths: Column  # a low and a high place of the context and the prompts
+class Cells:
+    def __init__(self, loads: Column, error_ratios: Column) -> None:
+        """`loads` has a row of batch, cached tokens and prompt tokens for each window."""
+        places = _places(loads)
+        keys = places.round() @ (1e6, 1e3, 1)
+        _, cell, windows = np.unique(keys, return_inverse=True, return_counts=True)
+        errors = np.log(error_ratios).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+        means = np.array([np.bincount(cell, each) for each in (*places.T, errors)]) / windows
+        self.places, self.errors = means[:3].T, means[3]
+        self.windows = np.minimum(windows, _FULL_WINDOWS)
+        # A low and a high place of the context and the prompts.
+        rare = len(places) // _RARE_ONE_IN
+        self.usual_lengths = np.sort(places[:, 1:], axis=0)[[rare, -1 - rare]]
 
     def at(self, loads: Column) -> tuple[Column, Column]:
         """The factor that corrects the curve at these loads, and that which widens its range."""
@@ -46,18 +52,6 @@ class Cells(NamedTuple):
             np.exp(weights @ self.errors / (support + 1)),
             np.exp(_ERROR_PER_SIDE * (np.maximum(sides - _NEAR_SIDES, 0) + new_mix)),
         )
-
-
-def cells_of(loads: Column, error_ratios: Column) -> Cells:
-    """`loads` has a row of batch, cached tokens and prompt tokens for each window."""
-    places = _places(loads)
-    keys = places.round() @ (1e6, 1e3, 1)
-    _, cell, windows = np.unique(keys, return_inverse=True, return_counts=True)
-    errors = np.log(error_ratios).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
-    means = np.array([np.bincount(cell, each) for each in (*places.T, errors)]) / windows
-    rare = len(places) // _RARE_ONE_IN
-    usual = np.sort(places[:, 1:], axis=0)[[rare, -1 - rare]]
-    return Cells(means[:3].T, np.minimum(windows, _FULL_WINDOWS), means[3], usual)
 
 
 def _places(loads: Column) -> Column:

@@ -21,7 +21,7 @@ def plot_of(
 
     def points(steps: Steps) -> tuple[Point, ...]:
         steps = steps[:: len(steps) // _MOST_POINTS + 1]
-        terms = curve.terms(steps.batch, steps.context_tokens, steps.prompt_tokens)
+        terms = curve.terms_of(steps)
         present_mix = np.interp(steps.batch, BATCH, likely) * curve.tokens_per_step[1]
         latency = steps.inter_token_seconds * present_mix / (terms @ curve.rivals[0])
         names = [revisions[each] for each in steps.replica]
