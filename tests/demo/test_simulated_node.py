@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.advice.by_regime import STARVED
-from gpu_regime.core.advice.guidance import advice_and_gains
 from gpu_regime.core.regime.records import LatencyCause
 from gpu_regime.demo.jobs import (
     FIRST_REGRESSION_SECONDS,

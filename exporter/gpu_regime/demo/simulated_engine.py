@@ -1,13 +1,13 @@
 """A simulated inference engine on H100s: continuous batching, with step times from a roofline.
 
-It reports what a vLLM would, and keeps the true figures beside them for tests to compare with.
-Steps in which nothing changes are taken together, so an hour of traffic costs a second or two.
+It reports what a vLLM would. Steps in which nothing changes are taken together, so an hour of
+traffic costs a second or two.
 """
 
 import heapq
 import math
 import random
-from collections import Counter, deque
+from collections import defaultdict, deque
 
 from msgspec import Struct
 
@@ -45,17 +45,6 @@ class Traffic(Struct, frozen=True):
     spread: float = 0.5  # lengths and pauses vary evenly by this share to either side
 
 
-class Truth(Struct):
-    """Running sums. Prefill is the time that prompts added to the steps."""
-
-    decode_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    decode_dram_seconds: float = 0.0
-    steps: float = 0.0  # that decoded something
-    request_steps: float = 0.0
-    decode_tokens: float = 0.0
-
-
 class _Request(Struct, order=True):
     last_step: int
     prompt_tokens: int
@@ -82,19 +71,16 @@ class SimulatedEngine:
 
     def __init__(self, server: EngineSetup, traffic: Traffic, seed: int = 0) -> None:
         self.server, self.traffic = server, traffic
-        self.truth = Truth()
         self._random = random.Random(seed)
         self._now = 0.0
         self._steps = 0
-        self._totals: Counter[str] = Counter()
-        self._seconds = dict.fromkeys(("gaps", "prefill", "first_tokens"), 0.0)
+        self._totals: dict[str, float] = defaultdict(float)
         self._users = 0
         self._user_arrivals: list[float] = []  # a heap
         self._next_arrival = math.inf
         self._waiting: deque[_Request] = deque()
         self._decoding: list[_Request] = []  # a heap
         self._cached_tokens = 0.0
-        self._tokens = 0.0
         self._gained_tokens = 0.0  # by a request that had decoded in every step
         self._run: _Run | None = None
 
@@ -120,18 +106,18 @@ class SimulatedEngine:
             running=len(self._decoding) + (len(self._run.prompts) if self._run else 0),
             waiting=len(self._waiting),
             steps_total=self._steps,
-            generated_tokens_total=round(self._tokens),
+            generated_tokens_total=round(totals["tokens"]),
             prefill_tokens_total=totals["prompt_tokens"],
-            token_gap_seconds_total=self._seconds["gaps"],
+            token_gap_seconds_total=totals["gap_seconds"],
             token_gaps_total=totals["gaps"],
             kv_usage_ratio=max(0.0, self._cached_tokens) / _KV_CAPACITY_TOKENS,
             kv_capacity_tokens=_KV_CAPACITY_TOKENS,
             finished_total=totals["finished"],
             timing=_TIMING,
             first_tokens_total=totals["first_tokens"],
-            finished_prefill_seconds_total=self._seconds["prefill"],
+            finished_prefill_seconds_total=totals["prefill_seconds"],
             finished_prefill_tokens_total=totals["finished_prompt_tokens"],
-            first_token_seconds_total=self._seconds["first_tokens"],
+            first_token_seconds_total=totals["first_token_seconds"],
             preemptions_total=0,
             prefix_hit_tokens_total=0,
             prefix_query_tokens_total=totals["prompt_tokens"],
@@ -200,10 +186,6 @@ class SimulatedEngine:
         if run is None:
             return [(seconds, physics.IDLE)]
         base = seconds * run.decode.step_seconds / run.step_seconds
-        decoding = base if self._decoding else 0.0
-        self.truth.decode_seconds += decoding
-        self.truth.prefill_seconds += seconds - decoding
-        self.truth.decode_dram_seconds += decoding * (run.decode.counters.dram or 0.0)
         return [(base, run.decode), *([(seconds - base, run.prefill)] if run.prefill else [])]
 
     def _finish(self, run: _Run) -> None:
@@ -212,18 +194,16 @@ class SimulatedEngine:
         gaps = run.steps * len(self._decoding)
         tokens = gaps * self.server.tokens_per_step
         self._totals["gaps"] += gaps
-        self._seconds["gaps"] += gaps * run.step_seconds
-        self._tokens += tokens + len(run.prompts)
+        self._totals["gap_seconds"] += gaps * run.step_seconds
+        self._totals["tokens"] += tokens + len(run.prompts)
         self._cached_tokens += tokens
         self._gained_tokens += run.steps * self.server.tokens_per_step
-        self.truth.steps += run.steps if gaps else 0
-        self.truth.request_steps += gaps
-        self.truth.decode_tokens += tokens
         for request in run.prompts:
             steps = math.ceil((request.output_tokens - 1) / self.server.tokens_per_step)
             request.last_step, request.prefill_seconds = self._steps + steps, run.step_seconds
-            self._totals.update(first_tokens=1, prompt_tokens=request.prompt_tokens)
-            self._seconds["first_tokens"] += self._now - request.arrived_at
+            self._totals["first_tokens"] += 1
+            self._totals["prompt_tokens"] += request.prompt_tokens
+            self._totals["first_token_seconds"] += self._now - request.arrived_at
             request.gained_before = self._gained_tokens
             self._cached_tokens += request.prompt_tokens
             heapq.heappush(self._decoding, request)
@@ -231,9 +211,10 @@ class SimulatedEngine:
             self._answer(heapq.heappop(self._decoding))
 
     def _answer(self, request: _Request) -> None:
-        self._totals.update(finished=1, finished_prompt_tokens=request.prompt_tokens)
+        self._totals["finished"] += 1
+        self._totals["finished_prompt_tokens"] += request.prompt_tokens
         self._totals["finished_output_tokens"] += request.output_tokens
-        self._seconds["prefill"] += request.prefill_seconds
+        self._totals["prefill_seconds"] += request.prefill_seconds
         self._cached_tokens -= request.prompt_tokens + self._gained_tokens - request.gained_before
         if request.from_user and self._users > self.traffic.users:
             self._users -= 1
