@@ -277,4 +277,5 @@ def test_real_servers_page_only_when_their_steps_are_stretched():
     for name, counters in serving_recordings.unchanged().items():
         assert assessed(Replica(name, counters.load())).slowdowns == (), name
         slower = counters.stretched(counters.at[0] + 3600, 1.25)
-        assert assessed(Replica(name, slower.load())).slowdowns, name
+        (page,) = assessed(Replica(name, slower.load())).slowdowns
+        assert page.judgement.cause in ("slower_steps", "gaps"), name

@@ -18,6 +18,7 @@ _LATER_FIRST_TOKEN_EVIDENCE = 6
 _NOISY_PROMPT_SHARE = 0.15
 # The context is read from a few samples of a gauge, so only this power of its swings is believed.
 _CONTEXT_POWER = 0.25
+_MOST_DOUBT = 10  # the evidence that attention can gain by that
 # The added time may be the same in every step, or in proportion to the whole step, the batch, the
 # prompts or the cached tokens. For each cause: which it is, and by how much more likely than each
 # of the five it must be, as a logarithm. Attention differs from other work for each request only by
@@ -25,7 +26,7 @@ _CONTEXT_POWER = 0.25
 _EVERY_STEP, _WHOLE_STEP, _BATCH, _PROMPTS, _CACHED = range(5)
 _MARGINS = {
     Cause.PREFILL: (_PROMPTS, (3, 0, 3, 0, 3)),
-    Cause.ATTENTION: (_CACHED, (3, 1.5, 0.25, 1, 0)),
+    Cause.ATTENTION: (_CACHED, (3, 3, 0.25, 1, 0)),
     Cause.GAPS: (_EVERY_STEP, (0, -3, -1, -1, -1)),
 }
 
@@ -51,7 +52,7 @@ def cause_of(curve: Curve, reference: Steps, stretch: Steps) -> Cause:
         _evidence((stretch.step_seconds - expected) / error, term / error)
         for term in (fixed, expected, batch, prompt, cached, believed)
     )
-    evidence[_CACHED] = max(evidence[_CACHED], of_believed)
+    evidence[_CACHED] = np.clip(of_believed, evidence[_CACHED], evidence[_CACHED] + _MOST_DOUBT)
     first_token_ratio = _first_token_ratio(curve, reference, stretch, terms)
     if first_token_ratio < 1:
         evidence[_PROMPTS] = -np.inf
