@@ -22,12 +22,12 @@ from gpu_regime.files.recording.format import (
     is_recording,
     read_recording,
 )
-from gpu_regime.server.metrics import collector as exposition
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.system.textfiles import read_lines
 from tests.support.daemon import Metrics
 from tests.support.demo import demo_observations
 from tests.support.golden import assert_golden
+from tests.support.metrics_page import render
 
 V1 = Path(__file__).with_name("recording-v1")
 # Written by the first release. Never rewrite it: users have files like it.
@@ -173,7 +173,7 @@ def test_any_figures_are_refused_or_give_a_sound_metrics_page(changes):
         return
     pipeline = Pipeline()
     snapshot = [pipeline.step(*each) for each in played][-1]
-    for sample in Metrics(exposition.render(NodeReport(Mode.REPLAY, snapshot))[0].decode()).samples:
+    for sample in Metrics(render(NodeReport(Mode.REPLAY, snapshot))[0].decode()).samples:
         assert math.isfinite(sample.value), sample
         assert 0 <= sample.value <= 1 or not sample.name.endswith("active_ratio"), sample
 

@@ -68,7 +68,7 @@ async def test_a_slow_log_loses_none_of_its_time(tmp_path):
 
 async def test_a_night_missing_from_a_log_is_neither_waited_for_nor_counted(tmp_path):
     played, clock = await replay(smi_log(tmp_path / "log", [*range(10), *range(40000, 40010)]), 20)
-    assert clock.now - 1000 < 60
+    assert clock.now - 1000 == pytest.approx(19 + 3)
     assert sum(played[-1].gpus[0].state_seconds.values()) == pytest.approx(20)
 
 

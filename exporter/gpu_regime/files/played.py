@@ -1,8 +1,10 @@
 """Opens GPU logs and recordings, whichever each file is, as ticks for the pipeline."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings, paced
@@ -12,27 +14,22 @@ from gpu_regime.files.logs.timestamps import LOCAL_TIME_NOTE
 from gpu_regime.files.recording.format import is_recording, read_recording
 from gpu_regime.system.textfiles import Progress, display_name, read_pieces, whole_lines
 
+Ticks: TypeAlias = Iterator[tuple[Observation, Settings]]
 _DEFAULTS = Settings()
 
 
 class Played(NamedTuple):
-    ticks: Iterator[tuple[Observation, Settings]]
-    notes: Callable[[], list[str]]  # what was assumed or left out; complete once all is read
-    is_recording: bool
     name: str
+    ticks: Ticks
+    notes: Callable[[], list[str]] = list  # what was assumed or left out; complete once all is read
 
     def notes_on_samples(self) -> list[str]:
         """For a reader that uses only the time between samples."""
         return [note for note in self.notes() if note != LOCAL_TIME_NOTE]
 
 
-def play(
-    path: str,
-    settings: Callable[[], Settings] = lambda: _DEFAULTS,
-    sample_interval_seconds: float | None = None,
-    progress: Progress | None = None,
-) -> Played:
-    return next(play_all([path], settings, sample_interval_seconds, progress))
+def play(path: str, *how: Any, **options: Any) -> Played:
+    return next(play_all([path], *how, **options))
 
 
 def play_all(
@@ -46,40 +43,42 @@ def play_all(
 
     `settings` are for logs: a recording has its own. This and the ticks raise InputError.
     """
-    logs = []
+    logs: list[tuple[str, Iterable[str]]] = []
     for path in paths:
-        name = display_name(path)
-        first, pieces = _peeked(read_pieces(path, progress))
+        name, pieces = display_name(path), read_pieces(path, progress)
+        first = next(pieces, "")
+        pieces = chain([first], pieces)
         if is_recording(first):
-            yield Played(read_recording(name, whole_lines(name, pieces)), list, True, name)
+            yield Played(name, read_recording(name, whole_lines(name, pieces)))
+        elif path != "-" and not path.startswith("/dev/") and Path(path).is_file():
+            logs.append((name, _Rereadable(path, progress)))
         else:
             logs.append((name, pieces))
-    for log in open_logs(logs, sample_interval_seconds=sample_interval_seconds, columns=columns):
-        yield Played(_with_settings(log, settings), log.notes, False, log.name)
+    for log in open_logs(logs, sample_interval_seconds, columns):
+        yield Played(log.name, _with_settings(log, settings), log.notes)
 
 
-def play_recording(
-    path: str, progress: Progress | None = None
-) -> Iterator[tuple[Observation, Settings]]:
+def play_recording(path: str, progress: Progress | None = None) -> Ticks:
     """For a command that needs an engine's samples, which no log has. Raises InputError."""
-    name = display_name(path)
-    first, pieces = _peeked(read_pieces(path, progress))
-    if not is_recording(first):
+    name, pieces = display_name(path), read_pieces(path, progress)
+    if not is_recording(first := next(pieces, "")):
         raise InputError(
             f"{name}: not a recording. `gpu-regime record` and `gpu-regime run --record` make "
             "them; for a log from nvidia-smi or DCGM there is `gpu-regime analyze`"
         )
-    return read_recording(name, whole_lines(name, pieces))
+    return read_recording(name, whole_lines(name, chain([first], pieces)))
 
 
-def _peeked(pieces: Iterable[str]) -> tuple[str, Iterable[str]]:
-    first = next(iter(pieces), "")
-    return first, chain([first], pieces) if isinstance(pieces, Iterator) else pieces
+@dataclass
+class _Rereadable:
+    path: str
+    progress: Progress | None
+
+    def __iter__(self) -> Iterator[str]:
+        return read_pieces(self.path, self.progress)
 
 
-def _with_settings(
-    log: Log, current: Callable[[], Settings]
-) -> Iterator[tuple[Observation, Settings]]:
+def _with_settings(log: Log, current: Callable[[], Settings]) -> Ticks:
     """The log sets the interval, or each row of a slow one would look like a gap."""
     given = own = None
     for observation in log.observations:

@@ -7,7 +7,7 @@ import structlog
 from msgspec import structs
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.settings import LONGEST_INTERVAL_SECONDS, Settings
+from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.played import play
 from gpu_regime.server.config.reload import Reloader
@@ -20,6 +20,9 @@ log = structlog.get_logger()
 # end of one round and the start of the next would pass for work that comes in bursts.
 _GAP_INTERVALS = 5
 _LEAST_GAP_SECONDS = 5.0
+# After a longer wait, the daemon would take its sampling loop for stopped and withdraw its figures.
+_LONGEST_WAIT_INTERVALS = 3
+_LONGEST_WAIT_SECONDS = 30.0
 
 
 class Replay(GpuSource):
@@ -53,8 +56,9 @@ class Replay(GpuSource):
                 at += max(_GAP_INTERVALS * step, _LEAST_GAP_SECONDS) if is_seam else step
                 before = observation.at
                 # Nobody wants to sit through the night that a log skips.
+                wait = min(step, _LONGEST_WAIT_INTERVALS * settings.interval, _LONGEST_WAIT_SECONDS)
                 now = self._clock.monotonic()
-                due = max(due + min(step, LONGEST_INTERVAL_SECONDS), now)
+                due = max(due + wait, now)
                 await self._clock.sleep(due - now)
                 yield _moved(observation, at, self._clock.wall()), settings
             self._round_seconds = due - began

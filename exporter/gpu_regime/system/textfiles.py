@@ -7,9 +7,10 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, cast
 
@@ -59,70 +60,35 @@ def read_text(path: str, limit_characters: int) -> str:
 
 
 def read_lines(path: str, progress: Progress | None = None) -> Iterator[str]:
-    """The lines of a file of any length, each with its "\\n" unless the file ends without one.
+    """The lines of a file of any length, each with its "\\n" unless the file ends without one."""
+    return whole_lines(display_name(path), read_pieces(path, progress))
+
+
+def read_pieces(path: str, progress: Progress | None = None) -> Iterator[str]:
+    """As `read_lines`, but a line over the limit comes in pieces, and byte-order marks stay.
 
     Bytes that are not text become U+FFFD, since a degree sign from a Windows code page is no
     reason to refuse a log. A gzip stream that was cut short ends like a plain file cut short.
     """
-    return whole_lines(display_name(path), _pieces(path, progress))
-
-
-def read_pieces(path: str, progress: Progress | None = None) -> Iterable[str]:
-    """As `read_lines`, but a line over the limit comes in pieces, and byte-order marks stay.
-
-    The result can be iterated again, unless the path is a pipe.
-    """
-    is_file = (
-        path != "-" and not path.startswith("/dev/") and file_version(path) and Path(path).is_file()
-    )
-    return _Rereadable(path, progress) if is_file else _pieces(path, progress)
-
-
-def whole_lines(name: str, pieces: Iterable[str]) -> Iterator[str]:
-    rest = iter(pieces)
-    for number, piece in enumerate(rest, 1):
-        line = piece
-        if len(line) == LONGEST_LINE_CHARACTERS:
-            limit = (
-                LONGEST_JSON_LINE_CHARACTERS if line.startswith("{") else LONGEST_LINE_CHARACTERS
-            )
-            while not line.endswith("\n"):
-                if len(line) >= limit:
-                    raise InputError(
-                        f"{name}: line {number} is over the limit of {limit:,} characters"
-                    )
-                if not (more := next(rest, "")):
-                    break
-                line += more
-        # Files that were joined end to end each bring their own byte-order mark.
-        yield line.removeprefix("\ufeff")
-
-
-def _pieces(path: str, progress: Progress | None) -> Iterator[str]:
     with _open(path, errors="replace") as (file, stream), suppress(EOFError):
         pieces = iter(partial(stream.readline, LONGEST_LINE_CHARACTERS), "")
-        if not (progress and path != "-" and file.seekable()):
-            yield from pieces
-            return
-        size = os.fstat(file.fileno()).st_size
-        for number, piece in enumerate(pieces):
-            if number % _LINES_BETWEEN_PROGRESS == 0:
-                progress(file.tell(), size)
+        for piece in pieces:
+            if progress and path != "-" and file.seekable():
+                progress(file.tell(), os.fstat(file.fileno()).st_size)
             yield piece
+            yield from islice(pieces, _LINES_BETWEEN_PROGRESS)
 
 
-class _Rereadable:
-    def __init__(self, path: str, progress: Progress | None) -> None:
-        self._path = path
-        self._progress = progress
-
-    def __iter__(self) -> Iterator[str]:
-        """A second pass that starts during the first reports no progress."""
-        progress, self._progress = self._progress, None
-        try:
-            yield from _pieces(self._path, progress)
-        finally:
-            self._progress = self._progress or progress
+def whole_lines(name: str, pieces: Iterator[str]) -> Iterator[str]:
+    for number, piece in enumerate(pieces, 1):
+        line = piece
+        limit = LONGEST_JSON_LINE_CHARACTERS if line[:1] == "{" else LONGEST_LINE_CHARACTERS
+        while not line.endswith("\n") and len(line) < limit and (more := next(pieces, "")):
+            line += more
+        if len(line) >= limit and not line.endswith("\n"):
+            raise InputError(f"{name}: line {number} is over the limit of {limit:,} characters")
+        # Files that were joined end to end each bring their own byte-order mark.
+        yield line.removeprefix("\ufeff")
 
 
 class _Unpadded(io.RawIOBase):

@@ -27,6 +27,8 @@ def read(text, **options):
         ("x," * 10_000 + HEADER, "10,004 columns are over the limit of 10,000"),
         ('<?xml version="1.0" ?>\n<nvidia_smi_log>\n', "leave out -x"),
         ('"ID","Kernel Name","Metric Name","Metric Value"\n', "give it to gpu-regime kernels"),
+        ("ID,Kernel Name,launch__sm_count\n,,SM\n0,gemm,108\n", "give it to gpu-regime kernels"),
+        ("ID,Kernel Name,Metric Name\n0,gemm,Mem Busy\n0,gemm,L1\n", "gpu-regime kernels"),
         ("timestamp, pid, used_gpu_memory [MiB]\n", "list of processes; log with: nvidia-smi"),
         ("[0] NVIDIA L4 | 41°C,  98 % | 900 / 23034 MB |\n", "gpustat"),
         ('vllm:num_requests_running{engine="0"} 3\n', "an engine's metrics"),

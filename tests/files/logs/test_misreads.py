@@ -8,7 +8,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs import order
 from tests.support import log_forms
 from tests.support.log_forms import START, date, stamp
-from tests.support.logs import open_log
+from tests.support.logs import open_log, summary_of_log
 
 SMI = "timestamp, index, name, utilization.gpu [%]\n"
 
@@ -342,3 +342,38 @@ def test_titles_that_only_seem_to_name_a_gpu(titles):
 def test_links_come_in_bytes_a_second(titles, cells):
     links = read(f"gpu_util,{titles}\n98,{cells}\n")[0][0].nvml.samples[0].links
     assert (links.nvlink_transmit, links.pcie_receive) == (5e9, 2 << 20)
+
+
+@pytest.mark.parametrize("refresh", [1, 30])
+@pytest.mark.parametrize(("watts", "regime"), [(290, "unknown"), (60, "idle")])
+def test_an_energy_meter_stands_in_for_the_power_that_a_log_lacks(refresh, watts, regime):
+    def millijoules(at):
+        return (9000 + (at + 27) // refresh * refresh) * watts * 1000
+
+    rows = [f"{at},A40,0,{millijoules(at)}\n" for at in range(240)]
+    (gpu,) = summary_of_log(["time,name,gpu_util,energy_mj\n", *rows]).gpus
+    assert gpu.verdict.regime == regime
+    assert (239 - refresh) * watts <= round(gpu.sums.device.joules) <= 240 * watts
+
+
+def test_a_meter_that_sticks_gives_no_power():
+    rows = "".join(f"{at},0,{(9000 + min(at, 5)) * 290_000}\n" for at in range(20))
+    observations, _ = read(f"time,gpu_util,energy_mj\n{rows}")
+    watts = [each.nvml.samples[0].power_watts for each in observations]
+    assert (watts[4], watts[-1]) == (pytest.approx(290), None)
+
+
+def test_an_infinite_value_is_absent():
+    page = 'DCGM_FI_DEV_GPU_UTIL{gpu="0"} 9\nDCGM_FI_DEV_POWER_USAGE{gpu="0"} +Inf\n'
+    assert read(page)[0][0].nvml.samples[0].power_watts is None
+
+
+def test_a_fraction_of_a_minute_is_no_fraction_of_a_second():
+    observations, _ = read("time (minutes),gpu_util\n1,9\n1.5,9\n2,9\n")
+    assert [each.at for each in observations] == [0, 30, 60]
+
+
+def test_a_missing_row_under_one_date_does_not_swap_the_gpus_after_it():
+    rounds = ["98 %\n" + "0 %\n" * (at != 2) for at in range(6)]
+    text = "".join(f"{date(5 * at)}\n{rows}" for at, rows in enumerate(rounds))
+    assert busy(read(text, columns="utilization.gpu")[0])[-1] == [0.98, 0]

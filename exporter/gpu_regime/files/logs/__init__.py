@@ -1,33 +1,39 @@
 """Reads the GPU logs that people already have, in bounded memory.
 
-lines.py         drops colours, NUL bytes and a launcher's prefixes
-forms.py         picks a reader: table_reader, scrape, smi_table, smi_query or query_json
-reshape.py       makes rows of what is not yet one row for each GPU and time
-order.py         sorts them, if the file is not in time order
-pacing.py        finds the sampling interval
-observations.py  gathers rows into what the daemon would have observed
+Every form of log goes through the same stages, each of which streams:
+
+lines.py          drops colours, NUL bytes and a launcher's prefixes
+forms.py          picks a reader, which gives rows of numbers: each of one GPU at one time
+gathering.py      joins the pieces of a row, where a form gives one metric at a time
+dates.py          times the rows by `date` lines, if they have no times of their own
+order.py          sorts them, if the file is not in time order
+signal_values.py  settles what the numbers mean
+pacing.py         finds the sampling interval, and tells apart the GPUs that no column names
+observations.py   makes of the rows what the daemon would have observed
 """
 
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs.columns import columns_of
+from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.forms import read_rows
-from gpu_regime.files.logs.header import Header, has_shares, is_long, is_wide
+from gpu_regime.files.logs.gathering import LONGEST_ROUND_SECONDS, gathered
+from gpu_regime.files.logs.header import Header, header_of
 from gpu_regime.files.logs.lines import cleaned
+from gpu_regime.files.logs.metered_power import with_metered_power
 from gpu_regime.files.logs.observations import observe_rows, tick_seconds
-from gpu_regime.files.logs.order import is_out_of_order, sorted_if_needed
+from gpu_regime.files.logs.order import in_time_order, is_out_of_order, sorted_if_needed
 from gpu_regime.files.logs.pacing import pace
-from gpu_regime.files.logs.reshape import LONGEST_ROUND_SECONDS, gathered
-from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, quoted
-
-SHORTEST_SAMPLE_INTERVAL_SECONDS = 0.001
-LONGEST_SAMPLE_INTERVAL_SECONDS = 3600.0
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, peeked, quoted
+from gpu_regime.files.logs.signal_values import with_signal_values
+from gpu_regime.system.csv_quoting import join_quoted_lines
 
 # A first pass reads one line in this many. It is a prime, so that it meets every GPU of a round.
 _PROBE_STEP = 127
@@ -44,81 +50,88 @@ class Log(NamedTuple):
 
 
 def open_logs(
-    files: Sequence[File],
-    *,
-    sample_interval_seconds: float | None = None,
-    columns: str | None = None,
+    files: Sequence[File], sample_interval_seconds: float | None = None, columns: str | None = None
 ) -> Iterator[Log]:
     """A log for each file, but one for all the files that hold other metrics of the same GPUs.
 
     This and the observations raise InputError. Give lines that can be read twice where possible:
     an iterator may need a temporary file.
     """
-    titles = _titles(columns)
-    for group in _groups(files, titles):
+    given = None if columns is None else _given_header(columns)
+    for group in _groups(files, given):
         reading = LogPass(", ".join(name for name, _ in group))
-        _check_interval(sample_interval_seconds, reading)
-        parts = [_rows(lines, titles, reading.of_part(name)) for name, lines in group]
-        interval, rows = pace(_joined(parts, reading), sample_interval_seconds, reading)
-        ticks = observe_rows(rows, interval, reading)
+        parts = [_sorted_rows(lines, given, LogPass(name, reading)) for name, lines in group]
+        merged = heapq.merge(*parts, key=lambda row: row[1] or 0.0)
+        rows = with_signal_values(gathered(merged, reading) if len(parts) > 1 else parts[0])
+        interval, rows = pace(rows, sample_interval_seconds, reading)
+        ticks = observe_rows(with_metered_power(rows), interval, reading)
         yield Log(reading.name, tick_seconds(interval), ticks, reading.notes)
 
 
-def _check_interval(seconds: float | None, reading: LogPass) -> None:
-    if seconds is not None and not (
-        SHORTEST_SAMPLE_INTERVAL_SECONDS <= seconds <= LONGEST_SAMPLE_INTERVAL_SECONDS
-    ):
-        raise reading.error(
-            None, f"--sample-interval is {seconds:g} and must be from 0.001 to 3600"
-        )
-
-
-def _titles(columns: str | None) -> list[str] | None:
-    if columns is None:
-        return None
-    titles = [title.strip() for title in columns.removeprefix("--query-gpu=").split(",")]
-    header = Header(columns_of(titles), str.split)
-    if not (has_shares(header) or is_wide(header) or is_long(header)):
+def _given_header(columns: str) -> Header:
+    header = header_of(columns_of(columns.removeprefix("--query-gpu=").split(",")))
+    if header.shape is None:
         raise InputError(
             f"--columns: none of {quoted(columns)} says how busy a GPU was, as utilization.gpu does"
         )
-    return titles
+    return header
 
 
-def _rows(lines: Iterable[str], titles: list[str] | None, reading: LogPass) -> Iterator[Row]:
-    rows, header_line = read_rows(cleaned(lines, reading), titles, reading)
-
-    def is_out_of_order_later() -> bool:
-        if header_line is None:
-            return False  # reshape.py has sorted them
-        if isinstance(lines, Iterator):
-            return True
-        unheard = LogPass(reading.name)
-        try:
-            thinned = cleaned(_thinned(iter(lines), header_line + _PROBE_STEP), unheard)
-            return is_out_of_order(read_rows(thinned, titles, unheard)[0])
-        except InputError:
-            return True
-
-    return sorted_if_needed(rows, is_out_of_order_later, reading)
+def _rows(
+    texts: Iterable[str], given: Header | None, reading: LogPass
+) -> tuple[Iterator[Row], bool]:
+    """A file's whole rows, and whether they are still in the order of its lines."""
+    dates = DateLines(reading)
+    rows, are_whole = read_rows(join_quoted_lines(cleaned(texts, reading)), given, dates, reading)
+    if not are_whole:
+        rows = gathered(in_time_order(rows, reading), reading)
+    return dates.where_usable(rows), are_whole
 
 
-def _thinned(lines: Iterator[str], kept_whole: int) -> Iterator[str]:
-    yield from islice(lines, kept_whole)
-    while some := list(islice(lines, _PROBE_STEP)):
+def _sorted_rows(texts: Iterable[str], given: Header | None, reading: LogPass) -> Iterator[Row]:
+    rows, are_unsorted = _rows(texts, given, reading)
+    first, rows = peeked(rows)
+    if not first:
+        cause = "there is a header, but no samples"
+        if reading.unread:
+            cause = f"{quoted(reading.unread)} does not say how busy a GPU was, as "
+            cause += "DCGM_FI_DEV_GPU_UTIL does, and neither do the metrics after it"
+        raise reading.error(None, "; ".join([cause, *reading.notes()]))
+    first_line = first[0][0]
+
+    def may_be_out_of_order_later() -> bool:
+        if are_unsorted and not isinstance(texts, Iterator):
+            with suppress(InputError):
+                thinned = _thinned(iter(texts), first_line + _PROBE_STEP)
+                return is_out_of_order(_rows(thinned, given, LogPass(""))[0])
+        return are_unsorted
+
+    return sorted_if_needed(rows, may_be_out_of_order_later, reading)
+
+
+def _thinned(texts: Iterator[str], kept_whole: int) -> Iterator[str]:
+    yield from islice(texts, kept_whole)
+    while some := list(islice(texts, _PROBE_STEP)):
         yield from some[-2:] if len(some) < _PROBE_STEP else some[-1:]
 
 
-def _groups(files: Sequence[File], titles: list[str] | None) -> list[list[File]]:
+def _groups(files: Sequence[File], given: Header | None) -> list[list[File]]:
+    def rows_of(file: File, most: int | None) -> Iterator[Row]:
+        return islice(_rows(file[1], given, LogPass(file[0]))[0], most)
+
     groups: list[tuple[list[File], set[Entity], set[str]]] = []
     for file in files:
         can_join = len(files) > 1 and not isinstance(file[1], Iterator)
-        first = list(islice(_unsorted(file, titles), LOOKAHEAD_ROWS)) if can_join else []
+        first = list(rows_of(file, LOOKAHEAD_ROWS)) if can_join else []
         gpus = {entity for _, time, entity, _, _ in first if time is not None}
-        signals = {signal for row in first for signal in row[3]}
+        signals = {figure.name for row in first for figure in row[3]} - {""}
         for group, group_gpus, group_signals in groups:
-            may_join = gpus & group_gpus and signals.isdisjoint(group_signals)
-            if may_join and _overlap_in_time((group[0], file), titles):
+            # Every host has a GPU 0, so logs of different times need not be of the same GPUs. The
+            # first rows mostly show an overlap, which saves a pass over each file.
+            if (gpus & group_gpus and not signals & group_signals) and any(
+                _overlap(rows_of(group[0], most), rows_of(file, most))
+                for most in (LOOKAHEAD_ROWS, None)
+            ):
                 group.append(file)
                 group_signals.update(signals)
                 break
@@ -127,30 +140,11 @@ def _groups(files: Sequence[File], titles: list[str] | None) -> list[list[File]]
     return [group for group, _, _ in groups]
 
 
-def _unsorted(file: File, titles: list[str] | None) -> Iterator[Row]:
-    reading = LogPass(file[0])
-    return read_rows(cleaned(file[1], reading), titles, reading)[0]
-
-
-def _overlap_in_time(files: Sequence[File], titles: list[str] | None) -> bool:
-    """Every host has a GPU 0, so logs of different times need not be of the same GPUs."""
-
-    def span(file: File, rows: int | None) -> tuple[float, float]:
+def _overlap(*logs: Iterator[Row]) -> bool:
+    last_start, first_end = -math.inf, math.inf
+    for rows in logs:
         start, end = math.inf, -math.inf
-        for _, time, _, _, _ in islice(_unsorted(file, titles), rows):
-            if time is not None:
-                start, end = min(start, time), max(end, time)
-        return start, end
-
-    # The first rows mostly show it, which saves a pass over each file.
-    for rows in (LOOKAHEAD_ROWS, None):
-        starts, ends = zip(*(span(file, rows) for file in files), strict=True)
-        if max(starts) <= min(ends) + LONGEST_ROUND_SECONDS:
-            return True
-    return False
-
-
-def _joined(parts: list[Iterator[Row]], reading: LogPass) -> Iterator[Row]:
-    if len(parts) == 1:
-        return parts[0]
-    return gathered(heapq.merge(*parts, key=lambda row: row[1] or 0.0), reading)
+        for time in (row[1] for row in rows if row[1] is not None):
+            start, end = min(start, time), max(end, time)
+        last_start, first_end = max(last_start, start), min(first_end, end)
+    return last_start <= first_end + LONGEST_ROUND_SECONDS

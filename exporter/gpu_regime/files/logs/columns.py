@@ -1,7 +1,7 @@
 """The names under which tools and people log each figure."""
 
 import re
-from enum import Enum, auto
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,30 +9,60 @@ from gpu_regime.core.gpus import THROTTLE_REASONS
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, SIGNALS, Signal, Unit
 from gpu_regime.files.logs.rows import GPU_BUSY, MEMORY_BUSY, THROTTLE
 
+# dcgm-exporter's label for each title that names a GPU's owner.
+OWNER_LABELS = {
+    "pod": "pod",
+    "podname": "pod_name",
+    "namespace": "namespace",
+    "podnamespace": "pod_namespace",
+    "exportedpod": "exported_pod",
+    "exportednamespace": "exported_namespace",
+    **dict.fromkeys(("hpcjob", "slurmjobid", "jobid"), "hpc_job"),
+}
+
 
 class ColumnRole(Enum):
-    """A column that holds none of the signals, but helps to read them."""
+    """A column that holds no signal, but helps to read them, with its titles.
 
-    TIME = auto()
-    DATE = auto()
-    ELAPSED = auto()
-    INDEX = auto()
-    UUID = auto()
-    BUS = auto()
-    HOST = auto()
-    NAME = auto()
-    INSTANCE = auto()
-    MIG_PROFILE = auto()
-    ENTITY = auto()  # dcgmi's "GPU 0" or "GPU-I 3"
-    TARGET = auto()  # Prometheus's `instance`
-    OWNER = auto()
-    LABELS = auto()  # a series' labels, all in one cell
-    METRIC = auto()  # with VALUE and UNIT, in a table of one metric a row
-    VALUE = auto()
-    UNIT = auto()
-    MEMORY_USED = auto()
-    MEMORY_FREE = auto()
-    MEMORY_TOTAL = auto()
+    The titles are written as those in the table of signals are.
+    """
+
+    TIME = """timestamp time ts datetime timeutc timestamputc unixtime unixts epochtime walltime
+        timeiso timestampiso timeunix timestampunix timestampepoch isotime utctime utc currenttime
+        sampletime samplets unixtimestamp"""
+    DATE = "date"
+    ELAPSED = "elapsed elapsedtime timeelapsed reltime trel t seconds relativetime"
+    INDEX = """index gpu gpuindex gpuid gpuidx idx device deviceid deviceindex entityid id gpunum
+        gpuno gpunumber cudadevice minornumber"""
+    UUID = "uuid gpuuuid 54"
+    BUS = "pcibusid gpubusid busid serial"
+    HOST = """hostname host node nodename kubernetesnode nodeid hostip nodeip server servername
+        machine computer"""
+    NAME = "name gpuname gpumodel modelname devicename dvnam 50"
+    INSTANCE = "gpuiid gpuinstanceid"
+    MIG_PROFILE = "gpuiprofile migprofile"
+    ENTITY = "entity"  # dcgmi's "GPU 0" or "GPU-I 3"
+    TARGET = "instance"  # Prometheus's
+    OWNER = " ".join(OWNER_LABELS)
+    LABELS = "labels labelsraw"  # a series' labels, all in one cell
+    # These three make a table of one metric a row.
+    METRIC = "metric metricname field fieldname fieldid variable key tag series"
+    VALUE = "value val metricvalue fieldvalue valuea"
+    UNIT = "unit units"
+    MEMORY_USED = """memused memoryused usedmem usedmemory fbused vramused gpumemused gpumemoryused
+        memusage memoryusage memallocated memoryallocated"""
+    MEMORY_FREE = "memfree memoryfree freemem freememory fbfree vramfree gpumemfree"
+    MEMORY_TOTAL = """memtotal memorytotal totalmem totalmemory fbtotal vramtotal gpumemtotal
+        gpumemorytotal memcapacity memorycapacity gpumemorycapacity fbcapacity"""
+
+
+# The roles that say which GPU a row is about, and who holds it.
+IDENTITY = frozenset(
+    {ColumnRole.ENTITY, ColumnRole.INDEX, ColumnRole.UUID, ColumnRole.BUS, ColumnRole.NAME}
+    | {ColumnRole.INSTANCE, ColumnRole.MIG_PROFILE, ColumnRole.HOST, ColumnRole.TARGET}
+    | {ColumnRole.OWNER}
+)
+_MEMORY = (ColumnRole.MEMORY_USED, ColumnRole.MEMORY_FREE, ColumnRole.MEMORY_TOTAL)
 
 
 class Column(NamedTuple):
@@ -40,48 +70,13 @@ class Column(NamedTuple):
     meaning: Signal | ColumnRole | None
     unit: str = ""  # in lower case, from the title or a row of units
     throttle_bits: int = 0  # for a column that flags one reason; 0 for a mask of them all
+    name: str = ""  # the title in lower case, without punctuation, a unit or a tool's prefix
+
+    @property
+    def is_figure(self) -> bool:
+        return isinstance(self.meaning, Signal) or self.meaning in _MEMORY
 
 
-# Written as the titles in the table of signals are.
-_ROLE_TITLES = {
-    ColumnRole.TIME: """timestamp time ts datetime timeutc timestamputc unixtime unixts epochtime
-        walltime timeiso timestampiso timeunix timestampunix timestampepoch isotime utctime utc
-        currenttime sampletime samplets unixtimestamp""",
-    ColumnRole.DATE: "date",
-    ColumnRole.ELAPSED: "elapsed elapsedtime timeelapsed reltime trel t seconds relativetime",
-    ColumnRole.INDEX: """index gpu gpuindex gpuid gpuidx idx device deviceid deviceindex entityid id
-        gpunum gpuno gpunumber cudadevice minornumber""",
-    ColumnRole.UUID: "uuid gpuuuid 54",
-    ColumnRole.BUS: "pcibusid gpubusid busid serial",
-    ColumnRole.HOST: """hostname host node nodename kubernetesnode nodeid hostip nodeip
-        server servername machine computer""",
-    ColumnRole.NAME: "name gpuname gpumodel modelname devicename dvnam 50",
-    ColumnRole.INSTANCE: "gpuiid gpuinstanceid",
-    ColumnRole.MIG_PROFILE: "gpuiprofile migprofile",
-    ColumnRole.ENTITY: "entity",
-    ColumnRole.TARGET: "instance",
-    ColumnRole.LABELS: "labels labelsraw",
-    ColumnRole.METRIC: "metric metricname field fieldname fieldid variable key tag series",
-    ColumnRole.VALUE: "value val metricvalue fieldvalue valuea",
-    ColumnRole.UNIT: "unit units",
-    ColumnRole.MEMORY_USED: """memused memoryused usedmem usedmemory fbused vramused gpumemused
-        gpumemoryused memusage memoryusage memallocated memoryallocated""",
-    ColumnRole.MEMORY_FREE: "memfree memoryfree freemem freememory fbfree vramfree gpumemfree",
-    ColumnRole.MEMORY_TOTAL: """memtotal memorytotal totalmem totalmemory fbtotal vramtotal
-        gpumemtotal gpumemorytotal memcapacity memorycapacity gpumemorycapacity fbcapacity""",
-}
-# dcgm-exporter's label for each title that names a GPU's owner.
-_OWNER_LABELS = {
-    "pod": "pod",
-    "podname": "pod_name",
-    "namespace": "namespace",
-    "podnamespace": "pod_namespace",
-    "exportedpod": "exported_pod",
-    "exportednamespace": "exported_namespace",
-    "hpcjob": "hpc_job",
-    "slurmjobid": "hpc_job",
-    "jobid": "hpc_job",
-}
 # `nvidia-smi dmon` calls utilization.gpu "sm". Elsewhere these two could mean anything.
 _DMON_MEANINGS = {"sm": GPU_BUSY, "mem": MEMORY_BUSY}
 _DMON_MARKS = frozenset({"sm", "pwr", "gtemp", "mclk", "pclk", "gract", "mmaact"})
@@ -122,7 +117,7 @@ def columns_of(titles: list[str]) -> list[Column]:
         elif unit in PERCENT_UNITS and isinstance(meaning, Signal) and meaning.unit is Unit.WATTS:
             meaning = None  # a share of the power limit, as MLflow logs beside the watts
         bits = _THROTTLE_FLAGS.get(_REASON_PREFIX.sub("", name), 0)
-        columns.append(Column(title.strip(), THROTTLE if bits else meaning, unit, bits))
+        columns.append(Column(title.strip(), THROTTLE if bits else meaning, unit, bits, name))
     return columns
 
 
@@ -130,19 +125,10 @@ def column_of(title: str) -> Column:
     return columns_of([title])[0]
 
 
-def plain_name(column: Column) -> str:
-    """The title in lower case, without punctuation, a unit or a tool's prefix."""
-    return _name_and_unit(column.title[:_LONGEST_TITLE])[0]
-
-
-def owner_label(column: Column) -> str:
-    return _OWNER_LABELS[plain_name(column)]
-
-
 def is_from_dmon(columns: list[Column]) -> bool:
     """Counters beside `nvidia-smi dmon`'s own columns come from GPM, and any others from DCGM."""
     return any(
-        column.unit.startswith("gpm") or plain_name(column) in ("pwr", "sm", "mmaact")
+        column.unit.startswith("gpm") or column.name in ("pwr", "sm", "mmaact")
         for column in columns
     )
 
@@ -160,6 +146,5 @@ def _name_and_unit(title: str) -> tuple[str, str]:
 _MEANINGS: dict[str, Signal | ColumnRole] = {
     **{_name_and_unit(name)[0]: signal for name, signal in SIGNAL_OF_DCGM_NAME.items()},
     **{title: signal for signal in SIGNALS for title in signal.titles.split()},
-    **{title: role for role, titles in _ROLE_TITLES.items() for title in titles.split()},
-    **dict.fromkeys(_OWNER_LABELS, ColumnRole.OWNER),
+    **{title: role for role in ColumnRole for title in role.value.split()},
 }

@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 from statistics import median_low
 
-from gpu_regime.files.logs.cells import CellError
 from gpu_regime.files.logs.days import is_calendar_word
-from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, LogPass, Row
+from gpu_regime.files.logs.pacing import numbered
+from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, Row, peeked
 from gpu_regime.files.logs.timestamps import TimeParser
 
 _DATE_LINE = re.compile(
@@ -27,10 +27,16 @@ class DateLines:
     """Follows the dates of one log."""
 
     def __init__(self, reading: LogPass) -> None:
-        self.reading = reading
+        self._reading = reading
         self._parser = TimeParser(None, [], reading)
         self._fullness = 0
-        self.time: float | None = None  # of the latest
+        self._time: float | None = None
+        self._are_asked_for = False
+
+    def latest(self) -> float | None:
+        """For a row that has no time of its own."""
+        self._are_asked_for = True
+        return self._time
 
     def read(self, text: str) -> bool:
         """Whether the line holds a time and nothing else."""
@@ -46,47 +52,27 @@ class DateLines:
             return False
         self._fullness = fullness
         try:
-            self.time = self._parser.parse(found[1])
+            self._time = self._parser.parse(found[1])
         except CellError:
             return False
         return True
 
-
-def with_usable_dates(rows: Iterator[Row], reading: LogPass) -> Iterator[Row]:
-    """Keeps the dates only if each round of samples has one, and not just a job's start and end."""
-    first = list(islice(rows, LOOKAHEAD_ROWS))
-    times = list(dict.fromkeys(row[1] for row in first if row[1] is not None))
-    rows = chain(first, rows)
-    if not times:
-        return _untimed(rows)
-    repeats = median_low(Counter(row[1:3] for row in first).values())
-    step = median_low([abs(later - early) for early, later in pairwise(times)] or [0.0])
-    if repeats == 1 and (step or len({row[2] for row in first}) == len(first)):
-        return _from(times[0] - step, rows)
-    if 0 < step <= 1 and any(row[2].is_named for row in first):
-        return _from(times[0] - step, rows)  # several rounds a second
-    if len(times) > 2 and repeats <= MOST_GPUS_A_NODE and not any(row[2].is_named for row in first):
-        reading.note("bursts", f"no column names the GPU; each date's {repeats} rows taken as GPUs")
-        return _numbered(_from(times[0] - step, rows))
-    return _untimed(rows)
-
-
-def _untimed(rows: Iterator[Row]) -> Iterator[Row]:
-    return ((line, None, entity, values, owners) for line, _, entity, values, owners in rows)
-
-
-def _from(start: float, rows: Iterator[Row]) -> Iterator[Row]:
-    """A loop that runs `date` last has a round above its first date."""
-    for row in rows:
-        yield row if row[1] is not None else (row[0], start, *row[2:])
-
-
-def _numbered(rows: Iterator[Row]) -> Iterator[Row]:
-    latest: float | None = None
-    counts: Counter[str | None] = Counter()
-    for line, time, entity, values, owners in rows:
-        if time != latest:
-            latest = time
-            counts.clear()
-        yield line, time, entity._replace(number=counts[entity.host]), values, owners
-        counts[entity.host] += 1
+    def where_usable(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Keeps the dates only if each round has one, and not just a job's start and end."""
+        first, rows = peeked(rows)
+        if not self._are_asked_for:
+            return rows
+        times = list(dict.fromkeys(row[1] for row in first if row[1] is not None))
+        if times:
+            repeats = median_low(Counter(row[1:3] for row in first).values())
+            step = median_low([abs(later - early) for early, later in pairwise(times)] or [0.0])
+            is_named = any(row[2].is_named for row in first)
+            # A loop that runs `date` last has a round above its first date.
+            dated = (r if r[1] is not None else (r[0], times[0] - step, *r[2:]) for r in rows)
+            if repeats == 1 and (step or len({row[2] for row in first}) == len(first)):
+                return dated
+            if is_named and 0 < step <= 1:
+                return dated  # several rounds a second
+            if not is_named and len(times) > 2 and repeats <= MOST_GPUS_A_NODE:
+                return numbered(dated, repeats, self._reading, apart_seconds=0)
+        return ((row[0], None, *row[2:]) for row in rows)

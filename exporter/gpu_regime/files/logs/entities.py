@@ -1,28 +1,15 @@
 """Which GPU or MIG instance a row is about, and who holds it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpu_regime.collectors.dcgm.series import owner_of
-from gpu_regime.files.logs.cells import CellError, is_absent
-from gpu_regime.files.logs.columns import Column, ColumnRole, owner_label, plain_name
-from gpu_regime.files.logs.rows import Entity, Owners, quoted
+from gpu_regime.files.logs.cells import is_absent
+from gpu_regime.files.logs.columns import OWNER_LABELS, Column, ColumnRole
+from gpu_regime.files.logs.rows import CellError, Entity, Owners, Row, quoted
 
 # DCGM numbers a GPU's instances from its id times the most that it can have.
-INSTANCES_PER_GPU = 7
-IDENTITY = frozenset(
-    {
-        ColumnRole.ENTITY,
-        ColumnRole.INDEX,
-        ColumnRole.UUID,
-        ColumnRole.BUS,
-        ColumnRole.INSTANCE,
-        ColumnRole.MIG_PROFILE,
-        ColumnRole.NAME,
-    }
-    | {ColumnRole.HOST, ColumnRole.TARGET, ColumnRole.OWNER}
-)
-
+_INSTANCES_PER_GPU = 7
 _INDEX = re.compile(r"(?:gpu|nvidia|cuda)?[ :_#-]?([0-9]{1,6})(?:[.,]0+)?")
 _DCGMI_ENTITY = re.compile(r"([a-z_-]+) *([0-9]{1,6})")
 _OTHER_ENTITIES = frozenset({"gpu-ci", "switch", "vgpu", "link", "cpu", "cpu-core", "core", "cx"})
@@ -49,7 +36,7 @@ def identify(cells: Iterable[tuple[Column, str]], host: str = "") -> tuple[Entit
             continue
         text = cell.strip()[:_LONGEST_NAME]
         if column.meaning is ColumnRole.OWNER:
-            owner_labels[owner_label(column)] = text
+            owner_labels[OWNER_LABELS[column.name]] = text
         else:
             given.setdefault(column.meaning, text)
     if not (target := given.get(ColumnRole.TARGET, "0")).isdecimal():
@@ -62,9 +49,22 @@ def identify(cells: Iterable[tuple[Column, str]], host: str = "") -> tuple[Entit
     return None if entity is None else (entity, (owner,) if owner else ())
 
 
+def under_their_gpus(rows: Iterator[Row]) -> Iterator[Row]:
+    """dcgmi lists a MIG instance under its GPU, unless it was asked for instances alone."""
+    above: dict[str | None, Entity] = {}  # by host
+    for row in rows:
+        entity = row[2]
+        if entity.instance is None:
+            above[entity.host] = entity
+        elif not entity.is_named:
+            guess = entity._replace(number=entity.instance // _INSTANCES_PER_GPU)
+            entity = above.get(entity.host, guess)._replace(instance=entity.instance)
+        yield row if entity is row[2] else (*row[:2], entity, *row[3:])
+
+
 def may_count_rows(column: Column) -> bool:
     """Spreadsheets and data frames also give these titles to a row's number."""
-    return column.meaning is ColumnRole.INDEX and plain_name(column) in ("id", "idx", "index")
+    return column.meaning is ColumnRole.INDEX and column.name in ("id", "idx", "index")
 
 
 def is_index(cell: str) -> bool:
@@ -72,7 +72,7 @@ def is_index(cell: str) -> bool:
 
 
 def _is_second_choice(column: Column) -> tuple[bool, bool]:
-    return may_count_rows(column), plain_name(column) in _SECOND_CHOICES
+    return may_count_rows(column), column.name in _SECOND_CHOICES
 
 
 def _entity(given: dict[ColumnRole, str], has_index: bool) -> Entity | None:
@@ -108,7 +108,7 @@ def _dcgmi_entity(entity: Entity, text: str) -> Entity | None:
     if match and match[1] == "gpu":
         return entity._replace(number=int(match[2]))
     if match and match[1] == "gpu-i":
-        return Entity(host=entity.host, instance=int(match[2]))  # its parent is the GPU above it
+        return Entity(host=entity.host, instance=int(match[2]))
     if match and match[1] in _OTHER_ENTITIES:
         return None
     raise CellError(f"{quoted(text)} is not an entity such as GPU 0 or GPU-I 0")

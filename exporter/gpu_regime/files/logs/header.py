@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -15,15 +16,30 @@ MOST_COLUMNS = 10_000
 
 DELIMITERS = (",", ";", "\t", "|")
 _UNIT_ROW_MARKS = frozenset({"id", "idx", "%", "w", "mhz", "gpm:%"})
+_FIRST_IN_A_SPACED_TABLE = (ColumnRole.ENTITY, ColumnRole.INDEX, ColumnRole.DATE, ColumnRole.TIME)
 _DIGIT = re.compile(r"[0-9]")
 _WORD = re.compile(r"[A-Za-z]{2}")
+
+
+class Shape(Enum):
+    PLAIN = auto()  # a row for each GPU and time
+    WIDE = auto()  # a row for each time, with a set of columns for each GPU
+    LONG = auto()  # a row for each GPU, time and metric
 
 
 class Header(NamedTuple):
     columns: list[Column]
     split: Callable[[str], list[str]]
+    shape: Shape | None  # None if the rows below cannot say how busy a GPU was
     stamp_cells: int = 0  # that `ts` or awk put before each line of a tool's own table
     is_given: bool = False  # by --columns, so that no line of the file replaces it
+
+    @property
+    def known(self) -> int:
+        return sum(column.meaning is not None for column in self.columns)
+
+    def has(self, *meanings: ColumnRole) -> bool:
+        return any(column.meaning in meanings for column in self.columns)
 
 
 @lru_cache(8)
@@ -31,49 +47,55 @@ def read_header(line: str) -> Header | None:
     """The header that this line is, if the rows below can say how busy a GPU was."""
     if not _WORD.search(line) or "--query-gpu" in line:  # a shell may echo the command
         return None
-    found = [
-        each for each in _candidates(line) if has_shares(each) or is_wide(each) or is_long(each)
+    return next((each for each in candidates(line) if each.shape), None)
+
+
+def candidates(line: str) -> list[Header]:
+    """The line as a header, in each way that it can be cut. The likeliest comes first."""
+    headers = [
+        header_of(columns_of(titles), split)
+        for split in delimited(line) or [partial(_split, ",")]
+        if len(titles := split(line)) <= MOST_COLUMNS
     ]
-    return max(found, key=_likelihood, default=None)
+    headers.sort(key=lambda each: -len(each.columns))
+    return sorted(filter(None, [*headers, _spaced(line)]), key=lambda each: -each.known)
 
 
-def likeliest_columns(line: str) -> list[Column]:
-    """Of a line that is not a header we can use, the columns that it would have."""
-    best = max(_candidates(line), key=_likelihood, default=None)
-    return best.columns if best else []
+def header_of(columns: list[Column], split: Callable[[str], list[str]] = str.split) -> Header:
+    header = Header(columns, split, None)
+    # A row of data can hold 203 or 1001 too, so field ids count only under dcgmi's own first title.
+    shares = [column.title for column in columns if column.meaning in SHARES]
+    has_shares = any(header.has(ColumnRole.ENTITY) or not each[:1].isdigit() for each in shares)
+    is_prose = len(columns) == 1 and columns[0].title.count(" ") > 1
+    gpus = {each.entity for each in wide_titles(columns).values() if each.column.meaning in SHARES}
+    # A mean over all GPUs may stand beside the columns of each.
+    if len(gpus) > has_shares and not is_prose:
+        return Header(columns, split, Shape.WIDE)
+    if has_shares:
+        return Header(columns, split, Shape.PLAIN)
+    names_metric = header.has(ColumnRole.METRIC, ColumnRole.NAME, ColumnRole.LABELS)
+    if not (names_metric and header.has(ColumnRole.VALUE)):
+        return header
+    # A name is the metric's, and not the GPU's, under Prometheus's title or if nothing else is.
+    metrics = [c for c in columns if c.meaning is ColumnRole.METRIC or "__name__" in c.title]
+    metrics = metrics or [c for c in columns if c.meaning is ColumnRole.NAME][:1]
+    columns = [c._replace(meaning=ColumnRole.METRIC) if c in metrics else c for c in columns]
+    return Header(columns, split, Shape.LONG)
 
 
-def header_for(titles: list[str], row: str) -> Header | None:
-    """The header with these titles, if this line could be one of its rows."""
-    splits: list[Callable[[str], list[str]]]
-    splits = [partial(split_delimited, each) for each in DELIMITERS if each in row] or [str.split]
-    columns = columns_of(titles)
+def header_for(given: Header, row: str) -> Header | None:
+    """The header of --columns, if this line could be one of its rows."""
+    columns = given.columns
     figures = [at for at, each in enumerate(columns) if each.meaning in (*SHARES, ColumnRole.VALUE)]
-    figures = figures or list(wide_titles(columns))
-    for split in splits:
+    for split in delimited(row) or [str.split, partial(_split, ",")]:
         cells = split(row)
-        if len(cells) < len(titles) or "".join(cells[len(titles) :]).strip():
+        if len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
             continue
         words = sum(cell.strip()[:1].isalpha() and not is_number(cell) for cell in cells)
-        if all(is_number(cells[at]) for at in figures) and words <= len(cells) * 2 / 3:
-            return Header(columns, split, is_given=True) if _DIGIT.search(row) else None
+        has_figures = all(is_number(cells[at]) for at in figures or wide_titles(columns))
+        if has_figures and words <= len(cells) * 2 / 3 and _DIGIT.search(row):
+            return given._replace(split=split, is_given=True)
     return None
-
-
-def is_wide(header: Header) -> bool:
-    """Whether each GPU has columns of its own. A mean over them all may stand beside those."""
-    if len(header.columns) < 2 and header.columns[0].title.count(" ") > 1:
-        return False
-    series = wide_titles(header.columns).values()
-    gpus = {each.entity for each in series if each.column.meaning in SHARES}
-    return len(gpus) > has_shares(header)
-
-
-def is_long(header: Header) -> bool:
-    """Whether each row holds one metric."""
-    meanings = {column.meaning for column in header.columns}
-    names_metric = not meanings.isdisjoint((ColumnRole.METRIC, ColumnRole.NAME, ColumnRole.LABELS))
-    return ColumnRole.VALUE in meanings and names_metric and not has_shares(header)
 
 
 def is_unit_row(header: Header, line: str) -> bool:
@@ -97,34 +119,6 @@ def _unit_cells(header: Header, line: str) -> list[str]:
     return [cell.strip().strip("[]()").casefold() for cell in header.split(line.replace("#", ""))]
 
 
-def known(header: Header) -> int:
-    return sum(column.meaning is not None for column in header.columns)
-
-
-def _likelihood(header: Header) -> tuple[int, bool, int]:
-    return known(header), header.split is not str.split, len(header.columns)
-
-
-def has_shares(header: Header) -> bool:
-    # A row of data can hold 203 or 1001 too, so field ids count only under dcgmi's own first title.
-    ids_count = any(column.meaning is ColumnRole.ENTITY for column in header.columns)
-    return any(
-        column.meaning in SHARES and (ids_count or not column.title[:1].isdigit())
-        for column in header.columns
-    )
-
-
-def _candidates(line: str) -> list[Header]:
-    splits = [partial(split_delimited, each) for each in DELIMITERS if each in line]
-    headers = [
-        Header(columns_of(titles), split)
-        for split in splits or [partial(split_delimited, ",")]
-        if len(titles := split(line)) <= MOST_COLUMNS
-    ]
-    spaced = _spaced(line)
-    return [*headers, spaced] if spaced else headers
-
-
 def _spaced(line: str) -> Header | None:
     stamp, mark, rest = line.partition("#")
     titles = (rest if mark else line).split()
@@ -132,12 +126,7 @@ def _spaced(line: str) -> Header | None:
         return None
     columns = columns_of(titles)
     # Prose has spaces too, and a title such as "GPU utilization log" is not a header.
-    if columns[0].meaning not in (
-        ColumnRole.ENTITY,
-        ColumnRole.INDEX,
-        ColumnRole.DATE,
-        ColumnRole.TIME,
-    ):
+    if columns[0].meaning not in _FIRST_IN_A_SPACED_TABLE:
         return None
     count = sum(column.meaning is not None for column in columns)
     if count < len(columns) and count < 3 and not (mark and titles[0] in ("gpu", "Entity")):
@@ -150,10 +139,15 @@ def _spaced(line: str) -> Header | None:
         spread.append(column._replace(unit="ratio") if is_ratio and not column.unit else column)
         if column.meaning is ColumnRole.ENTITY:  # "GPU 0" is two cells under one title
             spread.append(Column("ID", ColumnRole.INDEX))
-    return Header(stamps + spread, str.split, len(stamps))
+    return header_of(stamps + spread)._replace(stamp_cells=len(stamps))
 
 
-def split_delimited(delimiter: str, line: str) -> list[str]:
+def delimited(line: str) -> list[Callable[[str], list[str]]]:
+    """A way to cut lines for each delimiter that this one has."""
+    return [partial(_split, each) for each in DELIMITERS if each in line]
+
+
+def _split(delimiter: str, line: str) -> list[str]:
     if '"' in line:
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
@@ -166,6 +160,5 @@ def split_delimited(delimiter: str, line: str) -> list[str]:
 def _first_line(cell: str) -> str:
     """A script that expects one GPU puts each further GPU's number on a line of the same cell."""
     lines = cell.split()
-    return (
-        lines[0] if lines and all(each.replace(".", "", 1).isdecimal() for each in lines) else cell
-    )
+    are_numbers = all(each.replace(".", "", 1).isdecimal() for each in lines)
+    return lines[0] if lines and are_numbers else cell

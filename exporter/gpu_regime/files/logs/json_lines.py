@@ -3,29 +3,40 @@
 import json
 from collections.abc import Iterator
 
-from gpu_regime.files.logs.rows import Line, LogPass, quoted
+from gpu_regime.files.logs.dates import DateLines
+from gpu_regime.files.logs.header import Header, read_header
+from gpu_regime.files.logs.rows import Line, LogPass, Row, quoted
+from gpu_regime.files.logs.table_reader import read_table
 
 _SEPARATORS = str.maketrans('\t\n"', "   ")
 
 
-def as_table(lines: Iterator[Line], reading: LogPass) -> Iterator[Line]:
+def header_in(text: str) -> Header | None:
+    return read_header("\t".join(_cells_in(text) or ()))
+
+
+def read_objects(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> Iterator[Row]:
+    table = _as_table(lines, reading)
+    for number, text, _ in table:
+        if header := read_header(text):
+            yield from read_table(header, number, table, dates, reading)
+
+
+def _as_table(lines: Iterator[Line], reading: LogPass) -> Iterator[Line]:
     """Tab-separated lines, with a new header whenever an object brings a new key."""
     blank: dict[str, str] = {}
     for number, text, host in lines:
-        cells = cells_in(text)
-        if cells is None:
+        if (cells := _cells_in(text)) is None:
             if text.strip("[], \t\n"):
                 reading.note("other", f"line {number} is not a sample: {quoted(text)}")
-            continue
-        if blank.keys().isdisjoint(cells) and blank:
-            continue
-        if not cells.keys() <= blank.keys():
-            blank |= dict.fromkeys(cells, "")
-            yield number, "\t".join(blank) + "\n", host
-        yield number, "\t".join((blank | cells).values()) + "\n", host
+        elif not blank or blank.keys() & cells.keys():
+            if not cells.keys() <= blank.keys():
+                blank |= dict.fromkeys(cells, "")
+                yield number, "\t".join(blank) + "\n", host
+            yield number, "\t".join((blank | cells).values()) + "\n", host
 
 
-def cells_in(text: str) -> dict[str, str] | None:
+def _cells_in(text: str) -> dict[str, str] | None:
     """The numbers and strings of the object that this line is."""
     text = text.strip().removesuffix(",")
     if not text.startswith("{"):

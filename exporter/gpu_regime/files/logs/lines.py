@@ -86,14 +86,25 @@ def prefix_of(text: str) -> tuple[Prefix, str] | None:
     return None
 
 
-def without_prefix(lines: Iterable[Line], prefix: Prefix) -> Iterator[Line]:
+def without_prefix(lines: Iterator[Line], prefix: Prefix | None) -> Iterator[Line]:
+    return _without(lines, prefix) if prefix else lines
+
+
+def _without(lines: Iterator[Line], prefix: Prefix) -> Iterator[Line]:
     """A time becomes a line of its own, as if `date` had written it."""
     for number, text, _ in lines:
         found = prefix.pattern.match(text)
-        if found is None:
-            yield number, text, ""
-        elif prefix.host is None:
+        if found and prefix.host is None:
             yield number, f"{found[1]}\n", ""
-            yield number, text[found.end() :], ""
-        else:
-            yield number, text[found.end() :], prefix.host.format(found[1])
+        host = prefix.host.format(found[1]) if found and prefix.host else ""
+        yield number, text[found.end() :] if found else text, host
+
+
+def taken(lines: Iterator[Line], characters: int) -> list[Line]:
+    """The next lines, up to the one with which they pass this length."""
+    some = []
+    for line in lines:
+        some.append(line)
+        if (characters := characters - len(line[1])) < 0:
+            break
+    return some

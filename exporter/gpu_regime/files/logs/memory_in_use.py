@@ -1,11 +1,13 @@
 """Scripts also call the share of memory *in use* "mem_util", which says nothing of its traffic."""
 
-from collections.abc import Sequence
+import math
+from itertools import chain
+from operator import add
 from statistics import median
 
-from gpu_regime.files.logs.cells import Memo, size
-from gpu_regime.files.logs.columns import Column, ColumnRole, plain_name
-from gpu_regime.files.logs.rows import GPU_BUSY, LogPass, quoted
+from gpu_regime.files.logs.columns import ColumnRole
+from gpu_regime.files.logs.figures import Bare, Figure
+from gpu_regime.files.logs.rows import GPU_BUSY, Row, quoted
 
 # The titles of nvidia-smi, DCGM and Weights & Biases, whose meaning is known.
 _TOOLS_TITLES = frozenset({"utilizationmemory", "memcopyutil", "mcutl", "204", "mem"})
@@ -27,66 +29,55 @@ _LEAST_MOVE_RATIO = 0.25
 _LEAST_STILL_ROWS = 10
 
 
-class LateCapacityCheck:
-    """For a log that starts before its job does, when memory in use and its traffic are both 0."""
+def judge_memory_column(memory: Figure, batch: list[Row]) -> bool:
+    """Leaves the column out from now on if it holds memory in use.
 
-    def __init__(self, place: int, columns: list[Column], reading: LogPass) -> None:
-        self._place, self._columns, self._reading = place, columns, reading
-        self._rows: list[Sequence[str]] = []
-        self._why: str | None = None
+    False if the rows cannot tell, as before a job starts, when both kinds of figure are 0.
+    """
+    rows = [row[3] for row in batch if memory in row[3]]
+    figures = dict.fromkeys(chain.from_iterable(rows))
 
-    def checked(self, ratio: float | None, cells: Sequence[str]) -> float | None:
-        if ratio and ratio > _LEAST_TELLING_RATIO and len(self._rows) < _ROWS_TO_DECIDE:
-            self._rows.append(cells)
-            self._why = why_not_traffic(self._place, self._columns, self._rows)
-            if self._why and len(self._rows) >= _LEAST_ROWS:
-                note_capacity(self._columns[self._place], self._why, self._reading)
-        return None if self._why else ratio
+    def beside(meaning: object) -> list[float]:
+        figure = next((each for each in figures if each.column.meaning is meaning), None)
+        return [_value(figure, row) for row in rows] if figure else []
 
-
-def needs_late_check(place: int, columns: list[Column], rows: Sequence[Sequence[str]]) -> bool:
-    memory, _ = _ratios([size(cell) for cell in {cells[place] for cells in rows}], [100.0])
-    is_silent = not any(each > _LEAST_TELLING_RATIO for each in memory)
-    return is_silent and len(rows) > _ROWS_TO_DECIDE and not _is_a_tools(columns[place])
-
-
-def _is_a_tools(column: Column) -> bool:
-    return plain_name(column) in _TOOLS_TITLES or "dcgm_fi_" in column.title.casefold()
-
-
-def note_capacity(column: Column, why: str, reading: LogPass) -> None:
-    reading.note_once(f"{quoted(column.title)} {why}, so it is memory in use and was left out")
-
-
-def why_not_traffic(place: int, columns: list[Column], rows: Sequence[Sequence[str]]) -> str | None:
-    """Why the column at `place`, titled as memory utilisation, holds memory in use, if it does."""
-    sizes = Memo(size)
-
-    def figures(meaning: object) -> list[float]:
-        at = next((at for at, column in enumerate(columns) if column.meaning is meaning), None)
-        return [] if at is None else [sizes[cells[at]] for cells in rows]
-
-    memory, busy = _ratios([sizes[cells[place]] for cells in rows], figures(GPU_BUSY))
-    pairs = [(own, gpu) for own, gpu in zip(memory, busy, strict=False) if own >= 0 and gpu >= 0]
+    shares, used = [_value(memory, row) for row in rows], beside(ColumnRole.MEMORY_USED)
+    totals = beside(ColumnRole.MEMORY_TOTAL) or [*map(add, used, beside(ColumnRole.MEMORY_FREE))]
+    is_a_tools = memory.column.name in _TOOLS_TITLES or "dcgm_fi_" in memory.title.casefold()
+    pairs = [
+        (own, gpu) for own, gpu in zip(shares, beside(GPU_BUSY), strict=False) if own + gpu >= 0
+    ]
     at_rest = [own for own, gpu in pairs if gpu == 0]
     if len(at_rest) >= _LEAST_ROWS and median(at_rest) > _MOST_RESTING_RATIO:
-        return "stays high at rest"
-    if _is_a_tools(columns[place]):
-        return None
-    used = figures(ColumnRole.MEMORY_USED)
-    totals = figures(ColumnRole.MEMORY_TOTAL) or [
-        each + free for each, free in zip(used, figures(ColumnRole.MEMORY_FREE), strict=False)
-    ]
-    if any(_equals_share(memory, used, [each * by for each in totals]) for by in _UNIT_FACTORS):
-        return "equals used / total"
-    if not totals and _follows(memory, used):
-        return "rises and falls with the memory used"
+        why = "stays high at rest"
+    elif is_a_tools:
+        return True
+    elif any(_equals_share(shares, used, [each * by for each in totals]) for by in _UNIT_FACTORS):
+        why = "equals used / total"
+    elif not totals and _follows(shares, used):
+        why = "rises and falls with the memory used"
+    elif _is_far_above(pairs):
+        why = "stays far above the GPU's own utilisation"
+    elif _stands_still(pairs):
+        why = "stands still while the GPU's own utilisation moves"
+    else:
+        return sum(each > _LEAST_TELLING_RATIO for each in shares) >= _ROWS_TO_DECIDE
+    memory.name = ""
+    title = quoted(memory.title)
+    memory.reading.note_once(f"{title} {why}, so it is memory in use and was left out")
+    return True
+
+
+def _value(figure: Figure, row: dict[Figure, float | None]) -> float:
+    number = row.get(figure)
+    if type(number) is Bare:
+        return number / (figure.scale.full or figure.scale.usual)
+    return math.nan if number is None else number
+
+
+def _is_far_above(pairs: list[tuple[float, float]]) -> bool:
     above = sum(own > _MOST_RESTING_RATIO and own - gpu > _MOST_EXCESS_RATIO for own, gpu in pairs)
-    if above >= max(_LEAST_ROWS, len(pairs) / 2):
-        return "stays far above the GPU's own utilisation"
-    if _stands_still(pairs):
-        return "stands still while the GPU's own utilisation moves"
-    return None
+    return above >= max(_LEAST_ROWS, len(pairs) / 2)
 
 
 def _stands_still(pairs: list[tuple[float, float]]) -> bool:
@@ -94,11 +85,6 @@ def _stands_still(pairs: list[tuple[float, float]]) -> bool:
         return False
     busy = [gpu for _, gpu in pairs]
     return pairs[0][0] > _MOST_RESTING_RATIO and max(busy) - min(busy) >= _LEAST_MOVE_RATIO
-
-
-def _ratios(memory: list[float], busy: list[float]) -> tuple[list[float], list[float]]:
-    full = 100 if any(value > 1 for value in memory + busy) else 1
-    return [value / full for value in memory], [value / full for value in busy]
 
 
 def _equals_share(memory: list[float], used: list[float], totals: list[float]) -> bool:

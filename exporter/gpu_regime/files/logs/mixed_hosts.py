@@ -30,36 +30,38 @@ _LEAST_OUT_OF_TURN_STEPS, _OUT_OF_TURN_SHARE = 16, 0.75
 _MOST_JUMPS = {"temperature_celsius": 8.0, "power_limit_watts": 1.0}
 
 
-def check_one_host(
-    first: list[Row], interval: float | None, is_one_gpu: bool, reading: LogPass
-) -> None:
-    """Raises InputError, unless the user has said that the rows are of one GPU."""
+def sign_of_several_hosts(
+    some: list[Row], interval: float | None, reading: LogPass
+) -> tuple[int, str] | None:
+    """The line and the cause. Rows that could as well be of one GPU get only a note."""
     by_gpu: dict[Entity, list[Row]] = defaultdict(list)
-    for row in first:
+    for row in some:
         if not row[2].uuid:
             by_gpu[row[2]].append(row)
     for rows in by_gpu.values():
-        if len(rows) < _LEAST_ROUNDS or is_one_gpu:
-            continue
-        size = _rows_a_round(rows) if interval else 1
-        is_mixed = size > 1 and _differ(rows, size, interval)
-        if size == 1 and (size := _rows_taking_turns(rows)) > 1:
-            # In a slower log the rows are not averaged, and in a faster one they may be kernels.
-            is_mixed = interval is not None and interval < _LEAST_ROUND_SECONDS <= interval * size
-        if is_mixed:
-            cause = f"each round has {size} different rows of one GPU number"
-            raise reading.error(rows[0][0], f"{cause}, {_WAY_OUT}")
-        if any(_jumps(_series(rows, name), most) for name, most in _MOST_JUMPS.items()):
-            cause = "one GPU's temperature or power limit jumps back and forth"
-            raise reading.error(rows[0][0], f"{cause}, {_WAY_OUT}")
-        if _jumps_out_of_turn(rows):
-            cause = "rows of one GPU number come out of turn, and differ from their neighbours"
-            raise reading.error(rows[0][0], f"{cause}, {_WAY_OUT}")
-        if size > 1:
-            reading.note_once(
-                f"each round has {size} rows of one GPU number, which were taken as one GPU; "
-                "if they come from several hosts, add a hostname column"
-            )
+        if len(rows) >= _LEAST_ROUNDS and (cause := _sign(rows, interval, reading)):
+            return rows[0][0], f"{cause}, {_WAY_OUT}"
+    return None
+
+
+def _sign(rows: list[Row], interval: float | None, reading: LogPass) -> str | None:
+    size = _rows_a_round(rows) if interval else 1
+    is_mixed = size > 1 and _differ(rows, size, interval)
+    if size == 1 and (size := _rows_taking_turns(rows)) > 1:
+        # In a slower log the rows are not averaged, and in a faster one they may be kernels.
+        is_mixed = interval is not None and interval < _LEAST_ROUND_SECONDS <= interval * size
+    if is_mixed:
+        return f"each round has {size} different rows of one GPU number"
+    if any(_jumps(_series(rows, name), most) for name, most in _MOST_JUMPS.items()):
+        return "one GPU's temperature or power limit jumps back and forth"
+    if _jumps_out_of_turn(rows):
+        return "rows of one GPU number come out of turn, and differ from their neighbours"
+    if size > 1:
+        reading.note_once(
+            f"each round has {size} rows of one GPU number, which were taken as one GPU; "
+            "if they come from several hosts, add a hostname column"
+        )
+    return None
 
 
 def _rows_a_round(rows: list[Row]) -> int:

@@ -1,8 +1,9 @@
 """Gathers rows into the observations that the daemon would have made."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -53,70 +54,60 @@ def tick_seconds(interval: float) -> float:
 
 def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iterator[Observation]:
     seconds = tick_seconds(interval)
-    gpus = _Gpus(reading, seconds)
+    node = _Node(reading, seconds)
     # A GPU's next round starts the next tick. Hosts sample at different moments of the interval,
     # so a GPU that this tick lacks may join it until it ends.
     next_round = seconds - interval / 2
     set_back = max(2 * interval, LEAST_SET_BACK_SECONDS)
     tick: dict[_Tracked, list[Values]] = {}
-    known = gpus.known
-    start = math.nan
-    at = 0.0
-    for line, time, entity, figures, owners in rows:
+    start, at = math.nan, 0.0
+    for line, time, entity, values, owners in rows:
         if time is None:
             raise reading.error(line, NO_TIME)
-        gpu = known.get(entity)
+        gpu = node.known.get(entity)
         if not -set_back <= time - start < (next_round if gpu in tick else seconds):
             if tick:
-                yield gpus.observe(at, start, tick)
+                yield node.observe(at, start, tick)
                 if time < start:
                     reading.note("back", f"line {line} goes back in time; taken as what came next")
                 at += time - start if time > start else seconds
-                tick = {}
-            start = time
-        if gpu is None:
-            gpu = gpus.add(entity, line)
+            tick, start = {}, time
+        gpu = gpu or node.add(entity, line)
         if owners != gpu.owners:
-            gpus.set_owners(gpu, owners)
+            gpu.owners, node.cluster = owners, None
         if gpu not in tick:
-            tick[gpu] = [figures]
+            tick[gpu] = [values]
         elif len(tick[gpu]) < _MOST_SAMPLES_A_TICK:
-            tick[gpu].append(figures)
+            tick[gpu].append(values)
         else:
             reading.note("crowded", f"line {line} was left out: too many rows share its time")
-    if tick:
-        yield gpus.observe(at, start, tick)
-        if not gpus.has_shares:
-            reading.note_once(
-                f"no sample says how busy a GPU was; without MIG, this does: {GOOD_COMMAND}"
-            )
+    yield node.observe(at, start, tick)
+    if not node.has_shares:
+        remedy = f"without MIG, this does: {GOOD_COMMAND}"
+        reading.note_once(f"no sample says how busy a GPU was; {remedy}")
 
 
+@dataclass(eq=False)
 class _Tracked:
     """A GPU or a MIG instance of the log."""
 
-    def __init__(self, key: GpuKey, entity: Entity) -> None:
-        self.key = key
-        self.from_gpm = entity.from_gpm
-        # GB10 reports utilization.memory as 0 whatever runs.
-        self.lacks_memory_busy = (entity.name or "").endswith("GB10")
-        self.owners: Owners = ()
+    key: GpuKey
+    entity: Entity
+    owners: Owners = ()
 
 
-class _Gpus:
+class _Node:
     """The GPUs that the log has named so far, and who holds them."""
 
     def __init__(self, reading: LogPass, seconds: float) -> None:
-        self._reading = reading
-        self._seconds = seconds
+        self._reading, self._seconds = reading, seconds
         self._by_uuid: dict[str, Gpu] = {}
         self._models: dict[str, str] = {}
         self._by_key: dict[GpuKey, _Tracked] = {}
-        self._on_host: Counter[str | None] = Counter()
+        self.known: dict[Entity, _Tracked] = {}
         # Both are None after a change, and otherwise the same object from tick to tick.
         self._gpus: tuple[Gpu, ...] | None = None
-        self._cluster: ClusterView | None = None
-        self.known: dict[Entity, _Tracked] = {}
+        self.cluster: ClusterView | None = None
         self.has_shares = False
 
     def add(self, entity: Entity, line: int) -> _Tracked:
@@ -126,53 +117,43 @@ class _Gpus:
         if name and self._models.setdefault(made_up, name) != name:
             made_up += f"-{name}"  # Another model is another host's GPU.
         key = GpuKey(entity.uuid or made_up, entity.instance)
-        self.known[entity] = tracked = self._by_key.setdefault(key, _Tracked(key, entity))
+        self.known[entity] = self._by_key.setdefault(key, _Tracked(key, entity))
         if len(self._by_key) > MOST_GPUS or len(self.known) > 10 * MOST_GPUS:
             raise self._reading.error(line, TOO_MANY_GPUS)
-        gpu = self._by_uuid.get(key.uuid)
-        if gpu is None:
-            index = self._on_host[entity.host] if entity.number is None else entity.number
-            gpu = Gpu(key.uuid, index, entity.name, node=entity.host)
-            self._on_host[entity.host] += 1
+        if (index := entity.number) is None:
+            index = sum(each.node == entity.host for each in self._by_uuid.values())
+        gpu = self._by_uuid.get(key.uuid) or Gpu(key.uuid, index, entity.name, node=entity.host)
         if entity.instance is not None:
             profiles = {each.gpu_instance_id: each.profile for each in gpu.mig_instances}
             profiles[entity.instance] = entity.profile or profiles.get(entity.instance)
             instances = tuple(MigInstance(each, profiles[each]) for each in sorted(profiles))
             gpu = replace(gpu, mig_enabled=True, mig_instances=instances)
-        self._by_uuid[key.uuid] = gpu
-        self._gpus = None
-        return tracked
+        self._by_uuid[key.uuid], self._gpus = gpu, None
+        return self.known[entity]
 
-    def set_owners(self, gpu: _Tracked, owners: Owners) -> None:
-        gpu.owners = owners
-        self._cluster = None
-
-    def observe(
-        self, at: float, wall_time: float, tick: dict[_Tracked, list[Values]]
-    ) -> Observation:
-        if self._gpus is None:
-            gpus = self._by_uuid.values()
-            self._gpus = tuple(sorted(gpus, key=lambda each: (each.node or "", each.index)))
-        if self._cluster is None:
-            self._cluster = self._cluster_view()
+    def observe(self, at: float, time: float, tick: dict[_Tracked, list[Values]]) -> Observation:
+        self._gpus = self._gpus or tuple(
+            sorted(self._by_uuid.values(), key=lambda each: (each.node or "", each.index))
+        )
+        self.cluster = self.cluster or self._cluster_view()
         samples: dict[str, GpuSample] = {}
         dcgm = []
         for gpu, rows in tick.items():
-            uuid, instance = gpu.key
-            figures = rows[0] if len(rows) == 1 else _mean(rows)
+            (uuid, instance), entity = gpu.key, gpu.entity
+            values = rows[0] if len(rows) == 1 else _mean(rows)
             if not self.has_shares:
-                self.has_shares = any(figures.get(each.name) is not None for each in SHARES)
-            counters = counters_of(figures)
-            if counters is not None and not gpu.from_gpm:
+                self.has_shares = any(values.get(each.name) is not None for each in SHARES)
+            counters = counters_of(values)
+            if counters is not None and not entity.from_gpm:
                 dcgm.append(DcgmSample(gpu.key, counters, self._seconds, at))
+            if entity.name and entity.name.endswith("GB10"):  # It reports 0 whatever runs.
+                values = {**values, MEMORY_BUSY.name: None}
             if instance is None:
-                if gpu.lacks_memory_busy:
-                    figures = {**figures, MEMORY_BUSY.name: None}
-                samples[uuid] = sample_of(uuid, figures, counters if gpu.from_gpm else None)
+                samples[uuid] = sample_of(uuid, values, counters if entity.from_gpm else None)
             elif uuid not in samples:
-                samples[uuid] = sample_of(uuid, {name: figures.get(name) for name in _OF_WHOLE_GPU})
+                samples[uuid] = sample_of(uuid, {name: values.get(name) for name in _OF_WHOLE_GPU})
         report = NvmlReport(self._gpus, (*samples.values(),))
-        return Observation(at, wall_time, report, (*dcgm,), cluster=self._cluster)
+        return Observation(at, time, report, (*dcgm,), cluster=self.cluster)
 
     def _cluster_view(self) -> ClusterView:
         held: dict[DcgmOwner, list[GpuSelector]] = defaultdict(list)

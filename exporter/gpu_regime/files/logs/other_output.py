@@ -32,9 +32,10 @@ def is_message(text: str) -> bool:
 
 
 class OtherOutput:
-    def __init__(self, first_rows: list[list[str]], width: int, reading: LogPass) -> None:
-        self._reading = reading
-        self._width = width
+    def __init__(
+        self, first_rows: list[list[str]], width: int, last_line: int, reading: LogPass
+    ) -> None:
+        self._reading, self._width, self._last_line = reading, width, last_line
         self._rows_ahead = len(first_rows)
         rows = [cells for cells in first_rows[:100] if _is_mostly_numbers(cells)]
         # A job's lines can have as many commas as a row, but are rarer.
@@ -42,39 +43,21 @@ class OtherOutput:
         self._first_cells = {each for each in shapes if 2 * shapes[each] > max(shapes.values())}
         self._rows_needed = 0
         self._line = -1
-        # A short row, which is no fault if it is the last: its line, its cause, the rows before it.
-        self._unfinished: tuple[int, str, int] | None = None
 
     def add(self, line: int, text: str, cells: list[str], cause: str, rows_read: int) -> None:
         follows_other, self._line = line == self._line + 1, line
-        is_last = not text.endswith("\n")
-        if is_message(text) or not (self._is_like_a_row(cells) or (is_last and len(cells) > 1)):
+        has_no_end = not text.endswith("\n")
+        if is_message(text) or not (self._is_like_a_row(cells) or (has_no_end and len(cells) > 1)):
             self._reading.note("other", f"line {line} is not a sample: {quoted(text)}")
-            return
-        if self._unfinished:
-            self._leave_out(*self._unfinished)
-            self._unfinished = None
-        if is_last or len(cells) < self._width:
-            self._unfinished = (line, cause, rows_read)
-        else:
-            is_torn = len(cells) > self._width or follows_other or bool(_PROSE.search(cells[-1]))
-            self._leave_out(line, cause, rows_read, is_torn=is_torn)
-
-    def finish(self, rows_read: int) -> None:
-        """A logger that is stopped or still running leaves its last line unfinished."""
-        if self._unfinished is None:
-            return
-        line, cause, rows_before = self._unfinished
-        if rows_before < rows_read or not rows_read:
-            self._leave_out(line, cause, rows_read)
-        else:
+        elif rows_read and (has_no_end or (line == self._last_line and len(cells) < self._width)):
+            # A logger that is stopped or still running leaves its last line unfinished.
             self._reading.note("cut", f"line {line}, the last, is incomplete and was left out")
-
-    def _leave_out(self, line: int, cause: str, rows_read: int, *, is_torn: bool = True) -> None:
-        self._rows_needed += ROWS_FOR_EACH_TORN if is_torn else ROWS_FOR_EACH_UNREADABLE
-        if self._rows_needed > max(rows_read, self._rows_ahead):
-            raise self._reading.error(line, cause)
-        self._reading.note("damaged", f"line {line} was left out: {cause}")
+        else:
+            is_torn = len(cells) != self._width or follows_other or _PROSE.search(cells[-1])
+            self._rows_needed += ROWS_FOR_EACH_TORN if is_torn else ROWS_FOR_EACH_UNREADABLE
+            if self._rows_needed > max(rows_read, self._rows_ahead):
+                raise self._reading.error(line, cause)
+            self._reading.note("damaged", f"line {line} was left out: {cause}")
 
     def _is_like_a_row(self, cells: list[str]) -> bool:
         first = cells[0].strip() if cells else ""

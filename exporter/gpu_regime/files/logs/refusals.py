@@ -4,12 +4,7 @@ import re
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs.columns import ColumnRole
-from gpu_regime.files.logs.header import (
-    DELIMITERS,
-    MOST_COLUMNS,
-    likeliest_columns,
-    split_delimited,
-)
+from gpu_regime.files.logs.header import DELIMITERS, MOST_COLUMNS, Header, candidates, delimited
 from gpu_regime.files.logs.lines import prefix_of
 from gpu_regime.files.logs.rows import GOOD_COMMAND, Line, LogPass, quoted
 
@@ -17,7 +12,7 @@ _LOG_THIS = f"log with: {GOOD_COMMAND}"
 _USE_RECORD = "for an engine's figures beside the GPU's, use gpu-regime record"
 # What people have in place of a log, by a line that only it holds.
 _KNOWN_FORMS = {
-    r'.*"Kernel Name"|==PROF==|\s*Section: .*Speed Of Light': (
+    r'.*\bKernel Name[" ]*[,;\t]|==PROF==|\s*Section: .*Speed Of Light': (
         "an export of Nsight Compute; give it to gpu-regime kernels"
     ),
     r".*<nvidia_smi_log>|.*DOCTYPE nvidia_smi_log": "XML, which is not read; leave out -x",
@@ -42,6 +37,7 @@ _KNOWN_FORMS = {
 }
 _LINES_LOOKED_AT = 500
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:e[-+]?\d+)? ?(%|MiB|W|MHz)?|\[?N/A\]?|-")
+_NAME_NO_METRIC = {ColumnRole[each] for each in ("TIME", "ELAPSED", "INDEX", "HOST", "VALUE")}
 _LEGEND = re.compile(r"gpu|cuda|nvidia\d|^\d{1,2}$|^value|\{", re.IGNORECASE)
 # The usual order of the columns that have each unit.
 _GUESSES = {
@@ -57,13 +53,19 @@ def known_form(text: str) -> str | None:
     return next((what for pattern, what in _PATTERNS.items() if pattern.match(text[:2000])), None)
 
 
-def refusal(lines: list[Line], limit: str | None, reading: LogPass) -> InputError:
+def refusal(
+    lines: list[Line], given: Header | None, limit: str | None, reading: LogPass
+) -> InputError:
     """`lines` are the file's first, and `limit` is the one that ended the search, if any did."""
+    if given:
+        row = next((text for _, text, _ in lines if any(map(str.isdigit, text))), None)
+        example = f", such as {quoted(row)}," if row else ""
+        lack = f"no line{example} has the {len(given.columns)} cells that --columns names"
+        return reading.error(None, f"{lack}, with numbers where it expects them")
     filled = [line for line in lines if line[1].strip()][:_LINES_LOOKED_AT]
     if not filled:
-        return reading.error(
-            None, f"no text within the limit of {limit}" if limit else "the file is empty"
-        )
+        lack = f"no text within the limit of {limit}" if limit else "the file is empty"
+        return reading.error(None, lack)
     for number, text, _ in filled:
         if what := known_form(text):
             return reading.error(number, f"this is {what}")
@@ -87,23 +89,13 @@ def _fault_of_header(text: str) -> str | None:
     count = max(map(text.count, DELIMITERS)) + 1
     if count > MOST_COLUMNS:
         return f"{count:,} columns are over the limit of {MOST_COLUMNS:,}; keep those of the GPUs"
-    columns = likeliest_columns(text)
+    columns = candidates(text)[0].columns
     meanings = {each.meaning for each in columns if not each.title[:1].isdigit()} - {None}
     if len(columns) < 2 or not meanings:
         return None
     unnamed = [each for each in columns if each.meaning in (None, ColumnRole.VALUE)]
-    has_no_metric = meanings <= {
-        ColumnRole.TIME,
-        ColumnRole.ELAPSED,
-        ColumnRole.INDEX,
-        ColumnRole.HOST,
-        ColumnRole.VALUE,
-    }
-    if has_no_metric and unnamed and all(_is_legend(each.title) for each in unnamed):
-        titles = [
-            f"gpu{unnamed.index(each)}_util" if each in unnamed else each.title
-            for each in columns[:9]
-        ]
+    if meanings <= _NAME_NO_METRIC and unnamed and all(_is_legend(each.title) for each in unnamed):
+        titles = [f"gpu{unnamed.index(c)}_util" if c in unnamed else c.title for c in columns[:9]]
         example = ",".join(titles) if len(unnamed) > 1 else ",".join(titles).replace("gpu0", "gpu")
         return (
             f"columns such as {quoted(unnamed[0].title)} do not say which metric they hold; put "
@@ -116,17 +108,12 @@ def _fault_of_header(text: str) -> str | None:
 
 def _is_legend(title: str) -> bool:
     """A GPU's number or name alone, and no word for what was measured."""
-    return bool(_LEGEND.search(title)) and not re.search(
-        r"mem|temp|pow|clock|fan", title.casefold()
-    )
+    return bool(_LEGEND.search(title)) and not re.search("mem|temp|pow|clock|fan", title.casefold())
 
 
 def _missing_header(text: str) -> str | None:
     text = found[1] if (found := prefix_of(text)) and found[0].host else text
-    delimiter = next((each for each in DELIMITERS if each in text), None)
-    cells = [
-        cell.strip() for cell in (split_delimited(delimiter, text) if delimiter else text.split())
-    ]
+    cells = [cell.strip() for cell in (delimited(text) or [str.split])[0](text)]
     numbers = [_NUMBER.fullmatch(cell) for cell in cells]
     if not cells or 2 * sum(map(bool, numbers)) < len(cells) or not re.search(r"\d", text):
         return None

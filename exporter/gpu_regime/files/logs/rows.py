@@ -1,7 +1,8 @@
 """What every form of log becomes: rows of figures, each of one GPU at one time."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
 from gpu_regime.core.errors import InputError
@@ -22,6 +23,8 @@ TOO_MANY_GPUS = f"over the limit of {MOST_GPUS} GPUs; split the log"
 NO_TIME = "this row has no time, though those before it have"
 
 _LONGEST_QUOTE = 60
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 THROTTLE = SIGNAL_NAMED["throttle_mask"]
 GPU_BUSY = SIGNAL_NAMED["gpu_busy_ratio"]
@@ -52,27 +55,37 @@ class Entity(NamedTuple):
 # Its number, its text, and the task or host that a launcher such as `srun -l` put before it.
 Line: TypeAlias = tuple[int, str, str]
 Owners: TypeAlias = tuple[DcgmOwner, ...]
-Figure = TypeVar("Figure")
-# The line, the time in seconds if the log has one, the GPU, its figures, and who holds it.
-RowOf: TypeAlias = tuple[int, float | None, Entity, Mapping[str, Figure], Owners]
-# Figures in our units, by the signal's name.
-Row: TypeAlias = RowOf[float | None]
-# Figures as they were written, by their title. It may hold only one of the GPU's figures.
-TextRow: TypeAlias = RowOf[str]
+# The line, the time in seconds if the log has one, the GPU, its numbers, and who holds it. A reader
+# gives the numbers by their Figure, and from signal_values.py on they are by the signal's name.
+Row: TypeAlias = tuple[int, float | None, Entity, dict[Any, float | None], Owners]
+
+
+class CellError(ValueError):
+    """A cell cannot be read. The text is the cause, without the file and line."""
+
+
+class Memo(dict[_Key, _Value]):
+    """Logs repeat their cells, and a dict look-up is several times faster than any parser."""
+
+    def __init__(self, parse: Callable[[_Key], _Value], size: int = 2048) -> None:
+        self._parse = parse
+        self._size = size
+
+    def __missing__(self, key: _Key) -> _Value:
+        if len(self) >= self._size:
+            self.clear()
+        value = self[key] = self._parse(key)
+        return value
 
 
 class LogPass:
-    """One pass over one log: where its errors point, and what the reader should be told."""
+    """One pass over one file: where its errors point, and what the user should be told."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, log: "LogPass | None" = None) -> None:
+        """A file that is one of a log's several shares that `log`'s notes."""
         self.name = name
-        self._notes: dict[str, tuple[str, int]] = {}
-
-    def of_part(self, name: str) -> "LogPass":
-        """For one of a log's several files, whose notes are the log's."""
-        part = LogPass(name)
-        part._notes = self._notes
-        return part
+        self.unread = ""  # the first metric that we do not read
+        self._notes: dict[str, tuple[str, int]] = log._notes if log else {}
 
     def error(self, line: int | None, cause: str) -> InputError:
         return InputError(f"{self.name}: line {line}: {cause}" if line else f"{self.name}: {cause}")
@@ -90,6 +103,17 @@ class LogPass:
             text if count == 1 else f"{text} (and {count - 1:,} more like it)"
             for text, count in self._notes.values()
         ]
+
+
+def peeked(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """The first rows, and all of the rows again."""
+    first = list(islice(rows, LOOKAHEAD_ROWS))
+    return first, chain(iter(first), rows)  # An iterator lets go of its list at the end.
+
+
+def series_key(row: Row) -> tuple[Entity, Owners, str]:
+    """What a reader's row has in common with the next sample of the same thing."""
+    return row[2], row[4], next(iter(row[3])).title
 
 
 def quoted(text: str) -> str:

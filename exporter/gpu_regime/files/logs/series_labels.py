@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_regime.core.signals import Signal
-from gpu_regime.files.logs.cells import CellError
-from gpu_regime.files.logs.columns import Column, ColumnRole, column_of
-from gpu_regime.files.logs.entities import IDENTITY, identify
-from gpu_regime.files.logs.rows import COUNTERS, Entity, LogPass, Owners, quoted
+from gpu_regime.files.logs.columns import IDENTITY, Column, column_of
+from gpu_regime.files.logs.entities import identify
+from gpu_regime.files.logs.figures import Figure, new_figures
+from gpu_regime.files.logs.rows import COUNTERS, CellError, Entity, LogPass, Owners, quoted
 
-_HELPS_TO_READ = (ColumnRole.MEMORY_USED, ColumnRole.MEMORY_FREE, ColumnRole.MEMORY_TOTAL)
 _LONGEST_TITLE = 4096
 _LABEL = re.compile(
     r"""\b(\w++)["']?\s*+[=:]\s*+"""
@@ -38,7 +36,7 @@ _GPU_NUMBER = re.compile(
 _NUMBER_LAST = re.compile(
     r"(.*[a-z%)\]])[ _.#\[-]{0,3}(\d{1,2})\]?( ?[(\[][^()\[\]]*[)\]])?", re.IGNORECASE
 )
-_PUNCTUATION = " _.:/-|,"
+_MARKS = " _.:/-|,"
 
 
 class LogSeries(NamedTuple):
@@ -47,23 +45,32 @@ class LogSeries(NamedTuple):
     column: Column  # its title names the metric alone
 
 
-class SeriesCheck:
-    """Notes series that differ only in labels that we do not read, and so pass for one GPU."""
+class Exporter:
+    """Reads series as an exporter serves them, whose counters are always ratios."""
 
     def __init__(self, reading: LogPass) -> None:
         self._reading = reading
-        self._labels: dict[tuple[Entity, Owners, str], str] = {}
+        self._figures = new_figures(reading)
+        self._labels: dict[LogSeries, Mapping[str, str]] = {}
 
-    def add(self, series: LogSeries | None, labels: str) -> None:
-        if series is None or series.entity.uuid:
-            return
-        key = (series.entity, series.owners, series.column.title)
-        if self._labels.setdefault(key, labels) != labels:
+    def series(
+        self, name: str, labels: Mapping[str, str], host: str = ""
+    ) -> tuple[Entity, Owners, Figure] | None:
+        name = labels.get("__name__", name)
+        if (series := series_of(name, labels, host)) is None:
+            self._reading.unread = self._reading.unread or name
+            return None
+        entity, owners, column = series
+        if not entity.uuid and self._labels.setdefault(series, labels) != labels:
+            written = ",".join(f"{label}={value}" for label, value in labels.items())
             self._reading.note(
                 "same GPU",
-                f"series {quoted(labels)} was taken for the same GPU as another; "
+                f"series {quoted(written)} was taken for the same GPU as another; "
                 "keep the labels UUID, or Hostname and gpu, to tell them apart",
             )
+        if column.meaning in COUNTERS and not column.unit:
+            column = column._replace(unit="ratio")
+        return entity, owners, self._figures[column]
 
 
 def labels_in(text: str) -> dict[str, str]:
@@ -74,34 +81,25 @@ def labels_in(text: str) -> dict[str, str]:
     }
 
 
-def exporter_series(name: str, labels: Mapping[str, str], host: str = "") -> LogSeries | None:
-    """A series as an exporter serves it, whose counters are always ratios. Raises CellError."""
-    series = _labelled(name, labels, host)
-    if series and series.column.meaning in COUNTERS and not series.column.unit:
-        return series._replace(column=column_of(f"{series.column.title} [ratio]"))
-    return series
-
-
-def _labelled(name: str, labels: Mapping[str, str], host: str = "") -> LogSeries | None:
-    name = labels.get("__name__", name)
-    cells = [(column_of(label), value) for label, value in labels.items() if label != "__name__"]
-    return series_of(name, cells, host)
-
-
-def series_of(name: str, cells: Iterable[tuple[Column, str]], host: str = "") -> LogSeries | None:
+def series_of(
+    name: str, labels: Mapping[str, str], host: str = "", cells: Iterable[tuple[Column, str]] = ()
+) -> LogSeries | None:
     """None for a metric that we do not read. `name` may itself name the GPU. Raises CellError."""
-    column = column_of(name)
+    cells = [*cells, *((column_of(key), labels[key]) for key in labels if key != "__name__")]
     known = [each for each in cells if each[0].meaning in IDENTITY]
-    if not _is_read(column):
+    if not (column := column_of(name)).is_figure:
         inner = _in_title(name.strip())
-        return inner and inner._replace(entity=on_host(inner.entity, identify(known, host)))
+        return inner and on_host(inner, identify(known, host))
     found = identify(known, host)
     return found and LogSeries(*found, column)
 
 
-def on_host(entity: Entity, row: tuple[Entity, Owners] | None) -> Entity:
-    """A title names the GPU, and the row's other cells may add its host."""
-    return entity._replace(host=entity.host or row[0].host) if row else entity
+def on_host(series: LogSeries, row: tuple[Entity, Owners] | None) -> LogSeries:
+    """A title names the GPU, and the row's other cells may add its host and its owner."""
+    if row is None:
+        return series
+    entity = series.entity._replace(host=series.entity.host or row[0].host)
+    return LogSeries(entity, series.owners or row[1], series.column)
 
 
 def wide_titles(columns: list[Column]) -> dict[int, LogSeries]:
@@ -122,19 +120,14 @@ def wide_titles(columns: list[Column]) -> dict[int, LogSeries]:
     return found if is_a_row and (len(numbers) > 1 or numbers[0] <= 1) else {}
 
 
-def _is_read(column: Column) -> bool:
-    return isinstance(column.meaning, Signal) or column.meaning in _HELPS_TO_READ
-
-
 def _in_title(title: str) -> LogSeries | None:
     if len(title) > _LONGEST_TITLE:
         return None
     if found := _WITH_LABELS.fullmatch(title):
         labels = labels_in(found[2])
-        if "{" in labels.get("__name__", ""):
-            return None
+        name = labels.get("__name__", found[1].strip())
         try:
-            return _labelled(found[1].strip(), labels)
+            return None if "{" in name else series_of(name, labels)
         except CellError:
             return None
     if found := _WANDB.fullmatch(title):
@@ -144,9 +137,7 @@ def _in_title(title: str) -> LogSeries | None:
     # The first may be a host's name, as in "gpu01 GPU 0 util".
     for found in islice(_GPU_NUMBER.finditer(title), 2):
         before, after = title[: found.start()], title[found.end() :]
-        if series := _numbered(
-            before.strip(_PUNCTUATION), int(found[1]), after.strip(_PUNCTUATION)
-        ):
+        if series := _numbered(before.strip(_MARKS), int(found[1]), after.strip(_MARKS)):
             return series
     return None
 
@@ -157,17 +148,14 @@ def _from_wandb(run: str | None, number: str, metric: str, node: str | None) -> 
         # It reads a node of its own through GPM, and others from dcgm-exporter.
         title = f"{metric} [{'ratio' if node else '%'}]"
     host = "/".join(filter(None, (run, node))) or None
-    return (
-        LogSeries(Entity(int(number), host=host, from_gpm=not node), (), column_of(title))
-        if title
-        else None
-    )
+    entity = Entity(int(number), host=host, from_gpm=not node)
+    return LogSeries(entity, (), column_of(title)) if title else None
 
 
 def _numbered(before: str, number: int, after: str) -> LogSeries | None:
     """What stands before the GPU is part of the metric's name if it can be, and else the host."""
     for title in (f"{before} {after}", f"{before} gpu {after}", f"gpu {before} {after}"):
-        if _is_read(column := column_of(title.strip())) and not title.strip()[:1].isdigit():
+        if (column := column_of(title.strip())).is_figure and not title.strip()[:1].isdigit():
             return LogSeries(Entity(number), (), column)
     if before.casefold() in ("max", "min", "peak", "std", "cpu"):
         return None
@@ -179,6 +167,6 @@ def _numbered(before: str, number: int, after: str) -> LogSeries | None:
 
 def _with_number_last(title: str) -> LogSeries | None:
     found = _NUMBER_LAST.fullmatch(title) if len(title) < 100 else None
-    if found and _is_read(column := column_of(found[1] + (found[3] or ""))):
+    if found and (column := column_of(found[1] + (found[3] or ""))).is_figure:
         return LogSeries(Entity(int(found[2])), (), column)
     return None

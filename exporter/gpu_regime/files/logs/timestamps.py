@@ -2,32 +2,31 @@
 
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from itertools import pairwise
 from statistics import median
 
-from gpu_regime.files.logs.cells import CellError, Memo, number
+from gpu_regime.core.time_units import DAY, HOUR, MINUTE
+from gpu_regime.files.logs import days
+from gpu_regime.files.logs.cells import number, size
 from gpu_regime.files.logs.columns import Column
-from gpu_regime.files.logs.days import SERIAL_DAYS, SERIAL_UNIX_DAY, Days, is_calendar_word
-from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, LogPass, quoted
+from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, Memo, quoted
 
 LOCAL_TIME_NOTE = "the times give no offset from UTC, and were read as local time; TZ sets its zone"
 
-_DAY_SECONDS = 86400.0
-_HOUR_SECONDS = 3600.0
 # Every change of a zone's offset falls on a quarter of an hour.
 _ZONE_STEP_SECONDS = 900
+# Dates that are not known start here, which is too early for a GPU's log and so marks it undated.
+_UNDATED_DAY = 10_000
+# The ways to read a time that lacks its year, date or hour, and how soon each comes round again.
+_PERIODS = {way: count * DAY for way, count in days.YEAR_DAYS.items()} | {"day": DAY, "hour": HOUR}
 _UNIT_SECONDS = {
-    spelling: seconds
-    for seconds, spellings in (
-        (1e-9, "ns nanoseconds"),
-        (1e-6, "us \u03bcs usec microseconds"),
-        (1e-3, "ms msec millis milliseconds"),
-        (1.0, "s"),
-        (60.0, "min mins minutes"),
-        (_HOUR_SECONDS, "h hr hrs hours"),
-    )
-    for spelling in spellings.split()
+    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("us", "\u03bcs", "usec", "microseconds"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("min", "mins", "minutes"), MINUTE),
+    **dict.fromkeys(("h", "hr", "hrs", "hours"), HOUR),
+    "s": 1.0,
 }
 # Unix time in seconds passes this in the year 5138, and in milliseconds it did so in 1973.
 _MOST_UNIX_SECONDS = 1e11
@@ -36,7 +35,6 @@ _LONGEST_TIME = 80
 _CELLS_TRIED = 50
 _MOSTLY = 0.75
 _NEARLY_ALL = 0.95
-_SAME_START_SECONDS = 60.0
 
 _CLOCK = re.compile(
     r"(?<![\d:+])(\d{1,2}):(\d\d)(?::(\d\d))?(?:[.,:](\d+))? ?(?:([ap])(?:\.?m\.?)?(?![a-z]))?"
@@ -63,113 +61,137 @@ _DATED = re.compile(
 
 
 class TimeParser:
-    """Reads one log's times in order."""
+    """Reads one log's times in order. Its first cells settle what a time with no colons is."""
 
     def __init__(self, column: Column | None, first_cells: list[str], reading: LogPass) -> None:
-        self._reading = reading
-        self._factor = _UNIT_SECONDS.get(column.unit) if column else None
-        self._is_utc = bool(column and re.search("utc|gmt", column.title.casefold()))
-        self._offsets = Memo(_local_offsets)
-        self._serial = self._factor is None and _are_serial_days(first_cells)
-        # A count of nanoseconds can have the digits of a date by chance, but not in every row.
-        self._may_be_compact = self._factor is None and _are_mostly(_COMPACT, first_cells)
-        self._bare_clock = self._factor is None and _are_bare_clocks(first_cells)
+        self._unit = _UNIT_SECONDS.get(column.unit) if column else None
+        self.clock = Clock(column.title if column else "", first_cells, reading)
+        # The latest time's text, whether a fraction of a second may follow it, and its seconds.
         self._text: str | None = None
-        self._seconds = 0.0
-        self._whole: tuple[str | None, float] = (None, 0.0)
-        clocks = (_CLOCK.search(cell[:_LONGEST_TIME].casefold()) for cell in first_cells)
-        self._days = Days([_date_in(each) for each in clocks if each], reading)
-        self._wrapped = 0.0
-        self._first_time_of_day: float | None = None
-        self._may_start_again = False
-        self._has_clock = bool(first_cells) and _are_mostly(_ANY_CLOCK, first_cells)
+        self._is_whole, self._seconds = False, 0.0
+        self._has_colons = bool(first_cells) and _are_mostly(_ANY_CLOCK, first_cells)
+        self._are_serial_days = not self._unit and _are_serial_days(first_cells)
+        self._are_bare_clocks = not self._unit and _are_bare_clocks(first_cells)
+        # A count of nanoseconds can have the digits of a date by chance, but not in every row.
+        self._may_be_compact = not self._unit and _are_mostly(_COMPACT, first_cells)
 
-    def expect_new_series(self) -> None:
-        """In a file sorted by GPU, a time without a date may now be of the first day again."""
-        self._may_start_again = True
-
-    def parse(self, text: str) -> float:
-        if text == self._text:
-            return self._seconds
+    def parse(self, cell: str) -> float:
         # The rows of one round mostly differ in the fraction of a second alone.
-        whole, _, digits = text.rpartition(".")
-        if whole == self._whole[0] and digits.isdecimal():
-            seconds = self._whole[1] + float(f".{digits}")
-        elif digits.isdecimal() and self._has_whole_seconds(whole):
-            self._whole = (whole, self._parse(whole))
-            seconds = self._whole[1] + float(f".{digits}")
-        else:
-            seconds = self._parse(text)
-        self._text, self._seconds = text, seconds
-        return seconds
+        whole, _, digits = cell.rpartition(".")
+        is_whole = self._is_whole if whole == self._text else self._ends_in_seconds(whole)
+        if not (is_whole and digits.isdecimal()):
+            whole, digits, is_whole = cell, "", False
+        if whole != self._text:
+            try:
+                self._seconds = self._parse(whole)
+            except ValueError:
+                example = "such as 2026-01-31 14:05:09 or a number of seconds"
+                raise CellError(f"{quoted(cell)} is not a time {example}") from None
+            self._text, self._is_whole = whole, is_whole
+        return self._seconds + float("0." + digits)
 
-    def _has_whole_seconds(self, text: str) -> bool:
+    def _ends_in_seconds(self, text: str) -> bool:
         is_unix_time = len(text) == len("1800000000") and text.isdecimal()
-        return text[-3:-2] == text[-6:-5] == ":" or (is_unix_time and self._factor in (None, 1))
+        return text[-3:-2] == text[-6:-5] == ":" or (is_unix_time and self._unit in (None, 1))
 
     def _parse(self, cell: str) -> float:
         text = cell.strip().casefold()
         if len(text) > _LONGEST_TIME:
-            raise _not_a_time(cell)
-        if self._bare_clock and (bare := _bare_clock(text)):
-            text = "{}:{}:{}{}".format(*bare.groups(""))
-        if ":" not in text:
-            if not (compact := self._may_be_compact and _COMPACT.fullmatch(text)):
-                return self._from_number(cell)
-            text = "20{}{}{} {}:{}:{}{}{}".format(*compact.groups(""))
-        match = _CLOCK.search(text)
-        if match is None:
-            raise _not_a_time(cell)
-        seconds, period = _time_of_day(match, cell)
-        if date_text := _date_in(match):
-            return self._on_day(date_text, seconds, bool(match["utc"] or match["sign"]), cell)
-        if self._first_time_of_day is None:
-            self._first_time_of_day = seconds
-        elif self._may_start_again and abs(seconds - self._first_time_of_day) < _SAME_START_SECONDS:
-            self._wrapped = 0.0
-        elif seconds + self._wrapped < self._seconds - period / 2:
-            self._wrapped += period
-        self._may_start_again = False
-        return seconds + self._wrapped
-
-    def _from_number(self, cell: str) -> float:
-        if self._has_clock or self._bare_clock:  # so this is a number that the job printed
-            raise _not_a_time(cell)
-        try:
-            plain = cell.replace(".", "", 1).isdecimal()
-            value, unit = (float(cell), "") if plain else number(cell) or (None, "")
-        except CellError:
-            raise _not_a_time(cell) from None
-        if value is None or (unit and unit not in _UNIT_SECONDS):
-            raise _not_a_time(cell)
-        if self._serial:
-            return self._local(round((value - SERIAL_UNIX_DAY) * _DAY_SECONDS, 3))
-        value = unix_seconds(value * (_UNIT_SECONDS.get(unit) or self._factor or 1.0))
-        if abs(value) > _MOST_UNIX_SECONDS:
-            raise _not_a_time(cell)
+            raise ValueError
+        if ":" in text:
+            return self.clock.follow(cell)
+        if self._are_bare_clocks and (bare := _bare_clock(text)):
+            return self.clock.follow("{}:{}:{}{}".format(*bare.groups("")))
+        if self._may_be_compact and (compact := _COMPACT.fullmatch(text)):
+            return self.clock.follow("20{}{}{} {}:{}:{}{}{}".format(*compact.groups("")))
+        found = (float(text), "") if text.replace(".", "", 1).isdecimal() else number(text)
+        # Among clock times, this is a number that the job printed.
+        if found is None or self._has_colons or self._are_bare_clocks:
+            raise ValueError
+        value, unit = found
+        if self._are_serial_days:
+            return self.clock.from_local(round((value - days.SERIAL_UNIX_DAY) * DAY, 3))
+        value = unix_seconds(value * (_UNIT_SECONDS.get(unit) or self._unit or 1.0))
+        if abs(value) > _MOST_UNIX_SECONDS or (unit and unit not in _UNIT_SECONDS):
+            raise ValueError
         return value
 
-    def _on_day(self, date_text: str, seconds: float, has_zone: bool, cell: str) -> float:
-        if (day := self._days.day(date_text)) is None:
-            raise _not_a_time(cell)
-        seconds += day * _DAY_SECONDS
-        if has_zone or not self._days.are_known:
-            return seconds
-        for name in _ZONE_NAME.findall(cell) if self._text is None else ():
-            if name not in time.tzname and not is_calendar_word(name):
-                self._reading.note_once(f"times in {name} were read as local time; set TZ to match")
-        return self._local(seconds)
 
-    def _local(self, seconds: float) -> float:
+class Clock:
+    """Follows the dates and times of day of one log.
+
+    A text may be read in several ways, and the one that moves the time forward least is right.
+    """
+
+    def __init__(self, title: str, first_cells: list[str], reading: LogPass) -> None:
+        self._reading = reading
+        self._is_utc = bool(re.search("utc|gmt", title.casefold()))
+        clocks = (_CLOCK.search(cell[:_LONGEST_TIME].casefold()) for cell in first_cells)
+        self._first_dates = list(dict.fromkeys(_date_in(each) for each in clocks if each))
+        self._offsets = Memo(_local_offsets)
+        self._is_dated = False
+        # The seconds shown by each way of reading, and the time, of the latest row and the first.
+        self._latest: tuple[dict[str, int], int] = ({}, 0)
+        self._first = self._latest
+        self._universal = 0.0
+        self.may_start_again = False  # as the next GPU does in a file that is sorted by GPU
+
+    def follow(self, cell: str) -> float:
+        """Raises ValueError."""
+        if (match := _CLOCK.search(cell.strip().casefold())) is None:
+            raise ValueError
+        seconds, fraction, period = _time_of_day(match)
+        date_text = _date_in(match)
+        ways = days.days_of(date_text) if date_text else {period: 0}
+        if not (shown := {way: day * DAY + seconds for way, day in ways.items()}):
+            raise ValueError
+        step, before = _step(self._latest[0], shown), self._latest[1]
+        if self.may_start_again and (again := _step(self._first[0], shown)) is not None:
+            step, before = (again, self._first[1]) if abs(again) < MINUTE else (step, before)
+        now = self._first_day(date_text) * DAY + seconds if step is None else before + step
+        self._latest, self.may_start_again = (shown, now), False
+        if step is None:
+            self._first = self._latest
+        if not self._is_dated or match["utc"] or match["sign"]:
+            return now + fraction
+        for name in _ZONE_NAME.findall(cell) if step is None else ():
+            if name not in time.tzname and not days.is_calendar_word(name):
+                self._reading.note_once(f"times in {name} were read as local time; set TZ to match")
+        return self.from_local(now) + fraction
+
+    def from_local(self, seconds: float) -> float:
         """nvidia-smi and spreadsheets write local time, and `report --since` takes it too."""
-        if self._is_utc:
-            return seconds
-        first, second = self._offsets[seconds // _ZONE_STEP_SECONDS]
-        if first or second:
+        offsets = (0.0,) if self._is_utc else self._offsets[seconds // _ZONE_STEP_SECONDS]
+        if any(offsets):
             self._reading.note_once(LOCAL_TIME_NOTE)
         # When summer time ends, an hour comes twice. The one nearer to the row above is meant.
-        step = seconds - self._seconds
-        return seconds - (first if abs(step - first) <= abs(step - second) else second)
+        step = seconds - self._universal
+        self._universal = seconds - min(offsets, key=lambda offset: abs(step - offset))
+        return self._universal
+
+    def _first_day(self, text: str) -> int:
+        self._is_dated = False
+        if not text or days.days_of(text).keys() & days.YEAR_DAYS:
+            return _UNDATED_DAY if text else 0
+        first, *others = likeliest = days.likeliest_days(text, self._first_dates)
+        if others:
+            either = " or ".join(str(date.fromordinal(each + days.UNIX_DAY)) for each in likeliest)
+            self._reading.note_once(
+                f"the date {quoted(text)} may be {either}, so the log is taken as undated; "
+                "write the year first, with four digits"
+            )
+            return _UNDATED_DAY
+        self._is_dated = True
+        return first
+
+
+def _step(before: dict[str, int], after: dict[str, int]) -> int | None:
+    """None if no way of reading fits both."""
+    steps = []
+    for way in before.keys() & after:
+        step, period = after[way] - before[way], _PERIODS.get(way)
+        steps.append((step + period // 2) % period - period // 2 if period else step)
+    return min(steps, key=lambda step: (step < 0, abs(step)), default=None)
 
 
 def _local_offsets(steps: float) -> tuple[float, float]:
@@ -190,20 +212,19 @@ def unix_seconds(value: float) -> float:
     return value
 
 
-def _time_of_day(match: re.Match[str], cell: str) -> tuple[float, float]:
-    """The seconds that the clock shows, less its zone, and the period at which it wraps."""
+def _time_of_day(match: re.Match[str]) -> tuple[int, float, str]:
+    """The seconds that the clock shows less its zone, their fraction, and what they are part of."""
     first, second, third, fraction, half, _, sign, zone_hours, zone_minutes = match.groups()
-    part = float(f"0.{fraction}") if fraction else 0.0
+    part = float(f"0.{fraction or 0}")
     if third is None and fraction:  # a spreadsheet shows 01:17:36.754 as 17:36.8
-        return int(first) * 60 + int(second) + part, _HOUR_SECONDS
+        return int(first) * MINUTE + int(second), part, "hour"
     hours, minutes, seconds = int(first), int(second), int(third or 0)
     if hours > 24 or minutes > 59 or seconds > 60:
-        raise _not_a_time(cell)
+        raise ValueError
     if half:
         hours = hours % 12 + (12 if half == "p" else 0)
-    zone = int(zone_hours or 0) * 60 + int(zone_minutes or 0)
-    minutes += hours * 60 + (zone if sign == "-" else -zone)
-    return minutes * 60 + seconds + part, _DAY_SECONDS
+    zone = int(zone_hours or 0) * HOUR + int(zone_minutes or 0) * MINUTE
+    return hours * HOUR + minutes * MINUTE + seconds + (zone if sign == "-" else -zone), part, "day"
 
 
 def _date_in(clock: re.Match[str]) -> str:
@@ -240,15 +261,6 @@ def _are_bare_clocks(cells: list[str]) -> bool:
 
 
 def _are_serial_days(cells: list[str]) -> bool:
-    try:
-        values = [(number(cell) or (0.0,))[0] for cell in (cells[0], cells[-1])] if cells else [0.0]
-    except CellError:
-        return False
-    step = abs(values[-1] - values[0]) / max(len(set(cells)) - 1, 1)
-    return SERIAL_DAYS[0] < values[0] < SERIAL_DAYS[1] and 0 < step < _MOST_SERIAL_STEP_DAYS
-
-
-def _not_a_time(cell: str) -> CellError:
-    return CellError(
-        f"{quoted(cell)} is not a time such as 2026-01-31 14:05:09 or a number of seconds"
-    )
+    first, last = (size(cells[0]), size(cells[-1])) if cells else (0.0, 0.0)
+    step = abs(last - first) / max(len(set(cells)) - 1, 1)
+    return 0 < step < _MOST_SERIAL_STEP_DAYS and int(first) in days.SERIAL_DAYS

@@ -1,0 +1,182 @@
+"""Which of a line's cells are the time, name the GPUs, and hold each GPU's figures."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import TypeAlias
+
+from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, column_of, is_from_dmon
+from gpu_regime.files.logs.dates import DateLines
+from gpu_regime.files.logs.entities import identify, is_index, may_count_rows
+from gpu_regime.files.logs.figures import Figure, new_figures
+from gpu_regime.files.logs.header import Header, Shape
+from gpu_regime.files.logs.rows import (
+    MOST_GPUS_A_NODE,
+    CellError,
+    Entity,
+    LogPass,
+    Memo,
+    Owners,
+    Row,
+    quoted,
+)
+from gpu_regime.files.logs.series_labels import (
+    LogSeries,
+    labels_in,
+    on_host,
+    series_of,
+    wide_titles,
+)
+from gpu_regime.files.logs.timestamps import TimeParser, are_dated
+
+# A figure, the place of its cell, and how to read that.
+_Cell: TypeAlias = tuple[Figure, int, Callable[[str], float | None]]
+# A GPU of a line, who holds it, and its cells.
+_Gpu: TypeAlias = tuple[Entity, Owners, list[_Cell]]
+# What Grafana and pandas write where a series has no point at another series' time.
+_PADDING = frozenset({"", "undefined", "null", "NaN", "nan"})
+_NAMES_THE_METRIC = (ColumnRole.METRIC, ColumnRole.UNIT, ColumnRole.LABELS)
+# Of the first rows. With more different cells, remembering their numbers costs more than it saves.
+_MOST_CELLS_REMEMBERED = 1200
+_GPUS_KEPT = 1 << 14
+
+
+class Layout:
+    """The lines under one header. This and `rows` raise CellError."""
+
+    def __init__(
+        self, header: Header, first_rows: list[list[str]], dates: DateLines, reading: LogPass
+    ) -> None:
+        self._columns = columns = header.columns
+        self._shape, self._dates, self._reading = header.shape, dates, reading
+        self._is_wide = header.shape is Shape.WIDE
+        self._figures = new_figures(reading)
+        self._series = _series_by_place(header)
+        by_place = enumerate(zip(*first_rows, strict=True))
+        self._varied = {at for at, cells in by_place if len(set(cells)) > _MOST_CELLS_REMEMBERED}
+
+        times = _time_places(header, first_rows)
+        self.has_times = bool(times)
+        self._pick_time = _picker(times)
+        stamps = [" ".join(self._pick_time(cells)) for cells in first_rows]
+        self._times = TimeParser(columns[times[-1]] if times else None, stamps, reading)
+
+        roles = IDENTITY.union(_NAMES_THE_METRIC if header.shape is Shape.LONG else ())
+        self._key = [
+            place
+            for place, column in enumerate(columns)
+            if column.meaning in roles
+            and not (self._is_wide and column.meaning is ColumnRole.INDEX)
+            and not (may_count_rows(column) and _counts_rows([row[place] for row in first_rows]))
+        ]
+        self._pick_key = _picker(self._key)
+        self._gpus = Memo(self._gpus_of, _GPUS_KEPT)
+        self._is_numbered = any(
+            columns[at].meaning is ColumnRole.INDEX
+            and 2 * sum(is_index(row[at]) for row in first_rows) > len(first_rows)
+            for at in self._key
+        )
+
+    def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
+        if not (gpus := self._gpus[self._pick_key(cells), host]):
+            return []
+        stamp = " ".join(self._pick_time(cells))
+        time = self._times.parse(stamp) if self.has_times else self._dates.latest()
+        rows = []
+        for entity, owners, places in gpus:
+            numbers = {}
+            for figure, at, read in places:
+                if not (self._is_wide and cells[at].strip() in _PADDING):
+                    numbers[figure] = read(cells[at])
+            if numbers:
+                rows.append((line, time, entity, numbers, owners))
+        return rows
+
+    def _gpus_of(self, key: tuple[Sequence[str], str]) -> list[_Gpu]:
+        """From the cells that name something, and the line's prefix."""
+        self._times.clock.may_start_again = True
+        cells, host = [*zip((self._columns[at] for at in self._key), key[0], strict=True)], key[1]
+        gpus: dict[tuple[Entity, Owners], list[_Cell]] = {}
+        for place, (entity, owners, column) in self._series_of(cells, host).items():
+            figure = self._figures[column]
+            read = figure.parse if place in self._varied else figure.read.__getitem__
+            gpus.setdefault((entity, owners), []).append((figure, place, read))
+        return [(*gpu, places) for gpu, places in gpus.items()]
+
+    def _series_of(self, cells: list[tuple[Column, str]], host: str) -> dict[int, LogSeries]:
+        if self._shape is Shape.LONG:
+            value = [each.meaning for each in self._columns].index(ColumnRole.VALUE)
+            series = _named_in(cells, host, self._reading)
+            return {value: series} if series else {}
+        found = identify(cells, host)
+        if self._is_wide:
+            return {at: on_host(each, found) for at, each in self._series.items()}
+        if found is None:
+            return {}
+        entity, owners = found
+        # Other output that ran into a row's first cell must not pass for one more GPU.
+        if self._is_numbered and entity.label:
+            raise CellError(f"{quoted(entity.label)} is not a GPU's index")
+        entity = entity._replace(from_gpm=is_from_dmon(self._columns))
+        return {at: LogSeries(entity, owners, each.column) for at, each in self._series.items()}
+
+
+def _series_by_place(header: Header) -> dict[int, LogSeries]:
+    columns = header.columns
+    if header.shape is Shape.WIDE:
+        series = wide_titles(columns)
+    else:
+        series = {at: LogSeries(Entity(), (), c) for at, c in enumerate(columns) if c.is_figure}
+    firsts: dict[LogSeries, int] = {}
+    for place, each in series.items():
+        if firsts.setdefault(each, place) == place:
+            continue
+        title = quoted(columns[place].title)
+        if header.shape is Shape.WIDE:
+            raise CellError(
+                f"{title} is the second column of one GPU's {quoted(each.column.title)}; "
+                "put the host or the UUID in the titles"
+            )
+        raise CellError(
+            f"{title} heads two columns; put each GPU's number in its titles, as in gpu0_util"
+        )
+    return series
+
+
+def _named_in(cells: list[tuple[Column, str]], host: str, reading: LogPass) -> LogSeries | None:
+    """The one series of a row that names its metric."""
+    given = {column.meaning: cell.strip() for column, cell in reversed(cells)}
+    labels = labels_in(given.get(ColumnRole.LABELS, ""))
+    name = given.get(ColumnRole.METRIC) or labels.get("__name__", "")
+    if (series := series_of(name, labels, host, cells)) is None:
+        reading.unread = reading.unread or name
+    elif not series.column.unit and (unit := given.get(ColumnRole.UNIT)):
+        return series._replace(column=column_of(f"{series.column.title} [{unit}]"))
+    return series
+
+
+def _picker(places: list[int]) -> Callable[[list[str]], Sequence[str]]:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return (lambda cells: (cells[places[0]],)) if places else lambda _: ()
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    """No node has this many GPUs, each logged once."""
+    return len(cells) > MOST_GPUS_A_NODE and len(set(cells)) == len(cells)
+
+
+def _time_places(header: Header, first_rows: list[list[str]]) -> list[int]:
+    if header.stamp_cells:
+        return list(range(header.stamp_cells))
+    columns = header.columns
+    first = {column.meaning: at for at, column in reversed([*enumerate(columns)])}
+    time, date = first.get(ColumnRole.TIME), first.get(ColumnRole.DATE)
+    if time is not None and date is not None and columns[time].name == "time":
+        return [date, time]
+    titled = [at for at in (time, first.get(ColumnRole.ELAPSED), date) if at is not None]
+    if titled:
+        return titled[:1]
+    # The one column of dates with times will do, under a title such as created_at.
+    unknown = (at for at, column in enumerate(columns) if column.meaning is None)
+    dated = [at for at in unknown if are_dated([cells[at] for cells in first_rows])]
+    return dated if len(dated) == 1 else []
