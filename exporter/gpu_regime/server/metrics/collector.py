@@ -13,7 +13,7 @@ from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.metrics import decode
-from gpu_regime.server.metrics.exposition import Series, content_type_for, family, write
+from gpu_regime.server.metrics.exposition import Series, family
 from gpu_regime.server.node_report import NodeReport
 
 
@@ -153,12 +153,6 @@ CATALOGUE = [metric for group in GROUPS.values() for metric in group]
 
 def families(report: NodeReport) -> list[prometheus_client.Metric]:
     return [family(each.name, each.help, _series(each, report)) for each in CATALOGUE]
-
-
-def render(report: NodeReport, accept: str = "") -> tuple[bytes, str]:
-    """The page without the process's own metrics, and its content type."""
-    form = content_type_for(accept)
-    return write(families(report), form), form
 
 
 def _series(metric: Metric[NodeReport], report: NodeReport) -> Iterator[Series]:
