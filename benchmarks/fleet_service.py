@@ -172,8 +172,8 @@ def time_passes(prometheus):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     passes, last, used = [], None, np.array([0, cpu_seconds(prometheus.process)])
     with subprocess.Popen(command) as service:
-        while len(passes) < 4 and service.poll() is None:
-            time.sleep(15)
+        while len(passes) < 3 and service.poll() is None:
+            time.sleep(10)
             with opener.open(f"http://{address}/metrics") as reply:
                 metrics = Metrics(reply.read().decode())
             if (at := metrics.value("fleet_last_success_timestamp_seconds")) != last:

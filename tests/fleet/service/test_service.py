@@ -111,6 +111,19 @@ def test_a_failing_prometheus_clears_no_page_and_passes_no_gate(
     assert (after.value("fleet_stale"), after.value("workload_slower")) == (0, 1)
 
 
+def test_a_prometheus_that_loses_its_last_minutes_unawares_does_not_clear_a_new_page(
+    url, monkeypatch
+):
+    with started(url, "case=slow") as passes:
+        paged = next(x for x in range(86, 95) if passes.at(minute(x)).value("workload_slower"))
+        parse = client.parse_table
+        empty = b'{"data": {"result": []}}'
+        monkeypatch.setattr(client, "parse_table", lambda _, times: parse(empty, times))
+        found = [passes.at(minute(paged + each)) for each in (1, 3, 10)]
+    assert [each.value("workload_slower") for each in found] == [1, 1, 1]
+    assert found[1].value("fleet_stale") == 1
+
+
 def test_a_page_holds_through_a_time_for_which_prometheus_has_no_samples(url):
     with started(url, "case=hole") as passes:
         found = [passes.at(minute(each)) for each in (100, 105, 129, 131, 135)]

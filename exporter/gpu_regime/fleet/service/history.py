@@ -71,8 +71,10 @@ class History:
 
     async def _workloads(self, end: int) -> Workloads:
         times = history_times(end - HISTORY_SECONDS, end)
-        self._settled &= {at for ends in times for at in ends}
-        keep_only(self._tracks, self._settled)
+        wanted = {at for ends in times for at in ends}
+        self._settled &= wanted
+        # A window stays until it is read anew, so a store that loses its last samples ends no page.
+        keep_only(self._tracks, wanted)
         for ends in in_pieces([run for each in times for run in self._unread(each)]):
             part = await read_tracks(self._client, ends)
             self._check_whole()

@@ -1,7 +1,7 @@
 """Reads the series that Prometheus scrapes from the engines themselves."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _NODE_LABELS = ("node", "kubernetes_node", "k8s_node_name")
 class _Schedulers:
     """The schedulers that were scraped, with a row for each. A copy of one has its own row."""
 
-    def __init__(self, found: list[dict[str, str]], source: int) -> None:
+    def __init__(self, found: Sequence[dict[str, str]], source: int) -> None:
         # The scraper's labels are those that the simplest series has, less the engine's own.
         self._target_labels = sorted({name for each in found for name in each} - _NOT_THE_TARGETS)
         self._of_target: dict[tuple[str | None, ...], list[int]] = defaultdict(list)

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpu_regime.core.decode.records import TokenTotals
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.traffic_totals import TrafficTotals
@@ -44,14 +43,6 @@ _TRAFFIC = {
     name: counter(f"gpu_regime_traffic_{name}_total")
     for name in TrafficTotals.__struct_fields__
     if not name.startswith("prefix_")  # the curve has no use for the prefix cache's hit rate
-}
-DECODE = {
-    name: counter(f"gpu_regime_{metric}_total")
-    for name, metric in (
-        *((name, f"engine_decode_{name}") for name in TokenTotals.__struct_fields__),
-        ("judged_seconds", "decode_seconds"),
-        ("dram_seconds", "decode_dram_active_seconds"),
-    )
 }
 FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values())
 

@@ -86,16 +86,15 @@ Tracks: TypeAlias = dict[Scheduler | Gpus, Track]
 
 
 def extend(tracks: Tracks, more: Tracks) -> None:
-    """Adds windows that it does not have. It works in place, so that a week is never held twice."""
+    """Adds or replaces windows. It works in place, so that a week is never held twice."""
     # Most tracks have the same windows, and one array can serve them all.
     shared: dict[bytes, Column] = {}
     for key, new in more.items():
         if len(new.end):
-            both = [tracks[key], new] if key in tracks else [new]
-            end = np.concatenate([each.end for each in both])
-            order = np.argsort(end, kind="stable")
+            both = [new, tracks[key]] if key in tracks else [new]
+            end, order = np.unique(np.concatenate([each.end for each in both]), return_index=True)
             rows = np.hstack([each.rows for each in both]).take(order, axis=1)
-            tracks[key] = Track(shared.setdefault(end.tobytes(), end[order]), new.names, rows)
+            tracks[key] = Track(shared.setdefault(end.tobytes(), end), new.names, rows)
 
 
 def merged(parts: Iterable[Tracks]) -> Tracks:
