@@ -1,6 +1,5 @@
 """Who uses each GPU, and which role and threshold that gives it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TypeVar
@@ -37,32 +36,22 @@ def place(
     settings: Settings,
     model_names: Mapping[str, str | None] = MappingProxyType({}),  # by engine id
 ) -> Placement:
-    engines_on: dict[GpuKey, list[EngineTarget]] = defaultdict(list)
-    gpu_counts = {}
-    unplaced = {}
-    for engine in engines:
-        keys, fault = _gpus_of(engine, gpus)
-        gpu_counts[engine.id] = len(keys) + engine.gpus_elsewhere
-        if fault and gpus:
-            unplaced[engine.id] = fault
-        for key in keys:
-            engines_on[key].append(engine)
-
-    workloads_on: dict[GpuKey, list[Workload]] = defaultdict(list)
-    for workload in workloads:
-        for key in select(workload.gpus, gpus):
-            workloads_on[key].append(workload)
-
-    rules_on: dict[GpuKey, list[GpuSettings]] = defaultdict(list)
-    for rule in settings.gpus:
-        for key in select(rule.match, gpus):
-            rules_on[key].append(rule)
-
+    placed = [(engine, *_gpus_of(engine, gpus)) for engine in engines]
+    held = [(workload, select(workload.gpus, gpus)) for workload in workloads]
+    rules = [(rule, select(rule.match, gpus)) for rule in settings.gpus]
     assignments = {
-        key: _assign(engines_on[key], workloads_on[key], rules_on[key], settings, model_names)
+        key: _assign(
+            [engine for engine, keys, _ in placed if key in keys],
+            [workload for workload, keys in held if key in keys],
+            [rule for rule, keys in rules if key in keys],
+            settings,
+            model_names,
+        )
         for gpu in gpus
         for key in keys_of(gpu)
     }
+    gpu_counts = {engine.id: len(keys) + engine.gpus_elsewhere for engine, keys, _ in placed}
+    unplaced = {engine.id: fault for engine, _, fault in placed if fault and gpus}
     return Placement(assignments, gpu_counts, unplaced)
 
 

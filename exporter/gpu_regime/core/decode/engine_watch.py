@@ -134,7 +134,7 @@ class Engine:
             return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
         start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
         final = [period for each in ranks for period in each.since(start)]
-        periods = final + [period for each in ranks for period in each.pending]
+        periods = final + [period for each in ranks for period in each.waiting_for_cost]
         decoding = [each for each in periods if each.timed and each.decode_seconds]
         # Only these figures rest on the prefill cost, so only they wait for it.
         costed = [each for each in final if not each.prefill_is_guessed]

@@ -18,6 +18,8 @@ MOST_IDLE_SHARE = 3 / 8
 # Where every request may have left between two scrapes, steps must account for this much of the
 # time. The rest allows for the steps that the scrapes cut in two.
 _FILLED_SHARE = 0.95
+# With requests in flight, steps that account for less than this mean that a long one is under way.
+_COVERED_SHARE = 0.8
 # The mean gap between tokens is a mean over requests, so large batches weigh more in it. It stands
 # for the mean step while the batch stays within this factor, or is too small to change the step.
 _STEADY_BATCH_FACTOR = 2.0
@@ -126,7 +128,11 @@ class ScrapePeriod(Struct):
             counted = deltas.steps is not None and self.steps >= _FEWEST_STEPS_BESIDE_IDLE
             current = timing.token_gaps is timing.gauges is When.EACH_STEP
             mostly_busy = work >= (1 - MOST_IDLE_SHARE) * seconds
-            self.exact = self.whole or (steady and counted and current and mostly_busy)
+            self.exact = steady and counted and current and mostly_busy
+            if self.whole:
+                # The step that the scrape cut in two gets the benefit of the doubt.
+                covered = work + step_seconds >= _COVERED_SHARE * seconds
+                self.exact = covered or deltas.prefill_seconds is not None
         ends = bool(deltas.before.in_flight) + bool(deltas.after.in_flight)
         if self.whole or (ends == 2 and self.never_empty):
             work = seconds

@@ -13,7 +13,6 @@ high leaves fewer seconds to judge and reads high, which is the lesser harm.
 """
 
 import math
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,7 +27,9 @@ ASSUMED_ERROR_FACTOR = 2.0
 # A cost rests on the newest estimates, so that it follows a change once half of them show it.
 _FEWEST_ESTIMATES = 5
 _MOST_ESTIMATES = 15
-# A change by this share in the cost that finished requests show is more than noise.
+# Finished requests give noisier estimates, so more are kept until the newest differ by this share.
+_MOST_REQUEST_ESTIMATES = 120
+_NEWEST_REQUEST_ESTIMATES = 10
 _LARGE_CHANGE = 0.35
 # On chat traffic, neighbouring periods mostly give a cost within the first of these times. Where
 # they give no estimate for the second, the prompts are too even for a cost to come soon.
@@ -45,8 +46,10 @@ _PROMPT_OVER_BATCH_CHANGE = 3.0
 _FEWEST_PROMPTS_OF_DIFFERENCE = 1.5
 # Prompts that would take this many times their period began before it, and the period is no guide.
 _OVERFULL_FACTOR = 1.25
-# A prompt that takes over this share of a period is often cut in two by a scrape.
+# A prompt that takes over the first share of a period is often cut in two by a scrape. Past the
+# second, most are, and finished requests give the better cost.
 _LONG_PROMPT_SHARE = 0.1
+_LONGEST_PROMPT_SHARE = 0.45
 # A request's prefill time tells the cost only while most steps have no prompt. Otherwise it is
 # simply a few mean steps, whatever part of them the prompts are.
 _MOST_PROMPTS_PER_STEP = 0.3
@@ -81,8 +84,7 @@ class PrefillCost:
         self._assumed_cost = math.inf
         self._highest_cost = math.inf  # that the neighbours allow, before they agree on one
         self._by_neighbours: dict[float, float] = {}  # by the time of each estimate
-        self._by_requests: deque[float] = deque(maxlen=_MOST_ESTIMATES)
-        self._steady_requests_cost = 0.0  # as it was after its last large change
+        self._by_requests: list[float] = []
         self._first_prompt_at = math.inf
         self._latest: BusyPeriod | None = None
         self._periods = 0
@@ -186,6 +188,9 @@ class PrefillCost:
             return
         more_tokens = two.prompt_tokens - one.prompt_tokens
         prompt = self._tokens / self._prompts if whole_prompts and self._prompts else 0.0
+        prompt_seconds = prompt * min(self._requests_cost or 0.0, self._assumed_cost)
+        if prompt_seconds > _LONGEST_PROMPT_SHARE * (two.end - two.start):
+            return
         if abs(more_tokens) * min(one.steps, two.steps) < _FEWEST_PROMPTS_OF_DIFFERENCE * prompt:
             return
         estimates = self._by_neighbours
@@ -214,11 +219,12 @@ class PrefillCost:
         # at random make up for that by sharing steps, and evenly spaced ones do not. The middle is
         # taken, which may be off by the crowding either way.
         self._by_requests.append(max(0.0, seconds) / ((1 - crowding) * tokens))
-        # Prompts that arrive together each count the others' time too, so the high ones are wrong.
-        cost = self._requests_cost = sorted(self._by_requests)[len(self._by_requests) // 3]
-        if abs(_change(self._steady_requests_cost, cost)) > _LARGE_CHANGE:
-            self._steady_requests_cost = cost
-            # The older estimates would outvote the new ones, for minutes where these are rare.
+        del self._by_requests[:-_MOST_REQUEST_ESTIMATES]
+        newest = self._by_requests[-_NEWEST_REQUEST_ESTIMATES:]
+        self._requests_cost = _low_third(self._by_requests)
+        if abs(_change(self._requests_cost, _low_third(newest))) > _LARGE_CHANGE:
+            # The older estimates of both kinds would outvote the new ones for minutes.
+            self._by_requests, self._requests_cost = newest, _low_third(newest)
             kept = {t: x for t, x in self._by_neighbours.items() if at - t < _LEARNING_SECONDS}
             if len(kept) < min(_FEWEST_ESTIMATES, len(self._by_neighbours)):
                 self._neighbours_cost, self._highest_cost = None, math.inf
@@ -231,6 +237,11 @@ class PrefillCost:
         # Once the sums are steady it never rises, so that slower steps do not raise it.
         before = self._assumed_cost if self._periods > _FEWEST_ESTIMATES else math.inf
         self._assumed_cost = min(before, self._busy_seconds / self._work_tokens)
+
+
+def _low_third(estimates: list[float]) -> float:
+    """Prompts that arrive together each count the others' time too, so the high ones are wrong."""
+    return sorted(estimates)[len(estimates) // 3]
 
 
 def _cost_again(periods: Sequence[ScrapePeriod], cost: float) -> None:

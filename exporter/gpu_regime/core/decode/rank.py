@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ class Rank:
         # The least share of that time that had requests in flight. None if it had none at all.
         self.requests_ratio: float | None = None
         self.meter = TrafficMeter()
-        self.pending: deque[ScrapePeriod] = deque()  # all but their prefill is known already
+        self.waiting_for_cost: Sequence[ScrapePeriod] = ()  # their steps and batch are known
+        self._pending: deque[ScrapePeriod] = deque()
         self._final: deque[ScrapePeriod] = deque()
         self._last = _Scrape(-math.inf, RankReading())
         # Where the next period begins. It stays put while a step outlasts the time between scrapes.
@@ -146,17 +148,19 @@ class Rank:
             self._final.popleft()
         late = self._last.reading.timing.prompts is not When.EACH_STEP
         waits = late and limits.interval_seconds < _SPARSE_INTERVAL_SECONDS
-        while self.pending:
-            period = self.pending[0]
+        self.waiting_for_cost = ()
+        while self._pending:
+            period = self._pending[0]
             suspect = period.may_hide_prompt and self._prompts.suspected and period.judged
             is_young = now - period.end < (_SUSPECT_WAIT_SECONDS if suspect else _WAIT_SECONDS)
             if waits and (is_young or self.cost.is_awaited_by(period, now)):
+                self.waiting_for_cost = () if is_young else self._pending
                 return period.start
             # A period whose prefill rests on the usual step would confirm it, however wrong it is.
             if period.judged and not period.shares_prompt:
                 slowest = _USUAL_STEP_GROWTH * (self._usual_step_seconds or math.inf)
                 self._usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
-            self._final.append(self.pending.popleft())
+            self._final.append(self._pending.popleft())
         return self._start.at if self._start else now
 
     def since(self, start: float) -> list[ScrapePeriod]:
@@ -177,7 +181,7 @@ class Rank:
             wrong = deltas.is_impossible(self._usual_step_seconds)
         if wrong:
             self._contradicted_at = at
-            self.pending.clear()
+            self._pending.clear()
         self.contradictory = at - self._contradicted_at < distrust_seconds
         return None if self.contradictory else deltas
 
@@ -213,7 +217,7 @@ class Rank:
     def _drop_suspects(self) -> None:
         """A missed scrape hides whether these periods held prefill, so they are not judged."""
         if self._prompts.suspected:
-            for period in self.pending:
+            for period in self._pending:
                 period.exact &= not period.may_hide_prompt
         self._prompts = LatePrompts()
 
@@ -227,18 +231,18 @@ class Rank:
         period.never_empty = queued or crowded or (deltas.never_empty and not stale)
         prefill = deltas.prefill_seconds or 0.0
         if ridge is not None and deltas.prefill_seconds is None:
-            prefill = self.cost.seconds_of(period, self.pending, deltas, ridge)
+            prefill = self.cost.seconds_of(period, self._pending, deltas, ridge)
         period.divide_time(deltas, prefill, usual)
         if ridge is not None and timing.prompts in (When.LATE, When.AT_FIRST_TOKEN):
-            charge(period, self.pending, deltas, prefill, usual)
-            self._prompts.note_work(period, self.pending, deltas, usual)
+            charge(period, self._pending, deltas, prefill, usual)
+            self._prompts.note_work(period, self._pending, deltas, usual)
         else:
             charge(period, (), deltas, prefill, usual)
         if period.timed:
             self.requests_ratio = period.busy_seconds / period.seconds
         throughout = period.busy_seconds == period.seconds
         self.in_flight = bool(throughout and deltas.before.in_flight and deltas.after.in_flight)
-        self.pending.append(period)
+        self._pending.append(period)
 
     def _add_quiet(
         self, start: _Scrape, last_at: float, deltas: Deltas, filling: bool, limits: Limits
@@ -264,7 +268,7 @@ class Rank:
             self._start = _Scrape(at, replace(reading, running=0.0, waiting=reading.in_flight))
         elif start.reading.in_flight or reading.in_flight:
             period.busy_seconds = last_at - start.at + (at - last_at) / 2
-        self.pending.append(period)
+        self._pending.append(period)
 
     def _gauges_are_stale(self, reading: RankReading) -> bool:
         """Whether the requests on show, for which nothing was done, may all have finished."""
