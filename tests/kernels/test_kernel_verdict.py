@@ -1,7 +1,6 @@
 import pytest
 
-from gpu_regime.kernels.records import KernelFigures
-from gpu_regime.kernels.verdict import judge
+from gpu_regime.kernels.verdict import KernelFigures, judge
 
 LONG = 1e-3
 

@@ -1,8 +1,8 @@
 import pytest
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ranking import MOST_KERNELS, summarise
-from gpu_regime.kernels.records import KernelFigures, Launch
+from gpu_regime.kernels.ranking import MOST_KERNELS, Launch, summarise
+from gpu_regime.kernels.verdict import KernelFigures
 
 
 def test_the_total_is_weighted_by_time_and_not_by_launches():

@@ -3,8 +3,7 @@
 import msgspec
 
 from gpu_regime.kernels.ranking import NCU_COMMAND, Kernel, KernelProfile
-from gpu_regime.kernels.records import KernelFigures
-from gpu_regime.kernels.verdict import KernelVerdict
+from gpu_regime.kernels.verdict import KernelFigures, KernelVerdict
 
 JSON_VERSION = 1
 

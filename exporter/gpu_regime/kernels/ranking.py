@@ -1,15 +1,14 @@
 """A whole profile: launches gathered into kernels, ranked by time and weighted by it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
 from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.kernels.records import KernelFigures, Launch
-from gpu_regime.kernels.verdict import KernelVerdict, judge, regime_of
+from gpu_regime.kernels.verdict import KernelFigures, KernelVerdict, judge
 
 # A large model launches a few hundred different kernels.
 MOST_KERNELS = 20_000
@@ -21,6 +20,15 @@ NCU_COMMAND = (
     "--section MemoryWorkloadAnalysis --section WarpStateStats "
     "--csv --page raw --log-file kernels.csv PROGRAM"
 )
+
+
+class Launch(Struct, frozen=True):
+    name: str
+    figures: KernelFigures = KernelFigures()
+    seconds: float | None = None
+    count: int = 1  # above 1 in a summary, whose figures are means
+    stall: str | None = None  # the commonest reason, by Nsight Compute's name for it
+    failed: bool = False  # a figure that a verdict needs is NaN or impossible
 
 
 class Kernel(Struct, frozen=True):
@@ -56,98 +64,74 @@ class KernelProfile(Struct, frozen=True):
 
     @property
     def lacks_metrics(self) -> bool:
-        return any(each.gap or _lacks_cause(each) for each in self.kernels)
-
-
-class _Means:
-    """Weighted means of the figures that are present."""
-
-    def __init__(self) -> None:
-        self._sums = [0.0] * len(KernelFigures.__struct_fields__)
-        self._weights = self._sums.copy()
-
-    def add(self, figures: KernelFigures, weight: float) -> None:
-        for at, value in enumerate(structs.astuple(figures)):
-            if value is not None:
-                self._sums[at] += value * weight
-                self._weights[at] += weight
-
-    def figures(self) -> KernelFigures:
-        # Rounded, so that a figure right on one of the rule's thresholds is not nudged over it.
-        pairs = zip(self._sums, self._weights, strict=True)
-        return KernelFigures(
-            *(round(total / weight, 9) if weight else None for total, weight in pairs)
-        )
+        latent = (each.verdict for each in self.kernels if each.verdict.regime is Regime.LATENCY)
+        return any(each.gap for each in self.kernels) or not all(v.cause or v.short for v in latent)
 
 
 class _Group:
+    """Sums up launches. A figure is the mean of those that have it, weighted by their time."""
+
     def __init__(self) -> None:
-        self.launches = 0
-        self.seconds = 0.0
-        self.means = _Means()
-        self.stall: str | None = None
-        self._longest_stalled = 0.0
+        self.launches, self.seconds = 0, 0.0
+        self.longest_stall: tuple[float, str | None] = (0.0, None)
+        self._sums: dict[str, float] = defaultdict(float)
+        self._weights: dict[str, float] = defaultdict(float)
 
     def add(self, launch: Launch) -> None:
-        weight = (launch.seconds or 1) * launch.count
         self.launches += launch.count
         self.seconds += (launch.seconds or 0) * launch.count
-        if not launch.failed:
-            self.means.add(launch.figures, weight)
-            if launch.stall and weight > self._longest_stalled:
-                self.stall, self._longest_stalled = launch.stall, weight
+        if launch.failed:
+            return
+        weight = (launch.seconds or 1) * launch.count
+        if launch.stall and weight > self.longest_stall[0]:
+            self.longest_stall = weight, launch.stall
+        for name, value in structs.asdict(launch.figures).items():
+            if value is not None:
+                self._sums[name] += value * weight
+                self._weights[name] += weight
+
+    def figures(self) -> KernelFigures:
+        # Rounded, so that a figure right on one of the rule's thresholds is not nudged over it.
+        means = {name: round(self._sums[name] / each, 9) for name, each in self._weights.items()}
+        return KernelFigures(**means)
 
     def kernel(self, name: str, gap: str | None) -> Kernel:
-        figures = self.means.figures()
-        verdict = judge(figures, self.seconds / self.launches or None, self.stall)
-        return Kernel(name, self.launches, self.seconds or None, figures, self.stall, verdict, gap)
+        figures, stall = self.figures(), self.longest_stall[1]
+        verdict = judge(figures, self.seconds / self.launches or None, stall)
+        return Kernel(name, self.launches, self.seconds or None, figures, stall, verdict, gap)
 
 
 def summarise(launches: Iterable[Launch]) -> KernelProfile:
-    groups: dict[tuple[str, str | None, float | None, Regime], _Group] = {}
-    for launch in launches:
+    groups: dict[tuple[str, str | None, float | None, Regime], _Group] = defaultdict(_Group)
+    for each in launches:
         # One GEMM kernel serves many shapes, and a mean over regimes would describe none.
-        key = (launch.name, _gap(launch), launch.figures.blocks, regime_of(launch.figures))
-        if key not in groups:
-            if len(groups) == MOST_KERNELS:
-                raise InputError(
-                    f"over the limit of {MOST_KERNELS:,} different kernels: "
-                    "export fewer, with ncu's --kernel-name or --launch-count"
-                )
-            groups[key] = _Group()
-        groups[key].add(launch)
+        groups[each.name, _gap(each), each.figures.blocks, judge(each.figures).regime].add(each)
+        if len(groups) > MOST_KERNELS:
+            raise InputError(
+                f"over the limit of {MOST_KERNELS:,} different kernels: "
+                "export fewer, with ncu's --kernel-name or --launch-count"
+            )
     kernels = [group.kernel(name, gap) for (name, gap, *_), group in groups.items()]
     kernels.sort(key=lambda each: -(each.seconds or 0))
-    return _profile(kernels)
-
-
-def _profile(kernels: Sequence[Kernel]) -> KernelProfile:
-    means = _Means()
+    total = _Group()
     by_regime: dict[Regime, float] = defaultdict(float)
-    by_advice: dict[Advice, float] = defaultdict(float)
+    by_advice: dict[Advice | None, float] = defaultdict(float)
     for kernel in kernels:
         if kernel.seconds and not kernel.gap:
-            means.add(
-                KernelFigures(kernel.figures.sm_ratio, kernel.figures.dram_ratio), kernel.seconds
-            )
+            throughputs = KernelFigures(kernel.figures.sm_ratio, kernel.figures.dram_ratio)
+            total.add(Launch(kernel.name, throughputs, kernel.seconds))
             by_regime[kernel.verdict.regime] += kernel.seconds
-            if kernel.verdict.advice:
-                by_advice[kernel.verdict.advice] += kernel.seconds
+            by_advice[kernel.verdict.advice] += kernel.seconds
     seconds = sum(by_regime.values())
-    shares = sorted(((each, time / seconds) for each, time in by_advice.items()), key=_largest)
-    total = means.figures()
+    shares = [(each, time / seconds) for each, time in Counter(by_advice).most_common() if each]
     return KernelProfile(
         kernels=tuple(kernels),
         seconds=seconds,
-        total=total,
-        verdict=judge(total, None, None),
-        seconds_by_regime=dict(sorted(by_regime.items(), key=_largest)),
+        total=total.figures(),
+        verdict=judge(total.figures()),
+        seconds_by_regime=dict(Counter(by_regime).most_common()),
         advice=(*shares[:1], *(each for each in shares[1:] if each[1] >= LEAST_ADVISED_RATIO)),
     )
-
-
-def _largest(item: tuple[object, float]) -> float:
-    return -item[1]
 
 
 def _gap(launch: Launch) -> str | None:
@@ -160,8 +144,3 @@ def _gap(launch: Launch) -> str | None:
     }
     missing = [name for name, value in needed.items() if value is None]
     return f"the export lacks {' and '.join(missing)}" if missing else None
-
-
-def _lacks_cause(kernel: Kernel) -> bool:
-    verdict = kernel.verdict
-    return verdict.regime is Regime.LATENCY and verdict.cause is None and not verdict.short

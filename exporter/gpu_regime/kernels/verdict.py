@@ -6,7 +6,6 @@ from gpu_regime.core.advice.by_regime import ADVICE, Advice, advice_for
 from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.core.regime.rule import LOW_RATIO, ROOF_RATIO, classify
-from gpu_regime.kernels.records import KernelFigures
 
 # A launch costs a few microseconds, as does filling and draining the GPU.
 SHORT_KERNEL_SECONDS = 10e-6
@@ -34,6 +33,23 @@ _STALLS = {
 }
 
 
+class KernelFigures(Struct, frozen=True):
+    """Of one launch, or means over several. A figure that the export lacks is None."""
+
+    sm_ratio: float | None = None  # the SM's busiest unit, which may be its load/store pipe
+    dram_ratio: float | None = None
+    memory_ratio: float | None = None  # the busiest of DRAM, the caches and shared memory
+    l1_ratio: float | None = None
+    l2_ratio: float | None = None
+    load_store_ratio: float | None = None  # the SM's memory pipes
+    sm_active_ratio: float | None = None
+    occupancy_ratio: float | None = None
+    theoretical_occupancy_ratio: float | None = None
+    blocks: float | None = None
+    sm_count: float | None = None
+    waves: float | None = None  # the grid, over the blocks that the GPU can hold at once
+
+
 class KernelVerdict(Struct, frozen=True):
     regime: Regime
     below_roof: bool = False
@@ -44,13 +60,9 @@ class KernelVerdict(Struct, frozen=True):
     advice: Advice | None = None
 
 
-def regime_of(figures: KernelFigures) -> Regime:
-    if figures.sm_ratio is None or figures.dram_ratio is None:
-        return Regime.UNKNOWN
-    return classify(figures.sm_ratio, figures.dram_ratio)
-
-
-def judge(figures: KernelFigures, seconds: float | None, stall: str | None) -> KernelVerdict:
+def judge(
+    figures: KernelFigures, seconds: float | None = None, stall: str | None = None
+) -> KernelVerdict:
     """The label is the rule's alone. The other figures change only the findings and advice."""
     sm, dram = figures.sm_ratio, figures.dram_ratio
     short = seconds is not None and seconds < SHORT_KERNEL_SECONDS

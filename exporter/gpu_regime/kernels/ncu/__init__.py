@@ -1,13 +1,12 @@
 """Reads Nsight Compute exports: the details and raw pages, as CSV or as plain text."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.kernels.ncu import csv_export, text_export
-from gpu_regime.kernels.ncu.launches import to_launch
-from gpu_regime.kernels.records import Launch
+from gpu_regime.kernels.ranking import Launch
 from gpu_regime.system.csv_quoting import join_quoted_lines
 from gpu_regime.system.textfiles import Progress, display_name, read_lines
 
@@ -22,19 +21,19 @@ def read_export(
 ) -> Iterator[Launch]:
     """Each profiled launch, streamed. Whatever the program itself printed is passed over."""
     name = display_name(path)
-    numbered = enumerate(map(_plain, read_lines(path, progress)), start=1)
-    lines = text_export.join_wrapped_headings(join_quoted_lines(numbered))
+    # Text picks up colours on its way through a terminal, and hard spaces through a web page.
+    plain = (_COLOUR.sub("", line).replace("\xa0", " ") for line in read_lines(path, progress))
+    lines = text_export.join_wrapped_headings(join_quoted_lines(enumerate(plain, start=1)))
     complaint = None
     for number, line in lines:
         if number == 1 and line.startswith(_REPORT_MAGIC):
             raise InputError(f"{name}: this is a binary report. Export it with: {_EXPORT_COMMAND}")
         if line.startswith(("==ERROR==", "==WARNING==")):
             complaint = complaint or line.strip()[:_LONGEST_QUOTE_CHARACTERS]
-        if reader := next((each for each in (csv_export, text_export) if each.starts(line)), None):
+        if (is_csv := csv_export.header_in(line)) or text_export.HEADING_END.search(line):
+            read = csv_export.read if is_csv else text_export.read
             try:
-                yield from map(
-                    to_launch, reader.read(itertools.chain([(number, line)], lines), warn)
-                )
+                yield from (each.parsed() for each in read(chain([(number, line)], lines), warn))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             return
@@ -44,8 +43,3 @@ def read_export(
         f"{name}: not an Nsight Compute export: no kernel heading and no "
         f'"Kernel Name" column. Make one with: {_EXPORT_COMMAND}'
     )
-
-
-def _plain(line: str) -> str:
-    """Without what text picks up on its way through a terminal or a web page."""
-    return _COLOUR.sub("", line).replace("\xa0", " ")

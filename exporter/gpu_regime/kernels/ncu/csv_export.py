@@ -3,9 +3,10 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ncu.launches import Cell, RawLaunch
+from gpu_regime.kernels.ncu.launches import RawLaunch
 from gpu_regime.kernels.ncu.metric_names import field_of, stall_in
 
 # The rows of a launch come together, unless a spreadsheet has sorted them.
@@ -13,37 +14,65 @@ MOST_OPEN_LAUNCHES = 4096
 # Of the metrics that we use, the full set has under 100. Each costs time in every row.
 MOST_METRIC_COLUMNS = 500
 
-_NAME_COLUMNS = ("kernel name", "function name")  # the second is the GUI's
+_NAME = "kernel name"
 _NAME_HEADING = re.compile(r"(?:kernel|function)[ _]name[\" ]{0,20}([,;\t|]|$)")
-_DELIMITERS = ",;\t|"
+# The GUI's heading for the name, and a summary's for the value.
+_SYNONYMS = {"function name": _NAME, "average": "metric value"}
 _UNIT_IN_HEADING = re.compile(r"(.{1,200}?) ?[\[(]([^\[\]()]{0,30})[\])]")
 _LAUNCH_COLUMNS = ("id", "process id", "block size", "grid size", "device")
 
 
 class _Header:
-    """Where each thing is in the rows that follow."""
-
-    def __init__(self, cells: list[str], delimiter: str) -> None:
-        self.cells = cells
-        self.delimiter = delimiter
-        self.index = {cell.lower().replace("_", " "): at for at, cell in enumerate(cells)}
-        self.name = next(self.index[each] for each in _NAME_COLUMNS if each in self.index)
-        self.is_details = "metric name" in self.index
-        self.value = self.index.get("metric value", self.index.get("average"))
-        self.metrics: dict[int, str] = {}  # by column
-        self.units: dict[int, str] = {}
-        for at, cell in enumerate(cells):
+    def __init__(self, line: str) -> None:
+        self.delimiter = max(",;\t|", key=line.count)
+        cells = _split(line, self.delimiter)
+        titles = [cell.lower().replace("_", " ") for cell in cells]
+        self.titles = [t if _SYNONYMS.get(t) in titles else _SYNONYMS.get(t, t) for t in titles]
+        self.is_details = "metric name" in titles
+        self.fields: dict[str, str] = {}  # of the metrics that have a column, by its title
+        self.units: dict[str, str] = {}
+        for title, cell in zip(self.titles, cells, strict=True):
             with_unit = _UNIT_IN_HEADING.fullmatch(cell)
             name, unit = with_unit.groups() if with_unit else (cell, "")
-            if key := "count" if name.lower() == "invocations" else field_of(name, unit):
-                self.metrics[at], self.units[at] = key, unit
+            if field := "count" if title == "invocations" else field_of(name, unit):
+                self.fields[title], self.units[title] = field, unit
 
-    def get(self, row: list[str], column: str) -> str:
-        return _cell(row, self.index.get(column))
+    def row(self, line: str, number: int, warn: Callable[[str], None]) -> dict[str, str] | None:
+        """The cells of a row of the table by their titles, or None for any other line."""
+        try:
+            cells = _split(line, self.delimiter)
+        except csv.Error as error:
+            raise InputError(f"line {number}: not CSV ({error})") from None
+        row = dict(zip(self.titles, cells, strict=False))
+        if _NAME not in row or not (row.get("id") or "0")[0].isdigit():
+            return None
+        if any(cells[len(self.titles) :]):
+            raise InputError(
+                f"line {number} has {len(cells)} cells under {len(self.titles)} headings: "
+                "a name or a number with a comma in it has lost its quotes"
+            )
+        # A row of the details page ends at its value, unless it is a rule's.
+        is_whole = "metric value" in row if self.is_details else len(cells) >= len(self.titles)
+        if not line.endswith("\n") and (not is_whole or line.count('"') % 2):
+            warn(f"line {number} is cut short and was left out")
+            return None
+        if not line.endswith(("\n", '"')) and [*row][-1] in ("metric value", *self.fields):
+            warn(f"line {number} has no line ending: if the file was cut, its last value is wrong")
+        may_be_short = not self.is_details and (row.get("id") or not row[_NAME])
+        return row if is_whole or may_be_short else None
+
+    def launch(self, row: dict[str, str], number: int) -> RawLaunch:
+        launch = RawLaunch(row[_NAME])
+        for title, field in self.fields.items():
+            launch.add(field, row.get(title, ""), self.units[title], number)
+        return launch
 
 
-def starts(line: str) -> bool:
-    return _header(line) is not None
+def header_in(line: str) -> _Header | None:
+    with suppress(csv.Error):
+        if _NAME_HEADING.search(line.lower()) and _NAME in (header := _Header(line)).titles:
+            return header if header.is_details or header.fields or "id" in header.titles else None
+    return None
 
 
 def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Iterator[RawLaunch]:
@@ -51,122 +80,51 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
     details = _Details()
     header = None
     for number, line in lines:
-        if found := _header(line):
-            if len(found.metrics) > MOST_METRIC_COLUMNS:
-                raise InputError(
-                    f"line {number} is over the limit of {MOST_METRIC_COLUMNS} columns "
-                    "of the metrics that are read"
-                )
-            if header is None or found.cells != header.cells:
-                header = found
+        if found := header_in(line):
+            if sum(title in found.fields for title in found.titles) > MOST_METRIC_COLUMNS:
+                limit = f"{MOST_METRIC_COLUMNS} columns of the metrics that are read"
+                raise InputError(f"line {number} is over the limit of {limit}")
+            # A header that is repeated need not repeat its row of units.
+            header = header if header and found.titles == header.titles else found
+        elif header is None or not (row := header.row(line, number, warn)):
             continue
-        if header is None or not (row := _row(line, number, header, warn)):
-            continue
-        if header.get(row, "id") and not _cell(row, header.name):
-            raise InputError(f"line {number} has an ID and no kernel name")
-        if header.is_details:
+        elif row[_NAME] and header.is_details:
             yield from details.add(header, row, number)
-        elif _cell(row, header.name):
-            yield _launch(header, row, number)
-        else:
-            header.units |= {at: unit for at in header.metrics if (unit := _unit(row, at))}
-    yield from details.finish()
+        elif row[_NAME]:
+            yield header.launch(row, number)
+        elif row.get("id"):
+            raise InputError(f"line {number} has an ID and no kernel name")
+        else:  # It holds the units, unless it is a spreadsheet's row of totals.
+            header.units |= {t: cell for t, cell in row.items() if re.fullmatch(r"\D+", cell)}
+    yield from (launch for launch, _ in details.open.values())
 
 
 class _Details:
     """Gathers the rows of each launch."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, ...], tuple[RawLaunch, set[tuple[str, str]]]] = {}
+        # Each with the sections and names of the metrics that it has had.
+        self.open: dict[object, tuple[RawLaunch, set[tuple[str, str]]]] = {}
 
-    def add(self, header: _Header, row: list[str], number: int) -> Iterator[RawLaunch]:
-        name, metric = _cell(row, header.name), header.get(row, "metric name")
-        unit = header.get(row, "metric unit")
-        if not name:
-            return
-        identity = ("".join(name.split()), *(header.get(row, column) for column in _LAUNCH_COLUMNS))
-        key = field_of(metric, unit)
-        place = (header.get(row, "section name")[:100], metric.lower())
+    def add(self, header: _Header, row: dict[str, str], number: int) -> Iterator[RawLaunch]:
+        identity = ("".join(row[_NAME].split()), *map(row.get, _LAUNCH_COLUMNS))
+        metric, unit = row.get("metric name", ""), row.get("metric unit", "")
+        place = (row.get("section name", "")[:100], metric.lower())
         # Exports joined end to end use the same IDs again.
-        if key and identity in self._open and place in self._open[identity][1]:
-            yield self._open.pop(identity)[0]
-        if identity not in self._open:
-            if len(self._open) == MOST_OPEN_LAUNCHES:
-                yield self._open.pop(next(iter(self._open)))[0]
-            self._open[identity] = (_launch(header, row, number), set())
-        launch, seen = self._open[identity]
-        if key:
+        if identity in self.open and place in self.open[identity][1]:
+            yield self.open.pop(identity)[0]
+        if identity not in self.open:
+            if len(self.open) == MOST_OPEN_LAUNCHES:
+                yield self.open.pop(next(iter(self.open)))[0]
+            self.open[identity] = (header.launch(row, number), set())
+        launch, seen = self.open[identity]
+        if field := field_of(metric, unit):
             seen.add(place)
-            launch.add(key, Cell(_cell(row, header.value), unit, number))
-        elif stall := stall_in(header.get(row, "rule description")):
-            launch.add(stall[0], Cell(stall[1], "", number))
-
-    def finish(self) -> Iterator[RawLaunch]:
-        return (launch for launch, _ in self._open.values())
-
-
-def _launch(header: _Header, row: list[str], number: int) -> RawLaunch:
-    launch = RawLaunch(row[header.name])
-    for at, key in header.metrics.items():
-        launch.add(key, Cell(_cell(row, at), header.units[at], number))
-    return launch
-
-
-def _header(line: str) -> _Header | None:
-    if not _NAME_HEADING.search(line.lower()):
-        return None
-    delimiter = max(_DELIMITERS, key=line.count)
-    try:
-        cells = _split(line, delimiter)
-    except csv.Error:
-        return None
-    if not any(cell.lower().replace("_", " ") in _NAME_COLUMNS for cell in cells):
-        return None
-    header = _Header(cells, delimiter)
-    return header if header.is_details or header.metrics or "id" in header.index else None
-
-
-def _row(line: str, number: int, header: _Header, warn: Callable[[str], None]) -> list[str] | None:
-    """The cells of a row of the table, or None for any other line."""
-    try:
-        row = _split(line, header.delimiter)
-    except csv.Error as error:
-        raise InputError(f"line {number}: not CSV ({error})") from None
-    identifier = header.get(row, "id")
-    if len(row) <= header.name or (identifier and not identifier[0].isdigit()):
-        return None
-    if any(row[len(header.cells) :]):
-        raise InputError(
-            f"line {number} has {len(row)} cells under {len(header.cells)} headings: "
-            "a name or a number with a comma in it has lost its quotes"
-        )
-    # A row of the details page ends at its value, unless it is a rule's.
-    least = (header.value or 0) + 1 if header.is_details else len(header.cells)
-    if not line.endswith("\n"):
-        last_is_used = len(row) - 1 == header.value or len(row) - 1 in header.metrics
-        if len(row) < least or line.count('"') % 2:
-            warn(f"line {number} is cut short and was left out")
-            return None
-        if last_is_used and not line.endswith('"'):
-            warn(f"line {number} has no line ending: if the file was cut, its last value is wrong")
-    if header.is_details:
-        return row if len(row) >= least else None
-    return row if identifier or len(row) >= least or not row[header.name] else None
+            launch.add(field, row["metric value"], unit, number)
+        elif stall := stall_in(row.get("rule description", "")):
+            launch.add(*stall, "", number)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    rows = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
-    cells = next(rows, [])
-    if "\n" in line[:-1]:
-        return [" ".join(cell.split()) for cell in cells]
-    return [cell.strip() for cell in cells]
-
-
-def _cell(row: list[str], at: int | None) -> str:
-    return row[at] if at is not None and at < len(row) else ""
-
-
-def _unit(row: list[str], at: int) -> str:
-    """From the row under the header. A spreadsheet's row of totals has no name either."""
-    cell = _cell(row, at)
-    return "" if any(map(str.isdigit, cell)) else cell
+    cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+    return [" ".join(cell.split()) if "\n" in cell else cell.strip() for cell in cells]
