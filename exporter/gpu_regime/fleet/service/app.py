@@ -19,8 +19,7 @@ from gpu_regime.fleet.curve.records import Assessment
 from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
 from gpu_regime.fleet.service.history import Reading
 from gpu_regime.fleet.service.metrics import families
-from gpu_regime.fleet.serving.expectations import expectations_of
-from gpu_regime.fleet.serving.predecessors import assess_among
+from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.logs import configure_logs

@@ -81,20 +81,10 @@ def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
     )
 
 
-async def read_engines(windows: Windows) -> Tracks:
-    tracks: Tracks = {}
-    for source, engine in enumerate(ENGINES):
-        if windows.has(engine.figures["running"]):
-            tracks |= await _read(windows, source)
-    return tracks
-
-
-async def _read(windows: Windows, source: int) -> Tracks:
+async def read_engine(windows: Windows, source: int) -> Tracks:
     engine = ENGINES[source]
     spans = await windows.spans(engine.figures["running"])
     schedulers = _Schedulers(spans.labels, source)
-    if not schedulers.keys:
-        return {}
     seconds = schedulers.gathered(spans, adds_up=False)
 
     async def gathered(name: str) -> tuple[str, Column]:
@@ -108,7 +98,7 @@ async def _read(windows: Windows, source: int) -> Tracks:
             seconds[own < 0] = np.nan
         return name, np.where(own < 0, np.nan, own)
 
-    names = [name for name, figure in engine.figures.items() if windows.has(figure)]
+    names = engine.figures if schedulers.keys else ()
     read = padded({"seconds": seconds, **dict(await all_of(map(gathered, names)))})
     totals = padded(read | engine.derive(read))
     for name in ("running", "waiting", "kv_usage"):

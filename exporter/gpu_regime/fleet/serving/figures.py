@@ -6,13 +6,16 @@ interval, and where a series begins or ends it would spread a part of a window o
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.matrix import Table, side_by_side
+from gpu_regime.fleet.serving.load_columns import first_known
 
 # A range this much longer than the scrape interval holds a sample even if a scrape is late.
 _JITTER_SECONDS = 5
@@ -25,6 +28,7 @@ _MOST_INSTANCES = 200
 # At each step of timestamp(), older Prometheus decodes the samples from the start of the range.
 _TIMESTAMPS_AT_ONCE = 13
 
+_Key = TypeVar("_Key", bound=Hashable)
 _Items = TypeVar("_Items", range, list[str])
 
 
@@ -53,7 +57,7 @@ class Windows(NamedTuple):
     client: Client
     ends: range
     seconds: int
-    held: Collection[str]  # the metrics that the server has
+    held: set[str]  # the metrics that the server has
     targets: Sequence[tuple[str, ...]] = ((),)  # the matchers of each query
 
     def of_instances(self, instances: Collection[str | None]) -> Self:
@@ -81,6 +85,18 @@ class Windows(NamedTuple):
             given = np.array([*map(figure.of_labels, labels)]).reshape(-1, 1)
             values = np.where(np.isnan(values), np.nan, given)
         return Table(labels, values)
+
+    async def rows(
+        self, figure: Figure, key: Callable[[Mapping[str, str]], _Key]
+    ) -> dict[_Key, Column]:
+        """Of a series' copies, each window takes the first that has it. A missing row is NaN."""
+        absent = np.full(len(self.ends), np.nan)
+        rows: dict[_Key, Column] = defaultdict(lambda: absent)
+        series = zip(*await self.read(figure), strict=True)
+        for labels, row in sorted(series, key=lambda each: sorted(each[0].items())):
+            name = key(labels)
+            rows[name] = first_known(rows[name], row) if name in rows else row
+        return rows
 
     async def spans(self, figure: Figure) -> Table:
         """The seconds between the two scrapes that bound each window."""

@@ -1,22 +1,22 @@
 """Reads our daemon's series: whose each GPU is, and the traffic of the engines that it watches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.traffic_totals import TrafficTotals
-from gpu_regime.fleet.curve.load import Column, Mask
+from gpu_regime.fleet.curve.load import Mask
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
 from gpu_regime.fleet.serving.figures import Figure, Windows, counter
-from gpu_regime.fleet.serving.load_columns import columns_of, first_known, quotient
+from gpu_regime.fleet.serving.gpu_holds import Hold, gpu_tracks
+from gpu_regime.fleet.serving.load_columns import columns_of
 from gpu_regime.fleet.serving.tracks import FROM_DAEMON, Gpus, Place, Scheduler, Track, Tracks
 
-_K = TypeVar("_K", bound=Hashable)
 _Gpu: TypeAlias = tuple[str | None, str, str, str]  # cluster, node, UUID and MIG instance
 _Info: TypeAlias = dict[_Gpu, dict[tuple[str, ...], Mask]]
 
@@ -47,51 +47,33 @@ _TRAFFIC = {
 FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values())
 
 
-class _Hold(NamedTuple):
-    """The windows for the whole of which one pod or engine had one GPU."""
-
-    gpu: _Gpu
-    owner: Gpus
-    scheduler: Scheduler  # whose `instance` is the engine's id
-    daemon: str
-    windows: Mask
-    share: Column
-
-
 async def read_own(windows: Windows, engines: Tracks) -> Tracks:
     """An engine's traffic is read only where `engines`, its own series, leave a window out."""
     if not windows.has(OWNERS):
         return {}
     info = await all_of(_info(windows, *each) for each in _INFO.items())
-    holds = [hold for gpu in info[0] for hold in _holds(gpu, *info)]
+    dram, throttled = await all_of(windows.rows(each, _gpu_of) for each in (_DRAM, _THROTTLED))
     ends = np.array(windows.ends)
     unread: dict[object, Mask] = defaultdict(lambda: np.ones(len(ends), dtype=bool))
     for key, track in engines.items():
         unread[key.place, key.model][ends.searchsorted(track.end)] = False
-    wanted = [
-        hold
-        for hold in holds
-        if hold.scheduler.engine and unread[hold.owner.place, hold.owner.model][hold.windows].any()
-    ]
-    return await _gpus(windows, holds) | (await _traffic(windows, wanted) if wanted else {})
+    holds, daemons = [], set()
+    wanted: dict[Scheduler, Mask] = {}
+    for gpu in info[0]:
+        # How much of a GPU a MIG instance is, these series do not say.
+        share = (np.nan if gpu[3] else 1) / sum(info[1][gpu].values(), 0 * ends).clip(1)
+        for owner, engine, daemon, held in _holders(gpu, *info):
+            holds.append(Hold(owner, gpu, held, share, dram[gpu], throttled[*gpu[:3], ""]))
+            if engine.engine and unread[engine.place, engine.model][held].any():
+                wanted[engine] = wanted.get(engine, held) | held
+                daemons.add(daemon)
+    traffic = await _traffic(windows.of_instances(daemons), wanted) if wanted else {}
+    return gpu_tracks(windows.ends, holds) | traffic
 
 
 def _gpu_of(labels: Mapping[str, str]) -> _Gpu:
     node = labels.get("node") or labels.get("instance", "")
     return cluster_of(labels), node, labels.get("uuid", ""), labels.get("gpu_instance_id", "")
-
-
-async def _rows(
-    windows: Windows, figure: Figure, key: Callable[[Mapping[str, str]], _K]
-) -> dict[_K, Column]:
-    """Of a series' copies, each window takes the first that has it. A missing row is all NaN."""
-    absent = np.full(len(windows.ends), np.nan)
-    rows: dict[_K, Column] = defaultdict(lambda: absent)
-    series = zip(*await windows.read(figure), strict=True)
-    for labels, row in sorted(series, key=lambda each: sorted(each[0].items())):
-        name = key(labels)
-        rows[name] = first_known(rows[name], row) if name in rows else row
-    return rows
 
 
 async def _info(windows: Windows, figure: Figure, names: tuple[str, ...]) -> _Info:
@@ -103,11 +85,12 @@ async def _info(windows: Windows, figure: Figure, names: tuple[str, ...]) -> _In
     return found
 
 
-def _holds(gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info) -> Iterator[_Hold]:
-    cluster, node, uuid, instance = gpu
+def _holders(
+    gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info
+) -> Iterator[tuple[Gpus, Scheduler, str, Mask]]:
+    """Each pod or engine that had the GPU, its daemon's address, and the windows that it had."""
+    cluster, node, uuid, _ = gpu
     (gpu_model,) = min(names[cluster, node, uuid, ""], default=("",))
-    # How much of a GPU a MIG instance is, these series do not say.
-    share = (np.nan if instance else 1) / np.maximum(sum(pods[gpu].values()), 1)
     for (*owner, daemon), seen in owners[gpu].items():
         namespace, workload, revision, kind, model = (
             each if each not in ("", SHARED) else None for each in owner
@@ -122,51 +105,27 @@ def _holds(gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info) 
             for id_, running in (ids or {"": had}).items() if pod or kind else ():
                 address = None if pod else f"{node}/{id_ or uuid}"
                 place = Place(cluster, space or namespace, pod or None, address)
-                yield _Hold(
-                    gpu,
-                    Gpus(place, None, gpu_model or None, node, model, workload, revision),
-                    Scheduler(FROM_DAEMON, place, model, None, kind, None, id_ or uuid, node),
-                    daemon,
-                    had & running if len(ids) > 1 else had,
-                    share,
-                )
+                holder = Gpus(place, None, gpu_model or None, node, model, workload, revision)
+                engine = Scheduler(FROM_DAEMON, place, model, None, kind, None, id_ or uuid, node)
+                yield holder, engine, daemon, had & running if len(ids) > 1 else had
 
 
-async def _gpus(windows: Windows, holds: list[_Hold]) -> Tracks:
-    dram, throttled = await all_of(_rows(windows, each, _gpu_of) for each in (_DRAM, _THROTTLED))
-    of_owner: dict[Gpus, dict[_Gpu, Column]] = defaultdict(dict)
-    for hold in holds:
-        rows = np.ones((4, len(windows.ends)))  # the last row counts the GPUs that are held
-        rows[0], rows[1], rows[2] = hold.share, dram[hold.gpu], throttled[*hold.gpu[:3], ""]
-        rows[:, ~hold.windows] = np.nan
-        of_owner[hold.owner][hold.gpu] = np.fmax(of_owner[hold.owner].get(hold.gpu, rows), rows)
-    tracks: Tracks = {}
-    for owner, gpus in of_owner.items():
-        rows = np.array([*gpus.values()])
-        known = rows >= 0
-        sums, counts = np.where(known, rows, 0).sum(axis=0), known.sum(axis=0)
-        means = np.minimum(quotient(sums, counts), 1)
-        tracks |= owner.tracks(windows.ends, counts[3] > 0, sums[0], means[1], means[2])
-    return tracks
+async def _traffic(windows: Windows, wanted: dict[Scheduler, Mask]) -> Tracks:
+    """The `instance` of each scheduler is its engine's id."""
 
+    def key(labels: Mapping[str, str]) -> tuple[str | None, ...]:
+        return *_gpu_of(labels)[:2], labels.get("engine_id"), labels.get("rank")
 
-async def _traffic(windows: Windows, holds: list[_Hold]) -> Tracks:
-    def key(labels: Mapping[str, str]) -> tuple[tuple[str | None, ...], str | None]:
-        return (*_gpu_of(labels)[:2], labels.get("engine_id")), labels.get("rank")
-
-    engines: dict[tuple[str | None, ...], dict[Scheduler, Mask]] = defaultdict(dict)
-    for hold in holds:
-        held = engines[*hold.gpu[:2], hold.scheduler.instance]
-        held[hold.scheduler] = held.get(hold.scheduler, hold.windows) | hold.windows
-    windows = windows.of_instances({each.daemon for each in holds})
-    rows = await all_of(_rows(windows, each, key) for each in _TRAFFIC.values())
+    rows = await all_of(windows.rows(each, key) for each in _TRAFFIC.values())
     read = dict(zip(_TRAFFIC, rows, strict=True))
+    ranks = defaultdict(list)
+    for each in read["seconds"]:
+        ranks[each[:3]].append(each)
     tracks: Tracks = {}
-    for engine, rank in read["seconds"]:
-        totals = {name: found[engine, rank] for name, found in read.items()}
-        was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
-        whole = (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
-        for scheduler, kept in engines[engine].items():
-            track = Track.of(windows.ends, columns_of(totals), kept & whole)
-            tracks[scheduler._replace(rank=rank)] = track
+    for engine, held in wanted.items():
+        for rank in ranks[engine.place.cluster, engine.node, engine.instance]:
+            totals = {name: found[rank] for name, found in read.items()}
+            was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
+            kept = held & (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
+            tracks[engine._replace(rank=rank[3])] = Track.of(windows.ends, columns_of(totals), kept)
     return tracks

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Collection, Iterable
 
+from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.prometheus.client import Client
-from gpu_regime.fleet.prometheus.pod_gpus import gpus_of_pods
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
 from gpu_regime.fleet.serving.engine_formulas import ENGINES
-from gpu_regime.fleet.serving.engine_series import read_engines
+from gpu_regime.fleet.serving.engine_series import read_engine
 from gpu_regime.fleet.serving.figures import Windows, cut
+from gpu_regime.fleet.serving.gpu_holds import dcgm_holds, gpu_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
-from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Tracks, merged
+from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, merged
 
 WINDOW_SECONDS = 60
 # Up to each age, the seconds from one window that is read to the next. Each step divides the
@@ -21,7 +22,7 @@ _STEPS = ((2 * HOUR, WINDOW_SECONDS), (36 * HOUR, 300), (math.inf, HOUR))
 # For 2,500 engines this many windows make replies of a few megabytes.
 _WINDOWS_AT_ONCE = 75
 _FIGURES = (*own_series.FIGURES, *(x for engine in ENGINES for x in engine.figures.values()))
-_NAMES = {name for figure in _FIGURES for name in figure.names}
+_NAMES = {name for figure in _FIGURES for name in figure.names} | SIGNAL_OF_DCGM_NAME.keys()
 RUNNING_NAMES = {name for engine in ENGINES for name in engine.figures["running"].names}
 
 
@@ -54,15 +55,15 @@ async def read_tracks(
     instances: Collection[str | None] = (None,),
 ) -> Tracks:
     """With `instances`, the engines and daemons at other addresses may be left out."""
-    windows = (await windows_of(client, ends, seconds)).of_instances(instances)
-    tracks = await read_engines(windows)
-    tracks |= await own_series.read_own(windows, tracks)
+    windows = await windows_of(client, ends, seconds)
+    chosen = windows.of_instances(instances)
+    tracks: Tracks = {}
+    for source in range(len(ENGINES)):
+        tracks |= await read_engine(chosen, source)
+    tracks |= await own_series.read_own(chosen, tracks)
     places = {key.place for key in tracks if isinstance(key, Scheduler)}
-    gpus = await gpus_of_pods(client, ends, seconds) if any(x.pod for x in places) else {}
-    for (cluster, namespace, pod), each in gpus.items():
-        owner = Gpus(Place(cluster, namespace or None, pod, None), None, each.gpu_model, each.node)
-        figures = each.gpus, each.dram_active_ratio, each.throttled_ratio
-        tracks |= owner.tracks(ends, each.gpus > 0, *figures)
+    if any(each.pod for each in places):
+        tracks |= gpu_tracks(ends, await dcgm_holds(windows))
     # Most of a fleet's pods may be training jobs.
     places |= {each._replace(cluster=None) for each in places}
     return {k: each for k, each in tracks.items() if places & {k.place, leader_of(k.place)}}

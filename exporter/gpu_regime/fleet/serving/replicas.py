@@ -17,6 +17,8 @@ from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Track, Track
 
 Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
 _Held: TypeAlias = list[tuple[Gpus, Track]]
+# The workload's guessed name, whether the daemon gave the one in the key, and the replica.
+_Part: TypeAlias = tuple[str, bool, WorkloadKey, Replica]
 
 
 def leader_of(place: Place) -> Place | None:
@@ -35,30 +37,26 @@ def guessed_name(
 
 def workloads_of(tracks: Tracks, name_of: Callable[[PodKey], WorkloadName]) -> Workloads:
     served = distinct({key: each for key, each in tracks.items() if isinstance(key, Scheduler)})
-    places = {each.place for each in served}
     held: dict[Place, _Held] = defaultdict(list)
     for key in sorted((key for key in tracks if isinstance(key, Gpus)), key=str):
         held[key.place].append((key, tracks[key]))
-    workers = Counter(leader_of(place) for place in held if place not in places)
     neighbours = defaultdict(list)
     for each in served:
         neighbours[each.place].append(each)
+    workers = Counter(leader_of(place) for place in held if place not in neighbours)
 
-    found = []
+    found: list[_Part] = []
     for each in served:
         at_place = held.get(each.place) or held.get(each.place._replace(cluster=None), [])
         guess = guessed_name(each.key, each.place, name_of)
-        pods = 1 + workers[each.place]
-        found += [
-            (guess.name, *x) for x in _parts(each, guess, at_place, neighbours[each.place], pods)
-        ]
+        found += _parts(each, guess, at_place, neighbours[each.place], 1 + workers[each.place])
     return _grouped(found)
 
 
 def _parts(
     served: Served, guess: WorkloadName, held: _Held, neighbours: list[Served], pods: int
-) -> Iterator[tuple[bool, WorkloadKey, Replica]]:
-    """One for each revision that it ran, with whether the daemon gave the workload's name."""
+) -> Iterator[_Part]:
+    """One for each revision that it ran."""
     key, place = served.key, served.place
     held = [each for each in held if each[0].model in (key.model, None)] or held
     load = _with_gpu_figures(served.load, held)
@@ -70,23 +68,12 @@ def _parts(
             for each in neighbours
             if not (gpus and gpus.model) or each.key.model == key.model
         )
-        name = place.pod or key.place.address or ""
-        own = gpus or Gpus(place, None, None, None)
-        yield (
-            bool(own.workload),
-            WorkloadKey(
-                place.cluster, place.namespace, own.workload or guess.name, key.model, own.gpu_model
-            ),
-            Replica(
-                _name(name, key, neighbours),
-                part,
-                own.revision or guess.revision,
-                name,
-                own.node or key.node,
-                key.engine,
-                own.gpus and own.gpus * pods / sharing,
-            ),
-        )
+        own, pod = gpus or Gpus(place, None, None, None), place.pod or key.place.address or ""
+        curve = WorkloadKey(*place[:2], own.workload or guess.name, key.model, own.gpu_model)
+        name, revision = _name(pod, key, neighbours), own.revision or guess.revision
+        count = own.gpus and own.gpus * pods / sharing
+        replica = Replica(name, part, revision, pod, own.node or key.node, key.engine, count)
+        yield guess.name, bool(own.workload), curve, replica
 
 
 def _name(place: str, key: Scheduler, neighbours: list[Served]) -> str:
@@ -97,33 +84,29 @@ def _name(place: str, key: Scheduler, neighbours: list[Served]) -> str:
 
 
 def _with_gpu_figures(load: Load, held: _Held) -> Load:
-    for _, track in sorted(held, key=lambda each: not each[0].workload):
-        places = np.searchsorted(track.end, load.end).clip(max=len(track.end) - 1)
-        rows = np.where(track.end[places] == load.end, track.rows[:, places], np.nan)
-        known = {
-            x: first_known(getattr(load, x), row) for x, row in zip(track.names, rows, strict=True)
-        }
-        load = replace(load, **known)
+    for _, (end, names, rows) in sorted(held, key=lambda each: not each[0].workload):
+        places = end.searchsorted(load.end).clip(max=len(end) - 1)
+        found = zip(names, np.where(end[places] == load.end, rows[:, places], np.nan), strict=True)
+        load = replace(load, **{name: first_known(getattr(load, name), x) for name, x in found})
     return load
 
 
 def _by_owner(load: Load, held: _Held) -> dict[Gpus | None, Load]:
     """A window with no GPU series has the owner of the last that had them, or else the first."""
-    owners: dict[tuple[str | None, ...], list[tuple[Gpus, Track]]] = defaultdict(list)
-    for each in held:
-        owners[each[0].workload, each[0].revision, each[0].gpu_model].append(each)
-    # While a GPU's series come or go, its pod seems to have fewer for a moment.
-    usual = [max(some, key=lambda each: len(each[1].end))[0] for some in owners.values()]
-    if len(usual) < 2:
-        return {usual[0] if usual else None: load}
-    ends = [np.concatenate([track.end for _, track in some]) for some in owners.values()]
-    times, which = np.concatenate(ends), np.repeat(range(len(ends)), [*map(len, ends)])
-    order = np.argsort(times, kind="stable")
-    of_window = which[order][(np.searchsorted(times[order], load.end, "right") - 1).clip(0)]
-    return {usual[n]: load[of_window == n] for n in np.unique(of_window)}
+    # While a GPU's series come or go, its pod seems to have fewer, so the longest track counts.
+    held = sorted(held, key=lambda each: len(each[1].end))
+    owners = [(key.workload, key.revision, key.gpu_model) for key, _ in held]
+    longest = {owner: n for n, owner in enumerate(owners)}
+    if len(longest) < 2:
+        return {held[-1][0] if held else None: load}
+    ends = [track.end for _, track in held]
+    which = np.repeat([longest[each] for each in owners], [*map(len, ends)])
+    times, firsts = np.unique(np.concatenate(ends), return_index=True)
+    of_window = which[firsts][(times.searchsorted(load.end, "right") - 1).clip(0)]
+    return {held[n][0]: load[of_window == n] for n in dict.fromkeys(of_window.tolist())}
 
 
-def _grouped(found: list[tuple[str, bool, WorkloadKey, Replica]]) -> Workloads:
+def _grouped(found: list[_Part]) -> Workloads:
     """A replica with no GPU series joins its siblings, so that a workload keeps its key."""
     names = {(*key[:2], guess): key.workload for guess, named, key, _ in found if named}
     named = [

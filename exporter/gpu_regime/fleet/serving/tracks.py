@@ -53,16 +53,6 @@ class Gpus(NamedTuple):
     workload: str | None = None
     revision: str | None = None
 
-    def tracks(
-        self, ends: range, held: Mask, count: Column, dram: Column, throttled: Column
-    ) -> "Tracks":
-        """One for each number of GPUs that the place had. A count of 0 is an unknown one."""
-        figures = {"dram_active_ratio": dram, "throttled_ratio": throttled}
-        return {
-            self._replace(gpus=each or None): Track.of(ends, figures, held & (count == each))
-            for each in set(count[held].tolist())
-        }
-
 
 class Track(NamedTuple):
     """Some of the columns of a Load, in one array so that it is cheap to cut and to join."""
