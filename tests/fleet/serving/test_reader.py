@@ -9,7 +9,7 @@ from gpu_regime.fleet.serving.reader import history_times
 from tests.standins.engine_pages import ENGINES
 from tests.standins.vllm import Scheduler, steady
 from tests.support.history import SERVERS, holding, new_series
-from tests.support.serving_series import H100, daemon, dcgm, replicas_in, vllm
+from tests.support.serving_series import H100, Scraper, daemon, dcgm, replicas_in, vllm
 from tests.support.serving_simulator import MODELS, START, Simulated
 
 pytestmark = pytest.mark.xdist_group("serving_reader")
@@ -159,6 +159,37 @@ def test_a_workload_keeps_its_key_where_gpu_series_are_missing(read):
     assert (key, with_gpu.gpus, with_gpu.node, without.gpus) == (ON_H100, 1, f"of-{POD}", None)
     assert_is(with_gpu.load[3:8], LOAD[3:8], ["dram_active_ratio"])
     assert np.isnan(with_gpu.load.dram_active_ratio[10:]).all()
+
+
+@case
+def sliced_and_hot(series):
+    for pod in (POD, SECOND_POD):
+        vllm(series, LOAD, pod)
+        gpu = {"UUID": "GPU-0", "gpu": 0, "modelName": H100, "Hostname": "n"}
+        scraper = Scraper(series, LOAD, gpu | {"namespace": "prod", "pod": pod})
+        scraper.gauge("DCGM_FI_DEV_GPU_UTIL", 90)
+        scraper.gauge("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", np.repeat([0x4, 0x20], 10))
+
+
+def test_a_time_slice_is_a_part_of_a_gpu_and_heat_throttles_it_where_a_power_cap_does_not(read):
+    replicas = read(sliced_and_hot)[ON_H100]
+    assert [each.gpus for each in replicas] == [0.5, 0.5]
+    assert replicas[0].load.throttled_ratio.tolist() == [0] * 10 + [1] * 10
+
+
+@case
+def many_daemons(series):
+    for number in range(25):
+        daemon(series, EARLY, f"chat-{number}", "chat")
+    gpu = {"job": "gpu-regime", "instance": "of-chat-0:10940", "uuid": "GPU-chat-0-0"}
+    Scraper(series, EARLY, gpu).counter("gpu_regime_throttled_seconds_total", 0.5, reason="thermal")
+
+
+def test_daemons_that_take_several_queries_are_all_read_with_their_throttling(read):
+    loads = {each.pod: each.load for each in read(many_daemons)[ON_H100]}
+    assert [len(each) for each in loads.values()] == [10] * 25
+    assert loads["chat-0"].throttled_ratio[2:] == pytest.approx([0.5] * 8, abs=0.02)
+    assert np.isnan(loads["chat-1"].throttled_ratio).all()
 
 
 @case
