@@ -21,21 +21,17 @@ class Page:
     def has(self, *names: str) -> bool:
         return any(name in self._series for name in names)
 
-    def values(self, name: str, **labels: str) -> list[float]:
-        series = self._series.get(name, [])
-        if labels:
-            series = [each for each in series if labels.items() <= each.labels.items()]
-        found = [each.value for each in series]
-        for value in found:
-            if not 0 <= value < _LARGEST_VALUE:
-                raise PageError(f"{name} is negative, NaN or absurdly large")
-        return found
-
     def total(self, *names: str, **labels: str) -> float | None:
         """The sum over the series that have these labels, of the first name that has any."""
         for name in names:
-            if found := self.values(name, **labels):
-                return sum(found)
+            total = None
+            for each in self._series.get(name, ()):
+                if not labels or labels.items() <= each.labels.items():
+                    if not 0 <= each.value < _LARGEST_VALUE:
+                        raise PageError(f"{name} is negative, NaN or absurdly large")
+                    total = (total or 0.0) + each.value
+            if total is not None:
+                return total
         return None
 
     def optional(self, *names: str, **labels: str) -> float | None:

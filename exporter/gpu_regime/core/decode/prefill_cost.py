@@ -118,14 +118,12 @@ class PrefillCost:
     ) -> float:
         """Learn from a period whose steps are counted, and return what its prompts took."""
         before, after, tokens = deltas.before, deltas.after, deltas.prefill_tokens or 0.0
-        prefilling_seconds = 0.0
+        prefilling_share = 0.0
         if after.timing.prompts is When.AT_REQUEST_END:
             # That count is right only on average. What the cache gained beyond decode is a floor.
             gained = (after.kv_used_tokens or 0.0) - (before.kv_used_tokens or 0.0)
             tokens = max(tokens, gained - period.steps * period.batch)
-            prefilling_seconds = (
-                period.seconds * (bool(before.prefilling) + bool(after.prefilling)) / 2
-            )
+            prefilling_share = (bool(before.prefilling) + bool(after.prefilling)) / 2
         # A resumed request computes anything from none to all of its context again.
         again = self._resumed_tokens(deltas) / 2
         tokens += again
@@ -143,7 +141,7 @@ class PrefillCost:
             period.doubt_seconds += seconds * self._prompts / max(1.0, self._steps)
         else:
             period.cost_assumed = True
-        return max(seconds, prefilling_seconds)
+        return max(seconds, prefilling_share * period.seconds)
 
     def _resumed_tokens(self, deltas: Deltas) -> float:
         """The contexts of preempted requests that ran again. No counter shows that work."""

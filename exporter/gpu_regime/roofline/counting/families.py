@@ -35,35 +35,37 @@ _MULTI_QUERY = {**_TIED, "multi_query": True}
 _GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000}
 _QWEN = {"use_sliding_window": False}
 _QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True}
-_LATENT = Family(attention=latent, experts=True)
+# The families that need no row of their own.
+_PLAIN = (
+    "baichuan exaone granite hunyuan_v1_dense hyperclovax internlm2 internlm3 llama "
+    "olmo olmo2 phi3 stablelm"
+)
+_NO_GATE = "apertus arcee codegen gpt_neox gptj jais2 nemotron persimmon phi"
+_EXPERTS = "flex_olmo glm4_moe granitemoe granitemoeshared olmoe phimoe"
+_LATENT = "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 mistral4"
 
 FAMILIES = {
+    **dict.fromkeys(_PLAIN.split(), Family()),
+    **dict.fromkeys(_NO_GATE.split(), Family(mlp_matrices=2)),
+    **dict.fromkeys(_EXPERTS.split(), Family(experts=True)),
+    **dict.fromkeys(_LATENT.split(), Family(attention=latent, experts=True)),
     "afmoe": Family(
         {"head_dim": 128, "attn_output_gate": True, "sliding_window_pattern": 4}, experts=True
     ),
-    "apertus": Family(mlp_matrices=2),
-    "arcee": Family(mlp_matrices=2),
     "axk1": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
-    "baichuan": Family(),
     "bamba": Family({}, layouts.bamba, recurrent=mamba2),
     "bloom": Family(_TIED, layouts.multi_query, mlp_matrices=2),
-    "codegen": Family(mlp_matrices=2),
     "cohere": Family(_TIED),
     "cohere2": Family({**_TIED, **_windows(4096, 4)}),
     "cwm": Family({"head_dim": 128, "num_key_value_heads": 8, **_windows(8192, 4)}),
-    "deepseek_v2": _LATENT,
-    "deepseek_v3": _LATENT,
-    "deepseek_v32": _LATENT,
     "deepseek_v4": Family({}, layouts.deepseek_v4, compressed, experts=True),
     "dots1": Family({"max_window_layers": 62}, experts=True),
     "ernie4_5": Family({**_TIED, "head_dim": 128}),
     "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
-    "exaone": Family(),
     "exaone4": Family({"sliding_window_pattern": 4}),
     "exaone_moe": Family({"sliding_window_pattern": 4, "first_k_dense_replace": 1}, experts=True),
     "falcon": Family(_MULTI_QUERY, layouts.multi_query, mlp_matrices=2),
     "falcon_h1": Family({}, layouts.side_by_side, recurrent=mamba2),
-    "flex_olmo": Family(experts=True),
     "gemma": Family(_GEMMA),
     "gemma2": Family({**_GEMMA, **_windows(4096, 2)}),
     "gemma3_text": Family(
@@ -89,32 +91,20 @@ FAMILIES = {
     ),
     "glm": Family({"head_dim": 128}),
     "glm4": Family({"head_dim": 128}),
-    "glm4_moe": Family(experts=True),
     "glm4_moe_lite": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
     "glm_moe_dsa": Family({"first_k_dense_replace": 3}, layouts.glm_sparse, latent, experts=True),
     "gpt2": Family(_TIED, mlp_matrices=2, learned_positions=True),
     "gpt_bigcode": Family(
         _MULTI_QUERY, layouts.multi_query, mlp_matrices=2, learned_positions=True
     ),
-    "gpt_neox": Family(mlp_matrices=2),
     "gpt_oss": Family({"head_dim": 64, **_windows(128, 2)}, experts=True),
-    "gptj": Family(mlp_matrices=2),
-    "granite": Family(),
     "granite_swa": Family({**_TIED, "num_key_value_heads": 4, **_windows(128, 4)}),
-    "granitemoe": Family(experts=True),
     "granitemoe_swa": Family(_windows(128, 4), experts=True),
     "granitemoehybrid": Family({}, layouts.granite_hybrid, recurrent=mamba2, experts=True),
-    "granitemoeshared": Family(experts=True),
     "helium": Family({"head_dim": 128}),
-    "hunyuan_v1_dense": Family(),
     "hy_v3": Family({"head_dim": 128, "first_k_dense_replace": 1}, experts=True),
-    "hyperclovax": Family(),
-    "internlm2": Family(),
-    "internlm3": Family(),
     "iquestcoder": Family({"head_dim": 128, "num_key_value_heads": 8}),
-    "jais2": Family(mlp_matrices=2),
     "jamba": Family({}, layouts.jamba, recurrent=mamba, experts=True),
-    "kimi_k2": _LATENT,
     "kimi_linear": Family(
         {"first_k_dense_replace": 1, "mamba_ssm_dtype": "float32"},
         layouts.kimi_linear,
@@ -122,7 +112,6 @@ FAMILIES = {
         kimi_delta,
         experts=True,
     ),
-    "llama": Family(),
     "llama4_text": Family(
         {"head_dim": 128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
     ),
@@ -136,10 +125,8 @@ FAMILIES = {
     "ministral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
     "ministral3": Family({"num_key_value_heads": 8, "head_dim": 128}),
     "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
-    "mistral4": _LATENT,
     "mixtral": Family({"num_key_value_heads": 8}, experts=True),
     "mllama_text_model": Family({}, layouts.mllama),
-    "nemotron": Family(mlp_matrices=2),
     "nemotron-nas": Family({}, layouts.nemotron_nas),
     "nemotron_h": Family(
         {"n_groups": 8, "head_dim": 128},
@@ -148,16 +135,9 @@ FAMILIES = {
         mlp_matrices=2,
         experts=True,
     ),
-    "olmo": Family(),
-    "olmo2": Family(),
     "olmo3": Family(_windows(4096, 4)),
     "olmo_hybrid": Family({"full_attention_interval": 4}, recurrent=gated_delta_net),
-    "olmoe": Family(experts=True),
     "opt": Family(_TIED, mlp_matrices=2, learned_positions=True),
-    "persimmon": Family(mlp_matrices=2),
-    "phi": Family(mlp_matrices=2),
-    "phi3": Family(),
-    "phimoe": Family(experts=True),
     "qwen2": Family(_QWEN),
     "qwen2_moe": Family(_QWEN, experts=True),
     "qwen3": Family({**_QWEN, "head_dim": 128}),
@@ -170,7 +150,6 @@ FAMILIES = {
     "seed_oss": Family({"head_dim": 128}),
     "smollm3": Family({**_QWEN, **_TIED}),
     "solar_open": Family({"head_dim": 128}, experts=True),
-    "stablelm": Family(),
     "starcoder2": Family(_TIED, mlp_matrices=2),
     "step3p5": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
     "vaultgemma": Family({**_GEMMA, **_windows(4096, 2)}),
@@ -200,28 +179,23 @@ _DEFAULT_SIZES = {
     "index_topk": {2048: "deepseek_v32 glm_moe_dsa"},
 }
 # Other names for the families, most of them of multimodal models with that language part.
-_SAME_AS = {
-    "deepseek_ref": "deepseek_v4",
-    "falcon_mamba": "mamba",
-    "gemma4": "gemma4_text",
-    "glm4v_moe_text": "glm4_moe",
-    "glm4v_text": "glm4",
-    "minimax_m3_vl": "minimax_m3",
-    "minimax_m3_vl_text": "minimax_m3",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-    "step3p7": "step3p5",
-    "gemma3": "gemma3_text",
-    "llama4": "llama4_text",
-    "qwen2_vl": "qwen2",
-    "qwen2_vl_text": "qwen2",
-    "qwen2_5_vl": "qwen2",
-    "qwen2_5_vl_text": "qwen2",
-    "qwen3_vl": "qwen3",
-    "qwen3_vl_text": "qwen3",
-    "qwen3_vl_moe": "qwen3_moe",
-    "qwen3_vl_moe_text": "qwen3_moe",
+_OTHER_NAMES = {
+    "deepseek_v4": "deepseek_ref",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "glm4": "glm4v_text",
+    "glm4_moe": "glm4v_moe_text",
+    "llama4_text": "llama4",
+    "mamba": "falcon_mamba",
+    "minimax_m3": "minimax_m3_vl minimax_m3_vl_text",
+    "qwen2": "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text",
+    "qwen3": "qwen3_vl qwen3_vl_text",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_moe": "qwen3_vl_moe qwen3_vl_moe_text",
+    "step3p5": "step3p7",
 }
+_SAME_AS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 # LLaVA's config names only the fields in which its language model differs from the 7B one.
 _LLAVA_DEFAULTS = {
     "hidden_size": 4096,

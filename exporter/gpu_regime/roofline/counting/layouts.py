@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpu_regime.roofline.counting.blocks import EXPERT_COUNT_KEYS
 from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, Fields, shown
-from gpu_regime.roofline.counting.mlp import EXPERT_COUNT_KEYS
 
 
 class Layer(Struct, frozen=True):

@@ -5,8 +5,7 @@ from collections import ChainMap, Counter
 from msgspec.structs import replace
 
 from gpu_regime.core.roofline.models import Attention, Experts, Model, State, Weights
-from gpu_regime.roofline.counting import mlp
-from gpu_regime.roofline.counting.blocks import Block, ModelPart
+from gpu_regime.roofline.counting.blocks import Block, ModelPart, dense_mlp, expert_mlps, routing
 from gpu_regime.roofline.counting.families import Family
 from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, Fields
 from gpu_regime.roofline.counting.layouts import Layer
@@ -37,7 +36,7 @@ def count(fields: Fields, family: Family, quantisation: Quantisation) -> Model:
             parameters[quantisation.format_of(block.part, number)] += block.parameters
     usual = (dense + routed).most_common(1)[0][0]
     unrouted = unread + head + dense.total()
-    experts, per_token = mlp.routing(fields) if routed else (1, 1)
+    experts, per_token = routing(fields) if routed else (1, 1)
     state = State(sum(each.bytes for each in states), sum(each.flops for each in states))
     return Model(
         parameters=unrouted + routed.total(),
@@ -121,8 +120,8 @@ def _blocks(fields: Fields, family: Family, layer: Layer) -> list[Block]:
     # The standard layout puts experts wherever the config does not rule them out.
     sparse = layer.experts and family.experts
     if layer.mlp or (layer.experts and not sparse):
-        blocks.append(mlp.dense(fields, family.mlp_matrices))
-    return blocks + (mlp.experts(fields, family.mlp_matrices) if sparse else [])
+        blocks.append(dense_mlp(fields, family.mlp_matrices))
+    return blocks + (expert_mlps(fields, family.mlp_matrices) if sparse else [])
 
 
 def _windowed(block: Block, fields: Fields) -> Block:
