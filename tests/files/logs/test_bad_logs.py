@@ -55,6 +55,8 @@ def read(text, **options):
         (HEADER + "noon,0,99,0.5\n", 'line 2: "noon" is not a time'),
         (HEADER + "2026-02-30 10:00:00,0,99,0.5\n", 'line 2: "2026-02-30 10:00:00" is not a time'),
         (HEADER + "0,,99,0.5\n", "line 2: the row does not say which GPU"),
+        (HEADER + "0,0,9,0.5\ngpu,gpu_util\n0,9\n", "line 3: another log starts here, and only"),
+        ("gpu,gpu_util\n0,9\n" + HEADER + "0,0,9,0.5\n", "only one of the two has times"),
         ("gpu_util,gpu_util\n1,2\n", 'line 1: "gpu_util" heads two columns'),
         ("dram_active\n" + "0.5\n" * 2500 + "70\n", 'line 2502: dram_active: "70" is over 1'),
         ("time,gpu_util\n" + "".join(f"{n // 2},9\n" for n in range(8)), "add an index column"),

@@ -377,3 +377,22 @@ def test_a_missing_row_under_one_date_does_not_swap_the_gpus_after_it():
     rounds = ["98 %\n" + "0 %\n" * (at != 2) for at in range(6)]
     text = "".join(f"{date(5 * at)}\n{rows}" for at, rows in enumerate(rounds))
     assert busy(read(text, columns="utilization.gpu")[0])[-1] == [0.98, 0]
+
+
+def test_joined_runs_stay_one_after_the_other_whatever_their_columns():
+    first = "elapsed,gpu,gpu_util\n" + "".join(f"{at},0,10\n" for at in range(9))
+    second = "elapsed,gpu,power,util\n" + "".join(f"{at},0,70,90\n" for at in range(9))
+    assert busy(read(first + second)[0]) == [[0.1]] * 9 + [[0.9]] * 9
+
+
+def test_times_of_day_that_run_backwards_may_pass_midnight():
+    rows = "00:00:01,4\n00:00:00,3\n23:59:59,2\n23:59:58,1\n"
+    assert [each.at for each in read(f"time,gpu_util\n{rows}")[0]] == [0, 1, 2, 3]
+
+
+def test_a_last_line_that_is_cut_after_a_metrics_name_is_no_other_log():
+    rows = "".join(f"{stamp(at)},DCGM_FI_DEV_GPU_UTIL,0,98\n" for at in range(3))
+    assert (
+        busy(read(f"time,metric,gpu,value\n{rows}{stamp(3)},DCGM_FI_DEV_GPU_UTIL")[0])
+        == [[0.98]] * 3
+    )

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import msgspec
+
 from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.profile.totals import (
     decode_dram_ratio,
@@ -32,8 +34,7 @@ def as_json(summary: Summary, notes: list[str]) -> str:
 
 
 def _gpu_document(summary: GpuSummary) -> dict[str, Any]:
-    gpu, verdict, advice = summary.gpu, summary.verdict, summary.advice
-    sums = summary.sums
+    gpu, verdict, sums = summary.gpu, summary.verdict, summary.sums
     return {
         "node": gpu.node,
         "gpu": gpu.index,
@@ -62,13 +63,7 @@ def _gpu_document(summary: GpuSummary) -> dict[str, Any]:
             }
             for span in summary.timeline
         ],
-        "advice": advice
-        and {
-            "id": advice.id,
-            "title": advice.title,
-            "helps": advice.helps,
-            "will_not_help": advice.will_not_help,
-        },
+        "advice": msgspec.to_builtins(summary.advice),
     }
 
 

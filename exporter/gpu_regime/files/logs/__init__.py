@@ -24,7 +24,7 @@ from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs.columns import columns_of
 from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.forms import read_rows
-from gpu_regime.files.logs.gathering import LONGEST_ROUND_SECONDS, gathered
+from gpu_regime.files.logs.gathering import LONGEST_ROUND_SECONDS, gathered, series_key
 from gpu_regime.files.logs.header import Header, header_of
 from gpu_regime.files.logs.lines import cleaned
 from gpu_regime.files.logs.metered_power import with_metered_power
@@ -84,7 +84,7 @@ def _rows(
     dates = DateLines(reading)
     rows, are_whole = read_rows(join_quoted_lines(cleaned(texts, reading)), given, dates, reading)
     if not are_whole:
-        rows = gathered(in_time_order(rows, reading), reading)
+        rows = gathered(in_time_order(rows, series_key, reading), reading)
     return dates.where_usable(rows), are_whole
 
 

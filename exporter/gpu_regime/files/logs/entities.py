@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator
 from gpu_regime.collectors.dcgm.series import owner_of
 from gpu_regime.files.logs.cells import is_absent
 from gpu_regime.files.logs.columns import OWNER_LABELS, Column, ColumnRole
-from gpu_regime.files.logs.rows import CellError, Entity, Owners, Row, quoted
+from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, Entity, Owners, Row, quoted
 
 # DCGM numbers a GPU's instances from its id times the most that it can have.
 _INSTANCES_PER_GPU = 7
 _INDEX = re.compile(r"(?:gpu|nvidia|cuda)?[ :_#-]?([0-9]{1,6})(?:[.,]0+)?")
 _DCGMI_ENTITY = re.compile(r"([a-z_-]+) *([0-9]{1,6})")
 _OTHER_ENTITIES = frozenset({"gpu-ci", "switch", "vgpu", "link", "cpu", "cpu-core", "core", "cx"})
+# Spreadsheets and data frames also give these titles to a row's number.
+_MAY_NUMBER_ROWS = ("id", "idx", "index")
 # dcgm-exporter's `device` is the minor number, which need not be the index. `server` and `machine`
 # name a host only where nothing else does.
-_SECOND_CHOICES = frozenset(
-    {"device", "minornumber", "name", "nodeid", "hostip", "nodeip", "server", "machine"}
-)
+_UNSURE = ("device", "minornumber", "name", "nodeid", "hostip", "nodeip", "server", "machine")
+_LATER_CHOICES = dict.fromkeys(_UNSURE, 1) | dict.fromkeys(_MAY_NUMBER_ROWS, 2)
 _PORT = re.compile(r":[0-9]{1,5}$")
 _LONGEST_NAME = 200
 
@@ -27,18 +28,15 @@ def identify(cells: Iterable[tuple[Column, str]], host: str = "") -> tuple[Entit
 
     None for what gets no verdict: compute instances, switches and CPUs.
     """
-    given: dict[ColumnRole, str] = {}
+    given: dict[object, str] = {}
     owner_labels = {}
     has_index = False
-    for column, cell in sorted(cells, key=lambda each: _is_second_choice(each[0])):
+    for column, cell in sorted(cells, key=lambda each: _LATER_CHOICES.get(each[0].name, 0)):
         has_index |= column.meaning is ColumnRole.INDEX
-        if is_absent(cell) or not isinstance(column.meaning, ColumnRole):
-            continue
-        text = cell.strip()[:_LONGEST_NAME]
-        if column.meaning is ColumnRole.OWNER:
-            owner_labels[OWNER_LABELS[column.name]] = text
-        else:
-            given.setdefault(column.meaning, text)
+        if not is_absent(cell):
+            given.setdefault(column.meaning, text := cell.strip()[:_LONGEST_NAME])
+            if column.meaning is ColumnRole.OWNER:
+                owner_labels[OWNER_LABELS[column.name]] = text
     if not (target := given.get(ColumnRole.TARGET, "0")).isdecimal():
         given.setdefault(ColumnRole.HOST, _PORT.sub("", target))
     if host and ColumnRole.UUID not in given:
@@ -62,25 +60,18 @@ def under_their_gpus(rows: Iterator[Row]) -> Iterator[Row]:
         yield row if entity is row[2] else (*row[:2], entity, *row[3:])
 
 
-def may_count_rows(column: Column) -> bool:
-    """Spreadsheets and data frames also give these titles to a row's number."""
-    return column.meaning is ColumnRole.INDEX and column.name in ("id", "idx", "index")
+def numbers_rows(column: Column, cells: list[str]) -> bool:
+    """No node has this many GPUs, each logged once."""
+    return column.name in _MAY_NUMBER_ROWS and MOST_GPUS_A_NODE < len(cells) == len(set(cells))
 
 
 def is_index(cell: str) -> bool:
     return _INDEX.fullmatch(cell.strip().casefold()) is not None
 
 
-def _is_second_choice(column: Column) -> tuple[bool, bool]:
-    return may_count_rows(column), column.name in _SECOND_CHOICES
-
-
-def _entity(given: dict[ColumnRole, str], has_index: bool) -> Entity | None:
-    entity = Entity(
-        uuid=given.get(ColumnRole.UUID),
-        host=given.get(ColumnRole.HOST),
-        name=given.get(ColumnRole.NAME),
-    )
+def _entity(given: dict[object, str], has_index: bool) -> Entity | None:
+    uuid, host, name = map(given.get, (ColumnRole.UUID, ColumnRole.HOST, ColumnRole.NAME))
+    entity = Entity(uuid=uuid, host=host, name=name)
     index = given.get(ColumnRole.INDEX)
     if ColumnRole.ENTITY in given and not _INDEX.fullmatch(given[ColumnRole.ENTITY].casefold()):
         return _dcgmi_entity(entity, f"{given[ColumnRole.ENTITY]} {index or ''}")

@@ -3,11 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpu_regime.files.logs.rows import MOST_GPUS, TOO_MANY_GPUS, Entity, LogPass, Row, series_key
+from gpu_regime.files.logs.rows import Entity, LogPass, Row
 
 # An export that queries one metric after another stamps them seconds apart.
 LONGEST_ROUND_SECONDS = 60.0
-_MOST_PIECES_A_ROUND = 100 * MOST_GPUS
+_MOST_PIECES_A_GPU = 100
+
+
+def series_key(piece: Row) -> object:
+    """What a piece has in common with the next sample of the same metric."""
+    return piece[2], piece[4], next(iter(piece[3])).title
 
 
 def gathered(pieces: Iterator[Row], reading: LogPass) -> Iterator[Row]:
@@ -24,8 +29,7 @@ def gathered(pieces: Iterator[Row], reading: LogPass) -> Iterator[Row]:
         seen |= arrived
         for piece in moment:
             by_gpu[piece[2]].append(piece)
-        if len(by_gpu) > MOST_GPUS:
-            raise reading.error(moment[0][0], TOO_MANY_GPUS)
+        reading.limit_gpus(len(by_gpu), moment[0][0])
     yield from map(_joined, by_gpu.values())
 
 
@@ -39,8 +43,7 @@ def _moments(pieces: Iterator[Row], reading: LogPass) -> Iterator[list[Row]]:
             yield list(moment.values())
             moment = {}
         at, moment[series] = piece[1], piece
-        if len(moment) > _MOST_PIECES_A_ROUND:
-            raise reading.error(piece[0], TOO_MANY_GPUS)
+        reading.limit_gpus(len(moment) / _MOST_PIECES_A_GPU, piece[0])
     if moment:
         yield list(moment.values())
 

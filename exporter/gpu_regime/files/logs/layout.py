@@ -4,28 +4,14 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import TypeAlias
 
-from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, column_of, is_from_dmon
+from gpu_regime.core.signals import Signal
+from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, is_from_dmon
 from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.entities import identify, is_index, may_count_rows
+from gpu_regime.files.logs.entities import identify, is_index, numbers_rows
 from gpu_regime.files.logs.figures import Figure, new_figures
 from gpu_regime.files.logs.header import Header, Shape
-from gpu_regime.files.logs.rows import (
-    MOST_GPUS_A_NODE,
-    CellError,
-    Entity,
-    LogPass,
-    Memo,
-    Owners,
-    Row,
-    quoted,
-)
-from gpu_regime.files.logs.series_labels import (
-    LogSeries,
-    labels_in,
-    on_host,
-    series_of,
-    wide_titles,
-)
+from gpu_regime.files.logs.rows import CellError, Entity, LogPass, Memo, Owners, Row, quoted
+from gpu_regime.files.logs.series_labels import LogSeries, named_in, on_host, wide_titles
 from gpu_regime.files.logs.timestamps import TimeParser, are_dated
 
 # A figure, the place of its cell, and how to read that.
@@ -66,7 +52,7 @@ class Layout:
             for place, column in enumerate(columns)
             if column.meaning in roles
             and not (self._is_wide and column.meaning is ColumnRole.INDEX)
-            and not (may_count_rows(column) and _counts_rows([row[place] for row in first_rows]))
+            and not numbers_rows(column, [row[place] for row in first_rows])
         ]
         self._pick_key = _picker(self._key)
         self._gpus = Memo(self._gpus_of, _GPUS_KEPT)
@@ -105,7 +91,7 @@ class Layout:
     def _series_of(self, cells: list[tuple[Column, str]], host: str) -> dict[int, LogSeries]:
         if self._shape is Shape.LONG:
             value = [each.meaning for each in self._columns].index(ColumnRole.VALUE)
-            series = _named_in(cells, host, self._reading)
+            series = named_in(cells, host, self._reading)
             return {value: series} if series else {}
         found = identify(cells, host)
         if self._is_wide:
@@ -128,29 +114,11 @@ def _series_by_place(header: Header) -> dict[int, LogSeries]:
         series = {at: LogSeries(Entity(), (), c) for at, c in enumerate(columns) if c.is_figure}
     firsts: dict[LogSeries, int] = {}
     for place, each in series.items():
-        if firsts.setdefault(each, place) == place:
-            continue
-        title = quoted(columns[place].title)
-        if header.shape is Shape.WIDE:
-            raise CellError(
-                f"{title} is the second column of one GPU's {quoted(each.column.title)}; "
-                "put the host or the UUID in the titles"
-            )
-        raise CellError(
-            f"{title} heads two columns; put each GPU's number in its titles, as in gpu0_util"
-        )
-    return series
-
-
-def _named_in(cells: list[tuple[Column, str]], host: str, reading: LogPass) -> LogSeries | None:
-    """The one series of a row that names its metric."""
-    given = {column.meaning: cell.strip() for column, cell in reversed(cells)}
-    labels = labels_in(given.get(ColumnRole.LABELS, ""))
-    name = given.get(ColumnRole.METRIC) or labels.get("__name__", "")
-    if (series := series_of(name, labels, host, cells)) is None:
-        reading.unread = reading.unread or name
-    elif not series.column.unit and (unit := given.get(ColumnRole.UNIT)):
-        return series._replace(column=column_of(f"{series.column.title} [{unit}]"))
+        if firsts.setdefault(each, place) != place and isinstance(each.column.meaning, Signal):
+            cause = "heads two columns; put each GPU's number in its titles, as in gpu0_util"
+            if header.shape is Shape.WIDE:
+                cause = "is the second column of one GPU's metric; put the host in the titles"
+            raise CellError(f"{quoted(columns[place].title)} {cause}")
     return series
 
 
@@ -158,11 +126,6 @@ def _picker(places: list[int]) -> Callable[[list[str]], Sequence[str]]:
     if len(places) > 1:
         return itemgetter(*places)
     return (lambda cells: (cells[places[0]],)) if places else lambda _: ()
-
-
-def _counts_rows(cells: list[str]) -> bool:
-    """No node has this many GPUs, each logged once."""
-    return len(cells) > MOST_GPUS_A_NODE and len(set(cells)) == len(cells)
 
 
 def _time_places(header: Header, first_rows: list[list[str]]) -> list[int]:

@@ -10,18 +10,7 @@ from gpu_regime.files.logs.cells import is_absent
 from gpu_regime.files.logs.columns import Column, column_of
 from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.figures import Figure, new_figures
-from gpu_regime.files.logs.rows import (
-    GOOD_COMMAND,
-    MOST_GPUS,
-    TOO_MANY_GPUS,
-    CellError,
-    Entity,
-    Line,
-    LogPass,
-    Memo,
-    Row,
-    quoted,
-)
+from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Line, LogPass, Row, quoted
 
 TABLE_MARK = re.compile(r"\s*\|\s*(?:NVIDIA-SMI \d|GPU\s+Name\s)")
 # A GPU takes two lines. The first has its index, name, mode and PCI address.
@@ -68,7 +57,8 @@ def read_tables(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> It
         if "|" not in text:
             if not text.startswith("+-"):
                 dates.read(text)
-        elif (found := _NAME_LINE.match(text)) and len(named) < MOST_GPUS:
+        elif found := _NAME_LINE.match(text):
+            reading.limit_gpus(len(named), line)
             if host in named:
                 reading.note("damaged", named[host][0])
             entity = Entity(int(found[1]), host=host or None, name=found[2])
@@ -91,8 +81,7 @@ def read_reports(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> I
         if found := _GPU.fullmatch(stripped):
             if host in reports:
                 yield from reports[host].rows()
-            elif len(reports) >= MOST_GPUS:
-                raise reading.error(line, TOO_MANY_GPUS)
+            reading.limit_gpus(len(reports), line)
             reports[host] = _Report(line, dates.latest(), Entity(host=host or None, label=found[1]))
         elif stripped.startswith("Timestamp") or not text[:1].isspace():
             dates.read(stripped)
@@ -115,7 +104,7 @@ class _Report:
         self._titles: dict[str, str] = {}  # of the section that the lines are in
         self._indent = 0  # of its heading
 
-    def add(self, text: str, figures: Memo[Column, Figure]) -> None:
+    def add(self, text: str, figures: dict[Column, Figure]) -> None:
         name, _, value = text.partition(":")
         indent = len(name) - len(name.lstrip())
         name, value = name.strip().casefold(), value.strip()

@@ -7,34 +7,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpu_regime.collectors.dcgm.series import DcgmOwner, workload_of
+from gpu_regime.collectors.dcgm.series import workload_of
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU, ClusterView
-from gpu_regime.core.gpus import (
-    DcgmSample,
-    Gpu,
-    GpuKey,
-    GpuSample,
-    GpuSelector,
-    MigInstance,
-    NvmlReport,
-)
+from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, GpuSample, MigInstance, NvmlReport
 from gpu_regime.core.readings import Values, counters_of, sample_of
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs.order import LEAST_SET_BACK_SECONDS
-from gpu_regime.files.logs.rows import (
-    GOOD_COMMAND,
-    MEMORY_BUSY,
-    MOST_GPUS,
-    NO_TIME,
-    SHARES,
-    TOO_MANY_GPUS,
-    Entity,
-    LogPass,
-    Owners,
-    Row,
-)
+from gpu_regime.files.logs.rows import GOOD_COMMAND, NO_TIME, SHARES, Entity, LogPass, Owners, Row
 
 # Faster logs are averaged to the daemon's own pace: at 50 ms every launch gap looks like idleness.
 TICK_SECONDS = 1.0
@@ -118,8 +99,7 @@ class _Node:
             made_up += f"-{name}"  # Another model is another host's GPU.
         key = GpuKey(entity.uuid or made_up, entity.instance)
         self.known[entity] = self._by_key.setdefault(key, _Tracked(key, entity))
-        if len(self._by_key) > MOST_GPUS or len(self.known) > 10 * MOST_GPUS:
-            raise self._reading.error(line, TOO_MANY_GPUS)
+        self._reading.limit_gpus(max(len(self._by_key), len(self.known) / 10), line)
         if (index := entity.number) is None:
             index = sum(each.node == entity.host for each in self._by_uuid.values())
         gpu = self._by_uuid.get(key.uuid) or Gpu(key.uuid, index, entity.name, node=entity.host)
@@ -147,7 +127,7 @@ class _Node:
             if counters is not None and not entity.from_gpm:
                 dcgm.append(DcgmSample(gpu.key, counters, self._seconds, at))
             if entity.name and entity.name.endswith("GB10"):  # It reports 0 whatever runs.
-                values = {**values, MEMORY_BUSY.name: None}
+                values = {**values, "memory_busy_ratio": None}
             if instance is None:
                 samples[uuid] = sample_of(uuid, values, counters if entity.from_gpm else None)
             elif uuid not in samples:
@@ -156,7 +136,7 @@ class _Node:
         return Observation(at, time, report, (*dcgm,), cluster=self.cluster)
 
     def _cluster_view(self) -> ClusterView:
-        held: dict[DcgmOwner, list[GpuSelector]] = defaultdict(list)
+        held = defaultdict(list)
         for key, gpu in self._by_key.items():
             for owner in gpu.owners[:MOST_OWNERS_OF_A_GPU]:
                 held[owner].append(selector_of(*key))

@@ -7,14 +7,7 @@ from itertools import chain, groupby, islice, pairwise
 from statistics import median_low
 
 from gpu_regime.files.logs.mixed_hosts import sign_of_several_hosts
-from gpu_regime.files.logs.rows import (
-    LOOKAHEAD_ROWS,
-    MOST_GPUS_A_NODE,
-    Entity,
-    LogPass,
-    Row,
-    peeked,
-)
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, LogPass, Row, peeked
 
 # What `nvidia-smi dmon` and `dcgmi dmon` do unless told otherwise.
 DEFAULT_INTERVAL_SECONDS = 1.0
@@ -75,7 +68,7 @@ def _checked_in_parts(rows: Iterator[Row], reading: LogPass) -> Iterator[Iterabl
 
 def _interval(rows: list[Row]) -> float | None:
     """The usual advance of time from one of a GPU's rows to its next."""
-    times: dict[Entity, list[float]] = defaultdict(list)
+    times = defaultdict(list)
     for _, time, entity, _, _ in rows:
         if time is not None:
             times[entity].append(time)
@@ -115,7 +108,7 @@ def numbered(
 def _counted(rows: Iterator[Row], interval: float, start: float) -> Iterator[Row]:
     """A GPU that comes again starts the next round."""
     rounds = 0
-    seen: set[Entity] = set()
+    seen: set[object] = set()
     for line, _, entity, figures, owners in rows:
         if entity in seen:
             seen.clear()

@@ -19,7 +19,6 @@ GOOD_COMMAND = (
     "nvidia-smi --query-gpu=timestamp,index,name,utilization.gpu,utilization.memory,power.draw,"
     "power.limit --format=csv -l 1"
 )
-TOO_MANY_GPUS = f"over the limit of {MOST_GPUS} GPUs; split the log"
 NO_TIME = "this row has no time, though those before it have"
 
 _LONGEST_QUOTE = 60
@@ -90,6 +89,10 @@ class LogPass:
     def error(self, line: int | None, cause: str) -> InputError:
         return InputError(f"{self.name}: line {line}: {cause}" if line else f"{self.name}: {cause}")
 
+    def limit_gpus(self, count: float, line: int) -> None:
+        if count > MOST_GPUS:
+            raise self.error(line, f"over the limit of {MOST_GPUS} GPUs; split the log")
+
     def note(self, kind: str, text: str) -> None:
         """Only the first note of a kind is kept; the others are counted."""
         first, count = self._notes.get(kind, (text, 0))
@@ -109,11 +112,6 @@ def peeked(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
     """The first rows, and all of the rows again."""
     first = list(islice(rows, LOOKAHEAD_ROWS))
     return first, chain(iter(first), rows)  # An iterator lets go of its list at the end.
-
-
-def series_key(row: Row) -> tuple[Entity, Owners, str]:
-    """What a reader's row has in common with the next sample of the same thing."""
-    return row[2], row[4], next(iter(row[3])).title
 
 
 def quoted(text: str) -> str:

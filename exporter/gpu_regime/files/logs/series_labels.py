@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_regime.files.logs.columns import IDENTITY, Column, column_of
+from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, column_of
 from gpu_regime.files.logs.entities import identify
 from gpu_regime.files.logs.figures import Figure, new_figures
 from gpu_regime.files.logs.rows import COUNTERS, CellError, Entity, LogPass, Owners, quoted
@@ -92,6 +92,18 @@ def series_of(
         return inner and on_host(inner, identify(known, host))
     found = identify(known, host)
     return found and LogSeries(*found, column)
+
+
+def named_in(cells: list[tuple[Column, str]], host: str, reading: LogPass) -> LogSeries | None:
+    """The one series of a row that names its metric."""
+    given = {column.meaning: cell.strip() for column, cell in reversed(cells)}
+    labels = labels_in(given.get(ColumnRole.LABELS, ""))
+    name = given.get(ColumnRole.METRIC) or labels.get("__name__", "")
+    if (series := series_of(name, labels, host, cells)) is None:
+        reading.unread = reading.unread or name
+    elif not series.column.unit and (unit := given.get(ColumnRole.UNIT)):
+        return series._replace(column=column_of(f"{series.column.title} [{unit}]"))
+    return series
 
 
 def on_host(series: LogSeries, row: tuple[Entity, Owners] | None) -> LogSeries:

@@ -13,16 +13,7 @@ from gpu_regime.core.signals import Unit
 from gpu_regime.files.logs.columns import PERCENT_UNITS
 from gpu_regime.files.logs.figures import Bare, Figure, Scale, Share
 from gpu_regime.files.logs.memory_in_use import judge_memory_column
-from gpu_regime.files.logs.rows import (
-    COUNTERS,
-    GPU_BUSY,
-    LOOKAHEAD_ROWS,
-    MEMORY_BUSY,
-    THROTTLE,
-    LogPass,
-    Row,
-    quoted,
-)
+from gpu_regime.files.logs.rows import COUNTERS, LOOKAHEAD_ROWS, Row, quoted
 
 _MOST_RATIO = Unit.RATIO.value
 # Under MIG, DCGM gives ratios such as 1.24. Only a larger value shows that a column holds percent.
@@ -53,7 +44,7 @@ def _with_values(row: Row) -> Row:
         # Of two kinds of power draw, the first is read. Throttling has a column for each reason.
         if (name := figure.name) not in values or (earlier := values[name]) is None:
             values[name] = value
-        elif value and name == THROTTLE.name:
+        elif value and name == "throttle_mask":
             values[name] = int(earlier) | int(value)
     values.pop("", None)
     return line, time, entity, values, owners
@@ -66,7 +57,7 @@ def _ratio(figure: Share, share: float, row: Row) -> float | None:
         beside = _with_values((*row[:3], others, ()))[3]
         titles = {each.title.upper() for each in others if others[each] is not None}
         is_ratio = bool(titles & ONLY_SINCE_4_9) or share == figure.scale.full == 1
-        busy = beside.get(GPU_BUSY.name)
+        busy = beside.get("gpu_busy_ratio")
         return busy_ratio_of(float(share), beside, is_ratio) if busy is None else busy
     full = figure.scale.full or figure.scale.usual
     if 0 <= share <= full:
@@ -86,18 +77,21 @@ def _settle(figures: list[Figure], batch: list[Row]) -> Iterator[Figure]:
     shares = [each for each in figures if isinstance(each, Share)]
     yield from set(figures).difference(shares)
     telling: dict[Scale, list[float]] = defaultdict(list)
+    with_units = set()
     for figure in shares:
         numbers = [number for row in batch if (number := row[3].get(figure))]
-        bare = [each for each in numbers if type(each) is Bare and 0 < each <= 100]
-        telling[figure.scale] += _without_faults(figure, bare)
+        bare = [each for each in numbers if type(each) is Bare]
+        telling[figure.scale] += _without_faults(figure, [each for each in bare if 0 < each <= 100])
+        if figure.stated_full or (numbers and not bare):
+            with_units.add(figure)
         if figure.column.unit in PERCENT_UNITS and max(numbers, default=1) < 0.01:
             title = quoted(figure.title)
             figure.reading.note_once(f"{title} read as percent, though its first rows are under 1")
     for figure in shares:
         if figure.scale.full is None and telling[figure.scale]:
-            _learn(figure.scale, telling[figure.scale], figure.reading)
-        is_judged = figure.name != MEMORY_BUSY.name or judge_memory_column(figure, batch)
-        if is_judged and (figure.scale.full or figure.stated_full):
+            _learn(figure, telling[figure.scale])
+        is_judged = figure.name != "memory_busy_ratio" or judge_memory_column(figure, batch)
+        if is_judged and (figure.scale.full or figure in with_units):
             figure.read.clear()
             yield figure
 
@@ -112,7 +106,8 @@ def _without_faults(figure: Figure, shares: Sequence[float]) -> Sequence[float]:
     return ratios if fractions > 1 and len(shares) - len(ratios) <= most_strays else shares
 
 
-def _learn(scale: Scale, shares: list[float], reading: LogPass) -> None:
+def _learn(figure: Figure, shares: list[float]) -> None:
+    scale = figure.scale
     is_unclear = _MOST_RATIO < max(shares) <= _MOST_FAULTY_RATIO and min(shares) < 1
     if max(shares) > _MOST_RATIO:
         scale.full = scale.usual if is_unclear else 100
@@ -120,4 +115,4 @@ def _learn(scale: Scale, shares: list[float], reading: LogPass) -> None:
         scale.full = 1
     if scale.what and (is_unclear or scale.full not in (None, scale.usual)):
         unit = "percent" if scale.full == 100 else "ratios from 0 to 1"
-        reading.note_once(f"{scale.what} read as {unit}, going by the values")
+        figure.reading.note_once(f"{scale.what} read as {unit}, going by the values")

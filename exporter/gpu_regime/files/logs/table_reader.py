@@ -38,6 +38,7 @@ def read_table(
     header: Header, number: int, lines: Iterator[Line], dates: DateLines, reading: LogPass
 ) -> Iterator[Row]:
     """The rows under the header, which is at line `number`, and under each different one after."""
+    have_times = set()
     for _ in range(MOST_HEADERS):
         ahead = taken(islice(lines, LOOKAHEAD_ROWS), _LOOKAHEAD_CHARACTERS)
         lines = chain(iter(ahead), lines)
@@ -45,6 +46,11 @@ def read_table(
             section = _Section(header, ahead, dates, reading)
         except CellError as error:
             raise reading.error(number, str(error)) from None
+        if section.has_rows:
+            have_times.add(section.layout.has_times)
+        if len(have_times) > 1:
+            cause = "another log starts here, and only one of the two has times; give each a file"
+            raise reading.error(number, cause)
         yield from section.rows(lines)
         if section.following is None:
             return
@@ -63,10 +69,11 @@ class _Section:
         self._not_rows = {text for _, text, _ in filled[:1] if is_unit_row(header, text)}
         self._header = with_units(header, filled[0][1]) if self._not_rows else header
         first_rows, self._round_size = self._look_ahead(filled)
-        self._layout = Layout(self._header, first_rows, dates, reading)
+        self.layout = Layout(self._header, first_rows, dates, reading)
         samples = [number for number, text, _ in filled if not is_message(text)]
         last_line = samples[-1] if samples and len(ahead) < LOOKAHEAD_ROWS else 0
         self._other_output = OtherOutput(first_rows, len(header.columns), last_line, reading)
+        self.has_rows = bool(first_rows)
         self.following: tuple[int, Header] | None = None
 
     def rows(self, lines: Iterator[Line]) -> Iterator[Row]:
@@ -79,7 +86,7 @@ class _Section:
             rows = gathered(rows, self._reading)
         # Each run of nvidia-smi writes its header, and then a row for each GPU.
         is_from_smi = any(each.title.startswith("utilization.") for each in header.columns)
-        is_unnamed = not header.has(*_NAMES_A_GPU) and not self._layout.has_times
+        is_unnamed = not header.has(*_NAMES_A_GPU) and not self.layout.has_times
         if is_from_smi and is_unnamed and self._round_size > 1:
             rows = numbered(rows, self._round_size, self._reading)
         return rows
@@ -119,7 +126,7 @@ class _Section:
                     raise CellError("the line ends early")
                 if number == fault_line + 1 and _is_rest_of_time(cells[0], above[0]):
                     raise CellError("the line has lost its beginning")
-                rows = self._layout.rows(number, cells, host)
+                rows = self.layout.rows(number, cells, host)
                 if not rows and not _has_number(cells) and self._different_header(text):
                     raise CellError("another header")
             except CellError as error:
