@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
+from benchmarks.slowdowns import healthy_server
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from tests.support import serving_recordings
@@ -271,6 +272,11 @@ def test_a_page_is_not_fixed_by_a_load_far_beyond_those_seen():
     counters = serving_recordings.gb300()
     slower = counters.stretched(counters.at[0] + 3600, 1.25)
     assert [each.ending for each in assessed(Replica("a", slower.load())).slowdowns] == [None]
+
+
+def test_a_full_server_with_shorter_contexts_than_when_it_was_last_full_is_not_slower():
+    # Here the fit blames the time past the roofline's corner on the cached tokens.
+    assert assessed(Replica("a", healthy_server(6, seed=23).load())).slowdowns == ()
 
 
 def test_real_servers_page_only_when_their_steps_are_stretched():

@@ -201,6 +201,8 @@ class Walk:
         shown = ratios.likely < FIXED_RATIO if slowdown else ratios.least >= FIXED_RATIO
         # What came before the last change is no evidence for the next.
         shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
+        if np.count_nonzero(shown) < _FEWEST_SLOW[SHORT]:
+            return False
         every = np.arange(len(ratios))
         # Windows at loads that tell nothing must not outvote those that do.
         known = every if slowdown else every[ratios.likely <= _KNOWN_LOAD_RATIO * ratios.least]

@@ -40,6 +40,9 @@ _DIRECTIONS = np.array(list(product((0.0, 1.0, 4.0), repeat=3))[1:]).T
 _SEEN_TRAFFIC_POWER = 0.1
 _MORE_TRAFFIC_POWER = 0.35
 _MORE_TRAFFIC_RATIO = 1.1
+# A full server is past the roofline's corner, where the fit shares the time among its terms worst.
+# So a new mix of lengths widens its range by this power of the usual factor.
+_FULL_SERVER_POWER = 3
 _CLIFF_RATIO = 1.15  # by which a larger batch may cost a healthy server throughput
 # The range also widens downwards, as the curve of a mixture of experts flattens. This power is for
 # the whole step, and the next for what the curve adds beyond the loads seen.
@@ -112,6 +115,7 @@ class Curve:
         beyond = np.maximum(_over(work, self.heaviest), 1)
         under = np.maximum((self.lightest / work).max(axis=1), 1)
         local, either_way = self.cells.at(terms[:, _LOAD])
+        either_way **= np.where(steps.waiting >= 1, _FULL_SERVER_POWER, 1)
         # No step gets faster with more load. So the nearest loads seen bound it from both sides.
         batch, cached, prompt = (np.maximum(work, self.lightest) - _NEGLIGIBLE).T
         heavier = self.terms(batch, cached / batch, prompt) @ self.rivals.T
@@ -161,13 +165,15 @@ def fit_terms(
     """
     relative = terms / measured[:, None]
     inliers, error = np.ones(len(measured), dtype=np.bool_), 0.0
+    rivals = _rivals(relative, allowed)
     for _ in range(2):
-        errors = np.abs(np.log(relative @ _rivals(relative[inliers], allowed)[0]))
-        error = quantile(errors)
+        errors = np.abs(np.log(relative @ rivals[0]))
+        error, before = quantile(errors), inliers
         inliers = errors <= max(_OUTLIER_ERRORS * error, _LEAST_OUTLIER_RATIO)
-        if inliers.all():
+        if np.array_equal(inliers, before):
             break
-    return _rivals(relative[inliers], allowed), inliers, error
+        rivals = _rivals(relative[inliers], allowed)
+    return rivals, inliers, error
 
 
 def _rivals(relative: Column, allowed: _Filter | None) -> Column:

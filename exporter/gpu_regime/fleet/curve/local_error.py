@@ -56,4 +56,5 @@ class Cells:
 
 def _places(loads: Column) -> Column:
     batch, cached, prompt = loads.T
-    return np.asarray(np.log(np.c_[batch, cached / batch, prompt / batch] + _NEGLIGIBLE) / _SIDES)
+    loads = np.array((batch, cached / batch, prompt / batch)).T
+    return np.asarray(np.log(loads + _NEGLIGIBLE) / _SIDES)
