@@ -106,6 +106,17 @@ def test_each_of_200_workloads_has_its_view_and_a_link_that_outlasts_its_rank(sh
         expect(page.locator(".by-load:visible")).to_have_count(1)
 
 
+def test_with_no_gpu_series_it_advises_on_replicas_and_claims_no_hours(show):
+    report = demo_report()
+    row = next(row for row in report.workloads if row.spare_gpu_hours)
+    nothing = {"gpu_hours": 0, "reclaimable_gpu_hours": 0, "spare_gpu_hours": None, "hours": {}}
+    nothing |= {"periods": (), "cost": None}
+    row = replace(row, gap_gpu_hours=0, latency_hours={}, **nothing)
+    page = show(replace(report, workloads=(row,), namespaces=(), **nothing))
+    expect(page.locator(".actions li")).to_contain_text([row.title])
+    assert not re.search(r"\b0 (GPU-hours|h)\b", page.locator("main").text_content())
+
+
 def test_hostile_and_long_text_stays_text_and_fits_a_phone(show):
     page = show(with_text(MARKUP + '</style></pre>"#%41/' + "w" * 200))
     assert page.locator("img, script").count() == 0

@@ -82,7 +82,7 @@ def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
         start, end = max(period.start, of.start), min(period.start + of.period_seconds, of.end)
         hours = hours_by_kind(period.hours, period.gap_gpu_hours, period.unallocated_gpu_hours)
         # A sliver of a period at either end holds too few samples to count GPUs by.
-        if end - start > of.period_seconds / 4:
+        if hours and end - start > of.period_seconds / 4:
             length = max((end - start) / HOUR, sum(hours.values()) / most)
             stacks[period.start] = {kind: each / length for kind, each in hours.items()}
     if len(stacks) < 2:

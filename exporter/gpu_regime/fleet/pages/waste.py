@@ -35,10 +35,10 @@ class Waste:
     """The shares of a workload's GPUs that were idle, in gaps or spare. They do not overlap."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, row = workload, workload.row
+        self._workload, row = workload, workload.gpu_row
         self.period_seconds = row.period_seconds if row else HOUR
         self._start = row.start if row else -math.inf
-        self._end = row.end if row else max(each.at for each in workload.assessments)
+        self._end = row.end if row else max((x.at for x in workload.assessments), default=0)
         self.idle: dict[float, float] = {}
         self.gaps: dict[float, float] = {}
         for period in row.periods if row else ():
@@ -90,7 +90,7 @@ class Waste:
     @property
     def action(self) -> Action | None:
         """For whichever kind of waste is the largest."""
-        workload, row = self._workload, self._workload.row
+        workload, row = self._workload, self._workload.gpu_row
         if row:
             idle, gaps = row.hours.get(Regime.IDLE, 0.0), row.gap_gpu_hours
             spare, whole = row.spare_gpu_hours or 0.0, row.gpu_hours

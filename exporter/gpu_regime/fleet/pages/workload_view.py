@@ -43,6 +43,7 @@ class Workload:
         self.link = link
         self.curves = curves  # one for each model and GPU model
         self.row = row
+        self.gpu_row = row if row and row.gpu_hours else None  # where its GPUs' time is known
         self.is_stale = is_stale
         self.is_snapshot = is_snapshot  # known from one reading, which holds no duration
         self.assessments = found = [each for _, each in curves]

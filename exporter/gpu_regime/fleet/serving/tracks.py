@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.load import Column, Load, Mask
@@ -69,7 +68,9 @@ class Track(NamedTuple):
 
     def load(self) -> Load:
         """It shares the track's memory, where `Load.of` would copy it."""
-        return replace(Load.of(self.end), **dict(zip(self.names, self.rows, strict=True)))
+        absent = np.broadcast_to(np.float32(np.nan), self.end.shape)
+        known = dict(zip(self.names, self.rows, strict=True))
+        return Load(self.end, *(known.get(name, absent) for name in Load.__struct_fields__[1:]))
 
 
 Tracks: TypeAlias = dict[Scheduler | Gpus, Track]
