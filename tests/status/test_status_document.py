@@ -1,18 +1,15 @@
 import json
 import re
-from contextlib import suppress
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.core.engines import ClientTls
-from gpu_regime.core.errors import InputError
 from gpu_regime.server.web import api
-from gpu_regime.status import client
-from gpu_regime.status.view import view
+from gpu_regime.status import output
+from tests.status.test_status import status
 from tests.support import reports
 
-VALUES = st.sampled_from([0, -1, 1e-320, 1e9, None, "", "\x1b[2J", [], {}])
+VALUES = st.sampled_from([0, -1, 1e-320, 1e9, 1e17, 10**30, None, "", "\x1b[2J", [], {}])
 
 
 @given(st.data())
@@ -21,7 +18,7 @@ def test_any_document_is_shown_or_refused(monkeypatch, data):
     keys = st.sampled_from(sorted(set(re.findall(r'"(\w+)":', text))))
     changes = data.draw(st.dictionaries(keys, VALUES, max_size=2))
     document = json.loads(text, object_hook=lambda old: {k: changes.get(k, old[k]) for k in old})
-    monkeypatch.setattr(client, "_get", lambda _: json.dumps(document).encode())
-    with suppress(InputError):
-        node, _ = client.ask(client.at_url("127.0.0.1:1", ClientTls()))
-        assert [*view(node, node.gpus, 100)]
+    monkeypatch.setattr(output, "ask", lambda _: json.dumps(document).encode())
+    result = status("--url", "127.0.0.1:1", "--gpu", "0", "--gpu", "1")
+    assert (result.exit_code, bool(result.stdout)) in ((0, True), (2, False))
+    assert "\x1b" not in result.output

@@ -2,29 +2,41 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from msgspec import structs
 
-from gpu_regime.clock_test.records import Permit
+from gpu_regime.collectors.dcgm.scraper import DcgmReader
+from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, workload_of
 from gpu_regime.collectors.engines.poller import EnginePoller
+from gpu_regime.collectors.metrics_parser import PageError
 from gpu_regime.collectors.nvml.sampler import NvmlSampler
+from gpu_regime.collectors.slurm import JobMapping
 from gpu_regime.core.cluster import ClusterView
 from gpu_regime.core.engines import EngineTarget
-from gpu_regime.core.gpus import Gpu, NvmlReport
+from gpu_regime.core.gpus import DcgmSample, Gpu, GpuSelector, NvmlReport
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.server.config.checked import Configuration
-from gpu_regime.server.dcgm_watch import DcgmWatch
-from gpu_regime.server.owners import Owners
 from gpu_regime.server.protocols import GpuSource
 from gpu_regime.system.clock import Clock, Stopwatch
-from gpu_regime.system.http import Fetcher
-from gpu_regime.system.supervision import cancel
+from gpu_regime.system.http import Fetcher, FetchError
+from gpu_regime.system.supervision import cancel, supervise
 from gpu_regime.system.ticks import ticks
 
 # Of an interval. An engine that takes longer is heard in a later tick.
 _ENGINE_WAIT = 0.4
+# dcgm-exporter is read often enough to date a refresh to a tenth of its period.
+_READS_PER_REFRESH = 10
+_SHORTEST_PAUSE_SECONDS = 0.2
+_DCGM_SECONDS = 5.0
+# One lost scrape should not change every GPU's source and back.
+_FAILURES_IGNORED = 1
+_OTHER_NODE = (
+    "its page has none of this node's GPUs: if dcgm.url names a Service, "
+    "give that internalTrafficPolicy: Local and restart this exporter"
+)
 
 
 class LiveNode(GpuSource):
@@ -37,13 +49,21 @@ class LiveNode(GpuSource):
         self._nvml = NvmlSampler(clock)
         self._nvml_stopwatch = Stopwatch()
         self._poller = EnginePoller(self._fetcher, clock)
-        self._dcgm: DcgmWatch | None = None
+        self._dcgm: _DcgmWatch | None = None
         self._described = NvmlReport()  # the driver's latest report
         self._gpus: tuple[Gpu, ...] = ()  # its GPUs, with the node's name
-        settings = current().settings
-        self._name = settings.kubernetes.node_name or os.getenv("NODE_NAME") or os.uname().nodename
-        self._owners = Owners(settings, clock)
-        self.permit: Permit | None = self._owners.cluster.permit if self._owners.cluster else None
+        kubernetes, slurm = current().settings.kubernetes, current().settings.slurm
+        self._name = kubernetes.node_name or os.getenv("NODE_NAME") or os.uname().nodename
+        self._cluster = None
+        if kubernetes.enabled:
+            from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
+
+            self._cluster = ClusterWithPermit(kubernetes, clock)
+        self.permit = self._cluster.permit if self._cluster else None
+        self._has_pods = self._cluster and (kubernetes.read_pods or kubernetes.pod_resources_socket)
+        self._jobs = JobMapping(slurm.job_mapping_dir, clock) if slurm.job_mapping_dir else None
+        schedulers = {"kubernetes": self._cluster, "slurm": self._jobs}
+        self._tasks = [supervise(name, it.run, clock) for name, it in schedulers.items() if it]
 
     def needs_new_container(self) -> str | None:
         return self._nvml.needs_new_container
@@ -53,7 +73,8 @@ class LiveNode(GpuSource):
             "nvml": self._nvml_stopwatch.seconds,
             "engines": self._poller.slowest_scrape_seconds(),
             "dcgm": self._dcgm.stopwatch.seconds if self._dcgm else None,
-            **self._owners.read_seconds(),
+            **(self._cluster.read_seconds() if self._cluster else {}),
+            **(self._jobs.read_seconds() if self._jobs else {}),
         }
 
     async def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
@@ -62,14 +83,15 @@ class LiveNode(GpuSource):
             yield await self._observe(configuration), configuration.settings
 
     async def close(self) -> None:
-        dcgm = cancel(self._dcgm.task if self._dcgm else None)
-        await asyncio.gather(self._nvml.close(), self._poller.close(), dcgm, self._owners.close())
+        readers = cancel(*self._tasks, self._dcgm.task if self._dcgm else None)
+        await asyncio.gather(self._nvml.close(), self._poller.close(), readers)
+        if self._cluster:
+            await self._cluster.close()
         await self._fetcher.close()
 
     async def _observe(self, configuration: Configuration) -> Observation:
         at, wall_time = self._clock.monotonic(), self._clock.wall()
-        settings = configuration.settings
-        view = self._owners.view(self._gpus, self._dcgm.owners if self._dcgm else None)
+        settings, view = configuration.settings, self._owners()
         engines = (*map(self._placed, configuration.engines), *view.engines)
         await self._follow_dcgm(settings.dcgm.url or view.dcgm_url, settings.dcgm.refresh)
         wait_seconds = settings.interval * _ENGINE_WAIT
@@ -85,6 +107,24 @@ class LiveNode(GpuSource):
             faults["dcgm"] = self._dcgm.fault(nvml.gpus)
         dcgm = self._dcgm.samples if self._dcgm else ()
         return Observation(at, wall_time, nvml, dcgm, engines, engine_samples, view, faults)
+
+    def _owners(self) -> ClusterView:
+        """Pods and jobs. dcgm-exporter's labels stand in for a scheduler that is not set up."""
+        from_dcgm = self._dcgm.owners if self._dcgm else None
+        view = self._cluster.view(self._gpus, from_dcgm) if self._cluster else ClusterView()
+        jobs = self._jobs.view(self._gpus) if self._jobs else ClusterView()
+        held: dict[DcgmOwner, dict[GpuSelector, None]] = defaultdict(dict)
+        for gpu, owners in (from_dcgm or {}).items():
+            for owner in owners:
+                if owner.namespace and owner.pod and not self._has_pods:
+                    held[DcgmOwner(owner.namespace, owner.pod)][gpu] = None
+                if owner.job and not self._jobs:
+                    held[DcgmOwner(job=owner.job)][gpu] = None
+        # With no pod to read, its workload and revision are told from its name.
+        named = (workload_of(each, tuple(held[each])) for each in sorted(held, key=str))
+        workloads = (*view.workloads, *jobs.workloads, *named)
+        faults = view.source_faults | jobs.source_faults
+        return structs.replace(view, workloads=workloads, source_faults=faults)
 
     def _placed(self, engine: EngineTarget) -> EngineTarget:
         """The engine of `serve --engine` names no GPU, and runs on all."""
@@ -111,4 +151,45 @@ class LiveNode(GpuSource):
             await cancel(self._dcgm.task)
             self._dcgm = None
         if url and not self._dcgm:
-            self._dcgm = DcgmWatch(url, refresh_seconds, self._fetcher, self._clock)
+            self._dcgm = _DcgmWatch(url, refresh_seconds, self._fetcher, self._clock)
+
+
+class _DcgmWatch:
+    """Reads dcgm-exporter beside the tick, so that a slow one delays nothing."""
+
+    def __init__(self, url: str, refresh_seconds: float, fetcher: Fetcher, clock: Clock) -> None:
+        self.subject = (url, refresh_seconds)
+        self.samples: tuple[DcgmSample, ...] = ()
+        self.owners: GpuOwners | None = None
+        self._fault: str | None = None
+        self.tried = False
+        self.stopwatch = Stopwatch()
+        self._reader = DcgmReader(fetcher, clock)
+        self._clock = clock
+        self.task = supervise("dcgm", self._run, clock)
+
+    def fault(self, gpus: Sequence[Gpu]) -> str | None:
+        """Why this node's `gpus` get no counters from it."""
+        on_page = {sample.key.uuid for sample in self.samples}
+        elsewhere = on_page and gpus and on_page.isdisjoint(gpu.uuid for gpu in gpus)
+        return self._fault or (_OTHER_NODE if elsewhere else None)
+
+    async def _run(self) -> None:
+        url, refresh = self.subject
+        failures = 0
+        try:
+            while True:
+                try:
+                    with self.stopwatch:
+                        self.samples = await self._reader.read(url, refresh, _DCGM_SECONDS)
+                    self._fault, failures = None, 0
+                except (FetchError, PageError) as error:
+                    self._fault, failures = str(error), failures + 1
+                    if failures > _FAILURES_IGNORED:
+                        self.samples = ()
+                if self._reader.owners is not None or failures > _FAILURES_IGNORED:
+                    self.owners = self._reader.owners
+                self.tried = True
+                await self._clock.sleep(max(refresh / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS))
+        finally:
+            self.samples, self.owners, self._fault = (), None, "its reader has stopped"

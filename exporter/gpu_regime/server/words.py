@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from msgspec import Struct
-
+from gpu_regime.clock_test.judging import energy
+from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.core.advice.guidance import throttle_reasons
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.ownership import owner_of
@@ -22,28 +22,25 @@ _ENERGIES = {"MWh": 3.6e9, "kWh": 3.6e6, "Wh": 3.6e3}
 _SPANS = {"h": 3600, "min": 60, "s": 1}
 
 
-class Words(Struct, frozen=True):
-    workload: str | None
-    pods: tuple[str, str] | None  # Pod or Job, and their names
-    inter_token: str | None  # of the slowest engine
-    decode_dram: tuple[str, str] | None  # the figure, and its threshold
-    arithmetic: list[str]  # sentences
-    facts: list[tuple[str, str]]  # each a label and a text
-
-
-def words_of(gpu: GpuStatus) -> Words:
+def words_of(gpu: GpuStatus, result: ClockTestResult | None) -> dict[str, object]:
+    """The `words` of the API's document. `result` is the last one of this GPU's clock test."""
     owner = owner_of(gpu)
     name = owner.workload or next((each.pod for each in gpu.workloads), None)
+    namespace = "" if owner.namespace in (None, name) else f"{owner.namespace}/"
     pods = joined(*(f"{each.namespace}/{each.pod}" for each in gpu.workloads))
     slowest = max((each.inter_token_seconds or 0.0 for each in gpu.engines), default=0.0)
-    return Words(
-        f"{owner.namespace}/{name}" if name and owner.namespace not in (None, name) else name,
-        ("Job" if owner.namespace == "slurm" else "Pod", pods) if pods else None,
-        duration(slowest) if slowest else None,
-        _against_threshold(gpu),
-        list(_arithmetic(gpu.roofline)) if gpu.roofline else [],
-        [(label, text) for label, text in _facts(gpu) if text],
-    )
+    waiting = sum(each.waiting or 0 for each in gpu.engines)
+    return {
+        "workload": name and namespace + name,
+        "pods": ("Job" if owner.namespace == "slurm" else "Pod", pods) if pods else None,
+        "inter_token": duration(slowest) if slowest else None,
+        "serving": joined(_between_tokens(slowest), waiting and f"{waiting:,.0f} waiting"),
+        "decode_dram": _against_threshold(gpu),
+        "arithmetic": gpu.roofline and " ".join(_arithmetic(gpu.roofline)),
+        # These two are pairs of a label and a text.
+        "facts": [(label, text) for label, text in _facts(gpu) if text],
+        "last_result": list(_of_result(result)) if result else [],
+    }
 
 
 def joined(*parts: object) -> str:
@@ -99,8 +96,12 @@ def _point(point: Point, estimated: bool) -> str:
     )
 
 
+def _between_tokens(seconds: float | None) -> str:
+    return f"{duration(seconds)} between tokens in the last minute" if seconds else ""
+
+
 def _against_threshold(gpu: GpuStatus) -> tuple[str, str] | None:
-    """Rounded so that the two do not seem equal unless they are."""
+    """Decode dram% and its threshold, rounded so that they do not seem equal unless they are."""
     ratio, threshold = gpu.decode.dram_ratio if gpu.decode else None, gpu.threshold_ratio
     if ratio is None or threshold is None:
         return None
@@ -115,8 +116,9 @@ def _arithmetic(roofline: LiveRoofline) -> Iterator[str]:
         ridge = "" if roofline.ridge is None else f" against a ridge of {roofline.ridge:.0f}"
         says = f": {roofline.regime}-bound" if roofline.regime else ""
         yield f"{roofline.intensity:.1f} FLOPs a byte{ridge}{says}."
-    if (floor := roofline.floor_step_seconds) and roofline.step_over_floor:
-        step = duration(floor * roofline.step_over_floor)
+    if floor := roofline.floor_step_seconds:
+        over = roofline.step_over_floor
+        step = duration(floor * over) if over else "an unknown time"
         yield f"A decode-only step takes {step}; its floor is {duration(floor)}."
     if roofline.mbu_ratio is not None:
         yield f"It uses {percent(roofline.mbu_ratio)} of peak memory bandwidth (MBU)."
@@ -126,16 +128,21 @@ def _arithmetic(roofline: LiveRoofline) -> Iterator[str]:
         yield roofline.note
 
 
+def _of_result(result: ClockTestResult) -> Iterator[tuple[str, str | None]]:
+    if result.sensitivity is not None:
+        key = "where 1 follows the SM clock and 0 ignores it"
+        yield "Sensitivity", f"{result.sensitivity:.2f}, {key}"
+    if result.base_clock_mhz and result.low_clock_mhz:
+        yield "Clock", f"{result.base_clock_mhz:.0f} to {result.low_clock_mhz:.0f} MHz"
+    yield from (("Confidence", result.confidence), ("Energy", energy.describe(result)))
+
+
 def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
     for engine in gpu.engines:
-        between, hits = engine.inter_token_seconds, engine.prefix_hit_ratio
-        serving = joined(
-            between and f"{duration(between)} between tokens in the last minute",
-            requests(engine),
-            engine.batch_size and f"batch {engine.batch_size:,.0f}",
-            hits is not None and f"{percent(hits)} prefix hits",
-        )
-        yield "Serving", serving
+        between, hits = _between_tokens(engine.inter_token_seconds), engine.prefix_hit_ratio
+        batch = engine.batch_size and f"batch {engine.batch_size:,.0f}"
+        cache = hits is not None and f"{percent(hits)} prefix hits"
+        yield "Serving", joined(between, requests(engine), batch, cache)
         yield "Engine", joined(engine.id, engine.kind, engine.model_name, engine.fault)
     if decode := gpu.decode:
         text = decode.reason or "No decode to judge in the last window."
@@ -154,10 +161,8 @@ def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
         for reason, seconds in gpu.totals.throttled_seconds.items()
         if seconds >= 1
     )
-    yield (
-        "Since start",
-        joined(gpu.totals.joules and scaled(gpu.totals.joules, _ENERGIES), *throttled),
-    )
+    joules = gpu.totals.joules
+    yield "Since start", joined(joules and scaled(joules, _ENERGIES), *throttled)
 
 
 def _link(gpu: GpuStatus, link: str) -> str:

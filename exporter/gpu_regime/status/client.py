@@ -8,7 +8,6 @@ import http.client
 import os
 import ssl
 from contextlib import closing
-from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -18,13 +17,12 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import HttpUrl, ListenAddress
 from gpu_regime.core.settings import WebSettings
 from gpu_regime.server.config.config_file import read_config
-from gpu_regime.status.document import Node
 from gpu_regime.system.tls import client_context
 
 _API = "/api/v1/gpus"
 _TIMEOUT_SECONDS = 5.0
 # 56 MIG instances whose label changed every second for ten minutes would come to 3 MiB.
-_LARGEST_BYTES = 16 << 20
+_LARGEST_MIB = 16
 _EVERY_ADDRESS = ("", "0.0.0.0", "::")
 _CLIENT_HINT = (
     "the daemon wants a client certificate that web.tls.client_ca_file has signed for client "
@@ -75,18 +73,8 @@ def on_this_node(web: WebSettings, tls: ClientTls) -> Daemon:
     return Daemon(url, tls, None if tls.ca_file else web.tls.cert_file)
 
 
-def ask(daemon: Daemon) -> tuple[Node, dict[str, Any]]:
-    """The document, as the terminal reads it and whole. Raises InputError."""
-    body = _get(daemon)
-    try:
-        return msgspec.json.decode(body, type=Node), msgspec.json.decode(body)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise InputError(
-            f"the answer from {daemon.url} is not gpu-regime's, or is an older release's: {error}"
-        ) from None
-
-
-def _get(daemon: Daemon) -> bytes:
+def ask(daemon: Daemon) -> bytes:
+    """The document. Raises InputError."""
     parts = urlsplit(daemon.url)
     try:
         link = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
@@ -96,17 +84,15 @@ def _get(daemon: Daemon) -> bytes:
         with closing(link):
             link.request("GET", parts.path)
             reply = link.getresponse()
-            body = reply.read(_LARGEST_BYTES + 1)
+            body = reply.read((_LARGEST_MIB << 20) + 1)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"no answer from {daemon.url}: {_cause(error, daemon)}") from None
     if reply.status != http.HTTPStatus.OK:
         wants = reply.status == http.HTTPStatus.FORBIDDEN and parts.scheme == "https"
         hint = _CLIENT_HINT if wants else "is this gpu-regime's address?"
         raise InputError(f"{daemon.url} answered HTTP {reply.status}; {hint}")
-    if len(body) > _LARGEST_BYTES:
-        raise InputError(
-            f"{daemon.url}: the answer is over the limit of {_LARGEST_BYTES >> 20} MiB"
-        )
+    if len(body) > _LARGEST_MIB << 20:
+        raise InputError(f"{daemon.url}: the answer is over the limit of {_LARGEST_MIB} MiB")
     return body
 
 

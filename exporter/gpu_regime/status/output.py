@@ -9,6 +9,8 @@ import json
 import signal
 import time
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TypeVar
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -16,12 +18,14 @@ from rich.segment import SegmentLines
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.status.client import Daemon, ask
-from gpu_regime.status.document import Gpu, Node
-from gpu_regime.status.view import view
+from gpu_regime.status.view import Node, place, view
 from gpu_regime.terminal import drawing
 from gpu_regime.terminal.printable import printable
 
 _PAUSE_SECONDS = 1.0
+# What reading a document raises where a key is missing, or holds something else than it should.
+_MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_Shown = TypeVar("_Shown")
 
 
 def show_text(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
@@ -36,8 +40,8 @@ def show_text(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
             drawing.show([*parts, ""] if watch else parts)
 
     def show() -> None:
-        node, _ = ask(daemon)
-        draw(*view(node, _chosen(node, selectors) if selectors else None, drawing.console().width))
+        width, chosen = drawing.console().width, bool(selectors)
+        draw(*_read(daemon, selectors, lambda node: [*view(node, width, all_in_full=chosen)]))
 
     def complain(cause: str) -> None:
         draw(drawing.fields([(drawing.text("NOT LIVE", "bold red"), cause)], indent=0))
@@ -47,18 +51,36 @@ def show_text(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
 
 
 def show_json(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
+    encoder = json.JSONEncoder(default=vars, indent=None if watch else 2)
+
     def show() -> None:
-        node, whole = ask(daemon)
-        if selectors:
-            chosen, pairs = _chosen(node, selectors), zip(node.gpus, whole["gpus"], strict=True)
-            whole["gpus"] = [entry for gpu, entry in pairs if gpu in chosen]
         # All but printable ASCII is escaped, so a name cannot act on a terminal.
-        click.echo(json.dumps(whole, indent=None if watch else 2))
+        click.echo(_read(daemon, selectors, encoder.encode))
 
     def complain(cause: str) -> None:
         click.echo(f"gpu-regime: {printable(cause)}", err=True)
 
     return _repeat(show, complain) if watch else show()
+
+
+def _read(daemon: Daemon, selectors: Sequence[str], render: Callable[[Node], _Shown]) -> _Shown:
+    """The document, with only the chosen GPUs, rendered whole before any of it is printed."""
+    body = ask(daemon)
+    try:
+        node = json.loads(body, object_hook=lambda keys: SimpleNamespace(**keys))
+        if node.version != 1:
+            raise ValueError("its version is not 1")
+        # With no GPU at all, the node's notices say why, and that is the better answer.
+        if node.gpus and selectors:
+            names = [({str(gpu.gpu), place(gpu), gpu.uuid}, gpu) for gpu in node.gpus]
+            if unknown := set(selectors).difference(*(own for own, _ in names)):
+                known = ", ".join(map(place, node.gpus))
+                raise InputError(f"--gpu {min(unknown)}: no such GPU; this node has {known}")
+            node.gpus = [gpu for own, gpu in names if own.intersection(selectors)]
+        return render(node)
+    except (*_MISSHAPEN, OSError, RecursionError) as error:
+        cause = f"is not gpu-regime's, or is an older release's: {error}"
+        raise InputError(f"the answer from {daemon.url} {cause}") from None
 
 
 def _repeat(show: Callable[[], None], complain: Callable[[str], None]) -> None:
@@ -80,15 +102,3 @@ def _one_screen(parts: Sequence[RenderableType]) -> RenderableType:
     if len(lines) > room:
         lines[room - 1 :] = console.render_lines(f"({len(lines) - room + 1} more lines)")
     return SegmentLines(lines, new_lines=True)
-
-
-def _chosen(node: Node, selectors: Sequence[str]) -> list[Gpu]:
-    def names(gpu: Gpu) -> set[str]:
-        return {str(gpu.gpu), gpu.place, gpu.uuid}
-
-    # With no GPU at all, the node's notices say why, and that is the better answer.
-    for selector in selectors if node.gpus else ():
-        if not any(selector in names(gpu) for gpu in node.gpus):
-            known = ", ".join(gpu.place for gpu in node.gpus)
-            raise InputError(f"--gpu {selector}: no such GPU; this node has {known}")
-    return [gpu for gpu in node.gpus if names(gpu).intersection(selectors)]

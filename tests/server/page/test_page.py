@@ -339,7 +339,7 @@ def test_a_queue_is_never_ok_and_the_row_leads_with_what_users_get(page, visit):
     expect(page.locator("#notices .line").first).to_contain_text("--gpu-memory-utilization")
     expect(page.locator(".calm")).to_have_count(0)
     expect(page.locator("#gpu-0 .why")).to_contain_text(
-        "72 ms between tokens in the last minute, 278 waiting."
+        "72.0 ms between tokens in the last minute, 278 waiting."
     )
     expect(page.locator("#gpu-0 .methods")).to_contain_text("A decode-only step takes")
 

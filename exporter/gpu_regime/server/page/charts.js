@@ -1,9 +1,10 @@
 // The drawings. Each also says in words what it shows, for screen readers.
 
 import { html, svg } from "./dom.js";
-import { figure, percent, regimeName, span, time } from "./words.js";
+import { ABSENT, figure, joined, milliseconds, percent, regimeName, since, span, time } from "./words.js";
 
-const share = (ratio) => `${(100 * Math.min(Math.max(ratio, 0), 1)).toFixed(2)}%`;
+const within = (ratio) => Math.min(Math.max(ratio, 0), 1);
+const share = (ratio) => `${(100 * within(ratio)).toFixed(2)}%`;
 
 function picture(name, label, attributes, ...children) {
   return svg("svg", { class: name, role: "img", "aria-label": label, ...attributes }, children);
@@ -17,8 +18,9 @@ function band(regime, box, ...children) {
     svg("rect", { ...box, y, height, fill: `url(#texture-${regime})` }));
 }
 
-export function swatch(regime) {
-  return svg("svg", { class: "swatch", "aria-hidden": "true" }, band(regime, { width: "100%" }));
+export function label(regime) {
+  const swatch = svg("svg", { class: "swatch", "aria-hidden": "true" }, band(regime, { width: "100%" }));
+  return html("span", { class: "label" }, swatch, regimeName(regime));
 }
 
 export function timeline(spans, now, seconds) {
@@ -42,7 +44,6 @@ export function meter(ratio, threshold = null) {
 
 // Both plots share one frame. x and y take a share of their axis.
 const [LEFT, RIGHT, TOP, BOTTOM] = [48, 286, 10, 182];
-const within = (ratio) => Math.min(Math.max(ratio, 0), 1);
 const x = (ratio) => +(LEFT + within(ratio) * (RIGHT - LEFT)).toFixed(1);
 const y = (ratio) => +(BOTTOM - within(ratio) * (BOTTOM - TOP)).toFixed(1);
 const points = (pairs) => pairs.map(([across, up]) => `${x(across)},${y(up)}`).join(" ");
@@ -107,14 +108,67 @@ export function roofline({ intensity, ridge, mfu_ratio: achieved }) {
     ]);
 }
 
-export function label(regime) {
-  return html("span", { class: "label" }, swatch(regime), regimeName(regime));
-}
-
 // One of the marks on the plots, for a key.
 export function mark(name) {
   return svg("svg", { class: "plot sample", viewBox: "0 0 16 16", "aria-hidden": "true" },
     name === "here" || name === "ceiling"
       ? svg("circle", { class: name, cx: 8, cy: 8, r: 5 })
       : svg("polyline", { class: name, points: "0,8 16,8" }));
+}
+
+const LATENCY = ["inter_token_seconds", "Inter-token latency", milliseconds];
+const DECODE_ONLY = ["token_seconds", "Time per token, decode only", milliseconds];
+const OTHERS = [
+  ["batch_size", "Batch", figure],
+  ["tokens_per_second", "Tokens a second", figure],
+  ["dram_active_ratio", "Decode dram%", percent],
+];
+// The daemon adds a point every 5 s, or every tick if that is longer.
+const FRESH_SECONDS = 35;
+
+// The last minutes of a GPU's decode, beside what it was before it changed.
+export function trend(gpu, now, seconds) {
+  const { change } = gpu.trend;
+  const isKnown = ([name]) => gpu.trend[name].some((each) => each != null);
+  const charts = [isKnown(LATENCY) ? LATENCY : DECODE_ONLY, ...OTHERS].filter(isKnown)
+    .map((each) => chart(gpu, each, now, seconds));
+  if (charts.length === 0) return null;
+  const revised = change && change.before.revision !== change.now.revision;
+  return [
+    html("div", { class: "charts" }, charts),
+    change && html("p", { class: "quiet" },
+      `${revised ? `Revision ${change.now.revision ?? ABSENT}, after ${change.before.revision ?? ABSENT},` : "Changed"} ${since(change.since, now)}`),
+  ];
+}
+
+function chart({ trend: past, decode, source, paused }, [name, title, worded], now, seconds) {
+  const points = past.time.map((time, index) => [time, past[name][index]]).filter(([time]) => time >= now - seconds);
+  const [lastTime, last] = points.findLast(([, value]) => value != null) ?? [];
+  const before = past.change?.before[name];
+  const isDram = name === "dram_active_ratio";
+  const threshold = isDram ? decode?.threshold_ratio : null;
+  const top = isDram ? 1 : roundedUp(Math.max(before ?? 0, ...points.map(([, value]) => value ?? 0)) * 1.05);
+  const x = (time) => (100 * (1 - (now - time) / seconds)).toFixed(2);
+  const y = (value) => (100 * (1 - value / top)).toFixed(2);
+  // Each stretch starts with a step of no length, so that a lone point shows as a dot.
+  const path = points.map(([time, value], index) =>
+    (value == null ? "" : `${points[index - 1]?.[1] == null ? "M" : "L"}${x(time)} ${y(value)}h0`)).join("");
+  const changedAt = past.change && Math.max(x(past.change.since), 0);
+  const about = isDram && source === "nvml" ? "≈" : "";
+  const current = paused ? "paused" : now - lastTime < FRESH_SECONDS ? about + worded(last) : ABSENT;
+  const was = before != null && `was ${about}${worded(before)}`;
+  return html("figure", {},
+    html("figcaption", {}, html("span", {}, title), " ", html("b", {}, current), " ", was && html("span", { class: "was" }, was)),
+    html("div", { class: "axis" }, html("span", {}, worded(top)), html("span", {}, "0")),
+    picture("past", joined(title, current, was), { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+      changedAt != null && svg("rect", { class: "changed", x: changedAt, width: 100 - changedAt, height: 100 }),
+      threshold != null && svg("path", { class: "threshold", d: `M0 ${y(threshold)}H100` }),
+      svg("path", { class: "values", d: path })),
+    html("div", { class: "times" }, html("span", {}, `${span(seconds)} ago`),
+      threshold != null && html("span", {}, `threshold ${+(threshold * 100).toFixed(1)}%`), html("span", {}, "now")));
+}
+
+function roundedUp(value) {
+  const decade = 10 ** Math.floor(Math.log10(value || 1));
+  return decade * [1, 1.5, 2, 3, 5, 10].find((step) => step * decade >= value);
 }

@@ -1,24 +1,20 @@
 // All that is known of one GPU: its past, the advice, then what each of the three methods says.
 
-import { mark, plane, roofline } from "./charts.js";
+import { mark, plane, roofline, trend } from "./charts.js";
 import { html, styled } from "./dom.js";
-import { gpuNotice } from "./notices.js";
-import { trend } from "./trend.js";
-import { date, figure, isInstance, joined, percent, regimeName, span } from "./words.js";
+import { card, told } from "./notices.js";
+import { date, isInstance, joined, percent, regimeName, span } from "./words.js";
 
 const SOURCES = { gpm: "GPM counters", dcgm: "dcgm-exporter", nvml: "NVML utilisation" };
 
 const quiet = (text) => text != null && html("p", { class: "quiet" }, text);
 
-function facts(...pairs) {
-  return html("dl", {}, pairs.filter(([, value]) => value).map(([name, value]) =>
-    html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+function facts(pairs, name = null) {
+  return html("dl", { class: name }, pairs.filter((pair) => pair?.[1]).map(([term, meaning]) =>
+    html("div", {}, html("dt", {}, term), html("dd", {}, meaning))));
 }
 
-function key(...pairs) {
-  return html("dl", { class: "key" }, pairs.filter(Boolean).map(([sign, meaning]) =>
-    html("div", {}, html("dt", {}, sign), html("dd", {}, meaning))));
-}
+const key = (...pairs) => facts(pairs, "key");
 
 function method(title, says, ...children) {
   return html("section", { class: "method" },
@@ -31,14 +27,14 @@ const part = (name, ...children) => html("div", { class: name }, children);
 export function details(gpu, node, seconds, isToldAbove) {
   const judged = gpu.regime != null;
   return [
-    part("own-notices", !isToldAbove && gpuNotice(gpu, node)),
+    part("own-notices", !isToldAbove && card(told(gpu.notices), node.time, gpu)),
     part("trend", gpu.trend && trend(gpu, node.time, seconds)),
     part("advice", gpu.advice && advice(gpu.advice)),
     part("split", gpu.up && !judged && quiet("This GPU is split by MIG. Each instance is judged on its own.")),
     part("disagreements", gpu.disagreements.map((each) =>
       html("p", {}, html("strong", {}, "The methods disagree. "), each.text))),
     part("methods", judged && [counters(gpu, node), arithmetic(gpu)], part("stack", clockTest(gpu, node), otherGains(gpu))),
-    part("inventory", facts(...gpu.words.facts)),
+    part("inventory", facts(gpu.words.facts)),
   ];
 }
 
@@ -75,7 +71,7 @@ function arithmetic(gpu) {
       sums.mfu_ratio != null && [mark("here"), "what a decode step achieves"],
       [mark("ceiling"), "the most that it could, at this batch"],
       [mark("roof"), "the GPU's peaks: bandwidth, then FLOPs"])],
-    gpu.words.arithmetic.map(quiet));
+    quiet(gpu.words.arithmetic));
 }
 
 // The advice shows most gains. These are the rest, such as those that overhead hides for now.
@@ -91,21 +87,16 @@ function otherGains({ roofline: sums, advice }) {
 function clockTest(gpu, node) {
   const { summary, last_result: result, last_stop: stop, phase, excluded } = gpu.clock_test;
   if (isInstance(gpu)) return method("Clock test", null, quiet(summary));
-  const ago = (when) => `${span(Math.max(node.time - when, 0))} ago`;
+  const ago = (when) => `${span(node.time - when)} ago`;
   return method("Clock test", phase ? "running" : result?.verdict,
     html("p", { class: phase ? "running" : null }, summary),
-    facts(
+    facts([
       ["Tried", stop && !phase && !excluded && ago(stop.time)],
-      ["Window", node.clock_test.enabled && nextWindow(node)]),
+      ["Window", node.clock_test.enabled && nextWindow(node)]]),
     result && html("div", { class: "result" },
       html("h4", {}, `Last result, ${ago(result.time)}: ${regimeName(result.verdict)}`),
       html("p", {}, result.reason),
-      facts(
-        ["Sensitivity", result.sensitivity != null &&
-          `${result.sensitivity.toFixed(2)}, where 1 follows the SM clock and 0 ignores it`],
-        ["Clock", result.low_clock_mhz && `${figure(result.base_clock_mhz)} to ${figure(result.low_clock_mhz)} MHz`],
-        ["Confidence", result.confidence],
-        ["Energy", result.energy_summary])));
+      facts(gpu.words.last_result)));
 }
 
 function nextWindow({ clock_test: { next_window: next }, time }) {

@@ -8,13 +8,9 @@ function build(element, attributes, children) {
   return element;
 }
 
-export function html(tag, attributes, ...children) {
-  return build(document.createElement(tag), attributes, children);
-}
-
-export function svg(tag, attributes, ...children) {
-  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
+export const html = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+export const svg = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 // Commands come between backticks, and a flag must not be broken at its hyphens.
 export function styled(text) {

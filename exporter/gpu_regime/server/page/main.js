@@ -4,7 +4,7 @@ import { label } from "./charts.js";
 import { html, show } from "./dom.js";
 import { banner, clocks, isCalm, panel, ranked, source, urgent } from "./notices.js";
 import { table } from "./table.js";
-import { REGIMES, anchor, joined, span, time } from "./words.js";
+import { REGIMES, anchor, isInstance, joined, span, time } from "./words.js";
 
 // Relative, so that the page works under any path prefix.
 const API = new URL("api/v1/gpus", document.baseURI);
@@ -29,12 +29,9 @@ let sampledAt = null;
 let intervalMs = LONGEST_INTERVAL_MS;
 
 async function ask() {
-  let reply;
-  try {
-    reply = await fetch(API, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
-  } catch (error) {
+  const reply = await fetch(API, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) }).catch((error) => {
     throw new Error(error.name === "TimeoutError" ? `no answer within ${TIMEOUT_MS / 1000} s` : "no connection");
-  }
+  });
   if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
   const answer = await reply.json().catch(() => null);
   if (answer?.version !== 1 || !Array.isArray(answer.gpus)) throw new Error("not the exporter's answer");
@@ -66,7 +63,7 @@ function followAddress() {
   if (!node?.gpus.length) return;
   const wanted = location.hash.slice(1);
   const named = node.gpus.find((gpu) => [anchor(gpu), gpu.uuid].includes(wanted));
-  const worst = ranked(node).find(({ gpu, notice }) => gpu && urgent(notice))?.gpu;
+  const worst = ranked(node).find(({ gpu, notices }) => gpu && notices.some(urgent))?.gpu;
   const usual = !hasStarted && (worst ?? (node.gpus.length === 1 && node.gpus[0]));
   hasStarted = true;
   if (named) return reveal(anchor(named));
@@ -95,12 +92,9 @@ function reveal(id) {
 }
 
 function drawFigures() {
-  const cards = [...new Map(node.gpus.map((gpu) => [gpu.uuid, gpu])).values()];
-  const names = [...new Set(cards.map((gpu) => gpu.name))];
-  const driver = cards[0]?.driver;
-  show(part("node"), joined(
-    names.length === 1 && names[0] ? `${cards.length} × ${names[0]}` : `${cards.length} GPU${cards.length === 1 ? "" : "s"}`,
-    driver && `driver ${driver}`));
+  const cards = node.gpus.filter((gpu) => !isInstance(gpu));
+  const model = cards.every((gpu) => gpu.name === cards[0].name) && cards[0]?.name;
+  show(part("node"), joined(`${cards.length} × ${model || "GPU"}`, cards[0]?.driver && `driver ${cards[0].driver}`));
   show(part("version"), `gpu-regime ${node.exporter_version}`);
   const items = ranked(node);
   show(part("source"), source(node));

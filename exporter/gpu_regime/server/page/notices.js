@@ -1,8 +1,7 @@
 // What needs attention, worst first.
 
-import { label } from "./charts.js";
 import { html, styled } from "./dom.js";
-import { REGIMES, anchor, gpuName, joined, since } from "./words.js";
+import { anchor, gpuName, joined, since } from "./words.js";
 
 export const MARKS = { critical: "Fault", warning: "Warning", info: "Note" };
 // These have their own line, above the panel.
@@ -12,31 +11,33 @@ const TOLD_ELSEWHERE = [...MODES, "clock_test"];
 const WEIGHT_STEP = 0.05;
 
 export const urgent = (notice) => notice.severity !== "info";
-const told = (notices) => notices.filter((each) => !TOLD_ELSEWHERE.includes(each.id));
+export const told = (notices) => notices.filter((each) => !TOLD_ELSEWHERE.includes(each.id));
 let weights = new Map();
 
-// Each of the node's notices, and each GPU under its worst one.
+// Each of the node's notices, and each GPU with its own, ranked by the worst.
 export function ranked(node) {
   const items = [
-    ...told(node.notices).map((notice) => ({ notice, id: notice.id })),
-    ...node.gpus.map((gpu) => ({ gpu, notice: told(gpu.notices)[0], id: anchor(gpu) })).filter((each) => each.notice),
-  ];
-  weights = new Map(items.map(({ id, notice: { weight } }) => [id,
+    ...told(node.notices).map((notice) => ({ notices: [notice], id: notice.id })),
+    ...node.gpus.map((gpu) => ({ gpu, notices: told(gpu.notices), id: anchor(gpu) })),
+  ].filter(({ notices }) => notices.length > 0);
+  weights = new Map(items.map(({ id, notices: [{ weight }] }) => [id,
     Math.abs(weights.get(id) - weight) < WEIGHT_STEP ? weights.get(id) : Math.round(weight / WEIGHT_STEP) * WEIGHT_STEP]));
-  const severity = ({ notice }) => Object.keys(MARKS).indexOf(notice.severity);
+  const severity = ({ notices }) => Object.keys(MARKS).indexOf(notices[0].severity);
   return items.sort((one, other) => severity(one) - severity(other) || weights.get(other.id) - weights.get(one.id));
 }
 
 export const isCalm = (node) => ![node, ...node.gpus].some((each) => each.notices.some(urgent));
 
 const marked = (severity, text = MARKS[severity]) => html("b", { class: "mark" }, text);
+const allText = (notices) => styled(notices.map((each) => each.text).join(" "));
 const link = (gpu) => html("a", { href: `#${anchor(gpu)}`, "data-show": anchor(gpu) }, joined(gpuName(gpu), gpu.words.workload));
 
 export function banner(severity, mark, text) {
   return html("div", { class: `notice ${severity}` }, html("p", {}, marked(severity, mark), " ", text));
 }
 
-function card(notices, now, gpu = null) {
+export function card(notices, now, gpu) {
+  if (notices.length === 0) return null;
   const [{ severity }] = notices;
   const first = (name) => notices.find((each) => each[name] != null)?.[name];
   const line = (title, content) => content && html("p", { class: "line" }, " ", html("b", {}, title), " ", html("span", {}, content));
@@ -44,38 +45,29 @@ function card(notices, now, gpu = null) {
     html("p", { class: "subject" }, marked(severity), " ", gpu ? link(gpu) : html("b", {}, "Node"), " ",
       first("since") && html("span", {}, since(first("since"), now))),
     " ",
-    html("p", { class: "text" }, styled(notices.map((each) => each.text).join(" "))),
+    html("p", { class: "text" }, allText(notices)),
     line("Try first", first("action") && styled(first("action"))),
     gpu?.words.pods && line(...gpu.words.pods),
     line("Change", first("detail")));
 }
 
-export function gpuNotice(gpu, node) {
-  const notices = told(gpu.notices);
-  return notices.length > 0 && card(notices, node.time, gpu);
-}
-
 function calm(node) {
-  const counts = REGIMES.map((regime) => [regime, node.gpus.filter((gpu) => gpu.regime === regime).length]);
   return html("div", { class: "notice calm" },
     html("p", { class: "subject" }, marked("calm", "OK")),
     html("p", { class: "text" }, "No GPU needs attention."),
     node.engines.length > 0 && html("p", { class: "quiet" },
-      styled("A node sees only large, sudden changes in latency. `gpu-regime fleet` judges the others.")),
-    html("p", { class: "counts" }, counts.filter(([, count]) => count > 0).map(([regime, count]) =>
-      html("span", {}, html("b", {}, `${count}`), " ", label(regime)))));
+      styled("A node sees only large, sudden changes in latency. `gpu-regime fleet` judges the others.")));
 }
 
 export function panel(node, items) {
   const rest = [...items];
   const lead = isCalm(node) && node.gpus.some((gpu) => gpu.up) ? null : rest.shift();
   return [
-    lead == null ? calm(node) : lead.gpu ? gpuNotice(lead.gpu, node) : card([lead.notice], node.time),
+    lead == null ? calm(node) : card(lead.notices, node.time, lead.gpu),
     rest.length > 0 && html("div", { class: "others" },
       html("h2", {}, `${rest.length} more`),
-      html("ul", {}, rest.map(({ gpu, notice }) => html("li", { class: notice.severity },
-        html("p", {}, marked(notice.severity), " ", gpu && link(gpu), " ",
-          styled((gpu ? told(gpu.notices) : [notice]).map((each) => each.text).join(" "))))))),
+      html("ul", {}, rest.map(({ gpu, notices }) => html("li", { class: notices[0].severity },
+        html("p", {}, marked(notices[0].severity), " ", gpu && link(gpu), " ", allText(notices)))))),
   ];
 }
 

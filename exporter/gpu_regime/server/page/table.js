@@ -4,7 +4,7 @@ import { label, meter, timeline } from "./charts.js";
 import { details } from "./details.js";
 import { html } from "./dom.js";
 import { MARKS, urgent } from "./notices.js";
-import { ABSENT, anchor, gpuName, isInstance, joined, milliseconds, percent, span } from "./words.js";
+import { ABSENT, anchor, gpuName, isInstance, joined, percent, span } from "./words.js";
 
 // A young daemon has little history, so its timeline starts short and grows in these steps.
 const TIMELINE_STEPS_SECONDS = [120, 300];
@@ -55,19 +55,11 @@ function row(gpu, open, node, seconds) {
     ratio("pipe", "Compute", gpu.compute_active_ratio),
     ratio("dram", estimated ? "DRAM, estimate" : "DRAM", gpu.dram_active_ratio, estimated ? "≈" : ""),
     decode(gpu),
-    html("p", { class: "why" }, serving(gpu, node), gpu.paused && gpu.reason && "Before the lock: ", gpu.reason ?? gpu.fault,
+    // What users get comes before what the GPU does.
+    html("p", { class: "why" }, gpu.words.serving && html("b", {}, `${gpu.words.serving}. `),
+      gpu.paused && gpu.reason && "Before the lock: ", gpu.reason ?? gpu.fault,
       gpu.estimate_note && gpu.regime !== "idle" && ` NVML measures memory utilisation at ${percent(gpu.nvml.memory_busy_ratio)}.`),
   ];
-}
-
-// What users get comes before what the GPU does.
-function serving(gpu, node) {
-  const engine = gpu.engine_ids.length === 1 && node.engines.find((each) => each.id === gpu.engine_ids[0]);
-  const facts = engine ? [
-    engine.inter_token_seconds != null && `${milliseconds(engine.inter_token_seconds)} between tokens in the last minute`,
-    engine.waiting > 0 && `${engine.waiting} waiting`,
-  ].filter(Boolean) : [];
-  return facts.length > 0 && html("b", {}, `${facts.join(", ")}. `);
 }
 
 function regime(gpu) {

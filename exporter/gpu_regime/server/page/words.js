@@ -9,13 +9,12 @@ export function percent(ratio) {
   return `${(ratio * 100).toFixed(ratio >= 0.0005 && ratio < 0.005 ? 1 : 0)}%`;
 }
 
-export const exactPercent = (ratio) => `${+(ratio * 100).toFixed(1)}%`;
 export const figure = (value) => (value == null ? ABSENT : `${+value.toFixed(value < 9.95 ? 1 : 0)}`);
 export const milliseconds = (seconds) => (seconds == null ? ABSENT : `${figure(seconds * 1000)} ms`);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
 export function span(seconds) {
-  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 120) return `${Math.max(Math.round(seconds), 0)} s`;
   if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
   if (seconds < 48 * 3600) return `${Math.round(seconds / 3600)} h`;
   return `${Math.round(seconds / 86400)} days`;
@@ -23,13 +22,10 @@ export function span(seconds) {
 
 const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short" };
 const timeOfDay = new Intl.DateTimeFormat("en-GB", { ...TIME, second: "2-digit" });
-const dayAndTime = new Intl.DateTimeFormat("en-GB", {
-  ...TIME, weekday: "short", day: "numeric", month: "short",
-});
+const dayAndTime = new Intl.DateTimeFormat("en-GB", { ...TIME, weekday: "short", day: "numeric", month: "short" });
 export const time = (unix) => timeOfDay.format(unix * 1000);
-export const since = (unix, now) =>
-  `since ${now - unix > 12 * 3600 ? dayAndTime.format(unix * 1000) : time(unix)} (${span(Math.max(now - unix, 0))})`;
 export const date = (unix) => dayAndTime.format(unix * 1000);
+export const since = (unix, now) => `since ${(now - unix > 12 * 3600 ? date : time)(unix)} (${span(now - unix)})`;
 
 export function regimeName(regime) {
   return ["compute", "memory", "latency"].includes(regime) ? `${regime}-bound` : regime;

@@ -118,7 +118,7 @@ def _gpu(gpu: GpuStatus, report: NodeReport) -> Json:
             owner_of(gpu), "namespace name=workload revision engine model", pods=pods
         ),
         "clock_test": _clock_test(gpu, result, report),
-        "words": words_of(gpu),
+        "words": words_of(gpu, result),
     }
 
 

@@ -12,6 +12,7 @@ import os
 import resource
 import socket
 import ssl
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 import structlog
@@ -56,8 +57,8 @@ class HttpServer:
         self._accepting: asyncio.Task[None] | None = None
         self._pauses = 0
         self._handshake_turns = asyncio.Semaphore(_HANDSHAKES_PER_ROUND)
-        # By address and oldest first, each with the count of pauses at which its grace ends.
-        self._clients: dict[str, dict[asyncio.Task[None], float]] = {}
+        # Each client's address and task, oldest first, and the pause at which its grace ends.
+        self._graces: dict[tuple[str, asyncio.Task[None]], float] = {}
 
     async def start(self, address: ListenAddress, tls: ServerTls | None) -> str:
         """The URL at which it now listens. Raises InputError."""
@@ -77,9 +78,8 @@ class HttpServer:
     def close(self) -> None:
         if self._accepting:
             self._accepting.cancel()
-        for clients in self._clients.values():
-            for client in clients:
-                client.cancel()
+        for _, client in self._graces:
+            client.cancel()
 
     def _handle(self, request: BaseRequest) -> Response:
         guarded = self._needs_client_certificate and request.path not in _PROBES
@@ -107,7 +107,7 @@ class HttpServer:
                 continue
             faults.report("accept", None)
             self._admit(link, address[0])
-            await self._shrink_to(most)
+            await self._make_room(most)
             if attempt % _ACCEPTS_PER_ROUND == 0:
                 await asyncio.sleep(0)
 
@@ -115,20 +115,20 @@ class HttpServer:
         async def tls() -> ssl.SSLContext | None:
             if self._certificate is None:
                 return None
-            clients[client] = math.inf  # Time in our own queue is not held against the client.
+            self._graces[key] = math.inf  # Time in our own queue is not held against the client.
             context = await self._certificate()
             async with self._handshake_turns:
                 await asyncio.sleep(0)
-            clients[client] = self._pauses + _GRACE_PAUSES
+            self._graces[key] = self._pauses + _GRACE_PAUSES
             return context
 
         client = asyncio.create_task(connection.serve(link, tls, self._handle), name="connection")
-        clients = self._clients.setdefault(address, {})
-        clients[client] = self._pauses + _GRACE_PAUSES
+        key = address, client
+        self._graces[key] = self._pauses + _GRACE_PAUSES
 
         def ended(_: object) -> None:
             link.close()
-            self._forget(address, client)
+            self._graces.pop(key, None)
             # Asking also makes the task drop its cancellation, whose frames hold the TLS state.
             with contextlib.suppress(asyncio.CancelledError):
                 if error := client.exception():
@@ -136,22 +136,17 @@ class HttpServer:
 
         client.add_done_callback(ended)
 
-    async def _shrink_to(self, most: int) -> None:
+    async def _make_room(self, most: int) -> None:
         """Close the oldest of the address that has most, so that a flood displaces itself."""
-        while sum(map(len, self._clients.values())) > most:
-            address = max(self._clients, key=lambda each: len(self._clients[each]))
-            clients = self._clients[address]
-            if oldest := next((each for each in clients if clients[each] <= self._pauses), None):
-                oldest.cancel()
-                self._forget(address, oldest)
-            else:
-                await asyncio.sleep(_PAUSE_SECONDS)
-                self._pauses += 1
-
-    def _forget(self, address: str, client: asyncio.Task[None]) -> None:
-        clients = self._clients.get(address, {})
-        if clients.pop(client, None) is not None and not clients:
-            del self._clients[address]
+        while len(self._graces) > most:
+            [(busiest, _)] = Counter(address for address, _ in self._graces).most_common(1)
+            for (address, client), grace_end in self._graces.items():
+                if address == busiest and grace_end <= self._pauses:
+                    client.cancel()
+                    del self._graces[address, client]
+                    return
+            await asyncio.sleep(_PAUSE_SECONDS)
+            self._pauses += 1
 
 
 def _bind(address: ListenAddress) -> socket.socket:
