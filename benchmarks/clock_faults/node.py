@@ -11,7 +11,6 @@ from greenlet import getcurrent
 
 from benchmarks.clock_faults.driver import TOP_MHZ, Driver, Gpu
 from benchmarks.clock_faults.processes import Event, Process, Scheduler, Thread
-from gpu_regime.clock_test.driver import clock_readings
 from gpu_regime.clock_test.driver import guard as clock_guard
 from gpu_regime.clock_test.driver.control import GuardReport
 from gpu_regime.clock_test.locks import ClockLocks
@@ -58,15 +57,14 @@ class Node:
             write=lambda _, line: getcurrent().process.hear(line),
         )
         signal = SimpleNamespace(sigwait=lambda _: self.scheduler.block(None))
-        in_time = clock_readings.in_time
+        in_time = clock_guard._in_time
 
         def look(ask):
             getcurrent().looked_at = self.scheduler.now
             return in_time(ask)
 
         with (
-            mock.patch.multiple(clock_guard, os=pipes, signal=signal, **shared),
-            mock.patch.multiple(clock_readings, in_time=look, **shared),
+            mock.patch.multiple(clock_guard, os=pipes, signal=signal, _in_time=look, **shared),
             mock.patch.object(os, "fsync"),
         ):
             try:

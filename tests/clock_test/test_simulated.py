@@ -33,13 +33,13 @@ async def demo(settings, seconds):
     return verdicts, status.skips, {indexes[uuid] for uuid in locked}
 
 
-@pytest.mark.parametrize("interval", [1, 30])
-async def test_the_demo_shows_a_test_in_a_minute_and_leaves_no_state(
-    tmp_path, monkeypatch, interval
+@pytest.mark.parametrize(("interval", "within"), [(1, 60), (30, 510)])
+async def test_the_demo_shows_a_test_at_any_interval_and_leaves_no_state(
+    tmp_path, monkeypatch, interval, within
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     seconds = Duration(interval)
-    verdicts, _, _ = await demo(Settings(seconds, seconds, str(tmp_path / "state")), 60)
+    verdicts, _, _ = await demo(Settings(seconds, seconds, str(tmp_path / "state")), within)
     assert verdicts == {0: "memory"}
     assert not list(tmp_path.iterdir())
 

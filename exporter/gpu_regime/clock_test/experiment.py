@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import structlog
 
 from gpu_regime.clock_test.driver.control import GuardState
-from gpu_regime.clock_test.judging import groups, limits, phases, plan, verdict
+from gpu_regime.clock_test.judging import groups, phases, plan, verdict
 from gpu_regime.clock_test.judging.phases import Phase, PhaseSample
 from gpu_regime.clock_test.locks import LOCK_WAIT_SECONDS, ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory
@@ -49,7 +49,7 @@ class Experiment:
     ) -> None:
         self.uuids = uuids
         self.phase: str | None = None
-        self.low_mhz: int | None = None
+        self.plan: plan.Plan | None = None  # once the baseline has passed
         self.was_locked = False  # or would have been, in a dry run
         self.holds_lock = False
         self._locks, self._clock = locks, locks.clock
@@ -57,7 +57,6 @@ class Experiment:
         self._snapshot, self._command = snapshot, command
         self._heard_at = 0.0
         self._ticks: list[PhaseSample] = []
-        self._baseline: Phase | None = None
         self._stop: StopError | None = None
 
     def stop(self, reason: Reason, detail: str) -> None:
@@ -75,9 +74,9 @@ class Experiment:
             if tick := phases.tick_of(snapshot.at, self._members()):
                 self._heard_at = self._clock.monotonic()
                 self._ticks.append(tick)
-                if self.holds_lock and self._baseline and self.low_mhz:
-                    limits.check_slowdown(self._baseline, self._ticks, self._options.max_slowdown)
-                    limits.check_clocks(self._ticks, self.low_mhz)
+                if self.holds_lock and self.plan:
+                    plan.check_slowdown(self.plan.baseline, self._ticks, self._options.max_slowdown)
+                    plan.check_clocks(self._ticks, self.plan.low_mhz)
         except StopError as error:
             self.stop(error.reason, str(error))
 
@@ -96,13 +95,13 @@ class Experiment:
     async def run(self, history: ResultHistory) -> dict[str, ClockTestResult]:
         """A result for each GPU. The caller owns the state_dir and holds the permit."""
         self._heard_at = self._clock.monotonic()
-        self._baseline = baseline = await self._phase("baseline")
+        baseline = await self._phase("baseline")
         statuses = self._members()
         gpus = [status.gpu for status in statuses]
-        chosen = plan.plan(baseline, gpus, self._settings, timed=bool(self._command))
+        self.plan = chosen = plan.plan(baseline, gpus, self._settings, timed=bool(self._command))
         history.note_try(self.uuids, self._clock.wall(), dry_run=self._options.dry_run)
         try:
-            await self._lock(chosen, baseline)
+            await self._lock(chosen)
             low = await self._phase("low")
         finally:
             await self._unlock()
@@ -128,12 +127,12 @@ class Experiment:
         young = sum(status.state_seconds.values()) < self._settings.window
         return None if self._command or young or not status.verdict else status.verdict.regime
 
-    async def _lock(self, chosen: plan.Plan, baseline: Phase) -> None:
+    async def _lock(self, chosen: plan.Plan) -> None:
         """Returns once every GPU is locked. A dry run writes a journal that names none."""
-        self.phase, self.low_mhz, self._ticks = "low", chosen.low_mhz, []
+        self.phase, self._ticks = "low", []
         seconds = float(self._options.phase)
         if self._command:
-            seconds = self._options.settle_seconds + _COMMAND_HOLD_FACTOR * baseline.seconds
+            seconds = self._options.settle_seconds + _COMMAND_HOLD_FACTOR * chosen.baseline.seconds
         seconds += _DEADLINE_MARGIN_SECONDS
         base_mhz = {} if self._options.dry_run else chosen.unpinned_mhz
         await self._locks.lock(base_mhz, chosen.low_mhz, self._options.pinned_clocks, seconds)
@@ -183,7 +182,7 @@ class Experiment:
         if cause := next(iter(self._locks.pending().values()), None):
             raise StopError(Reason.RESTORE_PENDING, f"the clock is not restored yet: {cause}")
         if any(each.state is GuardState.REPLACED for each in self._locks.outcomes.values()):
-            raise StopError(Reason.LOCK_LOST, limits.CLOCK_CHANGED)
+            raise StopError(Reason.LOCK_LOST, plan.CLOCK_CHANGED)
 
     async def _phase(self, name: str) -> Phase:
         self.phase, self._ticks = name, []
@@ -196,7 +195,7 @@ class Experiment:
 
     async def _time_command(self) -> Phase:
         start = self._clock.monotonic()
-        limit = start + LONGEST_PHASE_SECONDS * (_COMMAND_HOLD_FACTOR if self._baseline else 1)
+        limit = start + LONGEST_PHASE_SECONDS * (_COMMAND_HOLD_FACTOR if self.plan else 1)
         with _started(self._command) as process:
             await self._until(
                 lambda: process.poll() is not None or self._clock.monotonic() > limit,
@@ -231,7 +230,7 @@ class Experiment:
     def _check_node(self) -> None:
         groups.check_testable(self.uuids, self._snapshot, self._settings)
         if self.phase != "recovery":  # by then, stopping would spare the engine nothing
-            limits.check_engines(groups.engines_of(self._members()), self._options.max_queue)
+            groups.check_engines(groups.engines_of(self._members()), self._options.max_queue)
 
 
 @contextmanager

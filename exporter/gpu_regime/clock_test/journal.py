@@ -11,6 +11,7 @@ from gpu_regime.clock_test.driver import receipts as clock_receipts
 from gpu_regime.clock_test.driver.control import GuardReport, GuardState
 from gpu_regime.clock_test.state_dir import StateDir, StateFileError
 from gpu_regime.core.clock_test_settings import ClockRange
+from gpu_regime.system.faults import FaultLog
 
 VERSION = 1
 JOURNAL = "clock-journal.json"
@@ -105,3 +106,22 @@ def still_locked(state: StateDir) -> frozenset[str]:
     if journal is None or journal.boot_id != boot_id():
         return frozenset()
     return frozenset(journal.uuids).difference(finished(state, journal))
+
+
+class OthersLocks:
+    """Tells a command that runs no clock test which GPUs another process's test has locked."""
+
+    def __init__(self, state_dir: str) -> None:
+        self._state = StateDir(state_dir)
+        self._faults = FaultLog("clock journal")
+        self._locked: frozenset[str] = frozenset()
+
+    def under_test(self) -> frozenset[str]:
+        """Locked now or at the call before, since either touches the interval between them."""
+        before, fault = self._locked, None
+        try:
+            self._locked = still_locked(self._state)
+        except StateFileError as error:
+            self._locked, fault = frozenset(), f"{error}, so clock locks are not marked"
+        self._faults.report("state_dir", fault)
+        return before | self._locked

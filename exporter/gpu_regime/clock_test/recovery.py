@@ -1,6 +1,5 @@
 """Restoring clocks from a process that is about to end, such as `restore-clocks`."""
 
-import asyncio
 import os
 from contextlib import suppress
 
@@ -15,12 +14,11 @@ from gpu_regime.clock_test.state_dir import StateDir
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.settings import Settings
 from gpu_regime.system.clock import Clock
-from gpu_regime.system.supervision import cancel
+from gpu_regime.system.http import FetchError
 from gpu_regime.terminal.printable import printable
 
 # Time for a guard to start on a busy node and try a few times. A Job or a daemon tries again.
 _RESTORE_SECONDS = 15.0
-_CLUSTER_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 
 
@@ -87,27 +85,22 @@ def _print_outcomes(locks: ClockLocks) -> None:
 
 async def _clear_record(locks: ClockLocks, settings: KubernetesSettings) -> list[str]:
     """After the restore, so that a cluster that is down or misconfigured delays nothing."""
-    from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
+    from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
 
-    cluster, following = ClusterWithPermit(settings, locks.clock), None
+    cluster = ClusterWithPermit(settings, locks.clock)
     try:
+        # The only write is under the flock. A later one could erase the record of a new test.
         with suppress(FileNotFoundError), locks.state.ownership() as owned:
             if not owned:
                 return []  # a test is running, and clears its own record
             ClockLocks(locks.state, GuardProcess, cluster.permit, locks.clock).clear_record()
             await cluster.permit.flush()
-        following = asyncio.create_task(cluster.run())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CLUSTER_SECONDS):
-                while "apiserver" not in cluster.view(()).source_faults:
-                    await locks.clock.sleep(_POLL_SECONDS)
-        if fault := cluster.view(()).source_faults.get("apiserver", "no answer"):
-            return [f"the cluster's record of locks could not be checked: {fault}"]
         return [
             f"{uuid} is still on record as locked: either the API server refused the change, "
             f"or {locks.state.path} is not the directory that its test used"
-            for uuid in sorted(cluster.record.entries())
+            for uuid in await cluster.record.read()
         ]
+    except FetchError as error:
+        return [f"the cluster's record of locks could not be checked: {error}"]
     finally:
-        await cancel(following)
         await cluster.close()

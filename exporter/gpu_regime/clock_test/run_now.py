@@ -16,7 +16,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.settings import Settings
-from gpu_regime.core.snapshot import Observation, Snapshot
+from gpu_regime.core.snapshot import Observation
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.supervision import cancel
 from gpu_regime.terminal.drawing import fields, line, show
@@ -34,7 +34,6 @@ class OneTest:
     def __init__(self, settings: Settings, clock: Clock, permit: Permit | None) -> None:
         self._settings, self._clock = settings, clock
         self._tester = live_tester(settings, clock, permit)
-        self._snapshot = Snapshot(0, 0)
         self._phase_shown: str | None = None
         self._stopped: str | None = None  # why
 
@@ -83,13 +82,13 @@ class OneTest:
             self._stop(f"gpu-regime's own sampling failed: {error!r}")
 
     def _observe(self, tick: Tick) -> None:
-        self._snapshot = tick.snapshot
         self._tester.observe(tick.snapshot)
         experiment = self._tester.experiment
         if experiment and experiment.phase and experiment.phase != self._phase_shown:
             self._phase_shown = experiment.phase
             unset = " (dry run: not set)" if self._settings.perturbation.dry_run else ""
-            low = f", {experiment.low_mhz} MHz{unset}" if experiment.phase == "low" else ""
+            chosen = experiment.plan if experiment.phase == "low" else None
+            low = f", {chosen.low_mhz} MHz{unset}" if chosen else ""
             click.echo(_PHASES[experiment.phase] + low, err=True)
 
     async def _find(self, selectors: Sequence[GpuSelector]) -> dict[str, int]:
@@ -99,7 +98,7 @@ class OneTest:
             await self._clock.sleep(_POLL_SECONDS)
             if self._stopped:
                 raise StopError(Reason.SHUTDOWN, self._stopped)
-        snapshot = self._snapshot
+        snapshot = self._tester.snapshot
         known = {status.gpu.uuid: status.gpu.index for status in snapshot.gpus}
         if not known:
             fault = snapshot.source_faults.get("nvml") or "the driver lists no GPU"
@@ -112,7 +111,7 @@ class OneTest:
         return {uuid: index for uuid, index in known.items() if uuid in chosen}
 
     def _ready(self, selectors: Sequence[GpuSelector]) -> bool:
-        snapshot, cluster = self._snapshot, self._settings.kubernetes
+        snapshot, cluster = self._tester.snapshot, self._settings.kubernetes
         if not snapshot.gpus:
             return bool(snapshot.source_faults.get("nvml"))  # waiting would not help
         if cluster.enabled and not snapshot.source_faults.keys() >= set(cluster.sources):

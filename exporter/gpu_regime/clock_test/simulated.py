@@ -1,21 +1,21 @@
 """The clock test on the demo's simulated node."""
 
-import asyncio
 import tempfile
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from gpu_regime.clock_test.driver.control import GuardReport, GuardState, LockOrder, Order
 from gpu_regime.clock_test.tester import Tester
-from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
-from gpu_regime.core.loop import watch
+from gpu_regime.core.clock_test_settings import (
+    FEWEST_INTERVALS,
+    ClockTestSettings,
+    MaintenanceWindow,
+)
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import Settings
-from gpu_regime.core.snapshot import Observation, Snapshot
 from gpu_regime.system.clock import Clock
-from gpu_regime.system.supervision import cancel
-from gpu_regime.system.ticks import ticks
 
 _DEMO = ClockTestSettings(
     enabled=True,
@@ -32,47 +32,28 @@ _SHARED_MEMORY = "/dev/shm"
 class _Node(Protocol):
     clock_limits_mhz: dict[str, float]
 
-    def observe(self, at: float, wall_time: float, /) -> Observation: ...
-
 
 class DemoTester(Tester):
-    """Takes nothing from the config, so every demo shows a test and none touches real state."""
+    """Takes only its pace from the config, so every demo shows a test and touches no real state."""
 
     def __init__(self, settings: Settings, clock: Clock, node: _Node) -> None:
         try:
             self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-demo-")
         except OSError:
             self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-", dir=_SHARED_MEMORY)
-        self._own = Settings(state_dir=self._folder.name, perturbation=_DEMO)
-        super().__init__(self._own, clock, partial(_Guard, node.clock_limits_mhz), None)
-        self._node = node
-        self.configure(settings)
+        super().__init__(self._own(settings), clock, partial(_Guard, node.clock_limits_mhz), None)
 
     def configure(self, settings: Settings) -> None:
-        self._ticks_too_slow = settings.interval > self._own.interval
-
-    def observe(self, snapshot: Snapshot) -> None:
-        if not self._ticks_too_slow:
-            super().observe(snapshot)
-
-    async def run(self) -> None:
-        observe, own = super().observe, self._own_observations()
-        watching = asyncio.create_task(
-            watch(own, lambda tick: observe(tick.snapshot), locked=self.locks.locked)
-        )
-        try:
-            await super().run()
-        finally:
-            await cancel(watching)
+        super().configure(self._own(settings))
 
     async def close(self) -> None:
         await super().close()
         self._folder.cleanup()
 
-    async def _own_observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
-        async for _ in ticks(self._clock, lambda: self._own.interval):
-            if self._ticks_too_slow:
-                yield self._node.observe(self._clock.monotonic(), self._clock.wall()), self._own
+    def _own(self, settings: Settings) -> Settings:
+        phase = Duration(max(_DEMO.phase, FEWEST_INTERVALS * settings.interval))
+        options = replace(_DEMO, phase=phase)
+        return Settings(settings.interval, settings.window, self._folder.name, perturbation=options)
 
 
 class _Guard:

@@ -11,7 +11,6 @@ import structlog
 
 from gpu_regime.clock_test.driver.control import GuardProcess, StartGuard
 from gpu_regime.clock_test.experiment import Experiment
-from gpu_regime.clock_test.group_queue import Group, GroupQueue
 from gpu_regime.clock_test.judging import energy, groups
 from gpu_regime.clock_test.locks import ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory
@@ -42,6 +41,7 @@ _CLOSE_UNLOCK_SECONDS = 0.6
 _CLOSE_CLUSTER_SECONDS = 0.3
 # For a process whose end would kill its guard. Kubernetes allows 30 s by default.
 _LINGER_SECONDS = 20.0
+_NO_SNAPSHOT = Snapshot(0, 0)  # It has no GPU, so no test is due.
 
 
 class Tester:
@@ -54,9 +54,9 @@ class Tester:
         self.locks = ClockLocks(StateDir(settings.state_dir), start_guard, self._permit, clock)
         self.experiment: Experiment | None = None
         self._history = ResultHistory(self.locks.state)
-        self._queue = GroupQueue(shares_slots=permit is not None)
+        self._shares_slots = permit is not None
         self._schedule: Schedule | None = None
-        self._snapshot: Snapshot | None = None
+        self.snapshot = _NO_SNAPSHOT
         self._closed = self._has_slot = False
         self._needed = asyncio.Event()
         self._was_locked: frozenset[str] = frozenset()
@@ -69,8 +69,8 @@ class Tester:
             self._refresh()
             await self._give_back_slot()
             self._follow_settings()
-            if uuids := self._next_due():
-                await self._run_scheduled(uuids)
+            if self._schedule and (uuids := self._next_due(self._schedule)):
+                await self._run_scheduled(self._schedule, uuids)
             if self._has_work():
                 await self._clock.sleep(min(self._settings.interval, _LONGEST_SLEEP_SECONDS))
             else:
@@ -80,11 +80,11 @@ class Tester:
 
     def wants_snapshots(self) -> bool:
         """Mostly false outside a window, where `observe` has nothing to do."""
-        on_record = self._snapshot and self._snapshot.restore_pending
+        on_record = self.snapshot.restore_pending
         return self._has_work() or bool(self.experiment or on_record or self._history.stuck)
 
     def observe(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         if self.experiment:
             self.experiment.observe(snapshot)
         self._history.follow_stuck(snapshot)
@@ -119,7 +119,7 @@ class Tester:
             locked_mhz |= dict.fromkeys(
                 self.locks.locked() or self.locks.pending(), journal.low_mhz
             )
-        snapshot = (snapshot or self._snapshot) if enabled else None
+        snapshot = snapshot or self.snapshot
         return ClockTestStatus(
             enabled=enabled,
             phases=phases,
@@ -127,7 +127,7 @@ class Tester:
             journal_fault=self.locks.fault,
             locked_mhz=locked_mhz,
             stops=dict(self._stops),
-            exclusions=groups.exclusions(snapshot, self._settings) if snapshot else {},
+            exclusions=groups.exclusions(snapshot, self._settings) if enabled else {},
             results=self._history.latest,
             skips=zeros | self._skips,
             aborts={key: 0 for key in zeros if key not in _ONLY_SKIPS} | self._aborts,
@@ -139,8 +139,7 @@ class Tester:
         self, uuids: Sequence[str], command: Sequence[str] = ()
     ) -> dict[str, ClockTestResult]:
         """One test, now, whatever the windows. Raises StopError, which it has counted."""
-        assert self._snapshot, "nothing has been observed"
-        experiment = Experiment(self.locks, uuids, self._settings, self._snapshot, command)
+        experiment = Experiment(self.locks, uuids, self._settings, self.snapshot, command)
         self.experiment = experiment
         try:
             self._history.refresh()
@@ -212,7 +211,7 @@ class Tester:
     def _window_changed(self) -> None:
         if self.experiment is None:
             # Ticks are not observed between windows, so a test must wait for a fresh one.
-            self._snapshot = None
+            self.snapshot = _NO_SNAPSHOT
         elif not self._open_window():
             self.experiment.stop(Reason.WINDOW, "the maintenance window is over")
         self._needed.set()
@@ -225,8 +224,8 @@ class Tester:
         self.locks.step()
         self._was_locked |= self.locks.locked()
         self._history.refresh()
-        if self._snapshot and self._snapshot.restore_pending and not self.experiment:
-            self.locks.clear_record(self._snapshot.restore_pending)
+        if self.snapshot.restore_pending and not self.experiment:
+            self.locks.clear_record(self.snapshot.restore_pending)
 
     def _follow_settings(self) -> None:
         options = self._settings.perturbation
@@ -239,24 +238,22 @@ class Tester:
 
             self._schedule = Schedule(windows, self._clock, self._window_changed)
 
-    def _next_due(self) -> Group | None:
-        window = self._open_window()
-        if window is None or self._snapshot is None:
-            self._queue.forget()
+    def _next_due(self, schedule: "Schedule") -> groups.Group | None:
+        window, options = schedule.open_now(), self._settings.perturbation
+        if window is None:
             return None
-        options, now = self._settings.perturbation, self._clock.monotonic()
-        for uuids in self._queue.due(groups.scheduled(self._snapshot, self._settings), now):
+        for uuids in schedule.due(groups.scheduled(self.snapshot, self._settings)):
             if self._history.tried(uuids, window, dry_run=options.dry_run):
                 continue
             left_seconds = window[1] - self._clock.wall()
             if left_seconds >= options.test_seconds:
                 return uuids
-            self._queue.postpone(uuids, now + left_seconds)
+            schedule.postpone(uuids, left_seconds)
             error = StopError(Reason.WINDOW, "too little of the window is left")
             self._count(uuids, error, aborted=False)
         return None
 
-    async def _run_scheduled(self, uuids: Group) -> None:
+    async def _run_scheduled(self, schedule: "Schedule", uuids: groups.Group) -> None:
         reason = None
         try:
             for uuid, result in (await self.test(uuids)).items():
@@ -268,7 +265,7 @@ class Tester:
             reason = error.reason
         finally:
             phase_seconds = self._settings.perturbation.phase
-            self._queue.ended(uuids, reason, self._clock.monotonic(), phase_seconds)
+            schedule.ended(uuids, reason, phase_seconds, shares_slots=self._shares_slots)
 
     def _count(self, uuids: Sequence[str], error: StopError, *, aborted: bool) -> None:
         (self._aborts if aborted else self._skips)[error.reason.value] += 1

@@ -8,7 +8,7 @@ LONGEST_PHASE_SECONDS = 300.0
 # NVML's utilisation looks back up to 1 s, and a queue takes a moment to find its new level.
 _SETTLE_SECONDS = 2.0
 # A phase's first quarter may be left out, and what remains needs three samples.
-_FEWEST_INTERVALS = 5
+FEWEST_INTERVALS = 5
 # Taking the permit, starting the guard and waiting for the first sample after each phase.
 _OVERHEAD_SECONDS = 10.0
 
@@ -79,8 +79,8 @@ class ClockTestSettings(Section, frozen=True):
 
     def phase_fault(self, interval_seconds: float) -> str | None:
         """What is wrong with a phase that holds too few samples for any test to run."""
-        if self.phase >= _FEWEST_INTERVALS * interval_seconds:
+        if self.phase >= FEWEST_INTERVALS * interval_seconds:
             return None
         return (
-            f"is {self.phase:g}s, and needs {_FEWEST_INTERVALS} intervals of {interval_seconds:g}s"
+            f"is {self.phase:g}s, and needs {FEWEST_INTERVALS} intervals of {interval_seconds:g}s"
         )

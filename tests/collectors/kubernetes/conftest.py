@@ -5,8 +5,8 @@ import pytest
 
 from gpu_regime.clock_test.cluster import lock_record, permit
 from gpu_regime.clock_test.cluster.lock_record import leases_path
-from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
-from gpu_regime.collectors.kubernetes import mirror, pods
+from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
+from gpu_regime.collectors.kubernetes import mirror, node_watch
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.system.clock import Clock
@@ -106,8 +106,8 @@ async def join(api, monkeypatch):
     monkeypatch.delenv("POD_NAMESPACE", raising=False)
     for module, name in (
         (mirror, "FIRST_RETRY_SECONDS"),
-        (pods, "POLL_SECONDS"),
-        (pods, "SHORTEST_POLL_SECONDS"),
+        (node_watch, "POLL_SECONDS"),
+        (node_watch, "SHORTEST_POLL_SECONDS"),
         (permit, "RENEW_SECONDS"),
         (lock_record, "RETRY_SECONDS"),
     ):

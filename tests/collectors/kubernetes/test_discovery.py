@@ -8,13 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.collectors.kubernetes.addresses import MOST_PORTS_PROBED, dcgm_url
-from gpu_regime.collectors.kubernetes.annotations import read_pod
-from gpu_regime.collectors.kubernetes.attribution import attribute
+from gpu_regime.collectors.kubernetes.attribution import attribute, top_owner
 from gpu_regime.collectors.kubernetes.devices import Claimed, parse_device_id, published, uuid_of
-from gpu_regime.collectors.kubernetes.endpoints import engine_targets
+from gpu_regime.collectors.kubernetes.endpoints import MOST_PORTS_PROBED, engine_targets
+from gpu_regime.collectors.kubernetes.gpu_operator import dcgm_url
+from gpu_regime.collectors.kubernetes.known_pod import read_pod
 from gpu_regime.collectors.kubernetes.objects import Pod, ResourceSlice
-from gpu_regime.collectors.kubernetes.top_owner import top_owner
 from gpu_regime.core.gpus import Gpu, MigInstance
 from tests.support.cluster import pod
 
@@ -142,7 +141,7 @@ KNATIVE = {"serving.knative.dev/service": "llm", "serving.knative.dev/revision":
 )
 def test_the_top_owner_is_told_from_the_pod_alone(owner, labels, expected):
     each = read(owner=owner, labels=labels, creationTimestamp="2027-01-15T08:00:04Z")
-    assert top_owner(each.metadata) == expected
+    assert top_owner(each) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,13 @@ from gpu_regime.system.supervision import cancel
 from tests.support.clock import FakeClock
 
 
+def record_with(find, clock, folder):
+    names = {"node_name": "node", "namespace": "namespace", "service_account_dir": str(folder)}
+    cluster = Cluster(KubernetesSettings(**names), clock)
+    cluster.api.find = find
+    return LockRecord(cluster)
+
+
 async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp_path):
     clock, asked_at = FakeClock(), []
 
@@ -17,10 +24,7 @@ async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp
         asked_at.append(clock.monotonic() - 1000)
         raise FetchError("connection refused")
 
-    names = {"node_name": "node", "namespace": "namespace", "service_account_dir": str(tmp_path)}
-    cluster = Cluster(KubernetesSettings(**names), clock)
-    cluster.api.find = refuse
-    record = LockRecord(cluster)
+    record = record_with(refuse, clock, tmp_path)
     retrying = asyncio.create_task(record.run())
     record.remove(["GPU-0"])
     await asyncio.sleep(0)
@@ -28,3 +32,19 @@ async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp
         await clock.advance(1)
     await cancel(retrying)
     assert asked_at == [0, 2, 6, 14, 30, 62, 122, 182]
+
+
+async def test_a_write_that_a_restart_of_the_task_cut_short_is_made_again(tmp_path):
+    asked = []
+
+    async def hang(path, _):
+        asked.append(path)
+        await asyncio.Event().wait()
+
+    record = record_with(hang, FakeClock(), tmp_path)
+    record.remove(["GPU-0"])
+    for _ in range(2):
+        running = asyncio.create_task(record.run())
+        await asyncio.sleep(0)
+        await cancel(running)
+    assert len(asked) == 2

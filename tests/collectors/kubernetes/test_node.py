@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.clock_test.cluster.lock_record import lease_name, live_locks
-from gpu_regime.collectors.kubernetes.node_watch import Cluster, driver_work, gpus_expected
+from gpu_regime.collectors.kubernetes.gpu_operator import driver_work, gpus_expected
+from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.collectors.kubernetes.objects import Lease, LeaseMeta
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.errors import SettingError

@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
 from gpu_regime.collectors.kubernetes import api_server as client
-from gpu_regime.collectors.kubernetes import mirror, pods
+from gpu_regime.collectors.kubernetes import mirror, node_watch
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.gpus import Gpu, MigInstance
 from gpu_regime.core.selectors import select
@@ -171,7 +171,7 @@ async def test_with_both_down_for_long_no_old_address_is_scraped(api, join):
     await node.stop_kubelet()
     node.link.cut()
     await node.sees(lambda view: not view.workloads[0].allows_clock_test)
-    node.clock.skew_seconds = pods.FORGET_AFTER_SECONDS + 1
+    node.clock.skew_seconds = node_watch.FORGET_AFTER_SECONDS + 1
     await node.sees(lambda view: not view.workloads and not view.engines)
 
 

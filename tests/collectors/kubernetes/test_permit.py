@@ -12,7 +12,10 @@ from gpu_regime.clock_test.cluster import permit
 from gpu_regime.clock_test.cluster.lock_record import lease_name, leases_path
 from gpu_regime.clock_test.records import PermitError
 from gpu_regime.clock_test.recovery import restore_now
+from gpu_regime.clock_test.state_dir import StateDir
+from gpu_regime.collectors.kubernetes.api_server import Api
 from gpu_regime.core.settings import Settings
+from gpu_regime.system.http import FetchError
 from tests.support.cluster import pod
 from tests.support.waiting import eventually
 
@@ -219,3 +222,24 @@ async def test_restore_clocks_fails_until_it_has_seen_the_record_cleared(api, jo
     assert "GPU-0 is still on record" in await problems(service_account_dir=reader)
     assert "no Node is named astray" in await problems(node_name="astray")
     assert (await problems(), on_record(api, killed)) == ("", None)
+
+
+async def test_restore_clocks_writes_the_record_only_while_no_test_can_start(
+    api, join, tmp_path, monkeypatch
+):
+    killed, could_test = await join(), []
+    await lock(killed, "GPU-0")
+    await killed.end()
+    restored = journal.Journal(1, "any", 0, 0, ("GPU-0",), 1485, None)
+    (tmp_path / journal.RESTORED_JOURNAL).write_bytes(msgspec.json.encode(restored))
+
+    async def refuse(*_, **__):
+        with StateDir(tmp_path).ownership() as owned:
+            could_test.append(owned)
+        raise FetchError("answered HTTP 500", 500)
+
+    monkeypatch.setattr(Api, "patch", refuse)
+    kubernetes = replace(killed.cluster.settings, enabled=True, read_pods=False)
+    (problem,) = await restore_now(Settings(state_dir=str(tmp_path), kubernetes=kubernetes))
+    assert "GPU-0 is still on record" in problem
+    assert could_test == [False]

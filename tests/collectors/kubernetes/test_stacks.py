@@ -3,10 +3,9 @@
 import msgspec
 import pytest
 
-from gpu_regime.collectors.kubernetes.annotations import read_pod
 from gpu_regime.collectors.kubernetes.attribution import attribute
 from gpu_regime.collectors.kubernetes.endpoints import MOST_WORKERS, engine_targets
-from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
+from gpu_regime.collectors.kubernetes.known_pod import read_pod
 from gpu_regime.collectors.kubernetes.objects import Pod
 from gpu_regime.core.gpus import Gpu
 from tests.support import stacks
@@ -15,11 +14,11 @@ from tests.support.cluster import pod
 LEADER = ("ml", "big-0")
 
 
-def targets(document, gpus=2, leader=None, fault=None):
+def targets(document, gpus=2, leader=None):
     each = msgspec.convert(document, Pod)
     held = {each.spec.containers[0].name: tuple(f"GPU-{n}" for n in range(gpus))}
-    lookup = LeaderLookup(leader and read_pod(msgspec.convert(leader, Pod)), fault)
-    return engine_targets(read_pod(each), held, {LEADER: lookup})
+    leaders = {LEADER: read_pod(msgspec.convert(leader, Pod))} if leader else {}
+    return engine_targets(read_pod(each), held, leaders)
 
 
 def ports(target):

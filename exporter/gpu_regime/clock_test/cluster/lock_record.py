@@ -16,8 +16,8 @@ from http import HTTPStatus
 import msgspec
 
 from gpu_regime.clock_test import journal as journals
-from gpu_regime.collectors.kubernetes.node_watch import Cluster
-from gpu_regime.collectors.kubernetes.objects import Lease
+from gpu_regime.collectors.kubernetes.node_watch import NODES_PATH, Cluster
+from gpu_regime.collectors.kubernetes.objects import Lease, Object
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.faults import FaultLog
 from gpu_regime.system.http import FetchError
@@ -68,7 +68,8 @@ class LockRecord:
         self.identity = f"{cluster.name}_{secrets.token_hex(4)}"  # differs after a restart
         self._cluster, self._api = cluster, cluster.api
         self._name, self._path = lease_name(cluster.name), leases_path(cluster.namespace)
-        self._mirror = cluster.follow(Lease, self._path, self._name, self._seen)
+        self._mirror = cluster.mirror_of(Lease, self._path, self._name, self._seen)
+        cluster.needed.append(self._mirror)
         self._boot_id = journals.known_boot_id()
         self._locked: set[str] = set()  # by this process, which reports on them itself
         self._restored: set[str] = set()  # and perhaps still on record
@@ -77,11 +78,16 @@ class LockRecord:
         self._writing = asyncio.Lock()
         self._posting = asyncio.Lock()
 
-    def entries(self) -> dict[str, str]:
-        return live_locks(self._mirror.only(), self._boot_id)
+    async def read(self) -> list[str]:
+        """The GPUs on record, as the server has them now. Raises FetchError."""
+        # Under a wrong name there is no record, which would pass for one that is clear.
+        if not await self._api.named(NODES_PATH, self._cluster.name, Object):
+            raise FetchError(f"no Node is named {self._cluster.name}")
+        lease = await self._api.named(self._path, self._name, Lease)
+        return sorted(live_locks(lease, self._boot_id))
 
     def left_by_others(self) -> frozenset[str]:
-        theirs = (uuid for uuid, writer in self.entries().items() if writer != self.identity)
+        theirs = (uuid for uuid, writer in self._entries().items() if writer != self.identity)
         return frozenset(theirs) - self._restored
 
     async def add(self, uuids: Sequence[str]) -> None:
@@ -103,6 +109,7 @@ class LockRecord:
     async def run(self) -> None:
         """Writes what is waiting, for as many tries as that takes."""
         backoff, faults = Backoff(RETRY_SECONDS, _LONGEST_RETRY_SECONDS), FaultLog("lock record")
+        self._unsettled.set()  # An earlier run may have been cancelled in the middle of a write.
         while await self._unsettled.wait():
             self._unsettled.clear()
             try:
@@ -117,7 +124,7 @@ class LockRecord:
     async def settle(self) -> None:
         """One try. Raises FetchError."""
         async with self._writing:
-            if self._restored or self._stale(self.entries()):
+            if self._restored or self._stale(self._entries()):
                 await self._rewrite()
         # Without the write lock, so that a slow Event never holds up a change to the record.
         path = f"/api/v1/namespaces/{self._cluster.namespace}/events"
@@ -131,8 +138,11 @@ class LockRecord:
                         self._events.appendleft(event)
                     raise
 
+    def _entries(self) -> dict[str, str]:
+        return live_locks(self._mirror.only(), self._boot_id)
+
     def _seen(self) -> None:
-        if self._stale(self.entries()):
+        if self._stale(self._entries()):
             self._unsettled.set()
         self._cluster.changed()
 

@@ -4,17 +4,20 @@ Times on these Leases are the API server's, so a node with a wrong clock cannot 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from http import HTTPStatus
 
 import structlog
+from msgspec import structs
 
 from gpu_regime.clock_test.cluster.lock_record import LockRecord, leases_path
 from gpu_regime.clock_test.records import Permit, PermitError
 from gpu_regime.collectors.kubernetes.node_watch import Cluster
 from gpu_regime.collectors.kubernetes.objects import Lease, Listing, Object
+from gpu_regime.core.cluster import ClusterView, KubernetesSettings
+from gpu_regime.system.clock import Clock
 from gpu_regime.system.http import FetchError
 from gpu_regime.system.supervision import cancel
 
@@ -36,11 +39,46 @@ _LOCK_MARGIN_SECONDS = 25
 _LABEL = "gpu-regime/test-slot"
 
 
+class ClusterWithPermit(Cluster):
+    """Also keeps this node's record of clock locks, and its permit to test."""
+
+    def __init__(self, settings: KubernetesSettings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        self.record = LockRecord(self)
+        self.permit = LeasePermit(self)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.record.run())
+            await super().run()
+
+    async def close(self) -> None:
+        await self.permit.close()
+        await super().close()
+
+    def _new_view(self) -> ClusterView:
+        return structs.replace(super()._new_view(), restore_pending=self.record.left_by_others())
+
+    def objection(self) -> str | None:
+        """Why no clock test may run now. With a source missing, an opt-out could go unseen."""
+        if not self.settings.read_pods:
+            return "kubernetes.read_pods is false, so a pod's opt-out would go unseen"
+        view = self._current_view()
+        for source in self.settings.sources:
+            if fault := view.source_faults.get(source, "no answer yet"):
+                return f"{source}: {fault}"
+        if view.restore_pending:
+            return "an earlier lock on this node is still on record in the cluster"
+        if self._attribution.unplaced:
+            pod = "/".join(self._attribution.unplaced[0])
+            return f"pod {pod} has not allowed the test, and which GPUs it uses is not known"
+        return view.driver_work
+
+
 class LeasePermit(Permit):
-    def __init__(self, cluster: Cluster, record: LockRecord, objection: Callable[[], str | None]):
-        """`objection` says why this node must not test now."""
-        self._api, self._clock, self._record = cluster.api, cluster.clock, record
-        self._objection = objection
+    def __init__(self, cluster: ClusterWithPermit) -> None:
+        self._api, self._clock, self._record = cluster.api, cluster.clock, cluster.record
+        self._objection = cluster.objection
         self._slot_count = cluster.settings.max_concurrent_tests
         self._path = leases_path(cluster.namespace)
         self._stop_path = f"/api/v1/namespaces/{cluster.namespace}/configmaps/{STOP_NAME}"

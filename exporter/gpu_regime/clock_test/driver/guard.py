@@ -16,17 +16,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pynvml
 
-from gpu_regime.clock_test.driver import clock_readings
 from gpu_regime.clock_test.driver import receipts as clock_receipts
 from gpu_regime.clock_test.driver.receipts import Receipt
 from gpu_regime.clock_test.judging import readback
+from gpu_regime.clock_test.judging.readback import ClockReading
 from gpu_regime.system.backoff import Backoff
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
@@ -40,6 +40,13 @@ _REFUSALS = {
     pynvml.NVML_ERROR_INVALID_ARGUMENT: "unsupported",
 }
 _MAY_ERASE = "so it was unlocked, which also removes any lock that someone else set meanwhile"
+# A clock that is changing, or that a power cap holds down, does not read the same for this long.
+_READINGS = 5
+_READING_PAUSE_SECONDS = 0.1
+# No reading may hold up an unlock for longer.
+_GIVE_UP_SECONDS = 1.0
+
+_Answer = TypeVar("_Answer")
 
 
 class _Guard:
@@ -92,7 +99,7 @@ class _Guard:
         try:
             with _device(uuid) as device:
                 mhz = _nearest_clock(device, self._order["low_mhz"])
-                pin = clock_readings.in_time(lambda: self._new_pin(uuid, device))
+                pin = _in_time(lambda: self._new_pin(uuid, device))
                 if pin or self._stop.is_set():
                     self._finish(uuid, "untouched", pin, "pinned" if pin else None)
                     return True
@@ -125,7 +132,7 @@ class _Guard:
     def _new_pin(self, uuid: str, device: object) -> str | None:
         """Describes a lock that someone has set since the daemon's last sample."""
         base_mhz = self._order["base_mhz"][uuid]
-        readings = clock_readings.read_unless_at(device, base_mhz)
+        readings = _read_unless_at(device, base_mhz)
         if not readback.held_below(readings, base_mhz):
             return None
         return f"the clock fell from {base_mhz:.0f} to {readings[-1].mhz} MHz, so it looks pinned"
@@ -133,14 +140,14 @@ class _Guard:
     def _see_lock(self, uuid: str, device: object, mhz: int) -> None:
         """Only after the clock was seen at our lock does another clock prove that lock gone."""
         with suppress(pynvml.NVMLError):
-            while not readback.is_at(clock_readings.clock_mhz(device), mhz):
-                if self._stop.wait(clock_readings.PAUSE_SECONDS):
+            while not readback.is_at(_clock_mhz(device), mhz):
+                if self._stop.wait(_READING_PAUSE_SECONDS):
                     return
             self._seen_at_mhz[uuid] = mhz
             self._write_receipt(uuid, Receipt("locked", mhz))
 
     def _restore(self, uuid: str, device: object) -> None:
-        found = clock_readings.in_time(lambda: self._inspect(uuid, device))
+        found = _in_time(lambda: self._inspect(uuid, device))
         state, note = found or ("locked", f"its clock could not be read, {_MAY_ERASE}")
         if state == "locked":
             state, note = "restored", self._unlock(device) or note
@@ -155,7 +162,7 @@ class _Guard:
         ours = self._seen_at_mhz.get(uuid, receipt.mhz)
         if not ours:
             return "locked", f"the test's lock was never seen to take effect, {_MAY_ERASE}"
-        readings = clock_readings.read_unless_at(device, ours)
+        readings = _read_unless_at(device, ours)
         seen = f"it runs at {readings[-1].mhz} MHz and the test locked {ours} MHz"
         if readback.lock_is_gone(readings, ours):
             return "replaced", f"{seen}: someone else has set or reset its clock"
@@ -218,6 +225,56 @@ def _nearest_clock(device: object, mhz: int) -> int:
         if readback.is_at(nearest, mhz):
             return nearest
     return mhz
+
+
+def _in_time(ask: Callable[[], _Answer]) -> _Answer | None:
+    """The answer, or None if asking fails or hangs."""
+    answers: list[_Answer] = []
+
+    def run() -> None:
+        with suppress(Exception):
+            answers.append(ask())
+
+    thread = threading.Thread(target=run, daemon=True)
+    with suppress(RuntimeError):  # the process may start no more threads
+        thread.start()
+        thread.join(_GIVE_UP_SECONDS)
+    return answers[0] if answers else None
+
+
+def _clock_mhz(device: object) -> int:
+    mhz: int = pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_SM)
+    return mhz
+
+
+def _read_unless_at(device: object, expected_mhz: float) -> list[ClockReading]:
+    """Several readings, which end as soon as one has the expected clock."""
+    readings: list[ClockReading] = []
+    for _ in range(_READINGS):
+        if readings:
+            time.sleep(_READING_PAUSE_SECONDS)
+        mhz = _clock_mhz(device)
+        if readback.is_at(mhz, expected_mhz):
+            return [*readings, ClockReading(mhz, None, None)]
+        readings.append(ClockReading(mhz, _busy_ratio(device), _throttle_mask(device)))
+    return readings
+
+
+def _busy_ratio(device: object) -> float | None:
+    with suppress(pynvml.NVMLError):
+        return float(pynvml.nvmlDeviceGetUtilizationRates(device).gpu) / 100
+    return None
+
+
+def _throttle_mask(device: object) -> int | None:
+    # Old drivers have only the second name.
+    for read in (
+        pynvml.nvmlDeviceGetCurrentClocksEventReasons,
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+    ):
+        with suppress(pynvml.NVMLError):
+            return int(read(device))
+    return None
 
 
 def _describe(error: Exception) -> str:

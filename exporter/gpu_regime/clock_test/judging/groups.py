@@ -9,12 +9,14 @@ from gpu_regime.core.selectors import select
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
 
+Group = tuple[str, ...]  # of UUIDs
+
 _OWNER_SOURCES = {"kubelet": "kubelet", "apiserver": "apiserver", "slurm": "Slurm job mapping"}
 # These last until someone changes the node, a pod or the config.
 _LASTING = (Reason.MIG, Reason.OPTED_OUT, Reason.PARTIAL_GROUP, Reason.UNSUPPORTED)
 
 
-def groups(snapshot: Snapshot) -> list[tuple[str, ...]]:
+def groups(snapshot: Snapshot) -> list[Group]:
     """The node's GPUs by UUID, joined wherever they share an engine or a pod."""
     ties: dict[object, set[str]] = {}
     for status in snapshot.gpus:
@@ -35,7 +37,7 @@ def selected(selectors: Iterable[GpuSelector], snapshot: Snapshot) -> set[str]:
     return {key.uuid for key in select(selectors, [status.gpu for status in snapshot.gpus])}
 
 
-def scheduled(snapshot: Snapshot, settings: Settings) -> list[tuple[str, ...]]:
+def scheduled(snapshot: Snapshot, settings: Settings) -> list[Group]:
     """The selected part of each group. check_testable refuses one that is not the whole group."""
     chosen = selected(settings.perturbation.gpus or [x.gpu.uuid for x in snapshot.gpus], snapshot)
     parts = (tuple(uuid for uuid in group if uuid in chosen) for group in groups(snapshot))
@@ -82,6 +84,18 @@ def check_testable(uuids: Sequence[str], snapshot: Snapshot, settings: Settings)
             detail = f"without the {name}, nobody knows whose GPUs these are"
             raise StopError(Reason.SOURCE_LOST, detail)
     _check_whole(uuids, snapshot, settings)
+
+
+def check_engines(engines: Iterable[EngineStatus], max_queue: int) -> None:
+    for engine in engines:
+        if engine.stalled:
+            raise StopError(Reason.LATENCY, f"engine {engine.id} has stalled")
+        if engine.waiting is not None and engine.waiting > max_queue:
+            raise StopError(
+                Reason.QUEUE,
+                f"engine {engine.id} has {engine.waiting:g} requests waiting, "
+                f"and perturbation.max_queue is {max_queue}",
+            )
 
 
 def _check_gpu(status: GpuStatus) -> None:

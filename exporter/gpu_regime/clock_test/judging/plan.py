@@ -1,12 +1,13 @@
-"""From a baseline to the decision to lock, and from three phases to a result."""
+"""Judges a test's phases: whether to lock, whether to unlock early, and the result."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
-from gpu_regime.clock_test.judging import energy, verdict
-from gpu_regime.clock_test.judging.phases import GpuPoint, Phase, engine_points, mean
-from gpu_regime.clock_test.judging.readback import is_above, is_at, is_below
+from gpu_regime.clock_test.judging import energy, phases, verdict
+from gpu_regime.clock_test.judging.phases import GpuPoint, Phase, PhaseSample, engine_points, mean
+from gpu_regime.clock_test.judging.readback import WORKING_RATIO, is_above, is_at, is_below
 from gpu_regime.clock_test.judging.verdict import RateSource, doubted
 from gpu_regime.clock_test.records import ClockTestResult, Reason, StopError
 from gpu_regime.core.clock_test_settings import ClockTestSettings
@@ -31,9 +32,15 @@ _FAINTEST_PIPE_RATIO = 0.01
 _DCGM_SETTLE_REFRESHES = 3
 # A burst that slows one half of the low phase by this much moves the sensitivity by 0.25.
 _MOST_LOW_DRIFT_RATIO = 0.15
+# The shortest span judged. One step more or less in it is 5%, and compute-bound work at 1.33
+# times its step time is 12% under the default limit.
+_JUDGED_STEPS = 20
+_JUDGED_SECONDS = 1.0
+CLOCK_CHANGED = "someone else has set or reset the clock"
 
 
 class Plan(Struct, frozen=True):
+    baseline: Phase
     source: RateSource
     base_mhz: float
     low_mhz: int
@@ -59,7 +66,35 @@ def plan(baseline: Phase, gpus: Sequence[Gpu], settings: Settings, *, timed: boo
         _check_steady(baseline.since(skip_seconds), source)
     base_mhz = baseline.clock_mhz()
     assert base_mhz is not None  # every GPU was seen at work
-    return Plan(source, base_mhz, round(LOW_CLOCK_RATIO * base_mhz), unpinned_mhz, skip_seconds)
+    low_mhz = round(LOW_CLOCK_RATIO * base_mhz)
+    return Plan(baseline, source, base_mhz, low_mhz, unpinned_mhz, skip_seconds)
+
+
+def check_slowdown(baseline: Phase, low: Sequence[PhaseSample], max_slowdown: float) -> None:
+    """Step time, which is the time between a request's tokens, against the baseline's."""
+    for engine_id in low[-1].engines:
+        usual = _busy_steps_per_second(baseline, engine_id)
+        points = engine_points(low, engine_id)
+        if not usual or not points:
+            continue
+        start = points[-1].at - max(_JUDGED_SECONDS, _JUDGED_STEPS / usual)
+        earlier = [index for index, point in enumerate(points) if point.at <= start]
+        now = phases.steps_per_second(points[earlier[-1] :]) if earlier else None
+        if now is not None and now * max_slowdown < usual:
+            raise StopError(
+                Reason.LATENCY,
+                f"engine {engine_id} fell from {usual:.1f} to {now:.1f} steps a second, "
+                f"and perturbation.max_slowdown is {max_slowdown:g}",
+            )
+
+
+def check_clocks(low: Sequence[PhaseSample], low_mhz: int) -> None:
+    """Only after a clock was seen at our lock does another clock prove that lock gone."""
+    for uuid, point in low[-1].gpus.items():
+        works_freely = point.busy_ratio >= WORKING_RATIO and not point.power_capped
+        moved = not is_at(point.clock_mhz, low_mhz) and (point.clock_mhz > low_mhz or works_freely)
+        if moved and any(is_at(tick.gpus[uuid].clock_mhz, low_mhz) for tick in low):
+            raise StopError(Reason.LOCK_LOST, CLOCK_CHANGED)
 
 
 def conclude(
@@ -163,6 +198,14 @@ def _live_source(baseline: Phase, settings: Settings) -> tuple[RateSource, float
     else:
         return RateSource.PIPES, lag
     raise StopError(Reason.NO_RATE, f"no single engine counted enough steps, and {lack}")
+
+
+def _busy_steps_per_second(phase: Phase, engine_id: str) -> float | None:
+    points = engine_points(phase.ticks, engine_id)
+    spans = [(one, then) for one, then in pairwise(points) if one.running and then.running]
+    seconds = sum(then.at - one.at for one, then in spans)
+    steps = sum(then.steps_total - one.steps_total for one, then in spans)
+    return steps / seconds if seconds else None
 
 
 def _drift(phase: Phase, source: RateSource) -> float:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -13,7 +13,7 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from gpu_regime.collectors.kubernetes.objects import Object, Status
+from gpu_regime.collectors.kubernetes.objects import Listing, Object, Status
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.system import http
@@ -62,6 +62,12 @@ class Api:
                 return None
             raise
 
+    async def named(self, collection: str, name: str, kind: type[T]) -> T | None:
+        """As `find`, for an account that may only list."""
+        query = {"fieldSelector": f"metadata.name={name}"}
+        listing = await self.get(collection, Listing[kind], query)  # type: ignore[valid-type]
+        return listing.items[0] if listing.items else None
+
     async def post(self, collection: str, document: object) -> None:
         await self._ask("POST", collection, None, document)
 
@@ -71,19 +77,16 @@ class Api:
         path = f"{collection}/{old.metadata.name}"
         await self._ask("PATCH", path, None, {"metadata": metadata, "spec": spec})
 
-    async def lines(
-        self, path: str, query: Mapping[str, str], seconds: float, opened: Callable[[], None]
-    ) -> AsyncGenerator[bytes, None]:
-        """The lines of a stream that the server must end within these seconds."""
+    async def watch(
+        self, path: str, query: _Query, seconds: float, hear: Callable[[list[bytes]], None]
+    ) -> None:
+        """The server must end it within these seconds. `hear` gets no lines when it opens."""
         async with self._exchange("GET", path, query, b"", seconds) as response:
-            opened()
-            pending = bytearray()
+            hear([])
+            pending = b""
             while chunk := await response.content.readany():
-                *whole, rest = chunk.split(b"\n")
-                for end in whole:
-                    yield bytes(pending) + end
-                    pending = bytearray()
-                pending += rest
+                *lines, pending = (pending + chunk).split(b"\n")
+                hear(lines)
                 http.check_size(pending, LARGEST_REPLY_BYTES)
 
     async def close(self) -> None:

@@ -1,19 +1,47 @@
 """Joins pods, the devices that they hold and NVML's GPUs into workloads and engines."""
 
+import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
-from gpu_regime.collectors.kubernetes.annotations import KnownPod
 from gpu_regime.collectors.kubernetes.devices import Claimed, uuid_of
-from gpu_regime.collectors.kubernetes.endpoints import engine_targets
+from gpu_regime.collectors.kubernetes.endpoints import Leaders, engine_targets
+from gpu_regime.collectors.kubernetes.known_pod import DYNAMO_GRAPH, KnownPod
 from gpu_regime.collectors.kubernetes.kubelet import Holding
-from gpu_regime.collectors.kubernetes.leaders import LeaderLookup
-from gpu_regime.collectors.kubernetes.objects import Device, Pod, PodKey
-from gpu_regime.collectors.kubernetes.top_owner import workload_name
+from gpu_regime.collectors.kubernetes.objects import (
+    APP_NAME,
+    LEADER_WORKER_SET,
+    Device,
+    OwnerReference,
+    Pod,
+    PodKey,
+)
+from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.core.selectors import select
+
+_SET = "disaggregatedset.x-k8s.io"
+_GROUP_REVISION = f"{LEADER_WORKER_SET}/template-revision-hash"
+# These operators make several controllers for one workload, or a new one for each revision. Each
+# row has the labels that together give the name, and those that may hold the revision.
+_OPERATORS: Sequence[tuple[list[str], list[str]]] = (
+    (
+        [DYNAMO_GRAPH, "nvidia.com/dynamo-component"],
+        ["nvidia.com/dynamo-worker-hash", "pod-template-hash", _GROUP_REVISION],
+    ),
+    ([f"{_SET}/name", f"{_SET}/role"], [f"{_SET}/revision"]),
+    ([f"{LEADER_WORKER_SET}/name"], [_GROUP_REVISION]),
+    (["serving.knative.dev/service"], ["serving.knative.dev/revision"]),
+    (["jobset.sigs.k8s.io/jobset-name"], []),
+)
+# A CronJob names each Job for the minute since 1970 at which it was due.
+_CRON_JOB_RUN = re.compile(r"(.+)-(\d{8})", re.ASCII)
+# A run's pods start after that minute: soon, or later when it was queued or is being retried.
+_LATEST_RUN_SECONDS = 7 * 86400
+_CLOCK_SKEW_SECONDS = 60
 
 
 class Attribution(NamedTuple):
@@ -28,7 +56,7 @@ def attribute(
     pods: Mapping[PodKey, KnownPod],
     gpus: Sequence[Gpu],
     claimable: Mapping[Claimed, Device],
-    leaders: Mapping[PodKey, LeaderLookup],
+    leaders: Leaders,
     *,
     pods_current: bool,
 ) -> Attribution:
@@ -52,7 +80,7 @@ def attribute(
             unplaced.append(key)
         uuids = _in_order(every, gpus)
         if held and known:
-            name, revision = workload_name(known)
+            name, revision = _workload_name(known)
             image = next((each.image for each in known.pod.containers if each.name in held), None)
             role, threshold = known.role, known.threshold_ratio
             workloads.append(Workload(*key, uuids, name, revision, image, role, threshold, allowed))
@@ -62,16 +90,58 @@ def attribute(
     return Attribution(tuple(workloads), tuple(engines), tuple(unplaced))
 
 
+def top_owner(pod: Pod) -> WorkloadName:
+    """From the pod alone, so that we need no right to read ReplicaSets or Jobs."""
+    for naming, revising in _OPERATORS:
+        if all(map(pod.label, naming)):
+            name = "-".join(map(pod.label, naming)).lower()
+            return WorkloadName(name, next(filter(None, map(pod.label, revising)), None))
+    if cluster := pod.label("ray.io/cluster"):
+        return workload_of_controller("RayCluster", cluster)
+    owner = _controller(pod)
+    if owner is None:
+        return WorkloadName(pod.metadata.name)
+    if owner.kind == "RayCluster":
+        return workload_of_controller(owner.kind, owner.name)
+    if owner.kind == "ReplicaSet":
+        revision = pod.label("pod-template-hash") or pod.label("rollouts-pod-template-hash")
+        return WorkloadName(owner.name.removesuffix(f"-{revision}"), revision or None)
+    if owner.kind == "Job":
+        return WorkloadName(_cron_job(owner.name, pod.metadata.creation_timestamp) or owner.name)
+    revision = pod.label("controller-revision-hash").removeprefix(f"{owner.name}-")
+    return WorkloadName(owner.name, revision or None)
+
+
+def _workload_name(known: KnownPod) -> WorkloadName:
+    """The top owner, unless the pod's annotations say otherwise."""
+    name, revision = top_owner(known.pod)
+    if known.workload and not revision and _controller(known.pod):
+        revision = name  # such an operator makes a new controller for each rollout
+    return WorkloadName(known.workload or name, known.revision or revision)
+
+
+def _controller(pod: Pod) -> OwnerReference | None:
+    """A static pod names its Node, which is no workload."""
+    owners = pod.metadata.owner_references
+    return next((each for each in owners if each.controller and each.kind != "Node"), None)
+
+
+def _cron_job(job: str, pod_created: str | None) -> str | None:
+    match = _CRON_JOB_RUN.fullmatch(job)
+    if match is None or pod_created is None:
+        return None
+    late_seconds = datetime.fromisoformat(pod_created).timestamp() - 60 * int(match[2])
+    return match[1] if -_CLOCK_SKEW_SECONDS <= late_seconds <= _LATEST_RUN_SECONDS else None
+
+
 def _only_monitors(pod: Pod) -> bool:
     """Under DRA, the GPU Operator's pods and ours claim every GPU with admin access.
 
     The kubelet lists those claims like any other, so we go by the pods' labels.
     """
-    labels = pod.metadata.labels
-    if not pod.spec.resource_claims:
-        return False
-    ours = labels.app_name in ("gpu-regime", "gpu-regime-restore")
-    return ours or (pod.in_daemon_set and labels.app.startswith("nvidia-"))
+    ours = pod.label(APP_NAME) in ("gpu-regime", "gpu-regime-restore")
+    operators = pod.owned_by("DaemonSet") and pod.label("app").startswith("nvidia-")
+    return bool(pod.spec.resource_claims) and (ours or operators)
 
 
 def _in_order(uuids: set[str | None], gpus: Sequence[Gpu]) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ from h2.exceptions import H2Error
 
 from gpu_regime.collectors.kubernetes import devices
 from gpu_regime.collectors.kubernetes.objects import PodKey
-from gpu_regime.collectors.kubernetes.protobuf import repeated, strings, text
 from gpu_regime.system.http import FetchError
 
 ANSWER_SECONDS = 5.0
@@ -23,6 +22,8 @@ LARGEST_REPLY_BYTES = 16 << 20
 _LARGEST_QUICK_REPLY_BYTES = 64 << 10
 _LIST = "/v1.PodResourcesLister/List"
 _MAY_HOLD_GPUS = re.compile(rb"GPU-|MIG-|nvidia")
+_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
+_LONGEST_VARINT_BYTES = 10
 
 Holding: TypeAlias = dict[str, frozenset[devices.DeviceName]]  # by container
 
@@ -65,21 +66,61 @@ def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
     if len(reply) > LARGEST_REPLY_BYTES:
         raise FetchError(f"the reply is over the limit of {LARGEST_REPLY_BYTES >> 20} MiB")
     holdings: dict[PodKey, Holding] = {}
-    for pod in filter(_MAY_HOLD_GPUS.search, repeated(memoryview(reply), 1)):
-        name, namespace = strings(pod, 1, 2)
-        for container in repeated(pod, 3):
+    for pod in filter(_MAY_HOLD_GPUS.search, _repeated(memoryview(reply), 1)):
+        name, namespace = _strings(pod, 1, 2)
+        for container in _repeated(pod, 3):
             if held := frozenset(_devices(container)):
-                holdings.setdefault((namespace, name), {})[strings(container, 1)[0]] = held
+                holdings.setdefault((namespace, name), {})[_strings(container, 1)[0]] = held
     return holdings
 
 
 def _devices(container: memoryview) -> Iterator[devices.DeviceName]:
-    for resource in repeated(container, 2):
-        for device_id in repeated(resource, 2):
-            if device := devices.parse_device_id(text(device_id)):
+    for resource in _repeated(container, 2):
+        for device_id in _repeated(resource, 2):
+            if device := devices.parse_device_id(str(device_id, "utf-8", "replace")):
                 yield device
-    for claim in repeated(container, 5):
-        for resource in repeated(claim, 4):
-            driver, pool, name = strings(resource, 2, 3, 4)
+    for claim in _repeated(container, 5):
+        for resource in _repeated(claim, 4):
+            driver, pool, name = _strings(resource, 2, 3, 4)
             if driver == devices.DRA_DRIVER:
                 yield devices.Claimed(pool, name)
+
+
+def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and content of each string or message in a protobuf. Numbers are left out."""
+    position, end = 0, len(message)
+    while position < end:
+        tag, position = _varint(message, position)
+        wire_type = tag & 7
+        if wire_type == _VARINT:
+            size, (_, position) = 0, _varint(message, position)
+        elif wire_type == _LENGTH_DELIMITED:
+            size, position = _varint(message, position)
+        elif wire_type in (_FIXED64, _FIXED32):
+            size = 8 if wire_type == _FIXED64 else 4
+        else:
+            raise FetchError("the reply is damaged: a field has an unknown wire type")
+        if position + size > end:
+            raise FetchError("the reply is damaged: a field runs past the end of its message")
+        if wire_type == _LENGTH_DELIMITED:
+            yield tag >> 3, message[position : position + size]
+        position += size
+
+
+def _repeated(message: memoryview, number: int) -> Iterator[memoryview]:
+    return (content for found, content in fields(message) if found == number)
+
+
+def _strings(message: memoryview, *numbers: int) -> list[str]:
+    """Those fields as text. As in proto3, an absent one is empty and the last one counts."""
+    found = dict(fields(message))
+    return [str(found.get(number, b""), "utf-8", "replace") for number in numbers]
+
+
+def _varint(message: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(message[position : position + _LONGEST_VARINT_BYTES]):
+        value |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return value, position + count + 1
+    raise FetchError("the reply is damaged: a number is cut short or too long")

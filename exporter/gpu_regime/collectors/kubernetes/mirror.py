@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Generic
 
@@ -95,21 +94,20 @@ class Mirror(Generic[T]):
             while True:
                 began = self.clock.monotonic()
                 query = self._query() | _WATCH | {"timeoutSeconds": str(WATCH_SECONDS)}
-                lines = self.api.lines(path, query, WATCH_SECONDS + ANSWER_SECONDS, self._opened)
-                async with aclosing(lines):
-                    async for line in lines:
-                        self._apply(decode(line, _Event))
+                await self.api.watch(path, query, WATCH_SECONDS + ANSWER_SECONDS, self._hear)
                 if self.clock.monotonic() - began < _SHORTEST_WATCH_SECONDS:
                     await self.clock.sleep(_SHORTEST_WATCH_SECONDS)
         except FetchError as error:
             if error.status != _GONE:
                 raise
 
-    def _opened(self) -> None:
+    def _hear(self, lines: list[bytes]) -> None:
         """A fault ends here and not at the list, or it would flap while only watches fail."""
         if not self.current:
             self.current, self.fault = True, None
             self.changed()
+        for line in lines:
+            self._apply(decode(line, _Event))
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":

@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 PodKey: TypeAlias = tuple[str, str]  # namespace and name
 OBJECT_NAME = re.compile(r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?")
+LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io"
+APP_NAME = "app.kubernetes.io/name"
 
 
 class ApiStruct(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -24,10 +26,11 @@ class Meta(ApiStruct, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    labels: dict[str, str] = {}
 
 
 class Object(ApiStruct, frozen=True):
-    metadata: Meta = Meta()
+    metadata: Meta = field(default_factory=Meta)
 
 
 T = TypeVar("T", bound=Object)
@@ -42,34 +45,9 @@ class Status(ApiStruct, frozen=True):
     message: str = ""
 
 
-class PodLabels(ApiStruct, frozen=True):
-    app: str = ""
-    app_name: str = field(name="app.kubernetes.io/name", default="")
-    template_hash: str = field(name="pod-template-hash", default="")
-    rollout_hash: str = field(name="rollouts-pod-template-hash", default="")
-    controller_revision: str = field(name="controller-revision-hash", default="")
-    leader_worker_set: str = field(name="leaderworkerset.sigs.k8s.io/name", default="")
-    leader_worker_revision: str = field(
-        name="leaderworkerset.sigs.k8s.io/template-revision-hash", default=""
-    )
-    leader_worker_index: str = field(name="leaderworkerset.sigs.k8s.io/worker-index", default="")
-    disaggregated_set: str = field(name="disaggregatedset.x-k8s.io/name", default="")
-    disaggregated_role: str = field(name="disaggregatedset.x-k8s.io/role", default="")
-    disaggregated_revision: str = field(name="disaggregatedset.x-k8s.io/revision", default="")
-    llm_d_role: str = field(name="llm-d.ai/role", default="")
-    dynamo_graph: str = field(name="nvidia.com/dynamo-graph-deployment-name", default="")
-    dynamo_component: str = field(name="nvidia.com/dynamo-component", default="")
-    dynamo_revision: str = field(name="nvidia.com/dynamo-worker-hash", default="")
-    ray_cluster: str = field(name="ray.io/cluster", default="")
-    ray_origin: str = field(name="ray.io/originated-from-cr-name", default="")
-    ray_serve: str = field(name="ray.io/serve", default="")
-    kserve_service: str = field(name="serving.kserve.io/inferenceservice", default="")
-    job_set: str = field(name="jobset.sigs.k8s.io/jobset-name", default="")
-    knative_service: str = field(name="serving.knative.dev/service", default="")
-    knative_revision: str = field(name="serving.knative.dev/revision", default="")
-
-
 class PodAnnotations(ApiStruct, frozen=True):
+    """Only these are kept, since others may be large or hold secrets."""
+
     role: str | None = field(name="gpu-regime/role", default=None)
     model: str | None = field(name="gpu-regime/model", default=None)
     threshold: str | None = field(name="gpu-regime/threshold", default=None)
@@ -83,15 +61,14 @@ class PodAnnotations(ApiStruct, frozen=True):
     prometheus_path: str | None = field(name="prometheus.io/path", default=None)
     kserve_port: str | None = field(name="prometheus.kserve.io/port", default=None)
     kserve_path: str | None = field(name="prometheus.kserve.io/path", default=None)
-    leader_name: str = field(name="leaderworkerset.sigs.k8s.io/leader-name", default="")
-    group_size: str = field(name="leaderworkerset.sigs.k8s.io/size", default="")
+    leader_name: str = field(name=f"{LEADER_WORKER_SET}/leader-name", default="")
+    group_size: str = field(name=f"{LEADER_WORKER_SET}/size", default="")
     # The GPU Operator puts this on its device plugin only in NRI mode.
     nri_devices: str = field(name="nvidia.cdi.k8s.io/container.nvidia-device-plugin", default="")
 
 
 class PodMeta(Meta, frozen=True):
     creation_timestamp: str | None = None
-    labels: PodLabels = PodLabels()
     annotations: PodAnnotations = PodAnnotations()
     owner_references: tuple[OwnerReference, ...] = ()
 
@@ -153,7 +130,7 @@ class PodStatus(ApiStruct, frozen=True):
 
 
 class Pod(Object, frozen=True):
-    metadata: PodMeta = PodMeta()
+    metadata: PodMeta = field(default_factory=PodMeta)
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
@@ -161,9 +138,11 @@ class Pod(Object, frozen=True):
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
 
-    @property
-    def in_daemon_set(self) -> bool:
-        return any(owner.kind == "DaemonSet" for owner in self.metadata.owner_references)
+    def label(self, key: str) -> str:
+        return self.metadata.labels.get(key, "")
+
+    def owned_by(self, *kinds: str) -> bool:
+        return any(owner.kind in kinds for owner in self.metadata.owner_references)
 
     @property
     def containers(self) -> tuple[Container, ...]:
@@ -173,14 +152,6 @@ class Pod(Object, frozen=True):
     @property
     def command_line(self) -> str:
         return " ".join(each.command_line for each in self.containers)
-
-
-class NodeMeta(Meta, frozen=True):
-    labels: dict[str, str] = {}
-
-
-class Node(Object, frozen=True):
-    metadata: NodeMeta = field(default_factory=NodeMeta)
 
 
 class LeaseMeta(Meta, frozen=True):

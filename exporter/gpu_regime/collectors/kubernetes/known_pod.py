@@ -1,4 +1,8 @@
-"""A pod's options, from its annotations and labels. Any tenant writes these, so none is trusted."""
+"""What a pod says of itself: its options, and whether it is an inference engine.
+
+Any tenant writes annotations and labels, so none is trusted. HTTP sent to a training job's
+rendezvous can upset the job, so an engine is told by its spec, before anything is sent to it.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,8 +11,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from gpu_regime.collectors.kubernetes.objects import Pod
-from gpu_regime.collectors.kubernetes.signs import is_engine, is_training
+from gpu_regime.collectors.engines.readers import ENGINE_WORD, SERVER_COMMAND
+from gpu_regime.collectors.kubernetes.objects import APP_NAME, LEADER_WORKER_SET, Container, Pod
 from gpu_regime.core.engines import Role
 from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.scalars import Ratio
@@ -23,6 +27,19 @@ _LAST_PORT = 65535
 # The values of llm-d.ai/role whose pods never decode. Its `decode` is not our decode role: llm-d
 # gives that to pods that also compute their own prompts.
 _LLM_D_PREFILL_ROLES = frozenset({"prefill", "encode", "encode-prefill"})
+LLM_D_ROLE = "llm-d.ai/role"
+DYNAMO_GRAPH = "nvidia.com/dynamo-graph-deployment-name"
+_STACK_LABELS = (LLM_D_ROLE, DYNAMO_GRAPH, "serving.kserve.io/inferenceservice", "ray.io/serve")
+# A launcher, or a script or module with "train" in its name. A model's path may have that word too.
+_TRAINING_COMMAND = re.compile(
+    r"\b(?:torchrun|deepspeed|mpirun|accelerate\s+launch)\s|torch\.distributed|--rdzv"
+    r"|train\w{0,40}\.(?:py|sh)\b|-m\s[\w.]{0,80}train"
+)
+_TRAINING_OWNERS = ("PyTorchJob", "MPIJob", "TFJob", "JAXJob", "PaddleJob", "XGBoostJob")
+_RENDEZVOUS_VARIABLES = frozenset({"MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPOINT"})
+# Many images' entrypoints run their first argument.
+_PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|bash|sh|uv|ray|jupyter|sleep|tail)|.*\.(?:py|sh)")
+_GPU_RESOURCE = re.compile(r"gpu|/mig-")
 
 T = TypeVar("T")
 
@@ -61,11 +78,11 @@ def read_pod(pod: Pod) -> KnownPod:
             return None
 
     hinted_port, hinted_path = _hints(pod)
-    llm_d_role = Role.PREFILL if pod.metadata.labels.llm_d_role in _LLM_D_PREFILL_ROLES else None
+    llm_d_role = Role.PREFILL if pod.label(LLM_D_ROLE) in _LLM_D_PREFILL_ROLES else None
     scrape = read("scrape", given.scrape, _switch)
     # Only an engine has a use for these annotations, so any of them is a sign of one.
     annotated = scrape or given.port or given.path or given.role or given.model or given.threshold
-    engine = bool(annotated) or is_engine(pod)
+    engine = bool(annotated) or _is_engine(pod)
     return KnownPod(
         pod,
         role=read("role", given.role, _role) or llm_d_role,
@@ -77,17 +94,57 @@ def read_pod(pod: Pod) -> KnownPod:
         is_engine=engine,
         port=read("port", given.port, lambda value: _port(value, pod)),
         path=read("path", given.path, lambda value: _path(value, pod)) or "",
-        hinted_port=hinted_port if engine or not is_training(pod) else None,
+        hinted_port=hinted_port if engine or not _is_training(pod) else None,
         hinted_path=hinted_path,
         allows_clock_test=(
             # Its group has pods on other nodes, and a test must never slow part of a group.
-            not pod.metadata.labels.leader_worker_set
+            not pod.label(f"{LEADER_WORKER_SET}/name")
             if given.clock_test is None
             # People mostly write this one to opt out, so a misspelt value opts out too.
             else bool(read("clock-test", given.clock_test, _switch))
         ),
         faults=faults,
     )
+
+
+def gpu_containers(pod: Pod) -> list[Container]:
+    """By what they request, since the kubelet of another node cannot be asked."""
+    return [
+        each
+        for each in pod.spec.containers
+        if each.resources.claims or any(map(_GPU_RESOURCE.search, each.resources.limits))
+    ]
+
+
+def _is_engine(pod: Pod) -> bool:
+    """By a serving stack's labels, a server's command, or an engine's name outside training."""
+    in_a_stack = any(map(pod.label, _STACK_LABELS)) or pod.metadata.annotations.kserve_port
+    if in_a_stack or SERVER_COMMAND.search(pod.command_line):
+        return True
+    names = [pod.metadata.name, pod.label("app"), pod.label(APP_NAME), pod.command_line]
+    names += [f"{each.name} {each.image}" for each in pod.containers]
+    return ENGINE_WORD.search(" ".join(names)) is not None and not _may_train(pod)
+
+
+def _may_train(pod: Pod) -> bool:
+    """Training uses engines' images too, for rollouts, and its script may have any name."""
+    variables = {variable.name for each in pod.containers for variable in each.env}
+    if pod.owned_by("Job") or _is_training(pod) or variables & _RENDEZVOUS_VARIABLES:
+        return True
+    return not any(_serves(each, pod) for each in gpu_containers(pod) or pod.spec.containers)
+
+
+def _serves(container: Container, pod: Pod) -> bool:
+    """Whether it has an HTTP probe, or runs its image's own program and is meant never to end."""
+    probes = (container.readiness_probe, container.liveness_probe, container.startup_probe)
+    if any(probe and probe.http_get for probe in probes):
+        return True
+    own_program = container.command or (container.args and _PROGRAM.fullmatch(container.args[0]))
+    return not own_program and pod.spec.restart_policy == "Always"
+
+
+def _is_training(pod: Pod) -> bool:
+    return pod.owned_by(*_TRAINING_OWNERS) or bool(_TRAINING_COMMAND.search(pod.command_line))
 
 
 def _hints(pod: Pod) -> tuple[int | None, str]:
