@@ -1,17 +1,17 @@
 """Times `gpu-regime report` on 5,040 simulated GPUs over 7 days, and shows its memory and error.
 
-    python -m benchmarks.report_speed [--server prometheus] [--sparse] [--keep FOLDER]
+    python -m benchmarks.report_speed [--server prometheus] [--keep FOLDER] [--program COMMAND]
 
 The server is given the GPUs' and 1,680 engines' series, scraped each minute: 540 million samples,
-which takes minutes. With --sparse it gets a sixth of them: the GPUs' every five minutes, and the
-engines' only where `report` looks. `report` then has the same work, and the server less.
-It exits 1 if a target is missed.
+which take VictoriaMetrics four minutes of CPU and 1 GB of disk, and Prometheus far longer. With
+--program, another release's `gpu-regime` is timed on them. It exits 1 if a target is missed.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -23,7 +23,6 @@ import numpy as np
 from benchmarks.processes import cpu_seconds, peak_mebibytes
 from benchmarks.remote_write import as_snappy, field, varint
 from gpu_regime.demo.fleet import Fleet
-from gpu_regime.fleet.history.time_steps import step_for, usable_step
 from tests.support.history import SERVERS, START, empty_server, fleet_series, rows_of, truth
 from tests.support.waiting import wait_until
 
@@ -33,21 +32,19 @@ SCRAPE_SECONDS = 60
 FLEET, REPEATS = Fleet(START, END, copies=7), 15
 RENAMED = ("UUID", "Hostname", "namespace", "exported_namespace", "instance")
 TARGET_SECONDS, TARGET_MEBIBYTES = 60, 400
+# Those of release 0.2.0 on the same samples: in hours, in a regime, and in dram%.
+TARGET_ERRORS = (0.01, 0.026, 0.011)
 LARGEST_REQUEST_BYTES = 16 << 20
 
 
-def encoded(times, totals, sparse):
+def encoded(times, totals):
     """Each series as remote write's protobuf."""
     cells = np.zeros(len(times), [("head", "S3"), ("value", "<f8"), ("time", "V7")])
     cells["head"] = b"\x12\x10\x09"
     cells["time"] = [b"\x10" + varint(int(each) * 1000) for each in times]
-    step = usable_step(step_for(END - START, 48 * FLEET.copies * REPEATS), 300)
-    of_gpus = times % 300 == 0
-    of_engines = (-times % step < 3 * SCRAPE_SECONDS) | (times > END - 7500)
     for name, labels, values in fleet_series(FLEET, times, totals):
         cells["value"] = values
-        kept = (of_gpus if name.startswith("DCGM") else of_engines) | (not sparse)
-        samples = cells[kept & ~np.isnan(values)].tobytes()
+        samples = cells[~np.isnan(values)].tobytes()
         for repeat in range(REPEATS if samples else 0):
             own = {k: f"{v}-r{repeat}" if k in RENAMED else v for k, v in labels.items()}
             pairs = sorted((own | {"__name__": name, "repeat": str(repeat)}).items())
@@ -55,11 +52,11 @@ def encoded(times, totals, sparse):
             yield field(1, head + samples)
 
 
-def load(server, seconds_at_once, sparse):
+def load(server, seconds_at_once):
     totals, body = {}, bytearray()
     for start in range(START, END, seconds_at_once):
         times = start + np.arange(SCRAPE_SECONDS, seconds_at_once + 1.0, SCRAPE_SECONDS)
-        for each in encoded(times, totals, sparse):
+        for each in encoded(times, totals):
             body += each
             if len(body) > LARGEST_REQUEST_BYTES:
                 server.post("api/v1/write", as_snappy(bytes(body)))
@@ -73,8 +70,8 @@ def is_loaded(server):
     return len(server.query("DCGM_FI_DEV_GPU_UTIL", time=END)) >= 47 * FLEET.copies * REPEATS
 
 
-def measure(server, *options, program=(sys.executable, "-m", "gpu_regime")):
-    command = [*program, "report", "--json", "--since", "7d", "--until", str(END), *options]
+def measure(server, program):
+    command = [*program, "report", "--json", "--since", "7d", "--until", str(END)]
     command += ["--prometheus", f"http://{server.address}"]
     began, server_began = time.monotonic(), cpu_seconds(server.process.pid)
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as process:
@@ -92,8 +89,8 @@ def measure(server, *options, program=(sys.executable, "-m", "gpu_regime")):
         f"{seconds:5.1f} s  {usage.ru_utime + usage.ru_stime:5.1f} s of CPU  {mebibytes:4.0f} MiB  "
         f"and {cpu_seconds(server.process.pid) - server_began:.1f} s of the server's CPU"
     )
-    print_errors(report)
-    return seconds <= TARGET_SECONDS and mebibytes <= TARGET_MEBIBYTES
+    are_small = np.less_equal(print_errors(report), TARGET_ERRORS).all()
+    return seconds <= TARGET_SECONDS and mebibytes <= TARGET_MEBIBYTES and are_small
 
 
 def print_errors(report):
@@ -111,12 +108,13 @@ def print_errors(report):
         f"      worst error: {whole:.2%} of a workload's hours, {in_a_regime:.1%} in a regime, "
         f"{100 * worst_dram:.1f} points of dram%"
     )
+    return whole, in_a_regime, worst_dram
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--server", choices=SERVERS, default="victoria-metrics")
-    parser.add_argument("--sparse", action="store_true")
+    parser.add_argument("--program", type=shlex.split, default=[sys.executable, "-m", "gpu_regime"])
     parser.add_argument("--keep", metavar="FOLDER", help="keeps the samples for the next run")
     options = parser.parse_args()
     with (
@@ -125,8 +123,8 @@ def main():
     ):
         if not is_loaded(server):
             # Prometheus refuses a sample that is over an hour older than its newest.
-            load(server, 1800 if options.server == "prometheus" else 86400, options.sparse)
-        is_met = measure(server)
+            load(server, 1800 if options.server == "prometheus" else 86400)
+        is_met = measure(server, options.program)
     sys.exit(None if is_met else "a target was missed")
 
 

@@ -11,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.demo.fleet_traffic import Floats, Served, Server, noise, serve
 from gpu_regime.demo.physics import GPU_NAME
 
 Mask = NDArray[np.bool_]
 
 GPUS_PER_NODE = 8
-_DAY_SECONDS = 86400
-_HOUR_SECONDS = 3600
 # How long before the end support-bot's slower revision is rolled out, and the summarizer's traffic
 # begins to surge. In a short history it is this share of it.
-_TROUBLE_SECONDS = 10 * _HOUR_SECONDS
+_TROUBLE_SECONDS = 10 * HOUR
 _TROUBLE_SHARE = 0.4
 # Kubernetes makes up names from these characters alone.
 _NAME_CHARACTERS = "bcdfghjklmnpqrstvwxz2456789"
@@ -70,7 +69,7 @@ class _Scene(NamedTuple):
 
     @property
     def hour(self) -> Floats:
-        return self.times % _DAY_SECONDS / _HOUR_SECONDS
+        return self.times % DAY / HOUR
 
     @property
     def always(self) -> Mask:
@@ -164,7 +163,7 @@ def _support_bot(scene: _Scene, place: int) -> Iterator[Use]:
 
 def _summarizer(scene: _Scene, place: int) -> Iterator[Use]:
     """Its traffic surges, until its replicas can no longer keep up."""
-    surge = np.clip((scene.times - scene.trouble_at) / (_HOUR_SECONDS / 2), 0, 1)
+    surge = np.clip((scene.times - scene.trouble_at) / (HOUR / 2), 0, 1)
     rate = scene.daily(2.5, 5) * (1 - surge) + 13 * surge
     server = Server("qwen2.5-14b", 0.011, prompt_tokens=900, kv_tokens=90_000, most_requests=512)
     return scene.serving(
@@ -194,7 +193,7 @@ def _pretrain(scene: _Scene, place: int) -> Iterator[Use]:
 
 def _batch_jobs(scene: _Scene, _place: int) -> Iterator[Use]:
     """Two CronJobs take turns on the same GPUs. The fine-tune waits for its data loader."""
-    days = scene.times // _DAY_SECONDS
+    days = scene.times // DAY
     for name, begins, ends, work in (("finetune", 0, 12, _STARVED), ("eval", 12, 17, _BALANCED)):
         for day in np.unique(days):
             job = f"{name}-{(int(day) * 24 + begins) * 60}"

@@ -445,7 +445,8 @@ def test_hours_are_whole_where_the_scrape_interval_changes(server, tmp_path):
     for lab.cluster, (first, second, third) in plans.items():
         one, two = START + 2640, START + 4680
         times = [*range(START + first, one, first), *range(one, two, second)]
-        lab.gpu(TRAIN, 0, [*times, *range(two, END + 1, third)], **held("ml", "train-0"))
+        for pod in ("a-0", "b-0") if lab.cluster == "slower" else ("a-0",):
+            lab.gpu(TRAIN, 0, [*times, *range(two, END + 1, third)], **held("ml", pod))
     with holding(server, tmp_path, lab.series()) as url:
         for name, step in product(plans, ("30s", "10m")):
             report = report_on(url, START, END, "--step", step, "--selector", f"cluster={name}")

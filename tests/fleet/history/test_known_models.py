@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
-from gpu_regime.core.advice.guidance import advice_and_gains
+from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.settings import Settings
 from gpu_regime.files.recording.format import TickEncoder, header_line

@@ -209,6 +209,14 @@ async def test_the_first_query_asks_only_for_our_names_within_the_selector(serve
     assert seen[0].query["match[]"] == '{__name__=~"A_B|C|a_b|c",cluster="eu"}'
 
 
+@pytest.mark.parametrize("said", [{"warnings": ["a store is down"]}, {"isPartial": True}])
+async def test_a_list_of_names_may_be_incomplete_too(serve, said):
+    url = await serve(lambda _: web.json_response({"data": []} | said))
+    async with Client(server_at(url)) as client:
+        assert await client.held(["up"]) == set()
+    assert len(client.warnings) == 1
+
+
 async def test_a_store_that_cannot_list_its_names_in_time_is_asked_for_each(serve):
     def answer(request):
         return asyncio.Event().wait() if "label" in request.path else matrix(request)

@@ -7,8 +7,7 @@ from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime, Source
-from gpu_regime.fleet.history.ledger import Account, Holder, Timeline
-from gpu_regime.fleet.history.records import History
+from gpu_regime.fleet.history.records import Account, History, Holder, Timeline
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.prices import Prices

@@ -10,13 +10,15 @@ from gpu_regime.demo.fleet import DCGM_NAMES, Fleet
 from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.books import Books
+from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
+from gpu_regime.fleet.history.ledger import Ledger
+from gpu_regime.fleet.history.points import usage_of
 from gpu_regime.fleet.history.reader import engine_times
 from gpu_regime.fleet.history.readings import POWER, Readings, claim_of, figures_of
 from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
-from gpu_regime.fleet.prometheus.matrix import Table
+from gpu_regime.fleet.prometheus.matrix import Labels, Table
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving.replicas import Workloads
 
@@ -31,18 +33,20 @@ def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> H
     whole = Steps(
         start, end, usable_step(step_seconds or (end - start) / _POINTS, *_SCRAPE_SECONDS)
     )
-    books = Books(whole, _SCRAPE_SECONDS, PodOwners(), demo_replicas(fleet, engine_times(whole)[0]))
+    replicas = demo_replicas(fleet, engine_times(whole)[0])
+    ledger, engines = Ledger(whole, _SCRAPE_SECONDS, replicas), PodEngines(replicas, PodOwners())
     for steps in whole.pieces(_STEPS_IN_A_PIECE):
         progress((steps.start - start) / (end - start))
         series = fleet.dcgm_series(steps.edges[1:].astype(float))
-        tables = [(name, Table([labels], row[None])) for name, labels, row in series]
+        tables = [(name, Table([Labels(labels)], row[None])) for name, labels, row in series]
         counts = [Table(x.labels, 0 * x.values + 1) for name, x in tables if name == DCGM_NAMES[0]]
         claims = Claims(counts, partial(claim_of, clusters=Clusters(())))
         present, never = claims.samples * steps.seconds, 0 * claims.samples
         holdings = settle(claims, present, present, steps, _SCRAPE_SECONDS)
         figures = figures_of(claims, tables, never > 0)
-        books.add(steps, None, Readings(claims, holdings, figures, figures[POWER], never, never))
-    return replace(books.history("a simulated fleet", books.coverage()[0]), simulated=True)
+        readings = Readings(claims, holdings, figures, figures[POWER], never, never)
+        ledger.add(steps, None, usage_of(readings, engines, steps))
+    return replace(ledger.history("a simulated fleet", ledger.coverage()[0]), simulated=True)
 
 
 def demo_replicas(fleet: Fleet, times: Iterable[range]) -> Workloads:

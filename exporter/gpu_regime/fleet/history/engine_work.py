@@ -1,21 +1,22 @@
 """What each pod's engine did in each step, and decode's own share of that."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
+from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
-from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.arrays import Floats, Groups, over
-from gpu_regime.fleet.history.ledger import Sum
+from gpu_regime.fleet.curve.load import Load, Replica
+from gpu_regime.fleet.history.arrays import Floats, Groups, grouped, over
 from gpu_regime.fleet.history.readings import Readings
+from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
-from gpu_regime.fleet.prometheus.pod_owners import of_pod
+from gpu_regime.fleet.prometheus.pod_owners import PodOwners, of_pod
 from gpu_regime.fleet.serving.load_columns import first_known
+from gpu_regime.fleet.serving.replicas import Workloads
 
 # An engine that had requests for this share of a window had them throughout.
 IN_FLIGHT_RATIO = 0.95
@@ -38,18 +39,21 @@ class _Rates(NamedTuple):
 
 
 class PodEngines:
-    def __init__(self, workloads: Mapping[WorkloadKey, Sequence[Replica]]) -> None:
-        self._replicas: dict[PodKey, list[Replica]] = {}
-        self._models: dict[PodKey, tuple[str | None, str | None]] = {}
-        for key, replicas in workloads.items():
-            for replica in replicas:
-                pod = PodKey(key.cluster, key.namespace or "", replica.pod or "")
-                self._replicas.setdefault(pod, []).append(replica)
-                self._models[pod] = key.model, replica.engine
+    def __init__(self, workloads: Workloads, owners: PodOwners) -> None:
+        self._owners = owners
+        self._engines = grouped(
+            ((key, each) for key, replicas in workloads.items() for each in replicas),
+            lambda x: PodKey(x[0].cluster, x[0].namespace or "", x[1].pod or ""),
+        )
 
-    def model_of(self, pod: PodKey) -> tuple[str | None, str | None]:
-        """With the kind of engine."""
-        return of_pod(self._models, pod) or (None, None)
+    def key_of(self, owner: PodKey | ProfileKey | None) -> ProfileKey:
+        """A pod's workload, with the model and the kind of its engine."""
+        if not isinstance(owner, PodKey):
+            return owner or ProfileKey()
+        found = ProfileKey(owner.namespace, *self._owners.name_of(owner))
+        for key, replica in of_pod(self._engines, owner) or ():
+            found = found._replace(model=key.model, engine=replica.engine)
+        return found
 
     def in_steps(self, readings: Readings, steps: Steps) -> tuple[Floats, dict[Sum, Floats]]:
         """For each claim and step: the share of time with requests, and the engine's rates."""
@@ -57,7 +61,9 @@ class PodEngines:
         ends = steps.edges[1:]
         table = np.zeros((len(_Rates._fields), len(pods.keys), len(ends)))
         for row, pod in enumerate(pods.keys):
-            for replica in (of_pod(self._replicas, pod) if isinstance(pod, PodKey) else None) or ():
+            for _, replica in (
+                of_pod(self._engines, pod) if isinstance(pod, PodKey) else None
+            ) or ():
                 table[:, row] += _at(replica, ends, steps.step)
         pod_rates = _Rates(*table[:, pods.of_row])
         count, known = pod_rates.schedulers, pod_rates.schedulers > 0
@@ -106,9 +112,9 @@ def _rates(load: Load, engine: str | None) -> Floats:
     doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / ASSUMED_ERROR_FACTOR)
     judged = (busy >= IN_FLIGHT_RATIO) & (prefill <= MOST_PREFILL_SHARE)
     judged &= doubt <= _MOST_DOUBT * (1 - prefill)
-    decode = 1 - np.nan_to_num(prefill)
+    # After a burst, prompts can be timed at more than the window had. Its decode is then unknown.
+    is_known = ~(load.prefill_ratio >= 1)
+    decode = is_known * (1 - np.nan_to_num(prefill))
     generated = tokens + np.nan_to_num(load.requests_per_second)
-    rates = _Rates(
-        np.ones(len(load)), busy, busy * decode, decoding * decode, tokens, generated, judged * 1.0
-    )
-    return np.array(rates)
+    of_decode = busy * decode, decoding * decode, is_known * tokens
+    return np.array(_Rates(np.ones(len(load)), busy, *of_decode, generated, is_known * judged))

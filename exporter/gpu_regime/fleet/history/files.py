@@ -4,34 +4,40 @@ import math
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.gpus import GpuKey
+from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Part, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
+from gpu_regime.core.settings import Settings
+from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import scaled
+from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
 from gpu_regime.fleet.history.arrays import grouped
-from gpu_regime.fleet.history.ledger import Account, Holder, Timeline, WorkloadId
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
+    Account,
     DataGap,
     History,
+    Holder,
     Host,
     Log,
     MeanStep,
     Presence,
     Progress,
+    Timeline,
+    WorkloadId,
     period_for,
 )
-from gpu_regime.fleet.history.repeats import Repeats, Tick, is_named
 from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
@@ -42,6 +48,12 @@ _MOST_PERIODS = 192
 # A snapshot costs several ticks' time, and models change only with a revision.
 _MODELS_EVERY_TICKS = 10
 _REPEATED = "what an earlier file has of the same GPUs and times is left out"
+# Two hosts can have the same steady readings, but never the same ups and downs of power. Equal
+# readings are a copy once their number, times that of their changes in power, reaches this.
+_TELLING_PRODUCT = 200
+_MOST_TICKS_HELD = 3600
+
+_Tick = tuple[Observation, Settings]
 
 
 def read_files(
@@ -101,7 +113,7 @@ def _identity(path: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else path
 
 
-def _within(played: Played, span: TimeRange) -> Iterator[Tick]:
+def _within(played: Played, span: TimeRange) -> Iterator[_Tick]:
     for observation, settings in played.ticks:
         if observation.wall_time < EARLIEST_DATE:
             deque(played.ticks, maxlen=0)  # The notes are complete once all is read.
@@ -116,12 +128,12 @@ class _Files:
 
     def __init__(self) -> None:
         self.logs: list[Log] = []
-        self.repeats, self.unnamed_gpus = Repeats(), 0
+        self.repeats, self.unnamed_gpus = _Repeats(), 0
         self.presence: dict[WorkloadId, Presence] = {}
         self.replicas: Workloads = defaultdict(list)
         self.mean_steps: dict[ProfileKey, MeanStep] = {}
 
-    def add(self, name: str, place: str, ticks: Iterable[Tick]) -> None:
+    def add(self, name: str, place: str, ticks: Iterable[_Tick]) -> None:
         """Work with no owner and no node goes under `place`."""
         profiler = Profiler(by_gpu=True, most_periods=_MOST_PERIODS)
         windows, deployments = RecordedReplicas(WINDOW_SECONDS), dict[ProfileKey, Deployment]()
@@ -148,9 +160,9 @@ class _Files:
         working = [key for key, x in on_gpu.items() if read.main_regime(x) is not Regime.IDLE]
         places = {key: profiler.gpus[key].node or place for key in working}
         gpus = {key.uuid: profiler.gpus[key] for key in on_gpu}.values()
-        for gpu in filter(is_named, gpus):
+        for gpu in filter(_is_named, gpus):
             self.repeats.times[gpu.uuid].append(TimeRange(start, end))
-        self.unnamed_gpus += sum(not (is_named(each) or self.repeats.found) for each in gpus)
+        self.unnamed_gpus += sum(not (_is_named(each) or self.repeats.found) for each in gpus)
         busy = {key.uuid for key in working}
         hosts = tuple(
             Host(node, len(some), sum(each.uuid not in busy for each in some))
@@ -225,3 +237,55 @@ def _mean_steps(
             context = totals.cached_token_seconds and totals.cached_token_seconds / waited
             batch = max(waited / totals.seconds, 1)
             yield key, MeanStep(replace(deployments[key], batch=batch, context=context), seconds)
+
+
+def _is_named(gpu: Gpu) -> bool:
+    """By its UUID, or by its host and its index."""
+    return not gpu.uuid.startswith(MADE_UP_UUID_PREFIX) or gpu.node not in (None, "localhost")
+
+
+class _Repeats:
+    def __init__(self) -> None:
+        self.found = False  # in the latest file
+        self.times: dict[str, list[TimeRange]] = defaultdict(list)  # of each GPU that is named
+        self._readings: set[int] = set()  # a hash of each tick with other GPUs
+
+    def left_out_of(self, ticks: Iterable[_Tick]) -> Iterator[_Tick]:
+        self.found = False
+        for observation, settings in self._without_copies(ticks):
+            at, nvml = observation.wall_time, observation.nvml
+            gpus = tuple(
+                gpu
+                for gpu in nvml.gpus
+                if not any(EARLIEST_DATE <= x <= at < y for x, y in self.times.get(gpu.uuid, ()))
+            )
+            if len(gpus) == len(nvml.gpus):
+                yield observation, settings
+                continue
+            self.found = True
+            if gpus:
+                yield replace(observation, nvml=replace(nvml, gpus=gpus)), settings
+
+    def _without_copies(self, ticks: Iterable[_Tick]) -> Iterator[_Tick]:
+        for were_seen, run in groupby(ticks, self._was_seen):
+            held, changes = list[_Tick](), 0
+            for tick in islice(run, _MOST_TICKS_HELD * were_seen):
+                changes += bool(held) and _watts(tick[0]) != _watts(held[-1][0])
+                held.append(tick)
+                if changes * len(held) >= _TELLING_PRODUCT:
+                    self.found = True
+                    break
+            else:
+                yield from chain(held, run)
+
+    def _was_seen(self, tick: _Tick) -> bool:
+        observation, before = tick[0], len(self._readings)
+        if all(map(_is_named, observation.nvml.gpus)):
+            return False
+        busy = (each.gpu_busy_ratio for each in observation.nvml.samples)
+        self._readings.add(hash((observation.wall_time, *_watts(observation), *busy)))
+        return len(self._readings) == before
+
+
+def _watts(observation: Observation) -> list[float | None]:
+    return [each.power_watts for each in observation.nvml.samples]

@@ -3,7 +3,8 @@
 Every array has a row for each claim and a column for each step, unless its comment says otherwise.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +14,12 @@ from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask, over
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
-from gpu_regime.fleet.prometheus.matrix import Table
+from gpu_regime.fleet.prometheus.matrix import Labels, Table
 
 # A scrape interval is told from the number of samples in this many of the longest interval.
 _INTERVALS_TO_COUNT = 10
 _COUNTING_SLACK = 1.2
 _ROUNDING_SECONDS = 0.01
-
-Labels = Mapping[str, str]
 
 
 class GpuId(NamedTuple):
@@ -59,31 +58,24 @@ class Claims(list[Claim]):
     """Gives each claim a row, from tables of the number of samples in each step."""
 
     def __init__(self, counts: list[Table], claim_of: Callable[[Labels], Claim | None]) -> None:
-        self._claim_of = claim_of
-        # By the identity of a series' labels, which most tables share. Each is kept alive here.
-        self._known: dict[int, tuple[Labels, int]] = {}
-        self._rows: dict[Hashable, int] = {}
-        series = {id(labels): labels for table in counts for labels in table.labels}
-        found = [(labels, claim) for labels in series.values() if (claim := claim_of(labels))]
-        for labels, claim in found:
-            if (row := self._rows.setdefault(claim[:3], len(self))) == len(self):
-                self.append(claim)
-            self._known[id(labels)] = labels, row
+        self._claim_of = cache(claim_of)
+        series = dict.fromkeys(labels for table in counts for labels in table.labels)
+        found = [claim for claim in map(self._claim_of, series) if claim]
+        rows = Groups(each[:3] for each in found)
+        super().__init__(found[row] for row in rows.first_row)
+        self._rows = {key: row for row, key in enumerate(rows.keys)}
         self.gpus = Groups(each.gpu for each in self)
         self.slots = Groups(each[:2] for each in self)
         self.owned = np.array([[each.owner is not None] for each in self])
-        spellings = (name for name in ("UUID", "uuid") if all(name in x for x, _ in found))
+        spellings = (name for name in ("UUID", "uuid") if all(name in x for x in series))
         self.uuid_label = next(spellings, "")
-        self._has_copies = np.bincount([row for _, row in self._known.values()])[:, None] > 1
+        self._has_copies = np.bincount(rows.of_row)[:, None] > 1
         self.samples = self.once_each(counts)
 
     def in_rows(self, table: Table) -> tuple[Index, Floats]:
         """The row and the values of each series that is of a known claim."""
-        for labels in table.labels:
-            if id(labels) not in self._known:
-                claim = self._claim_of(labels)
-                self._known[id(labels)] = labels, self._rows.get(claim and claim[:3], -1)
-        rows = np.array([self._known[id(labels)][1] for labels in table.labels], np.intp)
+        claims = map(self._claim_of, table.labels)
+        rows = np.array([self._rows.get(x[:3], -1) if x else -1 for x in claims], np.intp)
         return rows[rows >= 0], table.values[rows >= 0]
 
     def once_each(self, tables: Iterable[Table]) -> Floats:
@@ -95,13 +87,18 @@ class Claims(list[Claim]):
 
     def counted_seconds(self, steps: Steps, intervals: Sequence[float]) -> tuple[Floats, Mask]:
         """Each sample stands for one scrape interval. The mask says where that is in doubt."""
-        gpus, length = self.gpus, steps.seconds
-        interval = _interval(gpus.max(self.samples), length, intervals)
-        present = self.samples * interval[gpus.of_row]
-        watched = _watched(self, present, length, intervals)[self.slots.of_row]
-        falls_short = gpus.max(watched) < length // interval * interval - _ROUNDING_SECONDS
+        gpu, length = self.gpus.of_row, steps.seconds
+        nearby = _intervals_nearby(self.gpus.max(self.samples), length, intervals)
+        # The shortest counts, since the GPU may have come or gone in the other stretches.
+        interval = nearby.min(axis=0)
+        present, full = (
+            self.samples * interval[gpu],
+            length // interval * interval - _ROUNDING_SECONDS,
+        )
+        watched = self.gpus.max(_watched(self, present, length, intervals)[self.slots.of_row])
         may_be_more = self._has_copies | (len(intervals) > 1 or interval.min() < intervals[0])
-        return present, falls_short[gpus.of_row] & may_be_more & (present > 0)
+        has_changed = (nearby.max(axis=0) > interval)[gpu] & (present < full[gpu])
+        return present, ((watched < full)[gpu] & may_be_more | has_changed) & (present > 0)
 
 
 def once(series: Groups[Any], samples: Floats) -> Floats:
@@ -146,23 +143,21 @@ def _watched(claims: Claims, present: Floats, length: Floats, intervals: Sequenc
     return np.where(is_sliced, longest, np.where(apart > room + _ROUNDING_SECONDS, shared, apart))
 
 
-def _interval(most: Floats, length: Floats, intervals: Sequence[float]) -> Floats:
-    """For each GPU and step, the longest known interval that its number of samples allows."""
+def _intervals_nearby(most: Floats, length: Floats, intervals: Sequence[float]) -> Floats:
+    """For the stretches before, around and after each step of each GPU: the longest known interval
+    that its number of samples allows.
+    """
     reach = max(round(_INTERVALS_TO_COUNT * intervals[-1] / length.max()), 1)
-    places = np.arange(len(length))
-    edges = np.cumsum(np.pad(most, ((0, 0), (1, 0))), axis=1), np.cumsum([0, *length])
-    rate = np.zeros_like(most)
-    # The busiest stretch nearby counts, since the GPU may have come or gone in this one.
-    for shift in (-reach, -(reach // 2), 1):
-        first = np.clip(places + shift, 0, max(len(length) - reach, 0))
-        last = np.minimum(first + reach, len(length))
-        # Less one sample, because a stretch may hold a sample at both of its ends.
-        count = edges[0][:, last] - edges[0][:, first] - 1
-        rate = np.maximum(rate, count / (edges[1][last] - edges[1][first]))
+    first = np.arange(len(length)) + np.array([[-reach], [-(reach // 2)], [1]])
+    first = first.clip(0, max(len(length) - reach, 0))
+    last = np.minimum(first + reach, len(length))
+    samples, seconds = np.cumsum(np.pad(most, ((0, 0), (1, 0))), axis=1), np.cumsum([0, *length])
+    # Less one sample, because a stretch may hold a sample at both of its ends.
+    rate = (samples[:, last] - samples[:, first] - 1) / (seconds[last] - seconds[first])
     interval = over(np.ones_like(rate), rate)
     for known in intervals:
         interval[known * rate <= _COUNTING_SLACK] = known
-    return interval
+    return interval.swapaxes(0, 1)
 
 
 def _in_whole_gpus(slots: list[Claim], watched: Floats, length: Floats) -> tuple[Floats, Floats]:

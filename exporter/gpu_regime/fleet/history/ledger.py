@@ -1,175 +1,34 @@
-"""Adds up settled time, for each owner and period. Every figure in it is a sum."""
+"""Enters settled time under its holders, and keeps track of what was not scraped."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from enum import StrEnum, auto
-from typing import NamedTuple, Self
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
-from gpu_regime.core.gpus import DeviceTotals
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
+from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
-from gpu_regime.core.sums import total
-from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
-from gpu_regime.fleet.history.holders import Claims, Holdings
+from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask, over
+from gpu_regime.fleet.history.holders import Claims, GpuId, Holdings, once
+from gpu_regime.fleet.history.records import (
+    COLUMNS,
+    Account,
+    History,
+    Holder,
+    Presence,
+    Sum,
+    Timeline,
+    WorkloadId,
+    period_for,
+)
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.target import TimeRange
+from gpu_regime.fleet.serving.replicas import Workloads
 
-# In the namespace's place, where the workload's is taken by a node or a file.
-NO_OWNER = "(no owner)"
-
-
-class Sum(StrEnum):
-    """What a timeline holds beside the GPU-seconds in each regime."""
-
-    GAP_SECONDS = auto()  # at work, with no kernel running
-    HELD_BACK_SECONDS = auto()  # at work, and throttled by a fault
-    FROZEN_SECONDS = auto()  # unknown, since the readings stood still
-    JOULES = auto()
-    METERED_SECONDS = auto()  # with a figure for power
-    SCRAPED_SECONDS = auto()  # with an engine's series
-    GENERATED_TOKENS = auto()
-    # Of decode alone. Each GPU has its whole scheduler's figures, so only their ratios count.
-    DECODE_SECONDS = auto()
-    REQUEST_SECONDS = auto()
-    DECODE_TOKENS = auto()
-    JUDGED_SECONDS = auto()  # the decode that has a dram%
-    DRAM_SECONDS = auto()
-
-
+# A sample more or less in a step is no hole.
+_SLACK_SCRAPES = 1.5
 _MEASURED = {Sum.JOULES: Sum.METERED_SECONDS, Sum.GENERATED_TOKENS: Sum.SCRAPED_SECONDS}
-_COLUMNS = {name: place for place, name in enumerate((*Regime, *Sum))}
-
-
-class Timeline(Struct, frozen=True, eq=False):
-    starts: Floats  # of the periods that have anything, in order
-    values: Floats  # a row for each of them
-    period_seconds: float
-
-    @classmethod
-    def over(cls, edges: Floats, values: Floats, period_seconds: float) -> Self:
-        """From a row for each stretch between two edges, spread evenly over its time."""
-        first, last = edges[0] // period_seconds, np.ceil(edges[-1] / period_seconds)
-        starts = np.arange(first, max(last, first + 1)) * period_seconds
-        ends = np.minimum(starts[:, None] + period_seconds, edges[1:])
-        rows = (
-            np.maximum(ends - np.maximum(starts[:, None], edges[:-1]), 0) / np.diff(edges)
-        ) @ values
-        kept = rows.any(axis=1)
-        return cls(starts[kept], rows[kept], period_seconds)
-
-    @classmethod
-    def empty(cls, starts: Floats, period_seconds: float) -> Self:
-        return cls(starts, np.zeros((len(starts), len(_COLUMNS))), period_seconds)
-
-    @classmethod
-    def of(cls, sums: Sums, start: float, end: float, period_seconds: float) -> Self:
-        """From a profile's sums over that time."""
-        seconds, tokens = read.regime_seconds(sums), read.token_totals(sums)
-        whole, judged = sum(seconds.values()), read.decode_totals(sums)
-        others = {
-            Sum.GAP_SECONDS: read.gap_seconds(sums),
-            Sum.HELD_BACK_SECONDS: sums.device.held_back_seconds,
-            Sum.JOULES: sums.device.joules,
-            Sum.METERED_SECONDS: whole * (sums.device.joules is not None),
-            Sum.SCRAPED_SECONDS: whole * (sums.generated_tokens is not None),
-            Sum.GENERATED_TOKENS: sums.generated_tokens,
-            Sum.DECODE_SECONDS: tokens.seconds,
-            Sum.REQUEST_SECONDS: tokens.request_seconds,
-            Sum.DECODE_TOKENS: tokens.tokens,
-            Sum.JUDGED_SECONDS: judged.seconds,
-            Sum.DRAM_SECONDS: judged.dram_seconds,
-        }
-        row = [*seconds.values(), *(others.get(name) or 0.0 for name in Sum)]
-        return cls.over(np.array([start, max(end, start + 1e-3)]), np.array([row]), period_seconds)
-
-    @classmethod
-    def joined(cls, timelines: Iterable["Timeline"], least_period_seconds: float = 1) -> "Timeline":
-        """Their sum, in the longest of their periods."""
-        some = [cls.empty(np.empty(0), least_period_seconds), *timelines]
-        period_seconds = max(each.period_seconds for each in some)
-        if len(some) == 2 and some[1].period_seconds == period_seconds:
-            return some[1]
-        periods = np.floor(np.concatenate([x.starts for x in some]) / period_seconds + 1e-9)
-        periods, places = np.unique(periods, return_inverse=True)
-        whole = cls.empty(periods * period_seconds, period_seconds)
-        np.add.at(whole.values, places, np.concatenate([each.values for each in some]))
-        return whole
-
-    def __getitem__(self, name: Regime | Sum) -> Floats:
-        return self.values[:, _COLUMNS[name]]
-
-    @property
-    def seconds(self) -> Floats:
-        """The GPU-seconds in each period."""
-        return np.asarray(self.values[:, : len(Regime)].sum(axis=1))
-
-    @property
-    def reclaimable_seconds(self) -> Floats:
-        return self[Regime.IDLE] + self[Sum.GAP_SECONDS]
-
-    def by_period(self, times: Floats, values: Floats) -> Floats:
-        """The sum of the values in each period."""
-        places = np.searchsorted(self.starts, times, side="right") - 1
-        inside = (places >= 0) & (times < self.starts[places] + self.period_seconds)
-        return np.bincount(places[inside], values[inside], len(self.starts)).astype(np.float64)
-
-    def total(self, name: Regime | Sum) -> float:
-        return float(self[name].sum())
-
-    def ratio(self, above: Sum, below: Sum) -> float | None:
-        top, bottom = self.total(above), self.total(below)
-        return top / bottom if top and bottom else None
-
-
-class Holder(NamedTuple):
-    cluster: str | None
-    key: ProfileKey  # with no workload for unallocated time
-
-    def at_work_on(self, place: str | None) -> "Holder":
-        """Work on a GPU with no known owner is somebody's, and goes under its node or file."""
-        if self.key.workload is not None:
-            return self
-        return self._replace(key=self.key._replace(namespace=NO_OWNER, workload=place or "unknown"))
-
-    @property
-    def workload(self) -> "WorkloadId":
-        return WorkloadId(self.cluster, self.key.namespace or None, self.key.workload or "")
-
-
-class WorkloadId(NamedTuple):
-    cluster: str | None
-    namespace: str | None
-    workload: str
-
-
-class Account(Struct):
-    """All of one holder's time, or of one stretch of it."""
-
-    holder: Holder
-    labels: dict[Label, LabelSums]  # in whole GPUs
-    timeline: Timeline
-    first_seen: float
-    last_seen: float
-    within: TimeRange | None = None  # the time of its file
-
-    @classmethod
-    def joined(cls, accounts: Sequence["Account"]) -> Self:
-        return cls(
-            accounts[0].holder,
-            total((each.labels for each in accounts), {}),
-            Timeline.joined(each.timeline for each in accounts),
-            min(each.first_seen for each in accounts),
-            max(each.last_seen for each in accounts),
-            accounts[0].within,
-        )
-
-    @property
-    def sums(self) -> Sums:
-        held_back = self.timeline.total(Sum.HELD_BACK_SECONDS)
-        return Sums(self.labels, DeviceTotals(held_back_seconds=held_back))
 
 
 class Kind(NamedTuple):
@@ -184,6 +43,7 @@ class Usage(NamedTuple):
     """What was done with each claim's seconds in each step."""
 
     claims: Claims
+    owners: list[ProfileKey]  # of each claim
     holdings: Holdings
     kinds: list[Kind]
     parts: list[tuple[Index | int, Floats]]  # a place in `kinds`, and its share of the seconds
@@ -192,45 +52,137 @@ class Usage(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, period_seconds: float) -> None:
-        self.period_seconds = period_seconds
+    def __init__(self, steps: Steps, intervals: tuple[float, ...], replicas: Workloads) -> None:
         self.accounts: dict[Holder, Account] = {}
+        self._replicas, self._period = replicas, period_for(steps.end - steps.start, steps.step)
+        self._edges, self._slack = steps.edges, _SLACK_SCRAPES * max(intervals)
+        self._step_seconds = steps.step if steps.step >= 2 * min(intervals) else None
+        # The seconds in which each GPU was scraped, in each step of the whole range.
+        self._watched: dict[GpuId, Floats] = defaultdict(lambda: np.zeros(len(self._edges) - 1))
+        self._presence: dict[WorkloadId, Presence] = defaultdict(Presence)
 
-    def add(
-        self, steps: Steps, usage: Usage, holders: Sequence[tuple[Holder, str | None]]
-    ) -> dict[Holder, Floats]:
-        """`holders` has each row's holder and node. Gives each one's presence in each step."""
+    def add(self, steps: Steps, counted: Usage | None, sampled: Usage | None) -> None:
+        """Where the exporter has counted a GPU's time, dcgm-exporter's samples are not used."""
+        exact, points = (self._add_new_time(steps, x) if x else {} for x in (counted, sampled))
+        for workload in exact.keys() | points.keys():
+            seconds, count = self._presence[workload]
+            seconds += float(np.maximum(exact.get(workload, 0), points.get(workload, 0)).sum())
+            count += int(np.count_nonzero(points.get(workload, 0)))
+            self._presence[workload] = Presence(seconds, count)
+
+    def _add_new_time(self, steps: Steps, usage: Usage) -> dict[WorkloadId, Floats]:
+        gpus, (seconds, present, watched) = usage.claims.gpus, usage.holdings
+        columns = slice(*np.searchsorted(self._edges, steps[:2]))
+        left = watched - [self._watched[gpu][columns] for gpu in gpus.keys]
+        left[(left < watched) & (left < self._slack)] = 0
+        for gpu, row in zip(gpus.keys, left, strict=True):
+            self._watched[gpu][columns] += row
+        usage = usage._replace(
+            holdings=Holdings(seconds * over(left, watched)[gpus.of_row], present, left)
+        )
+        self._post(steps, _free_time(usage))
+        return self._post(steps, usage)
+
+    def _post(self, steps: Steps, usage: Usage) -> dict[WorkloadId, Floats]:
+        """Gives the seconds of each step in which each workload held any GPU."""
         row, step, kind, seconds = _entries(usage)
-        regimes = np.array([_COLUMNS[each.label.regime] for each in usage.kinds])[kind]
-        # Each row has two accounts, for rest and for work, which differ if it has no owner.
-        accounts = Groups(x for each, node in holders for x in (each, each.at_work_on(node)))
-        account = accounts.of_row[2 * row + (regimes != _COLUMNS[Regime.IDLE])]
+        regimes = np.array([COLUMNS[each.label.regime] for each in usage.kinds])[kind]
+        # Each claim has two accounts, for rest and for work, which differ if it has no owner.
+        accounts = Groups(_holders(usage))
+        account = accounts.of_row[2 * row + (regimes != COLUMNS[Regime.IDLE])]
         edges = steps.edges
         seen = np.zeros((len(accounts.keys), len(edges) - 1))
-        cell = account * seen.shape[1] + step
+        values, cell = np.zeros((len(COLUMNS), *seen.shape)), account * seen.shape[1] + step
         np.maximum.at(seen.ravel(), cell, usage.holdings.present[row, step])
-        values = np.zeros((len(_COLUMNS), *seen.shape))
         np.add.at(values.ravel(), regimes * seen.size + cell, seconds)
         for name, rate in _rates(usage, row, step, kind):
-            np.add.at(values[_COLUMNS[name]].ravel(), cell, np.nan_to_num(rate) * seconds)
-        found = {}
+            np.add.at(values[COLUMNS[name]].ravel(), cell, np.nan_to_num(rate) * seconds)
+        held: dict[WorkloadId, Floats] = {}
         for number, labels in _labels(account, kind, seconds, usage.kinds).items():
             holder = accounts.keys[number]
-            timeline = Timeline.over(edges, values[:, number].T, self.period_seconds)
-            self.enter(Account(holder, labels, timeline, *_seen_between(seen[number], edges)))
-            found[holder] = seen[number]
-        return found
+            timeline = Timeline.over(edges, values[:, number].T, self._period)
+            self._enter(Account(holder, labels, timeline, *_seen_between(seen[number], edges)))
+            held[holder.workload] = np.maximum(held.get(holder.workload, 0), seen[number])
+        return held
 
-    def enter(self, new: Account) -> None:
+    def _enter(self, new: Account) -> None:
         old = self.accounts.get(new.holder)
         self.accounts[new.holder] = Account.joined([old, new]) if old else new
+
+    def add_engines_with_no_gpus(self) -> None:
+        """They have no hours, and the curve can judge them all the same."""
+        held = {holder.workload for holder in self.accounts}
+        held |= {each._replace(cluster=None) for each in held}
+        for (cluster, namespace, name, model, _), replicas in self._replicas.items():
+            for each in () if (cluster, namespace, name) in held else replicas:
+                holder = Holder(cluster, ProfileKey(namespace, name, each.revision, model))
+                begin, end = each.load.end - each.load.seconds, each.load.end
+                timeline = Timeline.empty(
+                    np.unique(begin // self._period) * self._period, self._period
+                )
+                self._enter(Account(holder, {}, timeline, float(begin[0]), float(end[-1])))
+
+    def coverage(self) -> tuple[list[TimeRange], float]:
+        """The stretches in which any GPU was seen, and the GPU-seconds that some missed of them."""
+        length = np.diff(self._edges)
+        watched = np.array([*self._watched.values(), 0 * length])
+        # One GPU may leave in the step in which another comes.
+        most = once(Groups([None] * len(watched)), watched)[0]
+        covered = np.where((most > 0) & (most > length - self._slack), length, most)
+        stretches: list[TimeRange] = []
+        for start, end, seconds in np.array(
+            [self._edges[:-1], self._edges[1:], covered]
+        ).T.tolist():
+            if seconds and stretches and stretches[-1].end >= start - self._slack:
+                stretches[-1] = TimeRange(stretches[-1].start, start + seconds)
+            elif seconds:
+                stretches.append(TimeRange(end - seconds, end))
+        seen = np.cumsum(watched > 0, axis=1)
+        is_between = (seen > (watched > 0)) & (seen < seen[:, -1:])
+        lapsed = ((covered - watched) * is_between).sum(axis=1)
+        return stretches, float(lapsed[lapsed > self._slack].sum())
+
+    def history(self, source: str, stretches: list[TimeRange]) -> History:
+        return History(
+            source=source,
+            accounts=[*self.accounts.values()],
+            start=stretches[0].start,
+            end=stretches[-1].end,
+            period_seconds=self._period,
+            covered_seconds=sum(end - start for start, end in stretches),
+            gpus=sum(bool(each.any()) for each in self._watched.values()),
+            presence=dict(self._presence),
+            replicas=self._replicas,
+            step_seconds=self._step_seconds,
+        )
+
+
+def _free_time(usage: Usage) -> Usage:
+    """What no claim has of a GPU: MIG slices that are left over, and a finished pod's time."""
+    claims, gpus, (seconds, present, watched) = usage.claims, usage.claims.gpus, usage.holdings
+    # That is unknown where --selector leaves out some of the GPU's owners.
+    is_known, free = gpus.max(present * ~usage.chosen) == 0, np.zeros(seconds.shape)
+    free[gpus.first_row] = is_known * (watched - gpus.sum(seconds)).round(6)
+    # It drew what the claims that left it drew, and not what the GPU's next owner did.
+    watts = usage.rates[Sum.JOULES]
+    unused = np.maximum(present - seconds, 0) * ~np.isnan(watts)
+    drawn = over(gpus.sum(np.nan_to_num(watts) * unused), gpus.sum(unused))[gpus.of_row]
+    rates = {Sum.JOULES: np.where(drawn > 0, drawn, np.nan)}
+    nobody, rest = [ProfileKey()] * len(claims), Kind(Label(Regime.IDLE))
+    return Usage(claims, nobody, Holdings(free, free, watched), [rest], [(0, np.ones(1))], rates)
+
+
+def _holders(usage: Usage) -> Iterator[Holder]:
+    for claim, owner in zip(usage.claims, usage.owners, strict=True):
+        holder = Holder(claim.gpu.cluster, owner._replace(gpu_model=claim.gpu_model))
+        yield from (holder, holder.at_work_on(claim.node))
 
 
 def _entries(usage: Usage) -> tuple[Index, Index, Index, Floats]:
     """The row, the step, the kind and the seconds of each part that has any."""
     found = []
     for kind, share in usage.parts:
-        seconds = share * usage.holdings.seconds
+        seconds = share * usage.chosen * usage.holdings.seconds
         cells = np.nonzero(seconds > 0)
         found.append((*cells, np.broadcast_to(kind, seconds.shape)[cells], seconds[cells]))
     row, step, kind, seconds = map(np.concatenate, zip(*found, strict=True))

@@ -5,7 +5,7 @@ Every array has a row for each claim and a column for each step.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import product
 
 import numpy as np
@@ -13,13 +13,14 @@ import numpy as np
 from gpu_regime.core.profile.records import Label, ProfileKey
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
 from gpu_regime.fleet.history.arrays import Floats, over
-from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, GpuId, Labels, settle
-from gpu_regime.fleet.history.ledger import Kind, Sum, Usage
+from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, GpuId, settle
+from gpu_regime.fleet.history.ledger import Kind, Usage
 from gpu_regime.fleet.history.piece import Piece, gpu_matchers, window
+from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import usable_step
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, duration
-from gpu_regime.fleet.prometheus.matrix import Table
+from gpu_regime.fleet.prometheus.matrix import Labels, Table
 
 SIGN = "gpu_regime_workload_info"
 _COUNTERS = {
@@ -97,20 +98,20 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
             kept = np.isnan(values) & (name == Sum.JOULES)
             rates[name] = np.where(known & ~kept, values, rates[name])
 
-    advised = rows.named(advice, lambda labels: labels.get("advice", ""))
-    sources = rows.named(evidence, lambda x: f"{x.get('source', '')} {x.get('confidence', '')}")
-    shares = [*_labels(rates, advised, sources)]
+    advised = rows.named(advice, "advice")
+    shares = [*_labels(rates, advised, rows.named(evidence, "source", "confidence"))]
     work = 1 - rates[Regime.IDLE]
     in_gaps = sum((share for label, share in shares if label.cause is LatencyCause.GAPS), 0 * work)
     # The busy time is the whole step's, so it is set against the work of all of its owners.
-    waited = over(mean(work) - rows.named(busy, lambda _: "")[""], mean(in_gaps))
+    waited = over(mean(work) - rows.named(busy)[""], mean(in_gaps))
     sums = {name: rates[name] for name in _COUNTERS.values() if name}
     sums[Sum.GAP_SECONDS] = in_gaps * np.clip(waited, 0, 1)
     sums[Sum.HELD_BACK_SECONDS] = work * _shares(advised).get("throttled", 0)
     # A MIG instance has its part of the GPU's time and energy, and all of its own tokens.
     sums[Sum.GENERATED_TOKENS] *= over(present, holdings.seconds)
     kinds = [Kind(label) for label, _ in shares]
-    return Usage(claims, holdings, kinds, [*enumerate(share for _, share in shares)], sums)
+    owners = [each.owner if isinstance(each.owner, ProfileKey) else ProfileKey() for each in claims]
+    return Usage(claims, owners, holdings, kinds, [*enumerate(share for _, share in shares)], sums)
 
 
 async def _gauge(piece: Piece, name: str) -> Table:
@@ -162,17 +163,18 @@ class _Rows:
     def by_layout(self, table: Table) -> Table:
         """A new MIG layout may give an old id to an instance of another size."""
         found = [
-            (labels | {"profile": profile}, values * share)
+            (Labels(labels | {"profile": profile}), values * share)
             for labels, values in zip(*table, strict=True)
             for profile, share in _shares(self._layouts[self._slot(labels)]).items()
         ]
         values = np.reshape([values for _, values in found], (-1, table.values.shape[1]))
         return Table([labels for labels, _ in found], values)
 
-    def named(self, table: Table, name: Callable[[Labels], str]) -> _Named:
+    def named(self, table: Table, *names: str) -> _Named:
+        """By the values of these labels."""
         found: _Named = defaultdict(self._absent)
         for labels, values in zip(*table, strict=True):
-            self._put(found[name(labels)], self._slot(labels), values)
+            self._put(found[" ".join(labels.get(x, "") for x in names)], self._slot(labels), values)
         return found
 
     def amounts(self, tables: Iterable[tuple[str, Table]], *, by_owner: bool = False) -> _Named:

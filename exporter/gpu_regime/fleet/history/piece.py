@@ -23,11 +23,13 @@ class Piece(NamedTuple):
 
     async def ask(self, query: Callable[[float], str]) -> Table:
         """`query` is given a step's length, and is asked at the step's end."""
+        step, edges = self.steps.step, pairwise(map(int, self.steps.edges))
         requests = []
-        for seconds, run in groupby(pairwise(map(int, self.steps.edges)), lambda x: x[1] - x[0]):
+        for (text, _), run in groupby(edges, lambda x: (query(x[1] - x[0]), x[1] % step)):
             ends = [end for _, end in run]
-            times = range(ends[0], ends[-1] + 1, seconds if len(ends) > 1 else 1)
-            requests.append(self.client.table(query(seconds), times))
+            requests.append(
+                self.client.table(text, range(ends[0], ends[-1] + 1, step if ends[1:] else 1))
+            )
         return side_by_side(await all_of(requests))
 
     async def over(self, function: str, name: str, gpus: str = "", last: float = math.inf) -> Table:

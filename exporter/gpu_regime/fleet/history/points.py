@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu_regime.core.device_tracker import is_held_back
 from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, MigInstance, NvmlReport
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.profile.records import Label
@@ -19,8 +20,9 @@ from gpu_regime.core.snapshot import Observation
 from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
 from gpu_regime.fleet.history.engine_work import IN_FLIGHT_RATIO, PodEngines
 from gpu_regime.fleet.history.holders import Claims, GpuId
-from gpu_regime.fleet.history.ledger import Kind, Sum, Usage
+from gpu_regime.fleet.history.ledger import Kind, Usage
 from gpu_regime.fleet.history.readings import Readings
+from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 
 # The widths of the bins, of which the first that gives few enough is used. The rule's thresholds
@@ -39,11 +41,6 @@ class _Device(NamedTuple):
     mig_profiles: tuple[str | None, ...] = ()
 
 
-def at_rest() -> Kind:
-    """It stands for idle time that no point describes."""
-    return _Judge(_Device(None)).judge({"graphics": 0, "dram": 0, "tensor": 0}, math.nan)
-
-
 def usage_of(readings: Readings, engines: PodEngines, steps: Steps) -> Usage:
     claims, holdings, frozen = readings.claims, readings.holdings, readings.frozen
     requests, rates = engines.in_steps(readings, steps)
@@ -53,12 +50,15 @@ def usage_of(readings: Readings, engines: PodEngines, steps: Steps) -> Usage:
         (len(kinds), (1 - frozen) * readings.resting),
         (len(kinds) + 1, frozen),
     ]
-    kinds += [at_rest(), Kind(Label(Regime.UNKNOWN))]
+    # It stands for idle time that no point describes.
+    rest = _Judge(_Device(None)).judge({"graphics": 0, "dram": 0, "tensor": 0}, math.nan)
+    kinds += [rest, Kind(Label(Regime.UNKNOWN))]
     rates |= {
         Sum.JOULES: np.where(frozen > 1 / 2, np.nan, readings.watts),
         Sum.FROZEN_SECONDS: frozen,
     }
-    return Usage(claims, holdings, kinds, parts, rates, readings.chosen)
+    owners = [engines.key_of(each.owner) for each in claims]
+    return Usage(claims, owners, holdings, kinds, parts, rates, readings.chosen)
 
 
 def _judged(
@@ -125,8 +125,8 @@ class _Judge:
         at = self._at = self._at + 100 * _POINT_SECONDS
         counters = counters_of(values)
         dcgm = tuple(DcgmSample(x, counters, _POINT_SECONDS, at) for x in self._keys if counters)
-        before = self._held_back_seconds()
-        nvml = NvmlReport(self._gpus, (sample_of("", values),))
+        sample = sample_of("", values)
+        nvml = NvmlReport(self._gpus, (sample,))
         self._pipeline.advance(Observation(at, at, nvml, dcgm=dcgm), _SETTINGS)
         slot = self._pipeline.slots[self._keys[0]]
         tracker = slot.regime
@@ -141,8 +141,6 @@ class _Judge:
                 has_engine=True,
             )
         label = label_of(tracker.regime, tracker.basis, settled=tracker.settled)
-        return Kind(label, tracker.basis, self._held_back_seconds() > before)
-
-    def _held_back_seconds(self) -> float:
-        slot = self._pipeline.slots.get(self._keys[0])
-        return slot.device.totals.held_back_seconds if slot else 0.0
+        return Kind(
+            label, tracker.basis, tracker.regime is not Regime.IDLE and is_held_back(sample)
+        )

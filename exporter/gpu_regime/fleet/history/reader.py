@@ -1,39 +1,38 @@
 """Reads a range of history a piece at a time, so that memory does not grow with its length."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import pairwise
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history import own_series
-from gpu_regime.fleet.history.books import Books
 from gpu_regime.fleet.history.dcgm_series import count_dcgm, read_dcgm
+from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Clusters
-from gpu_regime.fleet.history.ledger import Usage
+from gpu_regime.fleet.history.ledger import Ledger
 from gpu_regime.fleet.history.piece import Piece
-from gpu_regime.fleet.history.readings import Readings
+from gpu_regime.fleet.history.points import usage_of
 from gpu_regime.fleet.history.records import DataGap, History, Progress
 from gpu_regime.fleet.history.survey import Plan, survey
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import UnansweredError
-from gpu_regime.fleet.prometheus.pod_gpus import signs_among
+from gpu_regime.fleet.prometheus.labels import signs_among
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
-from gpu_regime.fleet.serving.tracks import Tracks, merged
+from gpu_regime.fleet.serving.tracks import Tracks, extend
 
-_GPU_POINTS_IN_A_PIECE = 260_000
+_GPU_POINTS_IN_A_PIECE = 210_000
 _STEPS_IN_A_PIECE = (8, 1000)
 # A fleet has fewer engines than GPUs, so a piece of their series can be longer.
-_WINDOWS_FOR_A_STEP = 4
+_WINDOWS_FOR_A_STEP = 5
 # After this many pieces in a row have failed, the server is left alone.
 _MOST_FAILURES = 2
 # The engines' series take about this share of the time.
@@ -46,8 +45,6 @@ _DENSE_SECONDS = 2 * HOUR
 _MOST_OF_THE_RANGE = 0.9
 _NOTABLE_SHARE = 0.005
 _HOLES_NAMED = 3
-
-_T = TypeVar("_T")
 
 
 async def read_server(
@@ -87,32 +84,29 @@ class _Reader:
         size = self._steps_in_a_piece * _WINDOWS_FOR_A_STEP
         pieces = [ends[n : n + size] for ends in times for n in range(0, len(ends), size)]
 
-        async def read(ends: range) -> Tracks:
-            tracks = await read_tracks(self._client, ends, seconds)
-            await look_up_owners(self._client, self._owners, tracks)
-            return tracks
+        tracks: Tracks = {}
 
-        parts = []
+        async def read(ends: range) -> None:
+            found = await read_tracks(self._client, ends, seconds)
+            await look_up_owners(self._client, self._owners, found)
+            extend(tracks, found)
+
         for number, ends in enumerate(pieces):
             self._progress(_ENGINES_SHARE * number / len(pieces))
-            parts.append(await self._attempt("engine", len(ends) * ends.step, read, ends) or {})
-        return workloads_of(merged(parts), self._owners.name_of)
+            await self._attempt("engine", len(ends) * ends.step, partial(read, ends))
+        return workloads_of(tracks, self._owners.name_of)
 
-    async def read_gpus(self, replicas: Workloads) -> Books:
-        """The server works on one piece while the one before it is added up."""
+    async def read_gpus(self, replicas: Workloads) -> Ledger:
         _, whole, _, dcgm, own = self._plan
-        books = Books(whole, (*dcgm, *own) or (WINDOW_SECONDS / 2,), self._owners, replicas)
+        ledger = Ledger(whole, (*dcgm, *own) or (WINDOW_SECONDS / 2,), replicas)
+        add = partial(self._add, ledger, PodEngines(replicas, self._owners))
         pieces = [*whole.pieces(self._steps_in_a_piece)]
-        adding: Awaitable[None] = asyncio.sleep(0)
         for number, steps in enumerate(pieces):
             self._progress(_ENGINES_SHARE + (1 - _ENGINES_SHARE) * number / len(pieces))
-            fetching = self._attempt("GPU", steps.end - steps.start, self._fetch, steps)
-            piece, _ = await asyncio.gather(fetching, adding)
-            adding = asyncio.to_thread(books.add, steps, *(piece or (None, None)))
-        await adding
-        return books
+            await self._attempt("GPU", steps.end - steps.start, partial(add, steps))
+        return ledger
 
-    async def _fetch(self, steps: Steps) -> tuple[Usage | None, Readings | None]:
+    async def _add(self, ledger: Ledger, engines: PodEngines, steps: Steps) -> None:
         held, intervals = self._plan.names, (self._plan.dcgm_intervals, self._plan.own_intervals)
         dcgm, own = (Piece(self._client, held, steps, each) for each in intervals)
         names = signs_among(held) if dcgm.intervals else []
@@ -125,31 +119,30 @@ class _Reader:
         if counts:
             named = dict(zip(names, counts, strict=True))
             readings = await read_dcgm(dcgm, named, clusters, self._owners)
-        return counted, readings
+        ledger.add(steps, counted, readings and usage_of(readings, engines, steps))
 
     async def _attempt(
-        self, what: str, seconds: float, read: Callable[..., Awaitable[_T]], times: Steps | range
-    ) -> _T | None:
+        self, what: str, seconds: float, read: Callable[[], Awaitable[None]]
+    ) -> None:
         """With one field missing the figures would be wrong, so such a piece is left out whole."""
         try:
             if self._failures_in_a_row[what] >= _MOST_FAILURES:
                 raise self._missed[what][1]
-            piece = await read(times)
+            await read()
         except UnansweredError as error:
             self._failures_in_a_row[what] += 1
             self._missed[what] = self._missed.get(what, (0.0,))[0] + seconds, error
-            return None
-        self._failures_in_a_row[what] = 0
-        return piece
+        else:
+            self._failures_in_a_row[what] = 0
 
-    def history(self, books: Books, asked: TimeRange) -> History:
+    def history(self, ledger: Ledger, asked: TimeRange) -> History:
         server, (start, end, _) = self._client.server, self._plan.steps
         has_gpus = bool(self._plan.dcgm_intervals or self._plan.own_intervals)
         # Under a selector that picks owners, an engine or a GPU may be left out on purpose.
         is_for_all = server == server.for_any_owner()
-        if not has_gpus or (is_for_all and books.ledger.accounts and "GPU" not in self._missed):
-            books.add_engines_with_no_gpus()
-        if not books.ledger.accounts:
+        if not has_gpus or (is_for_all and ledger.accounts and "GPU" not in self._missed):
+            ledger.add_engines_with_no_gpus()
+        if not ledger.accounts:
             if self._missed:
                 raise next(reversed(self._missed.values()))[1]
             raise InputError(
@@ -158,8 +151,8 @@ class _Reader:
                 if server.matchers
                 else f"{server.url} has series in this range, but none of a GPU or of any traffic"
             )
-        stretches, lapsed_seconds = books.coverage()
-        history = books.history(server.url, stretches or [TimeRange(start, end)])
+        stretches, lapsed_seconds = ledger.coverage()
+        history = ledger.history(server.url, stretches or [TimeRange(start, end)])
         failures = [
             DataGap(
                 "unanswered",

@@ -18,10 +18,9 @@ from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_OF_DCGM_NAME, Unit
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history.arrays import Floats, Mask, over
-from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, Holdings, Labels
-from gpu_regime.fleet.prometheus.labels import PodKey
-from gpu_regime.fleet.prometheus.matrix import Table
-from gpu_regime.fleet.prometheus.pod_gpus import located
+from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, Holdings
+from gpu_regime.fleet.prometheus.labels import PodKey, located
+from gpu_regime.fleet.prometheus.matrix import Labels, Table
 from gpu_regime.fleet.serving.load_columns import first_known
 
 POWER = "power_watts"

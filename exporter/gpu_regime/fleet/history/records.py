@@ -1,16 +1,25 @@
 """All that a source of history gives for a report."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import StrEnum, auto
+from typing import NamedTuple, Self
 
+import numpy as np
 from msgspec import Struct
 
-from gpu_regime.core.profile.records import ProfileKey
+from gpu_regime.core.gpus import DeviceTotals
+from gpu_regime.core.profile import totals as read
+from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
+from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
+from gpu_regime.core.sums import total
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
-from gpu_regime.fleet.history.ledger import Account, WorkloadId
+from gpu_regime.fleet.history.arrays import Floats
+from gpu_regime.fleet.prometheus.target import TimeRange
 
+# In the namespace's place, where the workload's is taken by a node or a file.
+NO_OWNER = "(no owner)"
 # An earlier time is not a date, but counts from the start of a log that has none.
 EARLIEST_DATE = 10**9
 _SHORT_PERIODS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
@@ -18,6 +27,156 @@ _MOST_SHORT_PERIODS = 90
 _MOST_HOURS = 15 * 24
 
 Progress = Callable[[float], None]  # the share that is done
+
+
+class Sum(StrEnum):
+    """What a timeline holds beside the GPU-seconds in each regime."""
+
+    GAP_SECONDS = auto()  # at work, with no kernel running
+    HELD_BACK_SECONDS = auto()  # at work, and throttled by a fault
+    FROZEN_SECONDS = auto()  # unknown, since the readings stood still
+    JOULES = auto()
+    METERED_SECONDS = auto()  # with a figure for power
+    SCRAPED_SECONDS = auto()  # with an engine's series
+    GENERATED_TOKENS = auto()
+    # Of decode alone. Each GPU has its whole scheduler's figures, so only their ratios count.
+    DECODE_SECONDS = auto()
+    REQUEST_SECONDS = auto()
+    DECODE_TOKENS = auto()
+    JUDGED_SECONDS = auto()  # the decode that has a dram%
+    DRAM_SECONDS = auto()
+
+
+COLUMNS = {name: place for place, name in enumerate((*Regime, *Sum))}
+
+
+class Timeline(Struct, frozen=True, eq=False):
+    starts: Floats  # of the periods that have anything, in order
+    values: Floats  # a row for each of them
+    period_seconds: float
+
+    @classmethod
+    def over(cls, edges: Floats, values: Floats, period_seconds: float) -> Self:
+        """From a row for each stretch between two edges, spread evenly over its time."""
+        first, last = edges[0] // period_seconds, np.ceil(edges[-1] / period_seconds)
+        starts = np.arange(first, max(last, first + 1)) * period_seconds
+        ends = np.minimum(starts[:, None] + period_seconds, edges[1:])
+        rows = (
+            np.maximum(ends - np.maximum(starts[:, None], edges[:-1]), 0) / np.diff(edges)
+        ) @ values
+        kept = rows.any(axis=1)
+        return cls(starts[kept], rows[kept], period_seconds)
+
+    @classmethod
+    def empty(cls, starts: Floats, period_seconds: float) -> Self:
+        return cls(starts, np.zeros((len(starts), len(COLUMNS))), period_seconds)
+
+    @classmethod
+    def of(cls, sums: Sums, start: float, end: float, period_seconds: float) -> Self:
+        """From a profile's sums over that time."""
+        seconds, tokens = read.regime_seconds(sums), read.token_totals(sums)
+        whole, judged = sum(seconds.values()), read.decode_totals(sums)
+        others = {
+            Sum.GAP_SECONDS: read.gap_seconds(sums),
+            Sum.HELD_BACK_SECONDS: sums.device.held_back_seconds,
+            Sum.JOULES: sums.device.joules,
+            Sum.METERED_SECONDS: whole * (sums.device.joules is not None),
+            Sum.SCRAPED_SECONDS: whole * (sums.generated_tokens is not None),
+            Sum.GENERATED_TOKENS: sums.generated_tokens,
+            Sum.DECODE_SECONDS: tokens.seconds,
+            Sum.REQUEST_SECONDS: tokens.request_seconds,
+            Sum.DECODE_TOKENS: tokens.tokens,
+            Sum.JUDGED_SECONDS: judged.seconds,
+            Sum.DRAM_SECONDS: judged.dram_seconds,
+        }
+        row = [*seconds.values(), *(others.get(name) or 0.0 for name in Sum)]
+        return cls.over(np.array([start, max(end, start + 1e-3)]), np.array([row]), period_seconds)
+
+    @classmethod
+    def joined(cls, timelines: Iterable["Timeline"], least_period_seconds: float = 1) -> "Timeline":
+        """Their sum, in the longest of their periods."""
+        some = [cls.empty(np.empty(0), least_period_seconds), *timelines]
+        period_seconds = max(each.period_seconds for each in some)
+        if len(some) == 2 and some[1].period_seconds == period_seconds:
+            return some[1]
+        periods = np.floor(np.concatenate([x.starts for x in some]) / period_seconds + 1e-9)
+        periods, places = np.unique(periods, return_inverse=True)
+        whole = cls.empty(periods * period_seconds, period_seconds)
+        np.add.at(whole.values, places, np.concatenate([each.values for each in some]))
+        return whole
+
+    def __getitem__(self, name: Regime | Sum) -> Floats:
+        return self.values[:, COLUMNS[name]]
+
+    @property
+    def seconds(self) -> Floats:
+        """The GPU-seconds in each period."""
+        return np.asarray(self.values[:, : len(Regime)].sum(axis=1))
+
+    @property
+    def reclaimable_seconds(self) -> Floats:
+        return self[Regime.IDLE] + self[Sum.GAP_SECONDS]
+
+    def by_period(self, times: Floats, values: Floats) -> Floats:
+        """The sum of the values in each period."""
+        places = np.searchsorted(self.starts, times, side="right") - 1
+        inside = (places >= 0) & (times < self.starts[places] + self.period_seconds)
+        return np.bincount(places[inside], values[inside], len(self.starts)).astype(np.float64)
+
+    def total(self, name: Regime | Sum) -> float:
+        return float(self[name].sum())
+
+    def ratio(self, above: Sum, below: Sum) -> float | None:
+        top, bottom = self.total(above), self.total(below)
+        return top / bottom if top and bottom else None
+
+
+class Holder(NamedTuple):
+    cluster: str | None
+    key: ProfileKey  # with no workload for unallocated time
+
+    def at_work_on(self, place: str | None) -> "Holder":
+        """Work on a GPU with no known owner is somebody's, and goes under its node or file."""
+        if self.key.workload is not None:
+            return self
+        return self._replace(key=self.key._replace(namespace=NO_OWNER, workload=place or "unknown"))
+
+    @property
+    def workload(self) -> "WorkloadId":
+        return WorkloadId(self.cluster, self.key.namespace or None, self.key.workload or "")
+
+
+class WorkloadId(NamedTuple):
+    cluster: str | None
+    namespace: str | None
+    workload: str
+
+
+class Account(Struct):
+    """All of one holder's time, or of one stretch of it."""
+
+    holder: Holder
+    labels: dict[Label, LabelSums]  # in whole GPUs
+    timeline: Timeline
+    first_seen: float
+    last_seen: float
+    within: TimeRange | None = None  # the time of its file
+
+    @classmethod
+    def joined(cls, accounts: Sequence["Account"]) -> Self:
+        return cls(
+            accounts[0].holder,
+            total((each.labels for each in accounts), {}),
+            Timeline.joined(each.timeline for each in accounts),
+            min(each.first_seen for each in accounts),
+            max(each.last_seen for each in accounts),
+            accounts[0].within,
+        )
+
+    @property
+    def sums(self) -> Sums:
+        held_back = self.timeline.total(Sum.HELD_BACK_SECONDS)
+        return Sums(self.labels, DeviceTotals(held_back_seconds=held_back))
 
 
 class DataGap(Struct, frozen=True):

@@ -15,8 +15,7 @@ from gpu_regime.fleet.history.dcgm_series import SLOT_LABELS
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError
-from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS
-from gpu_regime.fleet.prometheus.pod_gpus import signs_among
+from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, signs_among
 from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.reader import RUNNING_NAMES
 
@@ -44,7 +43,6 @@ class _Seen(NamedTuple):
     start: int
     end: int
     most: int  # GPUs or engines at one time
-    bucket_seconds: int
     moments: dict[str, set[int]]  # by metric, times that between them show each scrape interval
 
 
@@ -87,24 +85,26 @@ async def _seen(client: Client, signs: list[str], start: int, end: int) -> _Seen
         for name, (labels, values) in zip(signs, tables, strict=True):
             if labels:
                 alike = Groups(math.log(float(x["samples"]), _ALIKE_COUNTS) // 1 for x in labels)
-                commonest = alike.sum(np.nan_to_num(values)).argmax(axis=1)
-                moments.setdefault(name, set()).update(min(times[x], end) for x in commonest)
+                # Each number of samples is looked at midway through the time that it is commonest.
+                for row in alike.sum(np.nan_to_num(values)):
+                    at = times[median_low(np.flatnonzero(row == row.max()).tolist())]
+                    moments.setdefault(name, {end}).add(min(at, end))
                 most = np.maximum(most, np.nansum(values, axis=0))
         if len(times) > 1 and most[:-1].all():
-            return _Seen(start, end, int(most.max()), seconds, moments)
+            return _Seen(start, end, int(most.max()), moments)
     if not len(found := np.flatnonzero(most)):
         return None
     first, last = max(start, times[found[0]] - seconds), min(end, times[found[-1]])
     if 0 < last - first < (end - start) / 2:
         return await _seen(client, signs, first, last)
-    return _Seen(first, last, int(most.max()), seconds, moments) if first < last else None
+    return _Seen(first, last, int(most.max()), moments) if first < last else None
 
 
 async def _intervals(client: Client, signs: list[str], seen: _Seen) -> tuple[float, ...]:
     """The usual times between samples."""
     asked = [(client.select(name), at) for name in signs for at in seen.moments.get(name, ())]
     gaps: list[float] = []
-    for seconds in (*_SCRAPE_WINDOWS_SECONDS, seen.bucket_seconds) if asked else ():
+    for seconds in _SCRAPE_WINDOWS_SECONDS if asked else ():
         found: list[list[float]] = []
         try:
             for series, at in asked:

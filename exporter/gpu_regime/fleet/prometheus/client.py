@@ -22,7 +22,7 @@ from gpu_regime.fleet.prometheus.failures import (
     UnreachableError,
 )
 from gpu_regime.fleet.prometheus.labels import matchers_for
-from gpu_regime.fleet.prometheus.matrix import Table, parse_table, side_by_side
+from gpu_regime.fleet.prometheus.matrix import Reply, Table, parse_table, side_by_side
 from gpu_regime.fleet.prometheus.redaction import without_secrets
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system import http
@@ -51,10 +51,6 @@ _OF_GPUS = ("DCGM_", "gpu_regime_")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _T = TypeVar("_T")
-
-
-class _Names(msgspec.Struct):
-    data: list[str] | None
 
 
 class Client:
@@ -109,7 +105,7 @@ class Client:
             for choice in matchers_for("__name__", asked):
                 query = span | {"match[]": server.select("", choice)}
                 try:
-                    listed = await self._get("label/__name__/values", query, _names)
+                    listed = await self._get("label/__name__/values", query, self._names)
                 except TooLargeError:
                     # A store too large to list still answers quickly for a metric that it lacks.
                     await self.instant("vector(1)", end or 0)
@@ -239,6 +235,14 @@ class Client:
         self._secrets.add(token)
         return [("Authorization", f"Bearer {token}")]
 
+    def _names(self, body: bytes) -> list[str]:
+        try:
+            reply = msgspec.json.decode(body, type=Reply[list[str] | None])
+        except (ValueError, RecursionError):
+            raise failures.from_wrong_body(body) from None
+        self.note(reply.remarks)
+        return reply.data or []
+
     def _series(self, body: bytes) -> list[TimeSeries]:
         try:
             reply = parse_reply(body)
@@ -272,13 +276,6 @@ async def all_of(requests: Iterable[Awaitable[_T]]) -> list[_T]:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _names(body: bytes) -> set[str]:
-    try:
-        return set(msgspec.json.decode(body, type=_Names).data or ())
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise failures.from_wrong_body(body) from None
 
 
 def _proxy_for(url: str) -> str | None:

@@ -1,10 +1,13 @@
-"""The labels that scrape configs add, and small pieces of PromQL."""
+"""What the names and labels of stored series say, and small pieces of PromQL."""
 
 import math
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from gpu_regime.collectors.dcgm.series import DcgmGpu, gpu_of
+from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 
 CLUSTER_LABELS = (
     "cluster",
@@ -31,6 +34,10 @@ OWNER_LABELS = (
         for name in ("namespace", "pod", "container", "pod_namespace", "pod_name", "container_name")
     ),
 )
+NODE_LABELS = ("node", "kubernetes_node", "instance")
+# Every GPU that can be judged has a signal of one of these rows, and the first that the server
+# holds stands for its row. A MIG instance has none of the first row.
+_SIGNS = (("gpu_busy_ratio", "memory_busy_ratio"), ("graphics", "sm_active", "dram", "tensor"))
 # So that a request which has a list of values twice stays under the 8 KB that proxies allow.
 _LONGEST_LIST = 3000
 
@@ -56,6 +63,25 @@ def pod_of(labels: Mapping[str, str]) -> PodKey | None:
             space = space or labels.get("namespace", "")
             return PodKey(cluster_of(labels), space, labels[pod])
     return None
+
+
+def names_of(signal: str, held: Iterable[str]) -> list[str]:
+    """DCGM's names for a signal, among those that the server holds."""
+    return sorted(x for x in held if (of := SIGNAL_OF_DCGM_NAME.get(x)) and of.name == signal)
+
+
+def signs_among(held: set[str]) -> list[str]:
+    """The fewest of dcgm-exporter's metrics that show every GPU."""
+    rows = ([names_of(signal, held) for signal in row] for row in _SIGNS)
+    return [name for row in rows for name in next(filter(None, row), list[str]())]
+
+
+def located(labels: Mapping[str, str]) -> DcgmGpu | None:
+    """The GPU of a series, with its node's name and a UUID even where the labels lack them."""
+    if (gpu := gpu_of(labels)) is None:
+        return None
+    node = gpu.node or next(filter(None, map(labels.get, NODE_LABELS)), None)
+    return gpu._replace(node=node, uuid=gpu.uuid or f"{node}/{gpu.number}")
 
 
 def matchers_for(label: str, values: Iterable[str]) -> list[str]:

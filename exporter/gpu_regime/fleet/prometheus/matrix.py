@@ -1,11 +1,11 @@
 """A range query's answer as one array, which takes a fraction of the time and memory of points."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from sys import intern
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,10 +13,24 @@ from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+_T = TypeVar("_T")
+
+
+class Labels(dict[str, str]):
+    """Of one series. They must not be changed, since tables share them and they serve as keys."""
+
+    __slots__ = ("_hash",)
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        super().__init__(labels)
+        self._hash = hash(frozenset(labels.items()))
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return self._hash
 
 
 class Table(NamedTuple):
-    labels: list[dict[str, str]]  # of each series, without `__name__`; tables share them
+    labels: Sequence[Labels]  # of each series, without `__name__`
     values: Floats  # a row for each series and a column for each time; NaN is absent
 
 
@@ -29,14 +43,19 @@ class _Data(Struct):
     result: list[_Series] | None
 
 
-class _Body(Struct):
-    data: _Data
+class Reply(Struct, Generic[_T]):
+    data: _T
     status: str = "success"
     warnings: list[str] | None = None
     partial: bool = field(default=False, name="isPartial")  # VictoriaMetrics's cluster version
 
+    @property
+    def remarks(self) -> list[str]:
+        """Why the answer may be incomplete."""
+        return (self.warnings or []) + ["some storage nodes did not answer"] * self.partial
 
-_BODY = msgspec.json.Decoder(_Body)
+
+_BODY = msgspec.json.Decoder(Reply[_Data])
 _NUMBERS = msgspec.json.Decoder(list[float])
 _NAME = re.compile(rb'"__name__":\s*"[^"]*"\s*,\s*')
 _SERIES_AT_ONCE = 200
@@ -68,27 +87,23 @@ def parse_table(body: bytes, times: range) -> tuple[Table, list[str]]:
         kept = (places >= 0) & (places < len(times)) & (value != _STAND_IN)
         values[rows[kept], places[kept]] = value[kept]
     labels = [_labels(_NAME.sub(b"", bytes(each.metric), 1)) for each in found]
-    unreached = ["some storage nodes did not answer"] * reply.partial
-    return Table(labels, values), [*(reply.warnings or ()), *unreached]
+    return Table(labels, values), reply.remarks
 
 
 @lru_cache(_LABELS_KEPT)
-def _labels(text: bytes) -> dict[str, str]:
+def _labels(text: bytes) -> Labels:
     labels = msgspec.json.decode(text, type=dict[str, str])
-    return {name: intern(value) for name, value in labels.items() if name != "__name__"}
+    return Labels({name: intern(value) for name, value in labels.items() if name != "__name__"})
 
 
 def side_by_side(tables: Sequence[Table]) -> Table:
     """One table from those of consecutive times."""
     if len(tables) == 1:
         return tables[0]
-    rows: dict[frozenset[tuple[str, str]], tuple[int, dict[str, str]]] = {}
-    places = [
-        [rows.setdefault(frozenset(each.items()), (len(rows), each))[0] for each in table.labels]
-        for table in tables
-    ]
+    rows: dict[Labels, int] = {}
+    places = [[rows.setdefault(each, len(rows)) for each in table.labels] for table in tables]
     edges = np.cumsum([0, *(table.values.shape[1] for table in tables)])
     values = np.full((len(rows), edges[-1]), np.nan)
     for table, own, first, last in zip(tables, places, edges, edges[1:], strict=False):
         values[own, first:last] = table.values
-    return Table([labels for _, labels in rows.values()], values)
+    return Table([*rows], values)

@@ -13,7 +13,7 @@ from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
 from gpu_regime.fleet.history.arrays import Floats
-from gpu_regime.fleet.history.ledger import NO_OWNER, Sum, Timeline
+from gpu_regime.fleet.history.records import NO_OWNER, Sum, Timeline
 from gpu_regime.fleet.report.records import Alert, WorkloadRow
 from gpu_regime.fleet.report.wording import moment
 from gpu_regime.fleet.report.workload import WorkloadHistory

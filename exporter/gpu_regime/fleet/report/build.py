@@ -1,6 +1,7 @@
 """Ranks a history's workloads, and adds up the fleet. Every total is the sum of its rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,16 +9,21 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history.arrays import grouped
-from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
-from gpu_regime.fleet.history.records import EARLIEST_DATE, History, Log
+from gpu_regime.fleet.history.records import (
+    EARLIEST_DATE,
+    Account,
+    History,
+    Log,
+    Timeline,
+    WorkloadId,
+)
 from gpu_regime.fleet.report import alerts
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Period, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, WorkloadRow
 from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
-from gpu_regime.fleet.report.workload_row import energy_kwh, hours, periods_of, row_of
-from gpu_regime.fleet.serving.expectations import expectations_of
-from gpu_regime.fleet.serving.predecessors import assess_among
+from gpu_regime.fleet.report.workload_row import Periods, energy_kwh, hours, row_of
+from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 
 
 def build_report(
@@ -41,7 +47,14 @@ def build_report(
     models = {each.holder.key.gpu_model for each in history.accounts if each.labels}
     per_hour = {model: prices.per_hour(model) for model in sorted(models, key=str)}
     unpriced = [model for model, price in per_hour.items() if prices and price is None]
-    whole = _added_up(None, None, rows, prices)
+    totals = _added_up(rows, prices)
+    totals["gpu_hours"] += sum(free_hours.values())
+    totals["cost"] = _sum_if_whole([prices.cost(free_hours), totals["cost"]])
+    totals["energy_kwh"] = energy_kwh(fleet)
+    namespaces = (
+        NamespaceRow(cluster=cluster, namespace=name, **_added_up(some, prices))
+        for (cluster, name), some in grouped(rows, lambda x: (x.cluster, x.namespace)).items()
+    )
     return FleetReport(
         source=history.source,
         simulated=history.simulated,
@@ -50,13 +63,8 @@ def build_report(
         end=history.end,
         step_seconds=history.step_seconds,
         period_seconds=history.period_seconds,
-        gpu_hours=whole.gpu_hours + sum(free_hours.values()),
         unallocated_gpu_hours=float(sum(free_hours.values())),
-        reclaimable_gpu_hours=whole.reclaimable_gpu_hours,
-        cost=_sum_if_whole([prices.cost(free_hours), whole.cost]),
         unallocated_cost=prices.cost(free_hours),
-        reclaimable_cost=whole.reclaimable_cost,
-        energy_kwh=energy_kwh(fleet),
         hours={regime: float(sum(row.hours[regime] for row in rows)) for regime in Regime},
         workloads=tuple(rows),
         would_have_fired=alerts.would_have_fired(pairs, settings),
@@ -65,12 +73,11 @@ def build_report(
         periods=_periods(on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,
         gpus=history.gpus,
-        spare_gpu_hours=whole.spare_gpu_hours,
-        spare_cost=whole.spare_cost,
         currency=prices.currency,
         prices={x or "": price for x, price in per_hour.items() if price is not None},
-        namespaces=_namespaces(rows, prices),
+        namespaces=tuple(sorted(namespaces, key=lambda each: -each.gpu_hours)),
         logs=tuple(map(_log, history.logs)),
+        **totals,
     )
 
 
@@ -105,38 +112,27 @@ def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
     return tuple(-round(each, 9) for each in (money, row.saving_gpu_hours, row.gpu_hours))
 
 
-def _namespaces(rows: Sequence[WorkloadRow], prices: Prices) -> tuple[NamespaceRow, ...]:
-    groups = grouped(rows, lambda row: (row.cluster, row.namespace))
-    totals = (_added_up(*key, some, prices) for key, some in groups.items())
-    return tuple(sorted(totals, key=lambda each: -each.gpu_hours))
-
-
-def _added_up(
-    cluster: str | None, namespace: str | None, rows: Sequence[WorkloadRow], prices: Prices
-) -> NamespaceRow:
+def _added_up(rows: Sequence[WorkloadRow], prices: Prices) -> dict[str, Any]:
+    """The fields of `Totals`."""
     nothing, spare = prices.cost({}), [row for row in rows if row.spare_gpu_hours is not None]
     energy = [row.energy_kwh for row in rows if row.energy_kwh is not None]
-    return NamespaceRow(
-        cluster,
-        namespace,
-        float(sum(row.gpu_hours for row in rows)),
-        float(sum(row.reclaimable_gpu_hours for row in rows)),
-        sum(row.spare_gpu_hours or 0.0 for row in spare) if spare else None,
-        _sum_if_whole([nothing, *(row.cost for row in rows)]),
-        _sum_if_whole([nothing, *(row.reclaimable_cost for row in rows)]),
-        _sum_if_whole(row.spare_cost for row in spare) if spare else None,
-        sum(energy) if energy else None,
-    )
+    return {
+        "gpu_hours": float(sum(row.gpu_hours for row in rows)),
+        "reclaimable_gpu_hours": float(sum(row.reclaimable_gpu_hours for row in rows)),
+        "spare_gpu_hours": sum(row.spare_gpu_hours or 0.0 for row in spare) if spare else None,
+        "cost": _sum_if_whole([nothing, *(row.cost for row in rows)]),
+        "reclaimable_cost": _sum_if_whole([nothing, *(row.reclaimable_cost for row in rows)]),
+        "spare_cost": _sum_if_whole(row.spare_cost for row in spare) if spare else None,
+        "energy_kwh": sum(energy) if energy else None,
+    }
 
 
-def _periods(accounts: Sequence[Account], period_seconds: float) -> tuple[Period, ...]:
+def _periods(accounts: Sequence[Account], period_seconds: float) -> Periods:
     """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
     whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
     owned = (each.timeline for each in accounts if each.holder.key.workload is not None)
     held = Timeline.joined([Timeline.empty(whole.starts, whole.period_seconds), *owned])
-    return periods_of(
-        held, unallocated_gpu_hours=np.maximum(whole.seconds - held.seconds, 0) / HOUR
-    )
+    return Periods(held, unallocated_gpu_hours=np.maximum(whole.seconds - held.seconds, 0) / HOUR)
 
 
 def _log(log: Log) -> LogRow:

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -41,9 +41,13 @@ def json_pieces(report: FleetReport) -> Iterator[str]:
 
 
 def _json(record: Struct, left_out: str = "") -> str:
-    fields = _rounded(msgspec.to_builtins(record, enc_hook=float))
+    fields = _rounded(msgspec.to_builtins(record, enc_hook=_builtin))
     fields.pop(left_out, None)
     return msgspec.json.format(json.dumps(fields), indent=2)
+
+
+def _builtin(value: Any) -> object:
+    return [*value] if isinstance(value, Iterable) else float(value)
 
 
 def as_csv(report: FleetReport) -> str:

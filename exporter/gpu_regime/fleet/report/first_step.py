@@ -12,8 +12,7 @@ from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
-from gpu_regime.fleet.history.ledger import Sum
-from gpu_regime.fleet.history.records import MeanStep
+from gpu_regime.fleet.history.records import MeanStep, Sum
 from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
 from gpu_regime.fleet.report.workload import WorkloadHistory
 

@@ -1,5 +1,7 @@
 """Where a fleet's GPU-hours went. The field names are the keys of `report --json`."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
@@ -46,38 +48,46 @@ class CapacityRow(Struct, frozen=True):
     spare_gpu_hours: float | None
 
 
-class WorkloadRow(Struct, frozen=True, kw_only=True):
+class Totals(Struct, frozen=True, kw_only=True):
+    """What adds up from workloads to namespaces and to the fleet."""
+
+    gpu_hours: float
+    reclaimable_gpu_hours: float  # idle hours and gap hours
+    # On replicas that the traffic did not need. None of these hours is also reclaimable.
+    spare_gpu_hours: float | None
+    cost: float | None
+    reclaimable_cost: float | None
+    spare_cost: float | None
+    energy_kwh: float | None
+
+
+class NamespaceRow(Totals, frozen=True, kw_only=True):
     cluster: str | None  # None unless there are several
     namespace: str | None
+
+
+class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     workload: str
-    gpu_hours: float
     regime: Regime
     cause: LatencyCause | None
     confidence: Confidence
     hours: dict[Regime, float]
     latency_hours: dict[LatencyCause, float]
     gap_gpu_hours: float  # the part of its latency-bound hours in which no kernel ran
-    reclaimable_gpu_hours: float  # idle hours and gap hours
-    cost: float | None
-    reclaimable_cost: float | None
     decode_dram_active_ratio: float | None
     token_seconds: float | None
     tokens_per_gpu_hour: float | None
-    energy_kwh: float | None
     sampling_error_ratio: float | None  # of its hours in any regime, as a share of `gpu_hours`
     first_step: str | None
     gains: tuple[Gain, ...] = ()  # the largest first
     gpu_models: tuple[str, ...]
     models: tuple[str, ...]
     revisions: tuple[RevisionRow, ...]  # the oldest first, and the current ones last
-    periods: tuple[Period, ...]  # only those in which it held a GPU
+    periods: Iterable[Period]  # only those in which it held a GPU
     period_seconds: float = 0.0
     start: float = 0.0  # of the range, or of its own logs
     end: float = 0.0
     gpus: float | None = None  # the mean number, while it held any
-    # On replicas that the traffic did not need. None of these hours is also reclaimable.
-    spare_gpu_hours: float | None = None
-    spare_cost: float | None = None
     inter_token_seconds: float | None = None  # what users get, with the prefill that interrupts
     first_token_seconds: float | None = None
     cost_per_million_tokens: float | None = None
@@ -117,18 +127,6 @@ class Alert(Struct, frozen=True):
         return "/".join(filter(None, (self.cluster, self.namespace, self.workload)))
 
 
-class NamespaceRow(Struct, frozen=True):
-    cluster: str | None
-    namespace: str | None
-    gpu_hours: float
-    reclaimable_gpu_hours: float
-    spare_gpu_hours: float | None
-    cost: float | None
-    reclaimable_cost: float | None
-    spare_cost: float | None
-    energy_kwh: float | None
-
-
 class LogRow(Struct, frozen=True, kw_only=True):
     """One file, or several that hold different metrics of the same GPUs, in its own time."""
 
@@ -141,10 +139,12 @@ class LogRow(Struct, frozen=True, kw_only=True):
     idle_gpus: int  # idle for all but moments of the log
     hosts: tuple[Host, ...]
     period_seconds: float
-    periods: tuple[Period, ...]
+    periods: Iterable[Period]
 
 
-class FleetReport(Struct, frozen=True, kw_only=True):
+class FleetReport(Totals, frozen=True, kw_only=True):
+    """Its hours, cost and energy include the unallocated GPUs'."""
+
     version: int = JSON_VERSION
     source: str
     simulated: bool
@@ -153,23 +153,16 @@ class FleetReport(Struct, frozen=True, kw_only=True):
     end: float
     step_seconds: float | None
     period_seconds: float
-    gpu_hours: float  # with the unallocated ones
     unallocated_gpu_hours: float
-    reclaimable_gpu_hours: float  # without them
-    cost: float | None
     unallocated_cost: float | None
-    reclaimable_cost: float | None
-    energy_kwh: float | None
     hours: dict[Regime, float]  # of all workloads
     workloads: tuple[WorkloadRow, ...]  # the largest saving first, in money where it is known
     would_have_fired: tuple[Alert, ...]
     quiet_values: str | None  # YAML for the config or the chart
     data_gaps: tuple[DataGap, ...]
-    periods: tuple[Period, ...]  # only those that have data
+    periods: Iterable[Period]  # only those that have data
     covered_seconds: float = 0.0  # the part of the range in which any GPU was seen
     gpus: int | None = None  # distinct ones
-    spare_gpu_hours: float | None = None
-    spare_cost: float | None = None
     currency: str | None = None  # the sign or code that was typed with a price
     prices: dict[str, float] = {}  # for an hour of each GPU model that has one
     namespaces: tuple[NamespaceRow, ...] = ()  # the largest first

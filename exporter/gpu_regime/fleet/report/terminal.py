@@ -1,6 +1,7 @@
 """The report in a terminal."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rich.console import Console, RenderableType
@@ -10,6 +11,7 @@ from rich.text import Text
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.core.regime.records import Confidence, Regime
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.wording import LIMITS
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
@@ -30,12 +32,11 @@ class _Column(NamedTuple):
     shown: Callable[[float | None], str] = amount
     adds_up: bool = False
 
-    def cell(self, row: Any) -> str:
-        return self.shown(getattr(row, self.field))
-
-    def total(self, rows: Sequence[Any]) -> str:
-        known = [value for row in rows if (value := getattr(row, self.field)) is not None]
-        return self.shown(sum(known) if known else None) if self.adds_up else ""
+    def cells(self, rows: Sequence[Any], rest: Sequence[Any]) -> list[str]:
+        """One for each row, and one for the rest together."""
+        known = [value for row in rest if (value := getattr(row, self.field)) is not None]
+        total = self.shown(sum(known) if known else None) if self.adds_up else ""
+        return [self.shown(getattr(row, self.field)) for row in rows] + [total] * bool(rest)
 
 
 class _Unit(NamedTuple):
@@ -93,19 +94,13 @@ def _unit(report: FleetReport) -> _Unit:
     logs = report.logs
     if logs and all(each.snapshot for each in logs) and report.gpu_hours:
         return _Unit("GPUs", "GPUs", sum(each.gpus for each in logs) / report.gpu_hours)
-    return (
-        _Unit("GPU-hours", "GPU-h", 1)
-        if report.gpu_hours >= 1
-        else _Unit("GPU-seconds", "GPU-s", 3600)
-    )
+    is_brief = report.gpu_hours < 1
+    return _Unit("GPU-seconds", "GPU-s", HOUR) if is_brief else _Unit("GPU-hours", "GPU-h", 1)
 
 
 def _columns(report: FleetReport, unit: _Unit) -> tuple[_Column, ...]:
     """On a narrow terminal the last ones are left out."""
-
-    def money(value: float | None) -> str:
-        return wording.money(value, report)
-
+    money = partial(wording.money, report=report)
     time = _Column(unit.title, "gpu_hours", unit.amount, adds_up=True)
     if unit.name == "GPUs":
         return (time,)  # one reading holds no duration, so it has no cost and no energy
@@ -149,30 +144,26 @@ def _workloads(
     rows: Sequence[WorkloadRow], columns: Iterable[_Column], console: Console, top: int | None
 ) -> RenderableType:
     shown = rows if top is None or len(rows) <= top + 1 else rows[:top]
-    rest = rows[len(shown) :]
-    titles = ["workload", "time", "regime"]
     lines: list[list[Cell]] = [
-        [x.title, _bar(x.hours, console), text(wording.label(x), REGIME_COLOURS[x.regime])]
+        [x.title, _bar([x], console), text(wording.label(x), REGIME_COLOURS[x.regime])]
         for x in shown
     ]
-    if rest:
-        hours = {regime: sum(row.hours[regime] for row in rest) for regime in Regime}
-        lines.append([f"{len(rest)} more (--top 0)", _bar(hours, console), ""])
-    least, most = _NAME_CELLS
+    if rest := rows[len(shown) :]:
+        lines.append([f"{len(rest)} more (--top 0)", _bar(rest, console), ""])
+    titles, (least, most) = ["workload", "time", "regime"], _NAME_CELLS
     names, _, labels = (
         max(text(x).cell_len for x in each) for each in zip(titles, *lines, strict=True)
     )
     room = console.width - _BAR_CELLS - labels - 2 * _GAP_CELLS - max(min(names, most), least)
     for column in columns:
-        cells = [*map(column.cell, shown), column.total(rest)]
-        if set(cells[:-1]) == {ABSENT}:
+        cells = column.cells(shown, rest)
+        if set(cells[: len(shown)]) == {ABSENT}:
             continue
         room -= max(map(len, [*cells, *column.title.split("\n")])) + _GAP_CELLS
         if room < 0 and len(titles) > 4:
             break
         titles.append(column.title)
-        for each, cell in zip(lines, cells, strict=False):
-            each.append(cell)
+        lines = [[*each, cell] for each, cell in zip(lines, cells, strict=True)]
     drawn = table(titles, lines, "<<<".ljust(len(titles), ">"))
     drawn.columns[1].no_wrap = drawn.columns[2].no_wrap = True
     return drawn
@@ -180,16 +171,14 @@ def _workloads(
 
 def _namespaces(report: FleetReport, columns: Sequence[_Column], top: int | None) -> RenderableType:
     rows = report.namespaces
-    columns = [x for x in columns if hasattr(rows[0], x.field)]
+    shown, rest = rows[:top], rows[top or len(rows) :]
     if len(columns) > 1:
-        columns.insert(1, _Column("cost", "cost", lambda x: wording.money(x, report), adds_up=True))
-    columns = [x for x in columns if x.total(rows) != ABSENT]
-    lines = [
-        ["/".join(filter(None, (row.cluster, row.namespace))), *(x.cell(row) for x in columns)]
-        for row in rows[:top]
-    ]
-    if rest := rows[len(lines) :]:
-        lines.append([f"{len(rest)} more (--top 0)", *(x.total(rest) for x in columns)])
+        cost = _Column("cost", "cost", partial(wording.money, report=report), adds_up=True)
+        columns = [columns[0], cost, *columns[1:]]
+    columns = [x for x in columns if any(getattr(row, x.field, None) is not None for row in rows)]
+    names = ["/".join(filter(None, (row.cluster, row.namespace))) for row in shown]
+    names += [f"{len(rest)} more (--top 0)"] * bool(rest)
+    lines = zip(names, *(each.cells(shown, rest) for each in columns), strict=True)
     return table(["namespace", *(x.title for x in columns)], lines, "<" + ">" * len(columns))
 
 
@@ -218,13 +207,11 @@ def _log(log: LogRow) -> str:
     return f"{words}, on {', '.join(idle[:_HOSTS_NAMED])}{more}" if idle else words
 
 
-def _bar(hours: Mapping[Regime, float], console: Console) -> Text:
-    total = sum(hours.values())
-    bar = Text()
-    passed = 0.0
-    for regime in Regime:
-        passed += hours.get(regime, 0.0)
-        cells = round(_BAR_CELLS * passed / total) - len(bar) if total else 0
+def _bar(rows: Sequence[WorkloadRow], console: Console) -> Text:
+    bar, passed, total = Text(), 0.0, sum(row.gpu_hours for row in rows)
+    for regime in Regime if total else ():
+        passed += sum(row.hours[regime] for row in rows)
+        cells = round(_BAR_CELLS * passed / total) - len(bar)
         bar.append(_mark(regime, console) * cells, REGIME_COLOURS[regime])
     return bar
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
+from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
@@ -15,7 +16,7 @@ RECLAIMABLE = (
     "need. No hour is both, and both are upper bounds."
 )
 _MOSTLY_COVERED = 0.97
-_SPANS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+_SPANS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": 1}
 _COUNTS = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}
 
 

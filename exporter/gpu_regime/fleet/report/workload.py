@@ -12,8 +12,7 @@ from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Ending, Slowdown
 from gpu_regime.fleet.history.arrays import grouped
-from gpu_regime.fleet.history.ledger import Account, Timeline, WorkloadId
-from gpu_regime.fleet.history.records import EARLIEST_DATE
+from gpu_regime.fleet.history.records import EARLIEST_DATE, Account, Timeline, WorkloadId
 
 # The pods of a workload that is removed do not all go at once.
 _SAME_TIME_SECONDS = 90

@@ -1,8 +1,7 @@
 """A workload's row in the report. A new column begins here."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,8 +13,7 @@ from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.load import Column, Replica
 from gpu_regime.fleet.curve.records import Capacity
 from gpu_regime.fleet.history.arrays import Floats, over
-from gpu_regime.fleet.history.ledger import Account, Sum, Timeline
-from gpu_regime.fleet.history.records import History, MeanStep, Presence
+from gpu_regime.fleet.history.records import Account, History, MeanStep, Presence, Sum, Timeline
 from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import DECIMALS, CapacityRow, Period, RevisionRow, WorkloadRow
@@ -24,8 +22,6 @@ from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
 _KWH_JOULES = 3.6e6
 # Times 1 / sqrt(points): the 95% margin of a share at its worst, which is at one half.
 _MARGIN = 0.98
-
-_T = TypeVar("_T")
 
 
 def row_of(
@@ -74,7 +70,14 @@ def row_of(
         gpu_models=tuple(sorted(filter(None, work.by_gpu_model))),
         models=tuple(sorted(filter(None, {each.holder.key.model for each in work.accounts}))),
         revisions=tuple(_revision(work, each, history) for each in work.revisions.values()),
-        periods=_periods(axis, traffic),
+        periods=Periods(
+            axis,
+            decode_dram_active_ratio=over(axis[Sum.DRAM_SECONDS], axis[Sum.JUDGED_SECONDS]),
+            token_seconds=over(axis[Sum.REQUEST_SECONDS], axis[Sum.DECODE_TOKENS]),
+            inter_token_seconds=over(
+                *(axis.by_period(traffic.times, x) for x in (traffic.waited, traffic.tokens))
+            ),
+        ),
         period_seconds=axis.period_seconds,
         start=min(start for start, _ in spans),
         end=max(end for _, end in spans),
@@ -104,28 +107,23 @@ def energy_kwh(timeline: Timeline) -> float | None:
     return timeline.total(Sum.JOULES) / _KWH_JOULES if timeline.total(Sum.METERED_SECONDS) else None
 
 
-def periods_of(timeline: Timeline, **more: Floats) -> tuple[Period, ...]:
-    """`more` has further fields of a Period, of which those that are 0 keep their default."""
-    columns = more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
-    by_regime = np.array([timeline[regime] for regime in Regime]).T / HOUR
-    regimes, others = tuple(Regime), np.array([*columns.values()]).T
-    return tuple(
-        Period(start, _not_zero(regimes, held), **_not_zero(columns, rest))
-        for start, held, rest in zip(timeline.starts.tolist(), by_regime, others, strict=True)
-    )
+class Periods:
+    """A timeline's periods, made only while they are read, since a large fleet has so many.
 
+    `more` has further fields of a Period, of which those that are 0 keep their default.
+    """
 
-def _not_zero(names: Iterable[_T], row: Floats) -> dict[_T, float]:
-    return {name: x for name, x in zip(names, row.round(DECIMALS).tolist(), strict=True) if x}
+    def __init__(self, timeline: Timeline, **more: Floats) -> None:
+        self._timeline, self._more = timeline, more
 
-
-def _periods(timeline: Timeline, traffic: "_Traffic") -> tuple[Period, ...]:
-    return periods_of(
-        timeline,
-        decode_dram_active_ratio=over(timeline[Sum.DRAM_SECONDS], timeline[Sum.JUDGED_SECONDS]),
-        token_seconds=over(timeline[Sum.REQUEST_SECONDS], timeline[Sum.DECODE_TOKENS]),
-        inter_token_seconds=traffic.inter_token_seconds_in(timeline),
-    )
+    def __iter__(self) -> Iterator[Period]:
+        timeline, regimes = self._timeline, tuple(Regime)
+        columns = self._more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
+        by_regime = [timeline[each] / HOUR for each in regimes]
+        held, others = (np.round(x, DECIMALS).T.tolist() for x in (by_regime, [*columns.values()]))
+        for start, row, rest in zip(timeline.starts.tolist(), held, others, strict=True):
+            shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
+            yield Period(start, shown, **{k: v for k, v in zip(columns, rest, strict=True) if v})
 
 
 class _Traffic:
@@ -142,12 +140,9 @@ class _Traffic:
             rates = (load.decoding * (tokens > 0), tokens, load.first_token_seconds * requests)
             sums = (np.nan_to_num(each * seconds) for each in (*rates, requests))
             columns.append([load.end - load.seconds / 2, *sums])
-        self._times, self._waited, self._tokens, first, begun = np.hstack(columns)
-        self.inter_token_seconds = float(over(self._waited.sum(), self._tokens.sum())) or None
+        self.times, self.waited, self.tokens, first, begun = np.hstack(columns)
+        self.inter_token_seconds = float(over(self.waited.sum(), self.tokens.sum())) or None
         self.first_token_seconds = float(over(first.sum(), begun.sum())) or None
-
-    def inter_token_seconds_in(self, timeline: Timeline) -> Floats:
-        return over(*(timeline.by_period(self._times, x) for x in (self._waited, self._tokens)))
 
 
 def _tokens_per_gpu_hour(timeline: Timeline) -> float | None:

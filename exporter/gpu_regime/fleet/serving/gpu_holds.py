@@ -12,8 +12,7 @@ from gpu_regime.core.profile.profiler import mig_share
 from gpu_regime.core.signals import Unit
 from gpu_regime.fleet.curve.load import Column, Mask
 from gpu_regime.fleet.prometheus.client import all_of
-from gpu_regime.fleet.prometheus.labels import cluster_of
-from gpu_regime.fleet.prometheus.pod_gpus import located, names_of, signs_among
+from gpu_regime.fleet.prometheus.labels import cluster_of, located, names_of, signs_among
 from gpu_regime.fleet.serving.figures import Figure, Windows
 from gpu_regime.fleet.serving.load_columns import quotient
 from gpu_regime.fleet.serving.tracks import Gpus, Place, Track, Tracks
