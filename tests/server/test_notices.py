@@ -38,7 +38,7 @@ def test_a_regression_is_a_warning_about_that_gpu_alone():
 def test_a_figure_that_rounds_to_its_threshold_does_not_contradict_itself():
     report = with_gpu(healthy(), 0, decode=DecodeHealth(dram_ratio=0.698))
     [notice] = gpu_notices(report.snapshot.gpus[0], report)
-    assert notice.text == "Decode dram% is just under its threshold of 70%."
+    assert notice.text == "Decode dram% is 69.8%, under its threshold of 70%."
 
 
 def test_a_low_estimate_is_called_one():

@@ -17,7 +17,7 @@ class Narrator:
         self._gpus = FaultLog("gpu")
         self._engines = FaultLog("engine")
         self._placements = FaultLog("engine placement")
-        self._regimes: dict[GpuKey, Regime] = {}
+        self._regimes: dict[GpuKey, Regime | None] = {}
         self._state: object = None
 
     def tell(self, tick: Tick) -> None:
@@ -43,11 +43,9 @@ class Narrator:
         self._engines.report_all({engine.id: engine.fault for engine in snapshot.engines})
         self._placements.report_all(snapshot.unplaced_engines)
 
-        verdicts = {gpu.key: (gpu.gpu.index, gpu.verdict) for gpu in snapshot.gpus if gpu.verdict}
-        for key, (index, verdict) in verdicts.items():
-            if self._regimes.get(key) is not verdict.regime:
-                place = {"gpu": index, "gpu_instance_id": key.gpu_instance_id}
-                log.debug(
-                    "regime changed", **place, regime=verdict.regime.value, reason=verdict.reason
-                )
-        self._regimes = {key: verdict.regime for key, (_, verdict) in verdicts.items()}
+        before, self._regimes = self._regimes, {}
+        for gpu in snapshot.gpus:
+            self._regimes[gpu.key] = gpu.verdict and gpu.verdict.regime
+            if (now := gpu.verdict) and now.regime is not before.get(gpu.key):
+                place = {"gpu": gpu.gpu.index, "gpu_instance_id": gpu.key.gpu_instance_id}
+                log.debug("regime changed", **place, regime=now.regime.value, reason=now.reason)

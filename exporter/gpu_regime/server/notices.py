@@ -16,7 +16,7 @@ from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
 from gpu_regime.server.trend.keeper import LEAST_POINTS, MUCH_LONGER_RATIO
 from gpu_regime.server.trend.records import Change
-from gpu_regime.server.words import before_and_now, requests, throttled_by
+from gpu_regime.server.words import against_threshold, before_and_now, requests, throttled_by
 
 
 class Severity(StrEnum):
@@ -40,7 +40,7 @@ class Notice(Struct, frozen=True):
 # GPM needs two samples for its first figure, and dcgm-exporter a scrape.
 _FIRST_FIGURE_SECONDS = 3.0
 _RESTORE = "Run `gpu-regime restore-clocks` on this node."
-_XID = "Look for Xid errors in the kernel's log."
+XID = "Look for Xid errors in the kernel's log."
 _HUNG = "Save each rank's stack (`py-spy dump`) and the engine's log, then restart all its ranks."
 _UNEVEN = "Compare its clocks, power limit and share of the work with those of the others."
 _ROLLOUT = (
@@ -74,10 +74,11 @@ def gpu_notices(gpu: GpuStatus, report: NodeReport) -> list[Notice]:
     return sorted(_of_gpu(gpu, report), key=_worst_first)
 
 
-def unlisted_gpus(snapshot: Snapshot) -> int:
-    """How many GPUs this node should have, and the driver has never named."""
-    listed = len({gpu.key.uuid for gpu in snapshot.gpus})
-    return max((snapshot.gpus_expected or 0) - listed, 0)
+def missing_gpus(snapshot: Snapshot) -> str | None:
+    """The end of a sentence on the node, if it should have GPUs that the driver has never named."""
+    expected = snapshot.gpus_expected or 0
+    missing = expected - len({gpu.key.uuid for gpu in snapshot.gpus})
+    return f"should have {expected} GPUs, and the driver lacks {missing}" if missing > 0 else None
 
 
 def sentence(text: str) -> str:
@@ -127,11 +128,8 @@ def _of_driver(snapshot: Snapshot) -> Iterator[Notice]:
         yield Notice("no_driver", Severity.CRITICAL, f"No GPU can be read: {sentence(fault)}")
     elif not snapshot.gpus:
         yield Notice("starting", Severity.INFO, "Waiting for the driver's first answer.")
-    elif missing := unlisted_gpus(snapshot):
-        text = (
-            f"This node should have {snapshot.gpus_expected} GPUs, and the driver lacks {missing}. "
-            + _XID
-        )
+    elif missing := missing_gpus(snapshot):
+        text = f"This node {missing}. {XID}"
         yield Notice("gpus_missing", Severity.CRITICAL, text, weight=1.0)
 
 
@@ -145,9 +143,17 @@ def _of_gpu(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         text = "No source gives any figure for it."
         yield Notice("no_source", Severity.WARNING, text, action=action)
     yield from _of_engine(gpu)
-    trend = report.trends.get(gpu.key)
-    yield from _of_decode(gpu, trend.change if trend else None)
-    yield from _of_job(gpu, report.snapshot)
+    change = trend.change if gpu.decode and (trend := report.trends.get(gpu.key)) else None
+    if low := _low_decode(gpu, change):
+        yield low
+    # A change that the notice above has dated is not told twice.
+    if change and not (low and low.since):
+        yield from _slower_decode(gpu, change)
+    held_back = ((each, is_held_back(each)) for each in report.snapshot.gpus)
+    if straggler := stragglers(held_back).get(gpu.key):
+        severity = Severity.WARNING if straggler.owner_known else Severity.INFO
+        action = None if is_held_back(gpu) else _UNEVEN
+        yield Notice("straggler", severity, straggler.text, _STRAGGLER_WEIGHT, action=action)
 
 
 def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
@@ -158,7 +164,7 @@ def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         yield Notice("restore_pending", Severity.CRITICAL, text, action=_RESTORE)
     if not (gpu.up or snapshot.driver_work or snapshot.source_faults.get("nvml")):
         text = f"It does not answer: {sentence(gpu.fault or 'no cause is known')}"
-        yield Notice("gpu_down", Severity.CRITICAL, text, weight=1.0, action=_XID)
+        yield Notice("gpu_down", Severity.CRITICAL, text, weight=1.0, action=XID)
     if test := wording.running(uuid, report):
         yield Notice("clock_test", Severity.INFO, test)
     if is_held_back(gpu) and not (gpu.verdict and gpu.verdict.regime is Regime.IDLE):
@@ -173,13 +179,6 @@ def _of_device(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         yield Notice("throttled", Severity.WARNING, text, weight=lost, action=action)
 
 
-def _of_job(gpu: GpuStatus, snapshot: Snapshot) -> Iterator[Notice]:
-    if straggler := stragglers((each, is_held_back(each)) for each in snapshot.gpus).get(gpu.key):
-        severity = Severity.WARNING if straggler.owner_known else Severity.INFO
-        action = None if is_held_back(gpu) else _UNEVEN
-        yield Notice("straggler", severity, straggler.text, _STRAGGLER_WEIGHT, action=action)
-
-
 def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
     decode = gpu.decode
     if decode and decode.stalled:
@@ -191,51 +190,37 @@ def _of_engine(gpu: GpuStatus) -> Iterator[Notice]:
     for engine in gpu.engines:
         if engine.shortage and not engine.stalled:
             advice = queue_advice(engine.shortage, engine.kind)
-            text, action = (
-                f"{advice.title}. Requests: {requests(engine)}.",
-                sentence(advice.helps[0]),
-            )
+            text = f"{advice.title}. Requests: {requests(engine)}."
+            action = sentence(advice.helps[0])
             yield Notice("engine_saturated", Severity.WARNING, text, _QUEUE_WEIGHT, action=action)
 
 
-def _of_decode(gpu: GpuStatus, change: Change | None) -> Iterator[Notice]:
-    decode = gpu.decode
-    if decode is None:
-        return
-    estimated = decode.source is Source.NVML
-    detail = change and before_and_now(change, gpu)
-    has_fallen = False
-    if is_decode_low(gpu) and decode.dram_ratio is not None and gpu.threshold_ratio:
-        now, threshold = f"{decode.dram_ratio:.0%}", f"{gpu.threshold_ratio:.0%}"
-        against = "just under" if now == threshold else f"{now}, under"
-        subject = "The estimate of decode dram%" if estimated else "Decode dram%"
-        # When it began is known only if the exporter saw it over the threshold.
-        has_fallen = bool(change and (change.before.figures.dram_ratio or 0) >= gpu.threshold_ratio)
-        yield Notice(
-            "decode_low",
-            Severity.WARNING,
-            f"{subject} is {against} its threshold of {threshold}.",
-            1 - decode.dram_ratio / gpu.threshold_ratio,
-            change.since if change and has_fallen else None,
-            detail if has_fallen else None,
-            _first_to_try(gpu),
-        )
-    if has_fallen or change is None or change.now.points < LEAST_POINTS:
-        return
+def _low_decode(gpu: GpuStatus, change: Change | None) -> Notice | None:
+    decode, threshold, shown = gpu.decode, gpu.threshold_ratio, against_threshold(gpu)
+    if not (is_decode_low(gpu) and decode and threshold and shown):
+        return None
+    subject = "The estimate of decode dram%" if decode.source is Source.NVML else "Decode dram%"
+    text = f"{subject} is {shown[0]}, under its threshold of {shown[1]}."
+    lost = 1 - (decode.dram_ratio or 0.0) / threshold
+    since = detail = None
+    # When it began is known only if the exporter saw it over the threshold.
+    if change and (change.before.figures.dram_ratio or 0) >= threshold:
+        since, detail = change.since, before_and_now(change, gpu)
+    return Notice("decode_low", Severity.WARNING, text, lost, since, detail, _first_to_try(gpu))
+
+
+def _slower_decode(gpu: GpuStatus, change: Change) -> Iterator[Notice]:
     ratio, traffic = change.ratio or 1.0, change.traffic_ratio or 1.0
+    least_ratio = _LONGER_RATIO if change.is_rollout else MUCH_LONGER_RATIO
+    if ratio < least_ratio or change.now.points < LEAST_POINTS:
+        return
     # Latency outgrows the traffic only on a server that is slower, or is past half of its capacity.
     is_busier = traffic >= ratio
     load = f", under {traffic:.1f} times the traffic" * is_busier
-    if ratio >= (_LONGER_RATIO if change.is_rollout else MUCH_LONGER_RATIO):
-        yield Notice(
-            "decode_slower",
-            Severity.WARNING if ratio >= MUCH_LONGER_RATIO and not is_busier else Severity.INFO,
-            f"Tokens take {ratio:.1f} times as long as before{load}.",
-            1 - 1 / ratio,
-            change.since,
-            detail,
-            _ROLLOUT if change.is_rollout else _IN_PLACE,
-        )
+    text = f"Tokens take {ratio:.1f} times as long as before{load}."
+    severity = Severity.WARNING if ratio >= MUCH_LONGER_RATIO and not is_busier else Severity.INFO
+    detail, action = before_and_now(change, gpu), _ROLLOUT if change.is_rollout else _IN_PLACE
+    yield Notice("decode_slower", severity, text, 1 - 1 / ratio, change.since, detail, action)
 
 
 def _first_to_try(gpu: GpuStatus) -> str | None:

@@ -35,7 +35,7 @@ def words_of(gpu: GpuStatus, result: ClockTestResult | None) -> dict[str, object
         "pods": ("Job" if owner.namespace == "slurm" else "Pod", pods) if pods else None,
         "inter_token": duration(slowest) if slowest else None,
         "serving": joined(_between_tokens(slowest), waiting and f"{waiting:,.0f} waiting"),
-        "decode_dram": _against_threshold(gpu),
+        "decode_dram": against_threshold(gpu),
         "arithmetic": gpu.roofline and " ".join(_arithmetic(gpu.roofline)),
         # These two are pairs of a label and a text.
         "facts": [(label, text) for label, text in _facts(gpu) if text],
@@ -100,7 +100,7 @@ def _between_tokens(seconds: float | None) -> str:
     return f"{duration(seconds)} between tokens in the last minute" if seconds else ""
 
 
-def _against_threshold(gpu: GpuStatus) -> tuple[str, str] | None:
+def against_threshold(gpu: GpuStatus) -> tuple[str, str] | None:
     """Decode dram% and its threshold, rounded so that they do not seem equal unless they are."""
     ratio, threshold = gpu.decode.dram_ratio if gpu.decode else None, gpu.threshold_ratio
     if ratio is None or threshold is None:
@@ -146,7 +146,7 @@ def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
         yield "Engine", joined(engine.id, engine.kind, engine.model_name, engine.fault)
     if decode := gpu.decode:
         text = decode.reason or "No decode to judge in the last window."
-        if (both := _against_threshold(gpu)) and decode.source:
+        if (both := against_threshold(gpu)) and decode.source:
             basis = "an estimate from" if decode.source is Source.NVML else "from"
             text = f"{both[0]} against a threshold of {both[1]}, {basis} {SOURCES[decode.source]}"
         yield "Decode dram%", text

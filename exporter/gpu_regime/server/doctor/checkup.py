@@ -14,7 +14,7 @@ from gpu_regime.core.regime.evidence import is_gpm_silent
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
-from gpu_regime.server.notices import unlisted_gpus
+from gpu_regime.server.notices import XID, missing_gpus
 from gpu_regime.server.words import SOURCES, throttled_by
 
 
@@ -143,12 +143,9 @@ def _driver(watched: Watched) -> Iterator[Check]:
     count = len({gpu.key.uuid for gpu in snapshot.gpus})
     version = snapshot.gpus[0].gpu.driver or "of unknown version"
     yield Check(Level.OK, f"NVIDIA driver {version}, with {count} GPU{'s' * (count != 1)}")
-    if missing := unlisted_gpus(snapshot):
-        yield Check(
-            Level.FAIL,
-            f"this node should have {snapshot.gpus_expected} GPUs, and the driver lacks {missing}",
-            "Look for Xid errors in the kernel's log. If the count is wrong, set gpus_expected.",
-        )
+    if missing := missing_gpus(snapshot):
+        remedy = f"{XID} If the count is wrong, set gpus_expected."
+        yield Check(Level.FAIL, f"this node {missing}", remedy)
 
 
 def _name(gpu: GpuStatus) -> str:

@@ -39,26 +39,13 @@ class _Revision(NamedTuple):
     name: str | None
 
 
-class _Counters(NamedTuple):
-    """Running totals. They are plain numbers, since this is worked out for every GPU."""
-
-    judged_seconds: float
-    dram_seconds: float
-    decode_seconds: float
-    request_seconds: float
-    decode_tokens: float
-    watched_seconds: float
-    inter_token_seconds: float
-    tokens: float
-
-
 class _Tenure(Struct):
     """One revision's time on one GPU."""
 
     revision: _Revision
     start: float
     earlier: State | None  # the usual state of the revision before
-    counters: _Counters
+    counters: dict[str, float]
     points: bytes  # with those of the revisions before
     usual: State | None = None
     _usual_points: bytes = b""
@@ -132,10 +119,10 @@ class Trends:
             self._at, self._wall_time = at, wall_time
 
     def _measure(self, tenure: _Tenure, slot: Slot, pipeline: Pipeline, now: float) -> None:
-        before, tenure.counters = tenure.counters, _counters(slot, pipeline)
+        before, counters = tenure.counters, _counters(slot, pipeline)
         # A counter that has fallen has started again from 0.
-        pairs = zip(before, tenure.counters, strict=True)
-        point = _point(now, _Counters._make([new - old * (new >= old) for old, new in pairs]))
+        grown = {key: new - before[key] * (new >= before[key]) for key, new in counters.items()}
+        point, tenure.counters = _point(now, grown), counters
         tenure.points = appended(tenure.points, point, _MOST_POINTS)
         if not point.has_decode:
             return
@@ -159,33 +146,31 @@ def _if_usable(state: State | None, now: float) -> State | None:
     return state if state.points >= LEAST_POINTS else None
 
 
-def _counters(slot: Slot, pipeline: Pipeline) -> _Counters:
-    judged = dram = decode = requests = decode_tokens = watched = waited = tokens = 0.0
-    for batch in slot.health.by_batch.values():
-        judged += batch.seconds
-        dram += batch.dram_seconds
-    for timed in slot.health.tokens_by_batch.values():
-        decode += timed.seconds
-        requests += timed.request_seconds or 0.0
-        decode_tokens += timed.tokens or 0.0
-    for engine in _engines_on(slot, pipeline):
-        for rank in engine.traffic.values():
-            watched += rank.seconds
-            waited += rank.inter_token_seconds or 0.0
-            tokens += rank.tokens or 0.0
-    return _Counters(judged, dram, decode, requests, decode_tokens, watched, waited, tokens)
+def _counters(slot: Slot, pipeline: Pipeline) -> dict[str, float]:
+    judged, timed = slot.health.by_batch.values(), slot.health.tokens_by_batch.values()
+    ranks = [rank for engine in _engines_on(slot, pipeline) for rank in engine.traffic.values()]
+    return {
+        "judged_seconds": sum(each.seconds for each in judged),
+        "dram_seconds": sum(each.dram_seconds for each in judged),
+        "decode_seconds": sum(each.seconds for each in timed),
+        "request_seconds": sum(each.request_seconds or 0.0 for each in timed),
+        "decode_tokens": sum(each.tokens or 0.0 for each in timed),
+        "watched_seconds": sum(each.seconds for each in ranks),
+        "inter_token_seconds": sum(each.inter_token_seconds or 0.0 for each in ranks),
+        "tokens": sum(each.tokens or 0.0 for each in ranks),
+    }
 
 
-def _point(time: float, grown: _Counters) -> Point:
+def _point(time: float, grown: dict[str, float]) -> Point:
     # There is no timed decode under a clock lock, whose slow tokens are no change to warn of.
-    tokens = grown.tokens if grown.decode_seconds and grown.tokens else None
+    tokens = grown["tokens"] if grown["decode_seconds"] and grown["tokens"] else None
     return Point(
         time,
-        ratio(grown.dram_seconds, grown.judged_seconds),
-        ratio(grown.inter_token_seconds or None, tokens),
-        ratio(grown.request_seconds or None, grown.decode_tokens),
-        ratio(grown.request_seconds or None, grown.decode_seconds),
-        ratio(tokens, grown.watched_seconds),
+        ratio(grown["dram_seconds"], grown["judged_seconds"]),
+        ratio(grown["inter_token_seconds"] or None, tokens),
+        ratio(grown["request_seconds"] or None, grown["decode_tokens"]),
+        ratio(grown["request_seconds"] or None, grown["decode_seconds"]),
+        ratio(tokens, grown["watched_seconds"]),
     )
 
 
