@@ -5,7 +5,7 @@ import yaml
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.recording.format import TickEncoder, header_line, read_recording
-from gpu_regime.server.config.checked import load
+from gpu_regime.server.config.config_file import load
 from tests.support import chart
 from tests.support.daemon import Daemon
 from tests.support.demo import demo_observations

@@ -8,7 +8,7 @@ from gpu_regime.core.settings import Settings
 from gpu_regime.server.app import App, Feed
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.node_report import Mode
-from gpu_regime.server.protocols import GpuSource
+from gpu_regime.server.real_node import GpuSource
 from gpu_regime.server.web import api
 from tests.support.clock import FakeClock
 from tests.support.daemon import Metrics

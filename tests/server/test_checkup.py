@@ -10,7 +10,7 @@ from gpu_regime.core.gpus import Counters, Gpu, GpuSample, NvmlReport
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.settings import GpmSettings, Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.server.doctor.checkup import Level, Watched, checkup, has_heard_from_all
+from gpu_regime.server.checkup import Level, Watched, checkup, has_heard_from_all
 from tests.support import reports
 from tests.support.chart import CHART
 

@@ -6,7 +6,7 @@ import pytest
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import HttpUrl
 from gpu_regime.server.config import reload
-from gpu_regime.server.config.checked import load
+from gpu_regime.server.config.config_file import load
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.system.supervision import cancel
 from tests.support.files import block_reads

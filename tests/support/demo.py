@@ -4,7 +4,7 @@ from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.settings import Settings
 from gpu_regime.demo.simulated_node import SimulatedNode
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.trend.keeper import Trends
+from gpu_regime.server.trend import Trends
 
 
 def demo_observations(seconds, node=None):

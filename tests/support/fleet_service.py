@@ -9,7 +9,7 @@ from gpu_regime.fleet.prometheus.target import server_at
 from gpu_regime.fleet.service.app import Service
 from gpu_regime.fleet.service.history import History
 from gpu_regime.fleet.service.metrics import families
-from gpu_regime.server.config.checked import load_settings
+from gpu_regime.server.config.config_file import load_settings
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.metrics.exposition import write
 from tests.support.clock import FakeClock, RacingClock

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from gpu_regime.core.clock_test_settings import ClockTestSettings
-from gpu_regime.server.config.checked import Configuration, load
+from gpu_regime.server.config.config_file import Configuration, load
 from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.printable import printable
 

@@ -6,10 +6,9 @@ import click
 
 from gpu_regime.cli.options import config_option
 from gpu_regime.clock_test.obstacles import obstacles
-from gpu_regime.server.config.checked import load
-from gpu_regime.server.doctor.checkup import Level, checkup
-from gpu_regime.server.doctor.text_output import text_parts
-from gpu_regime.server.doctor.watching import watch_briefly
+from gpu_regime.server.checkup import Level, checkup
+from gpu_regime.server.config.config_file import load
+from gpu_regime.server.doctor import text_parts, watch_briefly
 from gpu_regime.terminal.drawing import show
 
 _FAILED_STATUS = 1

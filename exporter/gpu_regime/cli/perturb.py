@@ -10,7 +10,7 @@ from gpu_regime.clock_test.run_now import OneTest
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import GpuSelector
 from gpu_regime.core.settings import LogSettings
-from gpu_regime.server.config.checked import load
+from gpu_regime.server.config.config_file import load
 from gpu_regime.server.logs import command_logs
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock

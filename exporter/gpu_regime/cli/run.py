@@ -13,7 +13,7 @@ from gpu_regime.cli.options import config_option
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.run.beside import Outcome, say, watch_command
 from gpu_regime.files.run.processes import become, start_beside
-from gpu_regime.server.config.checked import load
+from gpu_regime.server.config.config_file import load
 from gpu_regime.system.output_file import OutputFile
 
 # As a shell gives them.

@@ -112,7 +112,7 @@ async def _serve(
 ) -> None:
     # Imported here so that `gpu-regime --help` does not load the HTTP stack.
     from gpu_regime.server.app import App, Feed, demo_feed, live_feed
-    from gpu_regime.server.config.checked import load
+    from gpu_regime.server.config.config_file import load
     from gpu_regime.server.config.reload import Reloader
     from gpu_regime.server.logs import command_logs
     from gpu_regime.server.node_report import Mode

@@ -8,7 +8,7 @@ import sys
 from gpu_regime.clock_test.others_locks import OthersLocks
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.files.recording.format import TickEncoder, header_line
-from gpu_regime.server.config.checked import load
+from gpu_regime.server.config.config_file import load
 from gpu_regime.server.logs import command_logs
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock

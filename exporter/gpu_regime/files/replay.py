@@ -11,7 +11,7 @@ from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.played import play
 from gpu_regime.server.config.reload import Reloader
-from gpu_regime.server.protocols import GpuSource
+from gpu_regime.server.real_node import GpuSource
 from gpu_regime.system.clock import Clock
 
 log = structlog.get_logger()

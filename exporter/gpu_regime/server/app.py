@@ -21,9 +21,8 @@ from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.logs import configure_logs
 from gpu_regime.server.narration import Narrator
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.protocols import GpuSource
-from gpu_regime.server.real_node import LiveNode
-from gpu_regime.server.trend.keeper import Trends
+from gpu_regime.server.real_node import GpuSource, LiveNode
+from gpu_regime.server.trend import Trends
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock

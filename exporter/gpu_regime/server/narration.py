@@ -45,7 +45,7 @@ class Narrator:
 
         before, self._regimes = self._regimes, {}
         for gpu in snapshot.gpus:
-            self._regimes[gpu.key] = gpu.verdict and gpu.verdict.regime
+            self._regimes[gpu.key] = gpu.verdict.regime if gpu.verdict else None
             if (now := gpu.verdict) and now.regime is not before.get(gpu.key):
                 place = {"gpu": gpu.gpu.index, "gpu_instance_id": gpu.key.gpu_instance_id}
                 log.debug("regime changed", **place, regime=now.regime.value, reason=now.reason)

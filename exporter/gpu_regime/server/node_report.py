@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpu_regime.clock_test.records import ClockTestStatus
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.snapshot import Snapshot
-from gpu_regime.server.trend.records import Trend
+from gpu_regime.server.trend import Trend
 
 
 class Mode(StrEnum):

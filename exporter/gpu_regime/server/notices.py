@@ -14,8 +14,7 @@ from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.regime.stragglers import stragglers
 from gpu_regime.core.snapshot import GpuStatus, Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.trend.keeper import LEAST_POINTS, MUCH_LONGER_RATIO
-from gpu_regime.server.trend.records import Change
+from gpu_regime.server.trend import LEAST_POINTS, MUCH_LONGER_RATIO, Change
 from gpu_regime.server.words import against_threshold, before_and_now, requests, throttled_by
 
 
@@ -40,6 +39,7 @@ class Notice(Struct, frozen=True):
 # GPM needs two samples for its first figure, and dcgm-exporter a scrape.
 _FIRST_FIGURE_SECONDS = 3.0
 _RESTORE = "Run `gpu-regime restore-clocks` on this node."
+_DOCTOR = "Run `gpu-regime doctor` to see what would."
 XID = "Look for Xid errors in the kernel's log."
 _HUNG = "Save each rank's stack (`py-spy dump`) and the engine's log, then restart all its ranks."
 _UNEVEN = "Compare its clocks, power limit and share of the work with those of the others."
@@ -139,9 +139,8 @@ def _of_gpu(gpu: GpuStatus, report: NodeReport) -> Iterator[Notice]:
         yield from _of_device(gpu, report)
     unjudged_seconds = gpu.state_seconds.get(Regime.UNKNOWN, 0.0)
     if gpu.verdict and gpu.verdict.source is None and unjudged_seconds > _FIRST_FIGURE_SECONDS:
-        action = "Run `gpu-regime doctor` to see what would."
         text = "No source gives any figure for it."
-        yield Notice("no_source", Severity.WARNING, text, action=action)
+        yield Notice("no_source", Severity.WARNING, text, action=_DOCTOR)
     yield from _of_engine(gpu)
     change = trend.change if gpu.decode and (trend := report.trends.get(gpu.key)) else None
     if low := _low_decode(gpu, change):

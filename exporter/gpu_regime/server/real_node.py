@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol
 
 from msgspec import structs
 
@@ -18,8 +19,7 @@ from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import DcgmSample, Gpu, GpuSelector, NvmlReport
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.server.config.checked import Configuration
-from gpu_regime.server.protocols import GpuSource
+from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
 from gpu_regime.system.supervision import cancel, supervise
@@ -37,6 +37,28 @@ _OTHER_NODE = (
     "its page has none of this node's GPUs: if dcgm.url names a Service, "
     "give that internalTrafficPolicy: Local and restart this exporter"
 )
+
+
+class GpuSource(Protocol):
+    """The real node, or what stands in for it: the demo's simulated one, or a replayed file."""
+
+    def observations(self) -> AsyncIterator[tuple[Observation, Settings]]:
+        """One for each tick, for ever, with the settings to judge it by."""
+
+    def needs_new_container(self) -> str | None:
+        """Why only a new container would help, if that is so."""
+        return None
+
+    def notes(self) -> tuple[str, ...]:
+        """Whole sentences on what a replayed file does not hold."""
+        return ()
+
+    def read_seconds(self) -> dict[str, float | None]:
+        """How long the latest read of each source took."""
+        return {}
+
+    async def close(self) -> None:
+        return
 
 
 class LiveNode(GpuSource):

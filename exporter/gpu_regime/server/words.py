@@ -13,7 +13,7 @@ from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Source
 from gpu_regime.core.roofline.models import LiveRoofline
 from gpu_regime.core.snapshot import GpuStatus
-from gpu_regime.server.trend.records import Change, Point
+from gpu_regime.server.trend import Change, Point
 
 SOURCES = {Source.GPM: "GPM counters", Source.DCGM: "dcgm-exporter", Source.NVML: "plain NVML"}
 _LINKS = {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}

@@ -49,7 +49,7 @@ def at_url(url: str, tls: ClientTls) -> Daemon:
 
 def web_settings(config_path: str | None) -> WebSettings:
     """Where `serve` would listen, given the same config and environment."""
-    web = read_config(config_path).settings.web if config_path else WebSettings()
+    web = read_config(config_path or None).settings.web
     if not (listen := os.environ.get("GPU_REGIME_LISTEN")):
         return web
     try:

@@ -115,10 +115,10 @@ def test_plain_yaml_reads_as_pyyaml_wrote_it(value, flow):
 @given(st.dictionaries(WORDS, VALUES, max_size=2).map(yaml.safe_dump) | st.text(max_size=40))
 def test_any_text_gives_settings_or_a_located_error(text):
     try:
-        outcome = parse_config("c", text).document.name
+        outcome = type(parse_config("c", text).settings)
     except InputError as error:
         outcome = str(error).partition(":")[0]
-    assert outcome == "c"
+    assert outcome in (Settings, "c")
 
 
 def test_a_word_from_a_list_is_taken_in_any_letter_case():

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.analyze.json_output import as_json
 from gpu_regime.files.summary import Summary
-from gpu_regime.server.config.checked import Configuration
+from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.system.output_file import OutputFile
 from gpu_regime.system.textfiles import file_version
 from gpu_regime.system.whole_file import check_writable, is_stream, write_whole

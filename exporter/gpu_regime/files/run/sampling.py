@@ -19,7 +19,7 @@ from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.recording.format import TickEncoder, header_line
 from gpu_regime.files.run.visible_devices import VARIABLE, visible_part
 from gpu_regime.files.summary import Summary, summarize
-from gpu_regime.server.config.checked import Configuration
+from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.output_file import OutputFile

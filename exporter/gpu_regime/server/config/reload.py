@@ -10,7 +10,7 @@ import structlog
 from msgspec import structs
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.server.config.checked import Configuration, load
+from gpu_regime.server.config.config_file import Configuration, load
 from gpu_regime.system.blocking import in_thread
 from gpu_regime.system.textfiles import file_version
 

@@ -22,7 +22,7 @@ from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.disagreements import disagreements
 from gpu_regime.server.node_report import NodeReport
 from gpu_regime.server.notices import gpu_notices, node_notices
-from gpu_regime.server.trend.records import State, Trend
+from gpu_regime.server.trend import State, Trend
 from gpu_regime.server.words import before_and_now, estimate_note, words_of
 
 Json: TypeAlias = dict[str, object]

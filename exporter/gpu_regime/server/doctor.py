@@ -1,25 +1,31 @@
-"""Watches the node until every source has answered or failed."""
+"""`gpu-regime doctor` watches the node, and prints what it finds. `serve` must not import this."""
+
+from collections.abc import Iterator
 
 from msgspec.structs import replace
+from rich.console import RenderableType
 
 from gpu_regime.clock_test.others_locks import OthersLocks
 from gpu_regime.core.engines import EngineSample
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.scalars import Duration
-from gpu_regime.server.config.checked import Configuration
-from gpu_regime.server.doctor.checkup import Watched, has_heard_from_all
+from gpu_regime.server.checkup import Check, Level, Watched, has_heard_from_all
+from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.server.logs import command_logs
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock
+from gpu_regime.terminal.drawing import Cell, fields, text
 
 _LONGEST_INTERVAL_SECONDS = 0.5
 # GPM needs two samples for its first figure, and an engine found in the cluster needs a scrape.
 _TICKS_ONCE_HEARD = 4
 # Longer than any source takes to be given up on: NVML's start, at 10 s, is the slowest.
 _LONGEST_WATCH_SECONDS = 15.0
+_COLOURS = {"ok": "green", "note": "", "warn": "yellow", "fail": "red"}
 
 
 async def watch_briefly(configuration: Configuration) -> Watched:
+    """Until every source has answered or failed."""
     interval = Duration(min(configuration.settings.interval, _LONGEST_INTERVAL_SECONDS))
     settings, clock = replace(configuration.settings, interval=interval), Clock()
     quick = replace(configuration, settings=settings)
@@ -47,3 +53,21 @@ async def watch_briefly(configuration: Configuration) -> Watched:
         finally:
             await node.close()
     return seen[-1]
+
+
+def text_parts(found: dict[str, list[Check]]) -> Iterator[RenderableType]:
+    for heading, checks in found.items():
+        yield from (text(heading, "bold"), fields(_rows(checks), label_width=len("warn ")), "")
+    levels = [check.level for checks in found.values() for check in checks]
+    failures, warnings = levels.count(Level.FAIL), levels.count(Level.WARN)
+    verdict = "cannot judge every GPU" if failures else "can judge every GPU"
+    counts = f"failures: {failures}, warnings: {warnings}"
+    yield text(f"gpu-regime {verdict} on this node ({counts}).", "bold")
+
+
+def _rows(checks: list[Check]) -> Iterator[tuple[Cell, Cell]]:
+    for check, following in zip(checks, [*checks[1:], None], strict=False):
+        yield text(check.level, _COLOURS[check.level]), check.text
+        # Eight GPUs that lack the same thing get their remedy once, after the last.
+        if check.remedy and not (following and following.remedy == check.remedy):
+            yield "", f"-> {check.remedy}"

@@ -4,6 +4,9 @@ It measures and does not judge. Whether tokens are slower than the load explains
 the workload's curve, which needs more history than a node has.
 """
 
+import math
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,7 +17,6 @@ from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
 from gpu_regime.core.traffic_totals import ratio
-from gpu_regime.server.trend.records import Point, State, Trend, appended, state_of, unpacked
 
 POINT_SECONDS = 5.0
 # Fewer points than this may be a pod that warms up, or one burst of long prompts.
@@ -32,6 +34,79 @@ _MOST_POINTS = int(TIMELINE_SECONDS / POINT_SECONDS)
 _MOST_REVISIONS = 32
 # Five ticks of 0.999 s must count as 5 s.
 _JITTER = 0.97
+# The present state is the median of this much time, so that one odd point does not move it.
+_NOW_SECONDS = 60.0
+
+
+class Point(NamedTuple):
+    """Means over a few seconds of decode."""
+
+    time: float  # Unix time
+    dram_ratio: float | None
+    inter_token_seconds: float | None  # as users get it, with the prefill that interrupts decode
+    token_seconds: float | None  # of decode alone
+    batch_size: float | None
+    tokens_per_second: float | None
+
+    @property
+    def has_decode(self) -> bool:
+        return self.dram_ratio is not None or self.token_seconds is not None
+
+    def times_as_long_as(self, other: "Point") -> float | None:
+        """The ratio of their inter-token latencies, or of decode's where the engine shows none."""
+        if self.inter_token_seconds and other.inter_token_seconds:
+            return self.inter_token_seconds / other.inter_token_seconds
+        if self.token_seconds and other.token_seconds:
+            return self.token_seconds / other.token_seconds
+        return None
+
+
+class State(NamedTuple):
+    """What one revision's decode was like for a while."""
+
+    revision: str | None
+    figures: Point  # the medians, with the time of the last point
+    points: int
+
+
+class Change(NamedTuple):
+    since: float  # Unix time
+    before: State
+    now: State
+
+    @property
+    def ratio(self) -> float | None:
+        return self.now.figures.times_as_long_as(self.before.figures)
+
+    @property
+    def traffic_ratio(self) -> float | None:
+        """Of tokens a second. The batch would not do, since slower tokens alone raise that."""
+        now, before = self.now.figures.tokens_per_second, self.before.figures.tokens_per_second
+        return now / before if now and before else None
+
+    @property
+    def is_rollout(self) -> bool:
+        return self.before.revision != self.now.revision
+
+
+class Trend(Struct, frozen=True):
+    packed_points: bytes
+    revision: str | None
+    since: float  # when the present state began, or else when this revision was first seen here
+    before: State | None
+
+    @property
+    def points(self) -> list[Point]:
+        return _unpacked(self.packed_points)
+
+    @property
+    def change(self) -> Change | None:
+        """None unless an earlier state is known, and there has been decode in the last minute."""
+        if self.before is None or not (points := self.points):
+            return None
+        start = max(self.since, points[-1].time - _NOW_SECONDS)
+        recent = [each for each in points if each.time > start and each.has_decode]
+        return Change(self.since, self.before, _state_of(self.revision, recent)) if recent else None
 
 
 class _Revision(NamedTuple):
@@ -83,8 +158,8 @@ class _Tenure(Struct):
         usual = self.usual
         is_young = usual is None or usual.points < _USUAL_FIRST_POINTS
         if is_young or (usual and point.time - usual.figures.time >= _USUAL_EVERY_SECONDS):
-            self._usual_points = appended(self._usual_points, point, _USUAL_MOST_POINTS)
-            self.usual = state_of(self.revision.name, unpacked(self._usual_points))
+            self._usual_points = _appended(self._usual_points, point, _USUAL_MOST_POINTS)
+            self.usual = _state_of(self.revision.name, _unpacked(self._usual_points))
 
 
 class Trends:
@@ -123,7 +198,7 @@ class Trends:
         # A counter that has fallen has started again from 0.
         grown = {key: new - before[key] * (new >= before[key]) for key, new in counters.items()}
         point, tenure.counters = _point(now, grown), counters
-        tenure.points = appended(tenure.points, point, _MOST_POINTS)
+        tenure.points = _appended(tenure.points, point, _MOST_POINTS)
         if not point.has_decode:
             return
         tenure.add(point, self._wall_time, slot.assignment.threshold_ratio)
@@ -187,3 +262,30 @@ def _revision_on(slot: Slot, pipeline: Pipeline) -> _Revision | None:
     owner = owner_among(users_of(assignment.workloads), _engines_on(slot, pipeline))
     kind = (slot.gpu.name, slot.instance.profile if slot.instance else None)
     return _Revision((owner.namespace, owner.workload, *kind), owner.revision)
+
+
+def _state_of(revision: str | None, points: Sequence[Point]) -> State:
+    _, *columns = zip(*points, strict=True)
+    return State(revision, Point(points[-1].time, *map(_median, columns)), len(points))
+
+
+def _median(column: Sequence[float | None]) -> float | None:
+    """Not the standard library's, whose imports would cost the daemon memory."""
+    known = sorted(each for each in column if each is not None)
+    return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2 if known else None
+
+
+# Packed, a point takes a tenth of the memory that its tuple would.
+_POINT = struct.Struct("d" + "f" * (len(Point._fields) - 1))
+
+
+def _appended(packed: bytes, point: Point, most: int) -> bytes:
+    added = _POINT.pack(*(math.nan if each is None else each for each in point))
+    return (packed + added)[-most * _POINT.size :]
+
+
+def _unpacked(packed: bytes) -> list[Point]:
+    return [
+        Point(time, *(None if math.isnan(each) else each for each in figures))
+        for time, *figures in _POINT.iter_unpack(packed)
+    ]

@@ -1,1 +1,0 @@
-"""What `gpu-regime doctor` finds on a node."""

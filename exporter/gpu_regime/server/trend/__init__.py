@@ -1,1 +1,0 @@
-"""The last minutes of each GPU's decode."""
