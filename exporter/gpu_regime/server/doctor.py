@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 from rich.console import RenderableType
 
-from gpu_regime.clock_test.others_locks import OthersLocks
+from gpu_regime.clock_test.journal import OthersLocks
 from gpu_regime.core.engines import EngineSample
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.core.scalars import Duration

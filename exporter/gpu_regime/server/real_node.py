@@ -78,7 +78,7 @@ class LiveNode(GpuSource):
         self._name = kubernetes.node_name or os.getenv("NODE_NAME") or os.uname().nodename
         self._cluster = None
         if kubernetes.enabled:
-            from gpu_regime.clock_test.cluster.membership import ClusterWithPermit
+            from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
 
             self._cluster = ClusterWithPermit(kubernetes, clock)
         self.permit = self._cluster.permit if self._cluster else None
