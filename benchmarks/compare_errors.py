@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpu_regime.fleet.compare.wording import VERDICTS
+from gpu_regime.fleet.compare.outcome import VERDICTS
 from tests.support.sides import compare, side, wandering
 from tests.support.slowdown_cases import CHAT, OPEN, STEADY, with_gaps
 

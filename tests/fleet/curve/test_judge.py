@@ -171,6 +171,12 @@ def test_hidden_contexts_widen_the_range():
     assert (outcome(0.012), outcome(0.013)) == ("cannot_tell", "slower")
 
 
+def test_a_level_at_which_the_reference_spent_a_fifth_of_its_time_is_normal():
+    reference = steady(8, np.repeat([0.01, 0.016], [72, 18]), 90)
+    assert judge(reference, steady(8, 0.016)).outcome == "cannot_tell"
+    assert judge(reference, steady(8, 0.02)).outcome == "slower"
+
+
 def test_a_finer_threshold_finds_a_smaller_change():
     assert judge(steady(8, 0.01), steady(8, 0.011), slower_ratio=1.05).outcome == "slower"
 

@@ -1,11 +1,24 @@
-"""Finds workloads and revisions by name, or says which there are."""
+"""The names of workloads and revisions: how they are found, and how they are shown."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from gpu_regime.core.errors import InputError, did_you_mean
 from gpu_regime.core.profile.records import ProfileKey
-from gpu_regime.fleet.compare.wording import listed, quoted
 from gpu_regime.fleet.curve.load import WorkloadKey
+
+_MOST_NAMES = 20
+
+
+def quoted(name: str) -> str:
+    """Within backticks, Markdown shows a name as text."""
+    return "`" + name.replace("`", "'") + "`"
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MOST_NAMES
+    text = ", ".join(map(quoted, distinct[:_MOST_NAMES])) or "none"
+    return f"{text} and {more} more" if more > 0 else text
 
 
 def workload_name(owner: ProfileKey | WorkloadKey) -> str:

@@ -8,12 +8,26 @@ from msgspec.structs import replace
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.fleet.compare.sides import Figures, Side, decode_seconds, figures_of, load_of
-from gpu_regime.fleet.compare.wording import VERDICTS, length, listed, quoted
+from gpu_regime.fleet.compare.by_name import listed, quoted
+from gpu_regime.fleet.compare.sides import (
+    Figures,
+    Side,
+    decode_seconds,
+    figures_of,
+    length,
+    load_of,
+)
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, is_surely_slower, judge
 from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.curve.records import Judgement, Outcome, Range
 
+# From best to worst.
+VERDICTS = {
+    Outcome.FASTER: "faster",
+    Outcome.SAME: "same",
+    Outcome.CANNOT_TELL: "inconclusive",
+    Outcome.SLOWER: "slower",
+}
 # Thirty seconds of chat hold at least this much decode.
 _LEAST_DECODE_SECONDS = 15.0
 _ADVISED_SECONDS = 30

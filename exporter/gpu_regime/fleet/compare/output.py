@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled
-from gpu_regime.fleet.compare.outcome import Comparison
-from gpu_regime.fleet.compare.sides import Figures
-from gpu_regime.fleet.compare.wording import VERDICTS, length, quoted
+from gpu_regime.fleet.compare.by_name import quoted
+from gpu_regime.fleet.compare.outcome import VERDICTS, Comparison
+from gpu_regime.fleet.compare.sides import Figures, length
 from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.terminal.printable import printable
 

@@ -8,12 +8,11 @@ import numpy as np
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.compare.by_name import among, workload_name
+from gpu_regime.fleet.compare.by_name import among, listed, quoted, workload_name
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.own_sums import read_profile
-from gpu_regime.fleet.compare.sides import Side, load_of
+from gpu_regime.fleet.compare.sides import Side, length, load_of
 from gpu_regime.fleet.compare.succession import pair_of, stints_of
-from gpu_regime.fleet.compare.wording import length, listed, quoted
 from gpu_regime.fleet.curve.baseline import SHORT
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import Client

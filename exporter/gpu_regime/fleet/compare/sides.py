@@ -94,3 +94,9 @@ def figures_of(side: Side) -> Figures:
 def _mean(values: Column, weights: Column) -> float | None:
     mean = mean_of(values, weights)
     return None if np.isnan(mean) else mean
+
+
+def length(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

@@ -7,20 +7,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.curve import baseline, wording
+from gpu_regime.fleet.curve import baseline, records, wording
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of
-from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
+from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference, slower_than_siblings
 from gpu_regime.fleet.curve.load import Expectations, Load, Replica
 from gpu_regime.fleet.curve.mean_step import Steps, mean_of, steps_of
-from gpu_regime.fleet.curve.plot import plot_of
 from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
-from gpu_regime.fleet.curve.siblings import slow_replicas
-from gpu_regime.fleet.curve.steady import mix_of
+from gpu_regime.fleet.curve.steady import mix_of, plot_of
 
 _NO_BASELINE = "It has no baseline yet: that takes an hour of history with traffic in it."
 _TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."
+_REPLACE = "Replace this replica, on another node if you can. "
 _LEAST_CAPACITY_SECONDS = 19 * 60.0
 _SIBLING_SECONDS = 900.0
 # A gate does not rest on what a revision did longer ago than this, as it may have hung since.
@@ -61,7 +60,12 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
 
     references = [each.reference for each in serving if each.reference]
     recent = load.between(now - RECENT_SECONDS, now)
-    siblings = [walk.steps[x.rows & (walk.steps.end > now - _SIBLING_SECONDS)] for x in serving]
+    slow = []
+    for each in serving:
+        steps = walk.steps[each.rows].between(now - _SIBLING_SECONDS)
+        for position, found in slower_than_siblings(steps):
+            replica, advice = judged[position], _REPLACE + wording.first_step(found.cause)
+            slow.append(records.SlowReplica(replica.name, each.name, replica.node, found, advice))
     together = len(recent) / max(len(np.unique(recent.end)), 1)  # replicas at a time
     with np.errstate(all="ignore"):
         latency = mean_of(recent.decoding / recent.tokens_per_second, recent.tokens_per_second)
@@ -70,7 +74,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         baseline_seconds=max((baseline_seconds(each.steps) for each in references), default=0),
         no_baseline=None if references and len(references) == len(serving) else _NO_BASELINE,
         revisions=tuple(verdicts),
-        slow_replicas=tuple(x for each in siblings for x in slow_replicas(judged, each)),
+        slow_replicas=tuple(slow),
         slowdowns=tuple(sorted((*walk.ended, *lasting), key=lambda each: each.paged_at)),
         saturated=saturated,
         saturation=saturation,
@@ -132,9 +136,7 @@ def _verdict(
         for each in replicas
         if each.revision == revision.name and each.load.end[-1] > now - baseline.GONE_SECONDS
     }
-    return RevisionVerdict(
-        revision.name, len(pods), revision.first_seen, against_baseline, against_others, slowdown
-    )
+    return RevisionVerdict(revision.name, len(pods), against_baseline, against_others, slowdown)
 
 
 def _main_revision(walk: Walk, serving: Sequence[Revision]) -> Revision | None:

@@ -11,12 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.time_units import DAY, HOUR
-from gpu_regime.fleet.curve import wording
-from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference, is_surely_slower
+from gpu_regime.fleet.curve import judge, wording
+from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
 from gpu_regime.fleet.curve.load import Column, Mask, Replica
 from gpu_regime.fleet.curve.mean_step import Steps
 from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
-from gpu_regime.fleet.curve.siblings import slower_than_siblings
 
 # A little under an hour, as an hour of history has its first and last window inside it.
 LEAST_BASELINE_SECONDS = 55 * 60.0
@@ -82,7 +81,7 @@ class Walk:
             if len(earlier) < LEAST_BASELINE_WINDOWS:
                 revision.own_since = began
                 first_hour = self._rows(revision, began, start)
-                for position, _ in slower_than_siblings(steps[first_hour]):
+                for position, _ in judge.slower_than_siblings(steps[first_hour]):
                     self._healthy_from[first_hour & (steps.replica == position)] = np.inf
             else:
                 self._healthy_from[self._rows(revision, began, start)] = np.inf
@@ -221,7 +220,7 @@ class Walk:
                 self._end(revision, slowdown, at, Ending.FIXED)
                 return True
             # Where traffic is noisy, a short stretch must be slower throughout its range.
-            is_enough = len(rows) > SHORT or is_surely_slower(found) or not reference.is_noisy
+            is_enough = len(rows) > SHORT or judge.is_surely_slower(found) or not reference.is_noisy
             if not slowdown and found.outcome is Outcome.SLOWER and is_enough:
                 served = ratios.between(max(revision.returned_before(at), revision.fixed_at), at)
                 first = float(served.end[_onset(served.likely)])

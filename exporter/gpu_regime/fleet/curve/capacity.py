@@ -10,7 +10,6 @@ from gpu_regime.core.quantities import duration
 from gpu_regime.core.queueing import is_queueing
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
-from gpu_regime.fleet.curve.demand import demand_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import Column, Load, Replica
 from gpu_regime.fleet.curve.mean_step import mean_of, quantile, steps_of, sums_over
@@ -26,6 +25,10 @@ _LEAST_SPREAD_RATIO = 1.15
 _FULL_KV_RATIO = 0.9
 _FEWEST_QUEUED_WINDOWS = 3
 _NOW_SECONDS = 600.0
+# A queue counts as the traffic that would clear it in this time, about one pod's start-up.
+_DRAIN_SECONDS = 300.0
+# Peaks are means over this time, as a single minute of random arrivals says little.
+_SMOOTHING_SECONDS = 180.0
 
 
 class NoCapacityError(Exception):
@@ -90,9 +93,10 @@ def capacity_of(
     model: Model, replicas: Sequence[Replica], load: Load, now: float
 ) -> tuple[Capacity, float]:
     """With the batch at which it ends. `load` joins those of the replicas."""
-    served, demand = load[load.tokens_per_second > 0], demand_of(load)
+    times, stands_for, offered, schedulers = _demand(load)
+    served = load[load.tokens_per_second > 0]
     latest = served.end[-1]
-    hour_ends = np.unique(np.ceil(demand.end / HOUR)) * HOUR
+    hour_ends = np.unique(np.ceil(times / HOUR)) * HOUR
     # The spans are the last hour with traffic, the last minutes, and then each hour of the clock.
     starts = np.append((latest - HOUR, now - _NOW_SECONDS), hour_ends - HOUR)
     ends = np.append((latest, now), hour_ends)
@@ -100,18 +104,17 @@ def capacity_of(
     today = load.between(starts[0], ends[0])
     _check(model, served, today, rates)
 
-    serving = [each for each in replicas if each.load.end[-1] == demand.end[-1]]
+    serving = [each for each in replicas if each.load.end[-1] == times[-1]]
     per_pod = len(serving) / len({each.pod or each.name for each in serving})
     gpus = [each.gpus * per_pod for each in serving if each.gpus]
     # From the low end of the range, so that fewer replicas are advised only as far as it supports.
     # Where no rate meets the target at a span's own mix, the last hour's stands in.
     pod_rates = np.where(rates.low > 0, rates.low, rates.low[0]) * per_pod
-    rows = map(slice, *(demand.end.searchsorted(each, "right") for each in (starts, ends)))
-    peaks = np.array([demand.tokens_per_second[each].max(initial=0) for each in rows])
+    rows = map(slice, *(times.searchsorted(each, "right") for each in (starts, ends)))
+    peaks = np.array([offered[each].max(initial=0) for each in rows])
     needed = np.maximum(np.ceil(peaks * (1 + BURST_MARGIN_RATIO) / pod_rates), 1).astype(int)
     covered, pod_seconds = (
-        sums_over(demand.end, each * demand.stands_for_seconds, starts, ends)
-        for each in (1, demand.schedulers / per_pod)
+        sums_over(times, each * stands_for, starts, ends) for each in (1, schedulers / per_pod)
     )
     spare = np.maximum(pod_seconds - needed * covered, 0) / HOUR * (peaks > 0) * np.mean(gpus or 0)
     pods = pod_seconds[2:] / covered[2:]
@@ -119,7 +122,7 @@ def capacity_of(
     columns = starts[2:], pods, needed[2:], shown_spare, peaks[2:] == 0
     last = load.between(now - GONE_SECONDS, now)
     is_serving = len(last) > 0 and not is_stalled(last)
-    serving_rate = (rates.likely[1] or rates.likely[0]) * demand.schedulers[-1]
+    serving_rate = (rates.likely[1] or rates.likely[0]) * schedulers[-1]
     # What turns one scheduler's tokens a second into one pod's requests a second.
     scale = per_pod * np.nansum(today.requests_per_second) / np.nansum(today.tokens_per_second)
     low, likely, high = (float(each[0] * scale) for each in rates[:3])
@@ -131,13 +134,34 @@ def capacity_of(
         requests_per_second_range=(low, high),
         limit=limit,
         burst_margin_ratio=BURST_MARGIN_RATIO,
-        used_ratio=float(demand.tokens_per_second[-1] / serving_rate) if is_serving else None,
+        used_ratio=float(offered[-1] / serving_rate) if is_serving else None,
         replicas_needed=int(needed[1]) if is_serving else None,
         replicas_needed_at_peak=int(needed[1:].max()),
         spare_gpu_hours=float(spare[2:].sum()) if gpus else None,
         by_hour=tuple(map(HourlyNeed, *(each.tolist() for each in columns))),
     )
     return capacity, max(float(rates.limits[limit][0]), 1)
+
+
+def _demand(load: Load) -> tuple[Column, Column, Column, Column]:
+    """Each time, the seconds that it stands for, the token rate offered, and the schedulers."""
+    end, firsts, index = np.unique(load.end, return_index=True, return_inverse=True)
+    seconds, since = load.seconds[firsts], end - _SMOOTHING_SECONDS
+    tokens, finished, waiting = (
+        np.bincount(index, np.nan_to_num(each)).astype(np.float64)
+        for each in (load.tokens_per_second, load.requests_per_second, load.waiting)
+    )
+    gaps = np.diff(end, prepend=end[0] - seconds[0])
+    counts = sums_over(end, np.ones(len(end)), since, end)
+    tokens, finished, growth = (
+        np.maximum(sums_over(end, each, since, end), 0) / counts
+        for each in (tokens, finished, np.diff(waiting, prepend=waiting[0]) / gaps)
+    )
+    unserved = (growth + waiting / _DRAIN_SECONDS) / np.where(finished > 0, finished, np.inf)
+    # A hole in the history is no time: a window stands for no more than the spacing around it.
+    spacing = np.maximum(np.append(gaps[1:], 0), np.append(0, gaps[:-1]))
+    stands_for = np.minimum(gaps, np.maximum(spacing, seconds))
+    return end, stands_for, tokens * (1 + unserved), np.bincount(index).astype(np.float64)
 
 
 def is_stalled(load: Load) -> bool:

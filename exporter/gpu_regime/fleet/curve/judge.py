@@ -1,6 +1,7 @@
 """The one measure of "slower": a stretch's inter-token latency over a reference curve's."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +28,9 @@ _NOISY_REQUESTS = 20
 _USUAL_SHARE = 0.1
 _RUN_WINDOWS = 9  # whose median is a level
 _MOST_USUAL_WINDOWS = 3000
+# Only a replica whose users wait this much longer than the median one's is looked into.
+_SUSPECT_RATIO = 1.1
+_FEWEST_SUSPECT_WINDOWS = 8
 
 
 class Ratios(Table, frozen=True):
@@ -92,7 +96,7 @@ class Reference:
         else:
             outcome = Outcome.CANNOT_TELL
         measured = quantile(ratios.measured_seconds)
-        found = Judgement(outcome, "", ratio, (low, high), None, measured, measured / ratio)
+        found = Judgement(outcome, "", ratio, (low, high), None, measured)
         return replace(found, reason=wording.reason(found, unseen=most / least > margin))
 
     def explained(self, found: Judgement, stretch: Steps) -> Judgement:
@@ -137,3 +141,22 @@ def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) ->
     if len(known) < FEWEST_WINDOWS:
         return _too_short("What it is compared with", len(known))
     return Reference(known).judge(steps_of([stretch]), slower_ratio)
+
+
+def slower_than_siblings(recent: Steps) -> Iterator[tuple[int, Judgement]]:
+    """`recent` has the same minutes of each replica, so a change to all of it is no difference."""
+    latency = recent.inter_token_seconds
+    usual = {each: quantile(latency[recent.replica == each]) for each in np.unique(recent.replica)}
+    if len(usual) < 2:
+        return
+    limit = _SUSPECT_RATIO * sorted(usual.values())[(len(usual) - 1) // 2]
+    suspects = [each for each, seconds in usual.items() if seconds > limit]
+    siblings = recent[~np.isin(recent.replica, suspects)]
+    if not suspects or len(siblings) < FEWEST_WINDOWS:
+        return
+    reference = Reference(siblings)
+    for position in suspects:
+        own = recent[recent.replica == position]
+        found = reference.judge(own)
+        if len(own) >= _FEWEST_SUSPECT_WINDOWS and found.outcome is Outcome.SLOWER:
+            yield int(position), found

@@ -37,7 +37,6 @@ class Judgement(Struct, frozen=True):
     ratio_range: Range | None = None
     cause: Cause | None = None  # only where it is slower
     inter_token_seconds: float | None = None
-    expected_seconds: float | None = None
 
 
 class Ending(StrEnum):
@@ -64,7 +63,6 @@ class RevisionVerdict(Struct, frozen=True):
 
     revision: str | None
     replicas: int
-    since: float  # the start of its first window
     against_baseline: Judgement  # of its last minutes; CANNOT_TELL where there is no baseline
     # What a rollout gate reads: this revision against those that serve beside it, or else
     # against the baseline. SLOWER fails, CANNOT_TELL gives no result, and the others pass.

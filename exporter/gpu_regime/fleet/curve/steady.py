@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.fit import ADDED_POWER, Curve
+from gpu_regime.fleet.curve.judge import Reference
 from gpu_regime.fleet.curve.load import Column, Load
-from gpu_regime.fleet.curve.mean_step import sums_over
+from gpu_regime.fleet.curve.mean_step import Steps, sums_over
+from gpu_regime.fleet.curve.records import Plot, Point
 
 # The mean numbers of decoding requests that are tried, each a fifth more than the one before.
 DECODING = np.geomspace(0.05, 4096, 64)
@@ -20,6 +22,8 @@ BATCH = DECODING / -np.expm1(-DECODING)  # while there is any
 # Beyond the loads seen, latency may be over the curve by this power of how far beyond. On real
 # servers the median error is 12% at four times the batch.
 _HIGH_POWER = 0.2
+_MOST_POINTS = 120  # of each kind in a plot
+_ROOM_RATIO = 1.25  # beyond the last thing that is drawn
 
 
 class Mix(NamedTuple):
@@ -95,3 +99,25 @@ def token_rate(seconds: Column, decoding: Column) -> Column:
     low, high = seconds[rows, under], seconds[rows, under + 1]
     rates: Column = decoding / (low + (high - low) * (position - under))
     return rates
+
+
+def plot_of(
+    known: Reference, mix: Mix, recent: Steps, revisions: list[str | None], capacity: float | None
+) -> Plot:
+    """`revisions` has each replica's, and `capacity` is the batch at which that ends."""
+    curve, baseline = known.curve, known.steps
+    usual = mix._replace(tokens_per_step=np.array(curve.tokens_per_step[1:]))
+    low, likely, high, _ = (each[0] for each in sweep(curve, usual))
+
+    def points(steps: Steps) -> tuple[Point, ...]:
+        steps = steps[:: len(steps) // _MOST_POINTS + 1]
+        terms = curve.terms_of(steps)
+        present_mix = np.interp(steps.batch, BATCH, likely) * curve.tokens_per_step[1]
+        latency = steps.inter_token_seconds * present_mix / (terms @ curve.rivals[0])
+        names = [revisions[each] for each in steps.replica]
+        return tuple(map(Point, steps.end.tolist(), steps.batch.tolist(), latency.tolist(), names))
+
+    largest = max(baseline.batch.max(), recent.batch.max(initial=0), capacity or 0)
+    line = np.array((BATCH, low, likely, high)).T
+    shown = line[: BATCH.searchsorted(largest * _ROOM_RATIO) + 1]
+    return Plot(tuple(map(tuple, shown.tolist())), points(baseline), points(recent), capacity)

@@ -38,10 +38,8 @@ def first_step(cause: Cause | None, *, after_rollout: bool = False) -> str:
 def reason(found: Judgement, *, unseen: bool = False) -> str:
     """`unseen` is whether the curve's own range, and not chance, leaves the outcome open."""
     ratio, (low, high) = found.ratio or 1, found.ratio_range or (1, 1)
-    times = (
-        f"{duration(found.inter_token_seconds or 0)} a token, against "
-        f"{duration(found.expected_seconds or 0)} at like load"
-    )
+    seconds = found.inter_token_seconds or 0
+    times = f"{duration(seconds)} a token, against {duration(seconds / ratio)} at like load"
     match found.outcome:
         case Outcome.SLOWER:
             cause = CAUSES[found.cause or Cause.SLOWER_STEPS]
