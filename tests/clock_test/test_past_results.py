@@ -12,7 +12,8 @@ from gpu_regime.clock_test.judging import energy
 from gpu_regime.clock_test.past_results import HISTORY, MOST_GPUS, RESULTS_PER_GPU, ResultHistory
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.clock_test.state_dir import StateDir
-from tests.support.clock_rig import SUNDAY_0300
+from gpu_regime.core.snapshot import Snapshot
+from tests.support.clock_rig import SUNDAY_0300, Card
 
 VERSION_1 = Path(__file__).parent / "fixtures/history-v1.json"
 RESULT = ClockTestResult(1.0, "memory", None, "A sentence of the usual length. " * 4)
@@ -41,6 +42,16 @@ def test_a_version_1_history_with_energy_and_a_stuck_clock_opens(tmp_path):
     result = history.latest["GPU-0"]
     assert (result.low_power_watts, result.low_step_joules) == (320, 6.4)
     assert {uuid: each.mhz for uuid, each in history.stuck.items()} == {"GPU-1": 1485}
+
+
+def test_a_newly_stuck_clock_counts_though_an_older_entry_was_seen_at_another(tmp_path):
+    history = opened(tmp_path)
+    history.note_stuck(["GPU-0"], 1500, 0)
+    capped = Card(0, natural_mhz=1400, throttle_mask=0x4)
+    history.follow_stuck(Snapshot(0, 0, gpus=(capped.status(),)))
+    assert history.slow_mhz() == {}
+    history.note_stuck(["GPU-0"], 1050, 1)
+    assert history.slow_mhz() == {"GPU-0": 1050}
 
 
 def test_it_is_bounded_keeps_the_newest_and_can_be_read_when_full(tmp_path, monkeypatch):

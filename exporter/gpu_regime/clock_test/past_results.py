@@ -4,7 +4,7 @@ Only the owner of the state_dir writes. Keys may be added within a version, if t
 earlier releases ignore them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -92,8 +92,9 @@ class ResultHistory:
             changed[uuid] = replace(old, results=[*old.results, result][-RESULTS_PER_GPU:])
         self._save_or_remember(changed)
 
-    def note_stuck(self, uuids: Iterable[str], mhz: int, now: float) -> None:
+    def note_stuck(self, uuids: Sequence[str], mhz: int, now: float) -> None:
         self.refresh()
+        self._elsewhere.difference_update(uuids)
         stuck = _StuckClock(mhz, journals.boot_id(), now)
         self._save_or_remember({uuid: replace(self._of(uuid), stuck=stuck) for uuid in uuids})
 
