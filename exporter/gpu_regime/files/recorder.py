@@ -5,7 +5,7 @@ import contextlib
 import signal
 import sys
 
-from gpu_regime.clock_test.others_locks import OthersLocks
+from gpu_regime.clock_test.journal import OthersLocks
 from gpu_regime.core.loop import Tick, watch
 from gpu_regime.files.recording.format import TickEncoder, header_line
 from gpu_regime.server.config.config_file import load

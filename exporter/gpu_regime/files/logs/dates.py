@@ -75,4 +75,4 @@ class DateLines:
                 return dated  # several rounds a second
             if not is_named and len(times) > 2 and repeats <= MOST_GPUS_A_NODE:
                 return numbered(dated, repeats, self._reading, apart_seconds=0)
-        return ((row[0], None, *row[2:]) for row in rows)
+        return ((line, None, entity, numbers, owners) for line, _, entity, numbers, owners in rows)

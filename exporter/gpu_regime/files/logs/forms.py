@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_regime.files.logs import json_lines, nvidia_smi, query_json, scrape
 from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.header import Header, Shape, header_for, read_header
+from gpu_regime.files.logs.header import Header, Shape, header_for, read_header, split
 from gpu_regime.files.logs.lines import Prefix, prefix_of, without_prefix
 from gpu_regime.files.logs.refusals import known_form, refusal
 from gpu_regime.files.logs.rows import Line, LogPass, Row
@@ -125,14 +125,14 @@ def _is_sure(form: Form | Header) -> bool:
         return not form.may_be_preamble
     if form.is_given or (form.shape is Shape.WIDE and len(form.columns) > 1):
         return True
-    return form.known > (2 if form.shape is Shape.LONG or form.split is str.split else 1)
+    return form.known > (2 if form.shape is Shape.LONG or not form.delimiter else 1)
 
 
 def _prefix_of_rows(header: Header, below: list[Line]) -> Prefix | None:
     """A batch script may echo the header itself, and have `srun --label` write the rows."""
     for _, text, _ in below:
         if (found := prefix_of(text)) and found[0].host:
-            cells = header.split(found[1])
+            cells = split(found[1], header.delimiter)
             if len(cells) == len(header.columns) > 1 and cells[0].strip()[:1].isdigit():
                 return found[0]
     return None

@@ -2,9 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_regime.files.logs.cells import is_number
@@ -29,7 +28,7 @@ class Shape(Enum):
 
 class Header(NamedTuple):
     columns: list[Column]
-    split: Callable[[str], list[str]]
+    delimiter: str | None  # None for a table that is aligned with spaces
     shape: Shape | None  # None if the rows below cannot say how busy a GPU was
     stamp_cells: int = 0  # that `ts` or awk put before each line of a tool's own table
     is_given: bool = False  # by --columns, so that no line of the file replaces it
@@ -53,16 +52,16 @@ def read_header(line: str) -> Header | None:
 def candidates(line: str) -> list[Header]:
     """The line as a header, in each way that it can be cut. The likeliest comes first."""
     headers = [
-        header_of(columns_of(titles), split)
-        for split in delimited(line) or [partial(_split, ",")]
-        if len(titles := split(line)) <= MOST_COLUMNS
+        header_of(columns_of(titles), delimiter)
+        for delimiter in delimiters_in(line) or [","]
+        if len(titles := split(line, delimiter)) <= MOST_COLUMNS
     ]
     headers.sort(key=lambda each: -len(each.columns))
     return sorted(filter(None, [*headers, _spaced(line)]), key=lambda each: -each.known)
 
 
-def header_of(columns: list[Column], split: Callable[[str], list[str]] = str.split) -> Header:
-    header = Header(columns, split, None)
+def header_of(columns: list[Column], delimiter: str | None = None) -> Header:
+    header = Header(columns, delimiter, None)
     # A row of data can hold 203 or 1001 too, so field ids count only under dcgmi's own first title.
     shares = [column.title for column in columns if column.meaning in SHARES]
     has_shares = any(header.has(ColumnRole.ENTITY) or not each[:1].isdigit() for each in shares)
@@ -70,9 +69,9 @@ def header_of(columns: list[Column], split: Callable[[str], list[str]] = str.spl
     gpus = {each.entity for each in wide_titles(columns).values() if each.column.meaning in SHARES}
     # A mean over all GPUs may stand beside the columns of each.
     if len(gpus) > has_shares and not is_prose:
-        return Header(columns, split, Shape.WIDE)
+        return Header(columns, delimiter, Shape.WIDE)
     if has_shares:
-        return Header(columns, split, Shape.PLAIN)
+        return Header(columns, delimiter, Shape.PLAIN)
     names_metric = header.has(ColumnRole.METRIC, ColumnRole.NAME, ColumnRole.LABELS)
     if not (names_metric and header.has(ColumnRole.VALUE)):
         return header
@@ -80,21 +79,21 @@ def header_of(columns: list[Column], split: Callable[[str], list[str]] = str.spl
     metrics = [c for c in columns if c.meaning is ColumnRole.METRIC or "__name__" in c.title]
     metrics = metrics or [c for c in columns if c.meaning is ColumnRole.NAME][:1]
     columns = [c._replace(meaning=ColumnRole.METRIC) if c in metrics else c for c in columns]
-    return Header(columns, split, Shape.LONG)
+    return Header(columns, delimiter, Shape.LONG)
 
 
 def header_for(given: Header, row: str) -> Header | None:
     """The header of --columns, if this line could be one of its rows."""
     columns = given.columns
     figures = [at for at, each in enumerate(columns) if each.meaning in (*SHARES, ColumnRole.VALUE)]
-    for split in delimited(row) or [str.split, partial(_split, ",")]:
-        cells = split(row)
+    for delimiter in delimiters_in(row) or (None, ","):
+        cells = split(row, delimiter)
         if len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
             continue
         words = sum(cell.strip()[:1].isalpha() and not is_number(cell) for cell in cells)
         has_figures = all(is_number(cells[at]) for at in figures or wide_titles(columns))
         if has_figures and words <= len(cells) * 2 / 3 and _DIGIT.search(row):
-            return given._replace(split=split, is_given=True)
+            return given._replace(delimiter=delimiter, is_given=True)
     return None
 
 
@@ -116,7 +115,8 @@ def with_units(header: Header, line: str) -> Header:
 
 
 def _unit_cells(header: Header, line: str) -> list[str]:
-    return [cell.strip().strip("[]()").casefold() for cell in header.split(line.replace("#", ""))]
+    cells = split(line.replace("#", ""), header.delimiter)
+    return [cell.strip().strip("[]()").casefold() for cell in cells]
 
 
 def _spaced(line: str) -> Header | None:
@@ -142,13 +142,12 @@ def _spaced(line: str) -> Header | None:
     return header_of(stamps + spread)._replace(stamp_cells=len(stamps))
 
 
-def delimited(line: str) -> list[Callable[[str], list[str]]]:
-    """A way to cut lines for each delimiter that this one has."""
-    return [partial(_split, each) for each in DELIMITERS if each in line]
+def delimiters_in(line: str) -> list[str]:
+    return [each for each in DELIMITERS if each in line]
 
 
-def _split(delimiter: str, line: str) -> list[str]:
-    if '"' in line:
+def split(line: str, delimiter: str | None) -> list[str]:
+    if delimiter and '"' in line:
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             return [*map(_first_line, cells)] if "\n" in line[:-1] else cells

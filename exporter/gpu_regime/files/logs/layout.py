@@ -65,8 +65,10 @@ class Layout:
     def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
         if not (gpus := self._gpus[self._pick_key(cells), host]):
             return []
-        stamp = " ".join(self._pick_time(cells))
-        time = self._times.parse(stamp) if self.has_times else self._dates.latest()
+        if self.has_times:
+            time: float | None = self._times.parse(" ".join(self._pick_time(cells)))
+        else:
+            time = self._dates.latest()
         rows = []
         for entity, owners, places in gpus:
             numbers = {}

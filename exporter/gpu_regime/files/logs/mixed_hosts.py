@@ -80,11 +80,9 @@ def _rows_taking_turns(rows: list[Row]) -> int:
 
 def _jumps_out_of_turn(rows: list[Row]) -> bool:
     """For hosts that log at different or uneven rates, whose rows form no rounds."""
-    steps = [
-        ((later[1] or 0.0) - (early[1] or 0.0), early, later) for early, later in pairwise(rows)
-    ]
-    usual = median_low(seconds for seconds, _, _ in steps)
-    short = [pair for seconds, *pair in steps if 0 < seconds < _EARLY_SHARE * usual]
+    steps = [(later[1] or 0.0) - (early[1] or 0.0) for early, later in pairwise(rows)]
+    too_early = _EARLY_SHARE * median_low(steps)
+    short = [rows[at : at + 2] for at, seconds in enumerate(steps) if 0 < seconds < too_early]
     jumps = sum(map(_is_spread, short))
     return jumps >= max(_OUT_OF_TURN_SHARE * len(short), _LEAST_OUT_OF_TURN_STEPS)
 
@@ -107,7 +105,7 @@ def _series(rows: list[Row], name: str) -> list[float]:
 
 
 def _jumps(series: list[float], most: float) -> bool:
-    jumps = sum(abs(later - early) > most for early, later in pairwise(series))
+    jumps = len([1 for early, later in pairwise(series) if abs(later - early) > most])
     return jumps >= max(len(series) / 2, 2 * _LEAST_ROUNDS)
 
 

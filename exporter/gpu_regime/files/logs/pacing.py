@@ -72,8 +72,8 @@ def _interval(rows: list[Row]) -> float | None:
     for _, time, entity, _, _ in rows:
         if time is not None:
             times[entity].append(time)
-    steps = (round(later - early, 6) for each in times.values() for early, later in pairwise(each))
-    return median_low([step for step in steps if step > 0] or [0.0]) or None
+    steps = [b - a for each in times.values() for a, b in pairwise(each) if b - a > 5e-7]
+    return round(median_low(steps), 6) if steps else None
 
 
 def _burst_size(rows: list[Row]) -> int:

@@ -4,7 +4,14 @@ import re
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs.columns import ColumnRole
-from gpu_regime.files.logs.header import DELIMITERS, MOST_COLUMNS, Header, candidates, delimited
+from gpu_regime.files.logs.header import (
+    DELIMITERS,
+    MOST_COLUMNS,
+    Header,
+    candidates,
+    delimiters_in,
+    split,
+)
 from gpu_regime.files.logs.lines import prefix_of
 from gpu_regime.files.logs.rows import GOOD_COMMAND, Line, LogPass, quoted
 
@@ -113,7 +120,7 @@ def _is_legend(title: str) -> bool:
 
 def _missing_header(text: str) -> str | None:
     text = found[1] if (found := prefix_of(text)) and found[0].host else text
-    cells = [cell.strip() for cell in (delimited(text) or [str.split])[0](text)]
+    cells = [cell.strip() for cell in split(text, next(iter(delimiters_in(text)), None))]
     numbers = [_NUMBER.fullmatch(cell) for cell in cells]
     if not cells or 2 * sum(map(bool, numbers)) < len(cells) or not re.search(r"\d", text):
         return None

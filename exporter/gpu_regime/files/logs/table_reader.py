@@ -9,7 +9,7 @@ from gpu_regime.files.logs.columns import ColumnRole
 from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.entities import under_their_gpus
 from gpu_regime.files.logs.gathering import gathered
-from gpu_regime.files.logs.header import Header, Shape, is_unit_row, read_header, with_units
+from gpu_regime.files.logs.header import Header, Shape, is_unit_row, read_header, split, with_units
 from gpu_regime.files.logs.layout import Layout
 from gpu_regime.files.logs.lines import taken
 from gpu_regime.files.logs.other_output import OtherOutput, is_message
@@ -98,7 +98,7 @@ class _Section:
         for _, text, host in ahead:
             if text in self._not_rows or is_message(text):
                 continue
-            cells = self._header.split(text)
+            cells = split(text, self._header.delimiter)
             if "#" in text or not _has_number(cells):
                 if self._different_header(text):
                     break
@@ -113,12 +113,12 @@ class _Section:
 
     def _read(self, lines: Iterator[Line]) -> Iterator[Row]:
         """Stops at a different header."""
-        split, width, not_rows = self._header.split, len(self._header.columns), self._not_rows
+        delimiter, width = self._header.delimiter, len(self._header.columns)
         above, count, fault_line = [""], 0, -1
         for number, text, host in lines:
-            if text in not_rows:
+            if text in self._not_rows:
                 continue
-            cells = split(text)
+            cells = split(text, delimiter) if '"' in text else text.split(delimiter)
             try:
                 if len(cells) != width and len(cells := self._fitted(cells)) != width:
                     raise CellError(f"{len(cells)} cells under a header of {width} columns")
@@ -147,7 +147,7 @@ class _Section:
         extra = len(cells) - len(header.columns)
         if extra > 0 and not "".join(cells[-extra:]).strip():
             return cells[:-extra]
-        if extra > 0 and header.split is str.split and header.has(ColumnRole.NAME):
+        if extra > 0 and header.delimiter is None and header.has(ColumnRole.NAME):
             at = [each.meaning for each in header.columns].index(ColumnRole.NAME)
             return [*cells[:at], " ".join(cells[at : at + extra + 1]), *cells[at + extra + 1 :]]
         return cells

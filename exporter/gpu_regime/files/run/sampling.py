@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 
 import structlog
 
-from gpu_regime.clock_test.others_locks import OthersLocks
+from gpu_regime.clock_test.journal import OthersLocks
 from gpu_regime.collectors.nvml.diagnosis import DEMO_HINT
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.loop import Tick, watch
