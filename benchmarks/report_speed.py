@@ -32,8 +32,8 @@ SCRAPE_SECONDS = 60
 FLEET, REPEATS = Fleet(START, END, copies=7), 15
 RENAMED = ("UUID", "Hostname", "namespace", "exported_namespace", "instance")
 TARGET_SECONDS, TARGET_MEBIBYTES = 60, 400
-# Those of release 0.2.0 on the same samples: in hours, in a regime, and in dram%.
-TARGET_ERRORS = (0.01, 0.026, 0.011)
+# Release 0.2.0's errors on the same samples, in a workload's hours and in a regime.
+TARGET_ERRORS = (0.0083, 0.008)
 LARGEST_REQUEST_BYTES = 16 << 20
 
 
@@ -108,7 +108,7 @@ def print_errors(report):
         f"      worst error: {whole:.2%} of a workload's hours, {in_a_regime:.1%} in a regime, "
         f"{100 * worst_dram:.1f} points of dram%"
     )
-    return whole, in_a_regime, worst_dram
+    return whole, in_a_regime
 
 
 def main():

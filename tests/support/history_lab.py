@@ -63,12 +63,14 @@ class Lab:
                 totals[name] = totals.get(name, 0) + 30 * rate
                 self.put(prefix + name, own, totals[name], [at])
 
-    def daemon(self, samples, number=0, **labels):
+    def daemon(self, samples, number=0, missed=(), **labels):
         """gpu-regime's own series, from (time, workload or None, regime, watts) for each sample."""
         own = {"job": "gpu-regime", "node": "n1", "uuid": f"GPU-{number}"} | labels
         seconds, joules = dict.fromkeys(("compute", "memory", "latency", "idle"), 0), 0
         for at, workload, regime, watts in samples:
             seconds[regime], joules = seconds[regime] + 30, joules + 30 * watts
+            if at in missed:
+                continue
             owner = {"workload_namespace": workload and "ml", "workload": workload}
             self.put("gpu_regime_workload_info", own | owner, 1, [at])
             self.put("gpu_regime_energy_joules_total", own, joules, [at])

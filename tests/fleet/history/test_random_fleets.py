@@ -14,6 +14,8 @@ pytestmark = pytest.mark.xdist_group("random_fleets")
 SEEDS = range(int(os.environ.get("RANDOM_FLEETS", "4")))
 FIGURES = {"compute": TRAIN, "memory": CHAT, "latency": STARVED, "idle": IDLE}
 SAMPLE_HOURS = 30 / 3600
+# The samples that each replica of Prometheus missed.
+DOWN = {"": (), "a": range(30, 58), "b": range(62, 81)}
 
 
 def jobs(chance):
@@ -48,7 +50,7 @@ def build(lab, seed):
             plan = jobs(chance)
             samples = [(TIMES[n], *plan[n], FIGURES[plan[n][1]][-1]) for n in places]
             for copy in copies:
-                lab.daemon(samples, number, replica=copy)
+                lab.daemon(samples, number, [TIMES[n] for n in DOWN[copy]], replica=copy)
             for _, workload, regime, watts in samples:
                 note(workload, regime, 1, watts)
             continue
@@ -67,7 +69,7 @@ def build(lab, seed):
                     (*FIGURES[regime][:3], None, None, 140) if kind == "mig" else FIGURES[regime]
                 )
                 owner = held("ml", f"{workload}-0") if workload else FREE
-                for copy in copies:
+                for copy in (each for each in copies if place not in DOWN[each]):
                     lab.gpu(figures, number, [TIMES[place]], replica=copy, **labels, **owner)
                 note(workload, regime, share, figures[-1])
         if kind == "mig":

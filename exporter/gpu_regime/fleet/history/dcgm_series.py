@@ -68,25 +68,23 @@ async def read_dcgm(
     if not any(claim_of(labels) for each in counts.values() for labels in each.labels):
         return None
     claims = Claims([*counts.values()], claim_of)
-
-    async def scraped_seconds(gpus: str) -> list[Table]:
-        by = _CLAIM_LABELS + (() if claims.uuid_label else ("Hostname", "hostname", *NODE_LABELS))
-        series = (piece.client.select_for_any_owner(name, gpus) for name in counts)
-        return await all_of(piece.scraped_seconds(each, by) for each in series)
-
-    present = await piece.present(claims, scraped_seconds)
-    lived = np.fmin(present, await _lived(piece, claims, owners))
-    holdings = settle(claims, present, lived, piece.steps, piece.intervals)
     names, is_ratio = [name for name, _ in points], readings.holds_ratio(claims, points)
     figures = readings.figures_of(claims, points, is_ratio)
     del points
 
     server = _WithinSteps(piece, claims, is_ratio)
+    present, doubtful = claims.counted_seconds(piece.steps, piece.intervals)
+    present = np.where(doubtful, await server.of_any_copy("group", [*counts], doubtful), present)
+    lived = np.fmin(present, await _lived(piece, claims, owners))
+    holdings = settle(claims, present, lived, piece.steps, piece.intervals)
+
     still = 1.0 * readings.repeated(figures)
     watts = highest = figures.get(POWER, np.full(present.shape, np.nan))
     resting = np.zeros(present.shape)
     if piece.steps.step >= 2 * piece.intervals[0]:
         watts, highest = await all_of(map(server.power, ("avg_over_time", "max_over_time")))
+        joules = await server.of_any_copy("max", names_of(POWER, piece.held), doubtful)
+        watts = np.where(doubtful & (joules > 0), over(joules, present), watts)
         still = await server.still_shares((still > 0) & ~(highest - watts > 1e-6 * highest), names)
         # The last sample of an owner that comes or goes within a step is no fair sample of its
         # time, so its own means stand in for the point.
@@ -163,6 +161,13 @@ class _WithinSteps:
         tables = await self._tables(function, names, cells)
         return readings.figures_of(self._claims, tables, self._is_ratio)
 
+    async def of_any_copy(self, aggregation: str, names: list[str], cells: Mask) -> Floats:
+        piece, claims = self._piece, self._claims
+        by = _CLAIM_LABELS + (() if claims.uuid_label else ("Hostname", "hostname", *NODE_LABELS))
+        asked = product(names, gpu_matchers(claims, cells))
+        series = (piece.client.select_for_any_owner(*each) for each in asked)
+        return claims.once_each(await all_of(piece.of_any_copy(aggregation, by, x) for x in series))
+
     async def power(self, function: str) -> Floats:
         seen = self._claims.samples > 0
         figures = await self._figures(function, names_of(POWER, self._piece.held), seen)
@@ -196,8 +201,6 @@ class _WithinSteps:
 
         In the steps before and after those, the readings changed that much less often than usual.
         """
-        if not still.any():
-            return 1.0 * still
         tables = await self._tables("changes", names, still)
         changes = self._claims.once_each(table for _, table in tables)
         rate = over(changes, self._claims.samples)
@@ -267,7 +270,7 @@ async def _seconds_lived(piece: Piece, pods: Collection[PodKey]) -> dict[PodKey,
 
     async def unfinished(series: str) -> Table:
         # A StatefulSet gives a finished pod's name to a new pod with another uid.
-        return await piece.seconds_with(f"min by ({_POD}) (max by ({_POD},uid) ({series})) == 0")
+        return await piece.integral(f"1 - min by ({_POD}) (max by ({_POD},uid) ({series}))")
 
     ended = _by_pod(await all_of(map(was_finished, phases(pods))))
     lived = _by_pod(await all_of(map(unfinished, phases(ended))))

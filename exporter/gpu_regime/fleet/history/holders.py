@@ -70,7 +70,10 @@ class Claims(list[Claim]):
         spellings = (name for name in ("UUID", "uuid") if all(name in x for x in series))
         self.uuid_label = next(spellings, "")
         self._has_copies = np.bincount(rows.of_row)[:, None] > 1
-        self.samples = self.once_each(counts)
+        self.samples: Floats = self.once_each(counts)
+        self._fewest = self.samples.copy()  # of any one of its series that has some
+        for table in counts:
+            np.fmin.at(self._fewest, *self.in_rows(table))
 
     def in_rows(self, table: Table) -> tuple[Index, Floats]:
         """The row and the values of each series that is of a known claim."""
@@ -80,13 +83,19 @@ class Claims(list[Claim]):
 
     def once_each(self, tables: Iterable[Table]) -> Floats:
         """From each series' samples or seconds to each claim's."""
-        rows, values = map(np.concatenate, zip(*map(self.in_rows, tables), strict=True))
+        if not (found := [*map(self.in_rows, tables)]):
+            return np.zeros(self.samples.shape)
+        rows, values = map(np.concatenate, zip(*found, strict=True))
         series, whole = Groups(rows.tolist()), np.zeros((len(self), values.shape[1]))
         whole[series.keys] = once(series, np.nan_to_num(values))
         return whole
 
     def counted_seconds(self, steps: Steps, intervals: Sequence[float]) -> tuple[Floats, Mask]:
-        """Each sample stands for one scrape interval. The mask says where that is in doubt."""
+        """Each sample stands for one scrape interval.
+
+        The mask says where that may be too little, since the interval changed or copies were down
+        at different times.
+        """
         gpu, length = self.gpus.of_row, steps.seconds
         nearby = _intervals_nearby(self.gpus.max(self.samples), length, intervals)
         # The shortest counts, since the GPU may have come or gone in the other stretches.
@@ -95,10 +104,12 @@ class Claims(list[Claim]):
             self.samples * interval[gpu],
             length // interval * interval - _ROUNDING_SECONDS,
         )
-        watched = self.gpus.max(_watched(self, present, length, intervals)[self.slots.of_row])
+        watched = _watched(self, present, length, intervals)[self.slots.of_row]
         may_be_more = self._has_copies | (len(intervals) > 1 or interval.min() < intervals[0])
         has_changed = (nearby.max(axis=0) > interval)[gpu] & (present < full[gpu])
-        return present, ((watched < full)[gpu] & may_be_more | has_changed) & (present > 0)
+        are_uneven = self.samples > self._fewest + 1
+        doubtful = (watched < full[gpu]) & may_be_more | has_changed | are_uneven
+        return present, doubtful & (present > 0)
 
 
 def once(series: Groups[Any], samples: Floats) -> Floats:

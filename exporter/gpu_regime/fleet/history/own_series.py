@@ -68,16 +68,15 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
     # A GPU that is down, and the parent of MIG instances, have no verdicts.
     claims.samples *= _seconds(amounts) > 0
 
-    async def scraped_seconds(gpus: str) -> list[Table]:
-        series = piece.client.select(SIGN, gpus)
-        return [rows.by_layout(await piece.scraped_seconds(series, (_SLOT, _OWNER)))]
-
     def mean(values: Floats) -> Floats:
         """Over all the owners of each claim's GPU or MIG instance."""
         slots = claims.slots
         return over(slots.sum(values * present), slots.sum(present))[slots.of_row]
 
-    present = await piece.present(claims, scraped_seconds)
+    present, doubtful = claims.counted_seconds(piece.steps, piece.intervals)
+    series = (piece.client.select(SIGN, gpus) for gpus in gpu_matchers(claims, doubtful))
+    looked = await all_of(piece.of_any_copy("group", (_SLOT, _OWNER), each) for each in series)
+    present = np.where(doubtful, claims.once_each(map(rows.by_layout, looked)), present)
     holdings = settle(claims, present, present, piece.steps, piece.intervals)
     rates = _per_second(amounts)
 

@@ -1,13 +1,13 @@
 """Asks a server about each step of one piece of the range."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain, groupby, pairwise
+from collections.abc import Callable, Iterable
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.history.arrays import Floats, Mask
+from gpu_regime.fleet.history.arrays import Mask
 from gpu_regime.fleet.history.holders import Claims
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
@@ -37,32 +37,17 @@ class Piece(NamedTuple):
         series = self.client.select(name, gpus)
         return await self.ask(lambda seconds: f"{function}({series}[{window(min(seconds, last))}])")
 
-    async def seconds_with(self, expression: str) -> Table:
-        """For how long it had a value. The server looks once in each scrape interval."""
+    async def integral(self, expression: str) -> Table:
+        """Its value times the seconds for which it had one, looked at in each scrape interval."""
         look = math.ceil(self.intervals[-1])
         return await self.ask(
-            lambda x: f"{look} * count_over_time(({expression})[{window(x)}:{look}s])"
+            lambda x: f"{look} * sum_over_time(({expression})[{window(x)}:{look}s])"
         )
 
-    async def scraped_seconds(self, series: str, by: Iterable[str]) -> Table:
-        """For how long any of the series that share these labels had samples."""
-        samples = f"count_over_time({series}[{window(math.ceil(self.intervals[-1]))}])"
-        return await self.seconds_with(f"group by ({','.join(by)}) ({samples})")
-
-    async def present(
-        self, claims: Claims, scraped_seconds: Callable[[str], Awaitable[list[Table]]]
-    ) -> Floats:
-        """The seconds in which each claim's series existed.
-
-        They follow from the number of samples, unless that falls short where the scrape interval
-        may have changed, or where copies may have been down at different times. Then
-        `scraped_seconds` is called with a matcher for those GPUs.
-        """
-        present, doubtful = claims.counted_seconds(self.steps, self.intervals)
-        if not doubtful.any():
-            return present
-        tables = await all_of(map(scraped_seconds, gpu_matchers(claims, doubtful)))
-        return np.where(doubtful, claims.once_each(chain(*tables)), present)
+    async def of_any_copy(self, aggregation: str, by: Iterable[str], series: str) -> Table:
+        """The integral over series that share these labels. With `group`, that is their seconds."""
+        samples = f"last_over_time({series}[{window(math.ceil(self.intervals[-1]))}])"
+        return await self.integral(f"{aggregation} by ({','.join(by)}) ({samples})")
 
 
 def window(seconds: float) -> str:
