@@ -42,8 +42,9 @@ class Layout:
 
         times = _time_places(header, first_rows)
         self.has_times = bool(times)
-        self._pick_time = _picker(times)
-        stamps = [" ".join(self._pick_time(cells)) for cells in first_rows]
+        pick = _picker(times)
+        self._stamp = itemgetter(*times) if len(times) == 1 else lambda cells: " ".join(pick(cells))
+        stamps = [*map(self._stamp, first_rows)]
         self._times = TimeParser(columns[times[-1]] if times else None, stamps, reading)
 
         roles = IDENTITY.union(_NAMES_THE_METRIC if header.shape is Shape.LONG else ())
@@ -65,10 +66,7 @@ class Layout:
     def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
         if not (gpus := self._gpus[self._pick_key(cells), host]):
             return []
-        if self.has_times:
-            time: float | None = self._times.parse(" ".join(self._pick_time(cells)))
-        else:
-            time = self._dates.latest()
+        time = self._times.parse(self._stamp(cells)) if self.has_times else self._dates.latest()
         rows = []
         for entity, owners, places in gpus:
             numbers = {}

@@ -9,6 +9,7 @@ from statistics import fmean, median_low
 
 from gpu_regime.files.logs.rows import SHARES, Entity, LogPass, Row
 
+_SHARE_NAMES = frozenset(each.name for each in SHARES)
 _WAY_OUT = (
     "as when several hosts write to one file: add a hostname or uuid column, "
     "or give --sample-interval if the rows are all of one GPU"
@@ -74,8 +75,9 @@ def _rows_a_round(rows: list[Row]) -> int:
 
 def _rows_taking_turns(rows: list[Row]) -> int:
     """For hosts whose rows are evenly spaced, or have no times."""
-    figures = (_series(rows, each.name) for each in SHARES)
-    return max((_period(each) for each in figures if _jumps(each, _MOST_SPREAD_RATIO)), default=1)
+    return max(
+        (_period(each) for each in _spread(rows) if _jumps(each, _MOST_SPREAD_RATIO)), default=1
+    )
 
 
 def _jumps_out_of_turn(rows: list[Row]) -> bool:
@@ -83,7 +85,7 @@ def _jumps_out_of_turn(rows: list[Row]) -> bool:
     steps = [(later[1] or 0.0) - (early[1] or 0.0) for early, later in pairwise(rows)]
     too_early = _EARLY_SHARE * median_low(steps)
     short = [rows[at : at + 2] for at, seconds in enumerate(steps) if 0 < seconds < too_early]
-    jumps = sum(map(_is_spread, short))
+    jumps = sum(bool(_spread(each)) for each in short)
     return jumps >= max(_OUT_OF_TURN_SHARE * len(short), _LEAST_OUT_OF_TURN_STEPS)
 
 
@@ -92,12 +94,14 @@ def _differ(rows: list[Row], size: int, interval: float | None) -> bool:
     rounds = [rows[at : at + size] for at in range(0, len(rows) - size + 1, size)]
     if interval != 1 or any((row[1] or 0) % 1 for row in rows):
         return any(row[3] != each[0][3] for each in rounds for row in each)
-    return 2 * sum(map(_is_spread, rounds)) > len(rounds)
+    return 2 * sum(bool(_spread(each)) for each in rounds) > len(rounds)
 
 
-def _is_spread(rows: list[Row]) -> bool:
-    figures = filter(None, (_series(rows, each.name) for each in SHARES))
-    return any(max(each) - min(each) > _MOST_SPREAD_RATIO for each in figures)
+def _spread(rows: list[Row]) -> list[list[float]]:
+    """The series of the shares that vary enough to have different labels."""
+    names = _SHARE_NAMES.intersection(set().union(*(row[3] for row in rows)))
+    shares = filter(None, (_series(rows, name) for name in names))
+    return [each for each in shares if max(each) - min(each) > _MOST_SPREAD_RATIO]
 
 
 def _series(rows: list[Row], name: str) -> list[float]:
@@ -105,7 +109,7 @@ def _series(rows: list[Row], name: str) -> list[float]:
 
 
 def _jumps(series: list[float], most: float) -> bool:
-    jumps = len([1 for early, later in pairwise(series) if abs(later - early) > most])
+    jumps = sum(abs(later - early) > most for early, later in pairwise(series))
     return jumps >= max(len(series) / 2, 2 * _LEAST_ROUNDS)
 
 

@@ -73,7 +73,8 @@ class _Tracked:
     """A GPU or a MIG instance of the log."""
 
     key: GpuKey
-    entity: Entity
+    from_gpm: bool
+    is_gb10: bool
     owners: Owners = ()
 
 
@@ -98,7 +99,8 @@ class _Node:
         if name and self._models.setdefault(made_up, name) != name:
             made_up += f"-{name}"  # Another model is another host's GPU.
         key = GpuKey(entity.uuid or made_up, entity.instance)
-        self.known[entity] = self._by_key.setdefault(key, _Tracked(key, entity))
+        tracked = _Tracked(key, entity.from_gpm, (entity.name or "").endswith("GB10"))
+        self.known[entity] = self._by_key.setdefault(key, tracked)
         self._reading.limit_gpus(max(len(self._by_key), len(self.known) / 10), line)
         if (index := entity.number) is None:
             index = sum(each.node == entity.host for each in self._by_uuid.values())
@@ -119,17 +121,17 @@ class _Node:
         samples: dict[str, GpuSample] = {}
         dcgm = []
         for gpu, rows in tick.items():
-            (uuid, instance), entity = gpu.key, gpu.entity
+            uuid, instance = gpu.key
             values = rows[0] if len(rows) == 1 else _mean(rows)
             if not self.has_shares:
                 self.has_shares = any(values.get(each.name) is not None for each in SHARES)
             counters = counters_of(values)
-            if counters is not None and not entity.from_gpm:
+            if counters is not None and not gpu.from_gpm:
                 dcgm.append(DcgmSample(gpu.key, counters, self._seconds, at))
-            if entity.name and entity.name.endswith("GB10"):  # It reports 0 whatever runs.
+            if gpu.is_gb10:  # It reports 0 whatever runs.
                 values = {**values, "memory_busy_ratio": None}
             if instance is None:
-                samples[uuid] = sample_of(uuid, values, counters if entity.from_gpm else None)
+                samples[uuid] = sample_of(uuid, values, counters if gpu.from_gpm else None)
             elif uuid not in samples:
                 samples[uuid] = sample_of(uuid, {name: values.get(name) for name in _OF_WHOLE_GPU})
         report = NvmlReport(self._gpus, (*samples.values(),))
