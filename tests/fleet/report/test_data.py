@@ -18,6 +18,7 @@ def test_the_json_has_its_promised_keys_and_adds_up():
     plotted = (sum(p["hours"].values()) + p["unallocated_gpu_hours"] for p in document["periods"])
     assert sum(plotted) == pytest.approx(whole)
     assert document["cost"] is None
+    assert document["hours"]["unknown"] == 0
     assert "assessments" not in rows[0]
     assert next(row for row in rows if row["workload"] == "translator")["capacity"].keys() >= {
         *("token_time_target_seconds", "requests_per_second", "requests_per_second_range"),

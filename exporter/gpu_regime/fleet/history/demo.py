@@ -15,7 +15,7 @@ from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.ledger import Ledger
 from gpu_regime.fleet.history.points import usage_of
 from gpu_regime.fleet.history.reader import engine_times
-from gpu_regime.fleet.history.readings import POWER, Readings, claim_of, figures_of
+from gpu_regime.fleet.history.readings import POWER, Readings, claim_of, figures_of, for_each_tenant
 from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
@@ -45,6 +45,7 @@ def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> H
         holdings = settle(claims, present, present, steps, _SCRAPE_SECONDS)
         figures = figures_of(claims, tables, never > 0)
         readings = Readings(claims, holdings, figures, figures[POWER], never, never)
+        for_each_tenant(claims, figures)
         ledger.add(steps, None, usage_of(readings, engines, steps))
     return replace(ledger.history("a simulated fleet", ledger.coverage()[0]), simulated=True)
 

@@ -29,10 +29,10 @@ from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend
 
-_GPU_POINTS_IN_A_PIECE = 210_000
+_GPU_POINTS_IN_A_PIECE = 260_000
 _STEPS_IN_A_PIECE = (8, 1000)
 # A fleet has fewer engines than GPUs, so a piece of their series can be longer.
-_WINDOWS_FOR_A_STEP = 5
+_WINDOWS_FOR_A_STEP = 4
 # After this many pieces in a row have failed, the server is left alone.
 _MOST_FAILURES = 2
 # The engines' series take about this share of the time.

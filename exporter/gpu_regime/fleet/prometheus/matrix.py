@@ -12,7 +12,6 @@ import numpy as np
 from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
 _T = TypeVar("_T")
 
 
@@ -31,7 +30,7 @@ class Labels(dict[str, str]):
 
 class Table(NamedTuple):
     labels: Sequence[Labels]  # of each series, without `__name__`
-    values: Floats  # a row for each series and a column for each time; NaN is absent
+    values: NDArray[np.float64]  # a row for each series and a column for each time; NaN is absent
 
 
 class _Series(Struct, gc=False):
