@@ -133,6 +133,24 @@ def test_our_series_alone_give_the_same_load(read):
 
 
 @case
+def only_decode_counters(series):
+    daemon(own := new_series(), LOAD, "chat-0", "chat", "r1", gpus=2)
+    series |= {key: each for key, each in own.items() if "_traffic_" not in key[0]}
+    rates = {"seconds": 1, "request_seconds": LOAD.decoding, "tokens": LOAD.tokens_per_second}
+    for gpu in range(2):
+        labels = {"job": "gpu-regime", "instance": "of-chat-0:10940", "uuid": f"GPU-chat-0-{gpu}"}
+        for name, rate in rates.items():
+            metric = f"gpu_regime_engine_decode_{name}_total"
+            Scraper(series, LOAD, labels).counter(metric, rate, batch="12-31")
+
+
+def test_history_from_before_the_traffic_counters_gives_its_decode_once(read):
+    replica = only(read(only_decode_counters), ON_H100)
+    assert (replica.revision, replica.gpus) == ("r1", 2)
+    assert_is(replica.load, LOAD, ("decoding", "tokens_per_second"))
+
+
+@case
 def ours_then_both(series):
     daemon(series, EARLY, "chat-0", "chat", "r1")
     daemon(series, LATE[1:], "chat-0", "chat", "r2")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,17 @@ from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
 from gpu_regime.fleet.serving.figures import Figure, Windows, counter
 from gpu_regime.fleet.serving.gpu_holds import Hold, gpu_tracks
-from gpu_regime.fleet.serving.load_columns import columns_of
-from gpu_regime.fleet.serving.tracks import FROM_DAEMON, Gpus, Place, Scheduler, Track, Tracks
+from gpu_regime.fleet.serving.load_columns import Totals, columns_of, quotient
+from gpu_regime.fleet.serving.tracks import (
+    DECODE_ONLY,
+    FROM_DAEMON,
+    Gpus,
+    Place,
+    Scheduler,
+    Track,
+    Tracks,
+    extend,
+)
 
 _Gpu: TypeAlias = tuple[str | None, str, str, str]  # cluster, node, UUID and MIG instance
 _Info: TypeAlias = dict[_Gpu, dict[tuple[str, ...], Mask]]
@@ -44,7 +53,29 @@ _TRAFFIC = {
     for name in TrafficTotals.__struct_fields__
     if not name.startswith("prefix_")  # the curve has no use for the prefix cache's hit rate
 }
-FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values())
+# A daemon before 0.3 shows an engine only by these, on each of its GPUs. They leave prefill out.
+_DECODE = {
+    name: counter(f"gpu_regime_{metric}_total", summed="batch")
+    for name, metric in {
+        "seconds": "engine_decode_seconds",
+        "inter_token_seconds": "engine_decode_request_seconds",
+        "tokens": "engine_decode_tokens",
+        "request_steps": "engine_decode_request_steps",
+        "cached_token_seconds": "engine_decode_cached_token_seconds",
+        "judged_seconds": "decode_seconds",
+        "dram_seconds": "decode_dram_active_seconds",
+    }.items()
+}
+FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values(), *_DECODE.values())
+
+
+class _Watched(NamedTuple):
+    """An engine on one of its GPUs."""
+
+    engine: Scheduler  # whose `instance` is its id
+    gpu: _Gpu
+    daemon: str
+    windows: Mask
 
 
 async def read_own(windows: Windows, engines: Tracks) -> Tracks:
@@ -53,22 +84,27 @@ async def read_own(windows: Windows, engines: Tracks) -> Tracks:
         return {}
     info = await all_of(_info(windows, *each) for each in _INFO.items())
     dram, throttled = await all_of(windows.rows(each, _gpu_of) for each in (_DRAM, _THROTTLED))
-    ends = np.array(windows.ends)
-    unread: dict[object, Mask] = defaultdict(lambda: np.ones(len(ends), dtype=bool))
-    for key, track in engines.items():
-        unread[key.place, key.model][ends.searchsorted(track.end)] = False
-    holds, daemons = [], set()
-    wanted: dict[Scheduler, Mask] = {}
+    holds, watched = [], []
     for gpu in info[0]:
         # How much of a GPU a MIG instance is, these series do not say.
-        share = (np.nan if gpu[3] else 1) / sum(info[1][gpu].values(), 0 * ends).clip(1)
-        for owner, engine, daemon, held in _holders(gpu, *info):
-            holds.append(Hold(owner, gpu, held, share, dram[gpu], throttled[*gpu[:3], ""]))
-            if engine.engine and unread[engine.place, engine.model][held].any():
-                wanted[engine] = wanted.get(engine, held) | held
-                daemons.add(daemon)
-    traffic = await _traffic(windows.of_instances(daemons), wanted) if wanted else {}
-    return gpu_tracks(windows.ends, holds) | traffic
+        tenants = sum(info[1][gpu].values(), np.zeros(len(windows.ends)))
+        share = (np.nan if gpu[3] else 1) / tenants.clip(1)
+        for owner, each in _holders(gpu, *info):
+            holds.append(Hold(owner, gpu, each.windows, share, dram[gpu], throttled[*gpu[:3], ""]))
+            watched.append(each)
+    tracks: Tracks = {}
+    for read in (_traffic, _decode):
+        if watched := _unread(watched, engines | tracks, windows.ends):
+            tracks |= await read(windows.of_instances({each.daemon for each in watched}), watched)
+    return gpu_tracks(windows.ends, holds) | tracks
+
+
+def _unread(watched: list[_Watched], tracks: Tracks, ends: range) -> list[_Watched]:
+    unread: dict[object, Mask] = defaultdict(lambda: np.ones(len(ends), dtype=bool))
+    for key, track in tracks.items():
+        unread[key.place, key.model][((track.end - ends.start) // ends.step).astype(int)] = False
+    engines = (each for each in watched if each.engine.engine)
+    return [x for x in engines if unread[x.engine.place, x.engine.model][x.windows].any()]
 
 
 def _gpu_of(labels: Mapping[str, str]) -> _Gpu:
@@ -87,8 +123,8 @@ async def _info(windows: Windows, figure: Figure, names: tuple[str, ...]) -> _In
 
 def _holders(
     gpu: _Gpu, owners: _Info, pods: _Info, engines: _Info, names: _Info
-) -> Iterator[tuple[Gpus, Scheduler, str, Mask]]:
-    """Each pod or engine that had the GPU, its daemon's address, and the windows that it had."""
+) -> Iterator[tuple[Gpus, _Watched]]:
+    """Each pod or engine that had the GPU, with the windows for the whole of which it did."""
     cluster, node, uuid, _ = gpu
     (gpu_model,) = min(names[cluster, node, uuid, ""], default=("",))
     for (*owner, daemon), seen in owners[gpu].items():
@@ -107,25 +143,43 @@ def _holders(
                 place = Place(cluster, space or namespace, pod or None, address)
                 holder = Gpus(place, None, gpu_model or None, node, model, workload, revision)
                 engine = Scheduler(FROM_DAEMON, place, model, None, kind, None, id_ or uuid, node)
-                yield holder, engine, daemon, had & running if len(ids) > 1 else had
+                yield holder, _Watched(engine, gpu, daemon, had & running if len(ids) > 1 else had)
 
 
-async def _traffic(windows: Windows, wanted: dict[Scheduler, Mask]) -> Tracks:
-    """The `instance` of each scheduler is its engine's id."""
+async def _traffic(windows: Windows, watched: list[_Watched]) -> Tracks:
+    def key(labels: Mapping[str, str]) -> tuple[tuple[str | None, ...], str | None]:
+        return (*_gpu_of(labels)[:2], labels.get("engine_id")), labels.get("rank")
 
-    def key(labels: Mapping[str, str]) -> tuple[str | None, ...]:
-        return *_gpu_of(labels)[:2], labels.get("engine_id"), labels.get("rank")
-
+    engines: dict[tuple[str | None, ...], dict[Scheduler, Mask]] = defaultdict(dict)
+    for engine, gpu, _, held in watched:
+        own = engines[*gpu[:2], engine.instance]
+        own[engine] = own.get(engine, held) | held
     rows = await all_of(windows.rows(each, key) for each in _TRAFFIC.values())
-    read = dict(zip(_TRAFFIC, rows, strict=True))
-    ranks = defaultdict(list)
-    for each in read["seconds"]:
-        ranks[each[:3]].append(each)
     tracks: Tracks = {}
-    for engine, held in wanted.items():
-        for rank in ranks[engine.place.cluster, engine.node, engine.instance]:
-            totals = {name: found[rank] for name, found in read.items()}
-            was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
-            kept = held & (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
-            tracks[engine._replace(rank=rank[3])] = Track.of(windows.ends, columns_of(totals), kept)
+    for name, rank in rows[0]:
+        totals = dict(zip(_TRAFFIC, (each[name, rank] for each in rows), strict=True))
+        for engine, held in engines[name].items():
+            track = Track.of(windows.ends, columns_of(totals), held & _whole(totals))
+            tracks[engine._replace(rank=rank)] = track
     return tracks
+
+
+async def _decode(windows: Windows, watched: list[_Watched]) -> Tracks:
+    rows = await all_of(windows.rows(each, _gpu_of) for each in _DECODE.values())
+    tracks: Tracks = {}
+    # Each GPU of an engine has all of its figures, so any one that has a window will do.
+    for engine, gpu, _, held in sorted(watched, key=lambda each: each.gpu[1:]):
+        totals = dict(zip(_DECODE, (each[gpu] for each in rows), strict=True))
+        totals["running_seconds"] = totals["inter_token_seconds"]
+        totals["prompt_tokens"] = 0 * totals["seconds"]
+        dram = {"dram_active_ratio": quotient(totals["dram_seconds"], totals["judged_seconds"])}
+        track = Track.of(windows.ends, columns_of(totals) | dram, held & _whole(totals))
+        extend(tracks, {engine._replace(source=DECODE_ONLY): track})
+    return tracks
+
+
+def _whole(totals: Totals) -> Mask:
+    """The windows that were counted, with no restart of the daemon in them."""
+    was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
+    whole: Mask = (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
+    return whole

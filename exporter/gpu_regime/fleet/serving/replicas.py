@@ -13,7 +13,7 @@ from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.serving.copies import Served, distinct
 from gpu_regime.fleet.serving.load_columns import first_known
-from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Track, Tracks
+from gpu_regime.fleet.serving.tracks import DECODE_ONLY, Gpus, Place, Scheduler, Track, Tracks
 
 Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
 _Held: TypeAlias = list[tuple[Gpus, Track]]
@@ -37,6 +37,9 @@ def guessed_name(
 
 def workloads_of(tracks: Tracks, name_of: Callable[[PodKey], WorkloadName]) -> Workloads:
     served = distinct({key: each for key, each in tracks.items() if isinstance(key, Scheduler)})
+    places = {each.place for each in served}
+    # A worker's daemon counts the decode of its leader's engine again.
+    served = [x for x in served if x.key.source != DECODE_ONLY or leader_of(x.place) not in places]
     held: dict[Place, _Held] = defaultdict(list)
     for key in sorted((key for key in tracks if isinstance(key, Gpus)), key=str):
         held[key.place].append((key, tracks[key]))

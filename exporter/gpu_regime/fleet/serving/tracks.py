@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from gpu_regime.fleet.curve.load import Column, Load, Mask
 from gpu_regime.fleet.prometheus.labels import PodKey
 
-# A source under this is an engine's own series, by its place in `ENGINES`.
-FROM_DAEMON = 100
+# A source under the first of these is an engine's own series, by its place in `ENGINES`.
+FROM_DAEMON, DECODE_ONLY = 100, 101
 
 
 class Place(NamedTuple):
