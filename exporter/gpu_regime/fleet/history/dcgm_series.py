@@ -260,19 +260,15 @@ async def _seconds_lived(piece: Piece, pods: Collection[PodKey]) -> dict[PodKey,
         matchers = matchers_for("pod", (each.name for each in some))
         return [client.select_for_any_owner(_PHASE, _FINISHED, each) for each in matchers]
 
-    async def was_finished(series: str) -> Table:
-        return await piece.ask(
-            lambda seconds: (
-                f"max by ({_POD}) (max_over_time({series}"
-                f"[{window(max(seconds, _SHORTEST_PHASE_SECONDS))}])) > 0"
-            )
-        )
+    def was_finished(series: str, seconds: float) -> str:
+        length = window(max(seconds, _SHORTEST_PHASE_SECONDS))
+        return f"max by ({_POD}) (max_over_time({series}[{length}])) > 0"
 
     async def unfinished(series: str) -> Table:
         # A StatefulSet gives a finished pod's name to a new pod with another uid.
         return await piece.integral(f"1 - min by ({_POD}) (max by ({_POD},uid) ({series}))")
 
-    ended = _by_pod(await all_of(map(was_finished, phases(pods))))
+    ended = _by_pod(await all_of(piece.ask(partial(was_finished, x)) for x in phases(pods)))
     lived = _by_pod(await all_of(map(unfinished, phases(ended))))
     return {
         pod: np.where(seen > 0, np.nan_to_num(lived.get(pod, 0.0)), np.nan)

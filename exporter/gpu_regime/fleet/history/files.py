@@ -144,9 +144,8 @@ class _Files:
             windows.add(profiler.pipeline, observation)
             if number % _MODELS_EVERY_TICKS == 0 and any(x.model for x in observation.engines):
                 deployments |= _deployments(profiler)
-            covered += max(
-                (x.judged_seconds or 0 for x in profiler.pipeline.slots.values()), default=0
-            )
+            slots = profiler.pipeline.slots.values()
+            covered += max((each.judged_seconds or 0 for each in slots), default=0)
             start = min(start, observation.wall_time)
             end = max(end, observation.wall_time + settings.interval)
         if not profiler.profile().parts:
@@ -193,12 +192,9 @@ def _accounts(
         holder, place = Holder(None, part.key), part.gpu and places.get(part.gpu)
         return holder, holder.at_work_on(place) if place else holder, part.period or 0.0
 
-    found = []
+    found, fine = [], profiler.period_seconds or 1
     for (at_rest, at_work, period), whole in read.grouped(profiler.profile(), whose).items():
-        start, end = (
-            max(period, times.start),
-            min(period + (profiler.period_seconds or 1), times.end),
-        )
+        start, end = max(period, times.start), min(period + fine, times.end)
         for holder, sums in _divided(at_rest, at_work, whole):
             timeline = Timeline.of(sums, start, end, period_seconds)
             found.append(Account(holder, sums.labels, timeline, start, end, times))

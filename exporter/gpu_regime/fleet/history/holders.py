@@ -100,15 +100,13 @@ class Claims(list[Claim]):
         nearby = _intervals_nearby(self.gpus.max(self.samples), length, intervals)
         # The shortest counts, since the GPU may have come or gone in the other stretches.
         interval = nearby.min(axis=0)
-        present, full = (
-            self.samples * interval[gpu],
-            length // interval * interval - _ROUNDING_SECONDS,
-        )
+        present = self.samples * interval[gpu]
+        full = (length // interval * interval)[gpu] - _ROUNDING_SECONDS
         watched = _watched(self, present, length, intervals)[self.slots.of_row]
         may_be_more = self._has_copies | (len(intervals) > 1 or interval.min() < intervals[0])
-        has_changed = (nearby.max(axis=0) > interval)[gpu] & (present < full[gpu])
+        has_changed = (nearby.max(axis=0) > interval)[gpu] & (present < full)
         are_uneven = self.samples > self._fewest + 1
-        doubtful = (watched < full[gpu]) & may_be_more | has_changed | are_uneven
+        doubtful = (watched < full) & may_be_more | has_changed | are_uneven
         return present, doubtful & (present > 0)
 
 
@@ -176,12 +174,10 @@ def _in_whole_gpus(slots: list[Claim], watched: Floats, length: Floats) -> tuple
     gpus = Groups(each.gpu for each in slots)
     gpu, is_instance = gpus.of_row, np.array([[each.instance is not None] for each in slots])
     instances = np.bincount(gpu, is_instance[:, 0])
-    sizes = np.array(
-        [
-            [mig_share(x.gpu_model, x.instance[1], int(instances[of])) if x.instance else 1.0]
-            for x, of in zip(slots, gpu, strict=True)
-        ]
-    )
+    sizes = np.ones(is_instance.shape)
+    for row, slot in enumerate(slots):
+        if slot.instance:
+            sizes[row] = mig_share(slot.gpu_model, slot.instance[1], int(instances[gpu[row]]))
     taken = gpus.sum(watched * sizes * is_instance)
     in_mig = np.maximum(gpus.max(watched * is_instance), np.minimum(taken, length))
     # A series for the whole GPU beside its instances' describes the same time again.

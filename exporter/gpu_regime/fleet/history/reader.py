@@ -162,10 +162,8 @@ class _Reader:
             )
             for what, (seconds, error) in self._missed.items()
         ]
-        for warning in self._client.warnings:
-            failures += [
-                DataGap("server_warning", f"The server says that data is missing: {warning}")
-            ]
+        said = (f"The server says that data is missing: {each}" for each in self._client.warnings)
+        failures += (DataGap("server_warning", each) for each in said)
         gaps = [] if "GPU" in self._missed else [*_holes(history, stretches, asked, is_for_all)]
         gpu_seconds = sum(each.timeline.seconds.sum() for each in history.accounts)
         if is_for_all and lapsed_seconds > _NOTABLE_SHARE * gpu_seconds:

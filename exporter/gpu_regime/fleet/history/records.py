@@ -61,9 +61,8 @@ class Timeline(Struct, frozen=True, eq=False):
         first, last = edges[0] // period_seconds, np.ceil(edges[-1] / period_seconds)
         starts = np.arange(first, max(last, first + 1)) * period_seconds
         ends = np.minimum(starts[:, None] + period_seconds, edges[1:])
-        rows = (
-            np.maximum(ends - np.maximum(starts[:, None], edges[:-1]), 0) / np.diff(edges)
-        ) @ values
+        overlaps = np.maximum(ends - np.maximum(starts[:, None], edges[:-1]), 0)
+        rows = overlaps / np.diff(edges) @ values
         kept = rows.any(axis=1)
         return cls(starts[kept], rows[kept], period_seconds)
 

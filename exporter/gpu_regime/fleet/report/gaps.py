@@ -39,7 +39,7 @@ def data_gaps(
     if (unmetered := whole - fleet.total(Sum.METERED_SECONDS)) > _WORTH_TELLING_OF_ENERGY * whole:
         yield DataGap(
             "no_power",
-            f"{unmetered / whole:.0%} of GPU-hours have no figure for power, and none for energy.",
+            f"{unmetered / whole:.0%} of GPU-hours have no power figure, so energy omits them.",
             "Collect DCGM_FI_DEV_BOARD_POWER_WATTS (before dcgm-exporter 4.9: _POWER_USAGE).",
         )
     if names := _listed(sorted(each or "GPUs of no known model" for each in unpriced)):
