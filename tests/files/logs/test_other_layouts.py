@@ -190,3 +190,7 @@ def test_grafanas_padding_is_no_sample():
         lambda row: f"{30 * row},97,undefined\n{30 * row + 7},undefined,0",
     )
     assert busy(read(text)[0]) == [[0.97, 0]] * 12
+
+
+def test_a_name_with_a_hard_space_is_the_same_model():
+    assert busy(read("index,name,gpu_util\n0,Tesla T4,97\n0,Tesla\xa0T4,97\n")[0]) == [[0.97]] * 2

@@ -34,7 +34,7 @@ def identify(cells: Iterable[tuple[Column, str]], host: str = "") -> tuple[Entit
     for column, cell in sorted(cells, key=lambda each: _LATER_CHOICES.get(each[0].name, 0)):
         has_index |= column.meaning is ColumnRole.INDEX
         if not is_absent(cell):
-            given.setdefault(column.meaning, text := cell.strip()[:_LONGEST_NAME])
+            given.setdefault(column.meaning, text := " ".join(cell.split())[:_LONGEST_NAME])
             if column.meaning is ColumnRole.OWNER:
                 owner_labels[OWNER_LABELS[column.name]] = text
     if not (target := given.get(ColumnRole.TARGET, "0")).isdecimal():
