@@ -61,6 +61,8 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
     rows = _Rows(signs, clusters, models, layouts)
     claims, counters = rows.claims, [name for name in _COUNTERS if name in piece.held]
     amounts = rows.amounts(await all_of(_grown(piece, name) for name in counters))
+    # After an outage, VictoriaMetrics counts all growth since the last sample before it.
+    is_too_much = _seconds(amounts) > piece.steps.seconds + 4 * piece.intervals[-1]
     # A series' first sample shows no growth, so the next step stands in for it.
     is_new = _seconds(amounts)[:, :-1] == 0
     for values in amounts.values():
@@ -82,7 +84,8 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
 
     # The counters do not say whose time they count, so where a GPU had another owner in a step or
     # just before it, they are read again by owner.
-    mixed = others = claims.slots.sum(present)[claims.slots.of_row] > present
+    others = claims.slots.sum(present)[claims.slots.of_row] > present
+    mixed = others | is_too_much
     for back in range(1, math.ceil(2.5 * piece.intervals[-1] / piece.steps.step) + 1):
         mixed = (mixed | np.pad(others, ((0, 0), (back, 0)))[:, :-back]) & (present > 0)
     asked = product(counters, gpu_matchers(claims, mixed))
