@@ -125,6 +125,14 @@ def test_a_queue_comes_first_with_its_flag_and_the_latency_that_users_get():
     assert text.index("72.0 ms between tokens") < text.index("A decode-only step takes")
 
 
+def test_steps_that_beat_their_floor_are_shown_beside_it():
+    report = reports.demo()
+    figures = {"step_seconds": 0.002, "floor_step_seconds": 0.005, "step_over_floor": None}
+    roofline = replace(report.snapshot.gpus[1].roofline, **figures)
+    text = prose(shown(reports.with_gpu(report, 1, roofline=roofline)))
+    assert "A decode-only step takes 2.00 ms; its floor is 5.00 ms." in text
+
+
 def test_that_the_clock_test_is_off_is_said_once():
     assert shown(reports.demo(), "--gpu", "1").count("The clock test is off.") == 1
 
@@ -180,6 +188,7 @@ def test_with_no_daemon_it_says_where_it_looked():
         (404, b"", "answered HTTP 404"),
         (200, b"<html>", "is not gpu-regime's"),
         (200, b'{"version": 2}', "is not gpu-regime's"),
+        (200, b'{"version": 1, "gpus": [{}]}', "is not gpu-regime's"),
         (200, b'{"mode": "\xff"}', "is not gpu-regime's"),
     ],
 )

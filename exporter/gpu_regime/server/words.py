@@ -116,10 +116,8 @@ def _arithmetic(roofline: LiveRoofline) -> Iterator[str]:
         ridge = "" if roofline.ridge is None else f" against a ridge of {roofline.ridge:.0f}"
         says = f": {roofline.regime}-bound" if roofline.regime else ""
         yield f"{roofline.intensity:.1f} FLOPs a byte{ridge}{says}."
-    if floor := roofline.floor_step_seconds:
-        over = roofline.step_over_floor
-        step = duration(floor * over) if over else "an unknown time"
-        yield f"A decode-only step takes {step}; its floor is {duration(floor)}."
+    if (floor := roofline.floor_step_seconds) and (step := roofline.step_seconds):
+        yield f"A decode-only step takes {duration(step)}; its floor is {duration(floor)}."
     if roofline.mbu_ratio is not None:
         yield f"It uses {percent(roofline.mbu_ratio)} of peak memory bandwidth (MBU)."
     if roofline.mfu_ratio is not None:

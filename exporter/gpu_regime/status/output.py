@@ -79,7 +79,7 @@ def _read(daemon: Daemon, selectors: Sequence[str], render: Callable[[Node], _Sh
             node.gpus = [gpu for own, gpu in names if own.intersection(selectors)]
         return render(node)
     except (*_MISSHAPEN, OSError, RecursionError) as error:
-        cause = f"is not gpu-regime's, or is an older release's: {error}"
+        cause = f"is not gpu-regime's, or is an older release's ({error})"
         raise InputError(f"the answer from {daemon.url} {cause}") from None
 
 
