@@ -42,7 +42,7 @@ def view(node: Node, width: int, *, all_in_full: bool) -> Iterator[RenderableTyp
         if full or gpu.regime not in (None, "idle"):
             rows = [*_brief(gpu, node, full), *(_rest(gpu, node) if full else ())]
             known = [(label, words) for label, words in rows if words]
-            yield from ("", _title(gpu), fields(known, label_width=min(_LABEL_CELLS, width // 4)))
+            yield from ("", _title(gpu), fields(known, label_width=_LABEL_CELLS))
     yield from ("", _schedule(node))
     # The table may have scrolled away by now.
     if urgent:
