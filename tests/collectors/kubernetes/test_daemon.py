@@ -39,6 +39,8 @@ def test_an_engine_is_found_and_judged_on_its_own_gpu_with_no_engine_config(api,
         api.add_pod(node.name, serving)
         node.kubelet.hold("ml", "llm-7d9f-x", {"main": [node.gpus[1].uuid]})
 
+        # The first figure rests on twenty steps, and each step more or less moves it by 0.015.
+        daemon.wait_for(lambda m: m.total("decode_seconds_total") > 1, "a second of decode")
         metrics = daemon.wait_for(lambda m: m.series("decode_dram_active_ratio"), "decode dram%")
         (decode,) = metrics.series("decode_dram_active_ratio")
         assert (decode.labels["uuid"], decode.value) == (
