@@ -9,7 +9,7 @@ from gpu_regime.fleet.prometheus.target import server_at
 from gpu_regime.fleet.service.app import Service
 from gpu_regime.fleet.service.history import History
 from gpu_regime.fleet.service.metrics import families
-from gpu_regime.server.config.config_file import load_settings
+from gpu_regime.server.config.config_file import read_config
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.metrics.exposition import write
 from tests.support.clock import FakeClock, RacingClock
@@ -20,7 +20,7 @@ class Passes:
     def __init__(self, runner, client, config):
         self.client, self.clock, self._runner = client, FakeClock(), runner
         fleet = LiveFleet(source="prometheus", assessments={}, read_at=None)
-        reloader = Reloader(config and str(config), load_settings)
+        reloader = Reloader(config and str(config), read_config)
         self.service = Service(History(client).read, fleet, reloader, self.clock)
 
     def at(self, end):

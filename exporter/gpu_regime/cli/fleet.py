@@ -41,12 +41,12 @@ async def _run(server: Server | None, config_path: str | None, listen: ListenAdd
     from gpu_regime.fleet.service.app import Service
     from gpu_regime.fleet.service.demo import read_demo
     from gpu_regime.fleet.service.history import History
-    from gpu_regime.server.config.config_file import load_settings
+    from gpu_regime.server.config.config_file import read_config
     from gpu_regime.server.config.reload import Reloader
     from gpu_regime.server.logs import command_logs
     from gpu_regime.system.clock import Clock
 
-    reloader, clock = Reloader(config_path, load_settings), Clock()
+    reloader, clock = Reloader(config_path, read_config), Clock()
     source = server.url if server else "a simulated fleet"
     fleet = LiveFleet(source=source, assessments={}, read_at=None, simulated=not server)
     async with contextlib.AsyncExitStack() as stack:

@@ -62,11 +62,6 @@ def load(path: str | None, engine_url: str | None = None) -> Configuration:
     return read_config(path, on_the_node)
 
 
-def load_settings(path: str | None) -> Configuration:
-    """For a program that is not on the node, and so lacks the files that the engines name."""
-    return read_config(path)
-
-
 def read_config(path: str | None, finish: _Finish = Configuration) -> Configuration:
     """`finish` is given the settings, and its SettingError gets the file and the line too."""
     if path is None:
