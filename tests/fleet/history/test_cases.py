@@ -4,7 +4,10 @@ A case fills the lab, yields, and is then given its rows by workload and a way t
 whole report on its own cluster.
 """
 
+import csv
 import functools
+import json
+import re
 from itertools import product
 
 import pytest
@@ -233,7 +236,7 @@ def only_the_engines_are_scraped(lab):
     for row in (rows["chat"], *whole()["workloads"]):
         assert f"roll back to {A}" in row["first_step"]
         assert [x["inter_token_seconds"] for x in row["revisions"]] == pytest.approx([0.01, 0.02])
-        assert (row["gpu_hours"], row["regime"], row["energy_kwh"]) == (0, "unknown", None)
+        assert (row["gpu_hours"], row["regime"], row["energy_kwh"]) == (None, "unknown", None)
     assert [each["alert"] for each in whole()["would_have_fired"]] == ["GpuDecodeSlower"]
     assert gaps(whole()).keys() == {"engines_not_joined"}
 
@@ -457,13 +460,45 @@ def test_hours_are_whole_where_the_scrape_interval_changes(server, tmp_path):
             assert not {"hole", "unscraped"} & gaps(report).keys()
 
 
-def test_a_report_on_engines_alone_is_drawn(tmp_path):
+def hours_and_costs(record):
+    """Every one at any depth."""
+    for key, value in record.items():
+        if key.endswith(("hours", "cost")):
+            yield from value.values() if isinstance(value, dict) else [value]
+        elif isinstance(value, list):
+            yield from (
+                x for each in value if isinstance(each, dict) for x in hours_and_costs(each)
+            )
+
+
+@pytest.mark.parametrize("has_gpus", [False, True])
+def test_an_engine_with_no_gpu_series_has_no_hours_and_no_cost(tmp_path, has_gpus):
     lab = Lab()
     lab.vllm(namespace="prod", pod=POD)
+    lab.vllm(namespace="staging", pod=POD)
+    if has_gpus:
+        lab.gpu(IDLE, **held("ml", "nb-0"))
     with holding("prometheus", tmp_path, lab.series()) as url:
         options = "--prometheus", url, "--until", END, "--price", "2"
-        assert "no GPU series" in run_report(*options)
-        assert "chat" in run_report(*options, "--html", "-")
+        shown, page, table, data = (
+            run_report(*options, *x) for x in ((), ("--html", "-"), ("--csv",), ("--json",))
+        )
+    report = json.loads(data)
+    rows = [*report["workloads"], *report["namespaces"], *csv.DictReader(table.splitlines())]
+    engines = [row for row in rows if row["namespace"] == "prod"]
+    assert [set(hours_and_costs(each)) for each in engines] == [{None}, {None}, {""}]
+    assert ("no GPU series" in shown) != has_gpus
+    lines = [each for each in shown.splitlines() if each.startswith("prod")]
+    assert lines
+    assert not any("0" in each.split() for each in lines)
+    assert "prod/chat" in page
+    cells = re.findall(r"<td[^>]*>([^<]*)", page)
+    assert cells
+    assert not {"0", "0 h", "0 GPU-hours"} & {each.strip() for each in cells}
+    if has_gpus:
+        assert (report["gpu_hours"], report["cost"]) == (near(2), near(4))
+    else:
+        assert {report["gpus"], *hours_and_costs(report)} == {None}
 
 
 def test_names_in_lower_case_are_read(tmp_path):

@@ -93,7 +93,7 @@ def test_a_real_vllms_pages_give_its_own_step_logs_figures(tmp_path):
             before = at
         actual[name] = truth.between(ranks, 0, before)
     with holding("prometheus", tmp_path, series) as url:
-        rows = rows_of(report_on(url, START, START + 30, "--step", "30s"))
+        rows = rows_of(report_on(url, START, START + 30))
     for name, each in actual.items():
         row = rows["ml", name]
         assert row["tokens_per_gpu_hour"] == pytest.approx(120 * each.tokens, rel=0.05), name

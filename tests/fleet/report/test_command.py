@@ -125,6 +125,28 @@ def test_a_compressed_copy_of_a_log_that_names_no_gpu_counts_once(tmp_path):
     assert "a.csv.gz: what an earlier file has" in str(report["data_gaps"])
 
 
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize(
+    ("watts", "other", "rows", "gpus"),
+    [
+        ((400, 401), (400, 401), 2, 1),
+        (range(400, 410), range(400, 410), 10, 1),
+        (range(400, 410), range(400, 405), 10, 1),
+        ((400, 401, 402), (400, 401, 403), 6, 2),
+        ((400,) * 5, (400,) * 5, 10, 2),  # two hosts can have the same steady readings
+    ],
+)
+def test_a_short_log_that_is_all_in_another_counts_once(
+    tmp_path, watts, other, rows, gpus, is_swapped
+):
+    for name, values in ("a.csv", watts), ("b.csv", other):
+        lines = (f"{START + 10 * n},0,99,95,{each}\n" for n, each in enumerate(values))
+        (tmp_path / name).write_text(HEADER + "".join(lines))
+    report = json.loads(run_report(*sorted(tmp_path.iterdir(), reverse=is_swapped), "--json"))
+    assert (report["gpu_hours"] * 360, report["gpus"]) == (pytest.approx(rows, abs=0.01), gpus)
+    assert ("what an earlier file has" in str(report["data_gaps"])) == (gpus == 1)
+
+
 def test_files_that_overlap_count_a_gpus_time_once(tmp_path):
     for name, first in (("a.csv", 0), ("b.csv", 1800)):
         rows = (f"{START + first + at},GPU-0a1b,99,95,400\n" for at in range(0, 3600, 10))

@@ -88,9 +88,9 @@ class PodEngines:
 
 
 def _at(replica: Replica, ends: Floats, step: float) -> Floats:
-    """The rates of the window that ends with each step, or else of the last one within it."""
-    load = replica.load
-    places = np.searchsorted(load.end, ends + load.seconds.max() / 2, side="right") - 1
+    """The rates of the window that has most of each step's end, or else of its last one."""
+    load, seconds = replica.load, replica.load.seconds.max()
+    places = np.searchsorted(load.end, ends + seconds - min(step, seconds) / 2, side="right") - 1
     found = load[places.clip(0)]
     is_near = (places >= 0) & (found.end >= ends - step - found.seconds)
     return np.where(is_near, np.nan_to_num(_rates(found, replica.engine)), 0)

@@ -49,7 +49,8 @@ _MOST_PERIODS = 192
 _MODELS_EVERY_TICKS = 10
 _REPEATED = "what an earlier file has of the same GPUs and times is left out"
 # Two hosts can have the same steady readings, but never the same ups and downs of power. Equal
-# readings are a copy once their number, times that of their changes in power, reaches this.
+# readings are a copy once their number, times that of their changes in power, reaches this. Fewer
+# are a copy if they change at all and are the whole of either file.
 _TELLING_PRODUCT = 200
 _MOST_TICKS_HELD = 3600
 
@@ -245,9 +246,11 @@ class _Repeats:
         self.found = False  # in the latest file
         self.times: dict[str, list[TimeRange]] = defaultdict(list)  # of each GPU that is named
         self._readings: set[int] = set()  # a hash of each tick with other GPUs
+        self._files: list[int] = []  # the sum of each file's hashes
 
     def left_out_of(self, ticks: Iterable[_Tick]) -> Iterator[_Tick]:
         self.found = False
+        self._files.append(0)
         for observation, settings in self._without_copies(ticks):
             at, nvml = observation.wall_time, observation.nvml
             gpus = tuple(
@@ -272,15 +275,27 @@ class _Repeats:
                     self.found = True
                     break
             else:
-                yield from chain(held, run)
+                moves = len({_levels(each) for each, _ in held}) > 1
+                if moves and sum(_digest(each) for each, _ in held) in self._files:
+                    self.found = True
+                else:
+                    yield from chain(held, run)
 
     def _was_seen(self, tick: _Tick) -> bool:
         observation, before = tick[0], len(self._readings)
         if all(map(_is_named, observation.nvml.gpus)):
             return False
-        busy = (each.gpu_busy_ratio for each in observation.nvml.samples)
-        self._readings.add(hash((observation.wall_time, *_watts(observation), *busy)))
+        self._readings.add(digest := _digest(observation))
+        self._files[-1] += digest
         return len(self._readings) == before
+
+
+def _digest(observation: Observation) -> int:
+    return hash((observation.wall_time, _levels(observation)))
+
+
+def _levels(observation: Observation) -> tuple[float | None, ...]:
+    return *_watts(observation), *(each.gpu_busy_ratio for each in observation.nvml.samples)
 
 
 def _watts(observation: Observation) -> list[float | None]:

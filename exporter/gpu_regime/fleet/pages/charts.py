@@ -80,7 +80,8 @@ def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
     stacks = {}
     for period in of.periods:
         start, end = max(period.start, of.start), min(period.start + of.period_seconds, of.end)
-        hours = hours_by_kind(period.hours, period.gap_gpu_hours, period.unallocated_gpu_hours)
+        gaps, free = period.gap_gpu_hours or 0.0, period.unallocated_gpu_hours or 0.0
+        hours = hours_by_kind(period.hours, gaps, free)
         # A sliver of a period at either end holds too few samples to count GPUs by.
         if hours and end - start > of.period_seconds / 4:
             length = max((end - start) / HOUR, sum(hours.values()) / most)

@@ -27,8 +27,10 @@ def _shown(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _gpu_time(hours: float, *, short: bool = False) -> str:
+def _gpu_time(hours: float | None, *, short: bool = False) -> str:
     """In a short log, hours would all be zeros."""
+    if hours is None:
+        return quantities.ABSENT
     name, symbol, per_hour = next(
         (each for each in _TIME_UNITS if hours * each[2] >= 1), _TIME_UNITS[-1 if hours else 0]
     )

@@ -44,7 +44,7 @@ class Waste:
         for period in row.periods if row else ():
             if held := sum(period.hours.values()):
                 self.idle[period.start] = period.hours.get(Regime.IDLE, 0.0) / held
-                self.gaps[period.start] = period.gap_gpu_hours / held
+                self.gaps[period.start] = (period.gap_gpu_hours or 0.0) / held
         self.replicas: dict[float, float] = defaultdict(float)
         self.needed: dict[float, float] = defaultdict(float)
         for hour in (hour for each in workload.capacities for hour in each.by_hour):
@@ -92,8 +92,8 @@ class Waste:
         """For whichever kind of waste is the largest."""
         workload, row = self._workload, self._workload.gpu_row
         if row:
-            idle, gaps = row.hours.get(Regime.IDLE, 0.0), row.gap_gpu_hours
-            spare, whole = row.spare_gpu_hours or 0.0, row.gpu_hours
+            idle, gaps = row.hours.get(Regime.IDLE) or 0.0, row.gap_gpu_hours or 0.0
+            spare, whole = row.spare_gpu_hours or 0.0, row.gpu_hours or 0.0
         else:
             # The service may not know the number of GPUs, so these are in hours of the workload.
             idle, gaps = sum(self.idle.values()), 0.0

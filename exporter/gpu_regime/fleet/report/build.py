@@ -20,7 +20,7 @@ from gpu_regime.fleet.history.records import (
 from gpu_regime.fleet.report import alerts
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Totals, WorkloadRow
 from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
 from gpu_regime.fleet.report.workload_row import Periods, energy_kwh, hours, row_of
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
@@ -34,7 +34,7 @@ def build_report(
     _assess(workloads, history, settings)
     several = len({key.cluster for key in held}) > 1
     pairs = [(x, row_of(x, history, prices, names_cluster=several)) for x in workloads.values()]
-    in_money = all(row.saving_cost is not None for _, row in pairs)
+    in_money = all(row.saving_cost is not None for _, row in pairs if row.gpu_hours)
     pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
     works, rows = [work for work, _ in pairs], [row for _, row in pairs]
 
@@ -47,12 +47,19 @@ def build_report(
     models = {each.holder.key.gpu_model for each in history.accounts if each.labels}
     per_hour = {model: prices.per_hour(model) for model in sorted(models, key=str)}
     unpriced = [model for model, price in per_hour.items() if prices and price is None]
-    totals = _added_up(rows, prices)
-    totals["gpu_hours"] += sum(free_hours.values())
-    totals["cost"] = _sum_if_whole([prices.cost(free_hours), totals["cost"]])
+    unallocated = Totals(
+        gpu_hours=float(sum(free_hours.values())) if models else None,
+        cost=prices.cost(free_hours) if models else None,
+        reclaimable_gpu_hours=0.0 if models else None,
+        reclaimable_cost=prices.cost({}),
+        spare_gpu_hours=None,
+        spare_cost=None,
+        energy_kwh=None,
+    )
+    totals = _added_up([*rows, unallocated])
     totals["energy_kwh"] = energy_kwh(fleet)
     namespaces = (
-        NamespaceRow(cluster=cluster, namespace=name, **_added_up(some, prices))
+        NamespaceRow(cluster=cluster, namespace=name, **_added_up(some))
         for (cluster, name), some in grouped(rows, lambda x: (x.cluster, x.namespace)).items()
     )
     return FleetReport(
@@ -63,19 +70,21 @@ def build_report(
         end=history.end,
         step_seconds=history.step_seconds,
         period_seconds=history.period_seconds,
-        unallocated_gpu_hours=float(sum(free_hours.values())),
-        unallocated_cost=prices.cost(free_hours),
-        hours={regime: float(sum(row.hours[regime] for row in rows)) for regime in Regime},
+        unallocated_gpu_hours=unallocated.gpu_hours,
+        unallocated_cost=unallocated.cost,
+        hours={
+            x: sum((row.hours[x] or 0 for row in rows), 0.0) if models else None for x in Regime
+        },
         workloads=tuple(rows),
         would_have_fired=alerts.would_have_fired(pairs, settings),
         quiet_values=alerts.quiet_values(works, settings),
         data_gaps=(*history.gaps, *data_gaps(works, fleet, unpriced)),
         periods=_periods(on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,
-        gpus=history.gpus,
+        gpus=history.gpus or None,
         currency=prices.currency,
         prices={x or "": price for x, price in per_hour.items() if price is not None},
-        namespaces=tuple(sorted(namespaces, key=lambda each: -each.gpu_hours)),
+        namespaces=tuple(sorted(namespaces, key=lambda each: -(each.gpu_hours or 0))),
         logs=tuple(map(_log, history.logs)),
         **totals,
     )
@@ -109,22 +118,17 @@ def _assess(
 
 def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
     money = (row.saving_cost or 0.0) * in_money
-    return tuple(-round(each, 9) for each in (money, row.saving_gpu_hours, row.gpu_hours))
+    return tuple(-round(each, 9) for each in (money, row.saving_gpu_hours, row.gpu_hours or 0))
 
 
-def _added_up(rows: Sequence[WorkloadRow], prices: Prices) -> dict[str, Any]:
-    """The fields of `Totals`."""
-    nothing, spare = prices.cost({}), [row for row in rows if row.spare_gpu_hours is not None]
-    energy = [row.energy_kwh for row in rows if row.energy_kwh is not None]
-    return {
-        "gpu_hours": float(sum(row.gpu_hours for row in rows)),
-        "reclaimable_gpu_hours": float(sum(row.reclaimable_gpu_hours for row in rows)),
-        "spare_gpu_hours": sum(row.spare_gpu_hours or 0.0 for row in spare) if spare else None,
-        "cost": _sum_if_whole([nothing, *(row.cost for row in rows)]),
-        "reclaimable_cost": _sum_if_whole([nothing, *(row.reclaimable_cost for row in rows)]),
-        "spare_cost": _sum_if_whole(row.spare_cost for row in spare) if spare else None,
-        "energy_kwh": sum(energy) if energy else None,
-    }
+def _added_up(rows: Sequence[Totals]) -> dict[str, Any]:
+    """The fields of `Totals`. A cost is known only if all of its hours have a price."""
+    totals = {"energy_kwh": _sum(x.energy_kwh for x in rows if x.energy_kwh is not None)}
+    for part in ("", "reclaimable_", "spare_"):
+        known = [row for row in rows if getattr(row, f"{part}gpu_hours") is not None]
+        for name in (f"{part}gpu_hours", f"{part}cost"):
+            totals[name] = _sum(getattr(row, name) for row in known)
+    return totals
 
 
 def _periods(accounts: Sequence[Account], period_seconds: float) -> Periods:
@@ -150,6 +154,6 @@ def _log(log: Log) -> LogRow:
     )
 
 
-def _sum_if_whole(costs: Iterable[float | None]) -> float | None:
-    every = list(costs)
-    return None if None in every else float(sum(each or 0.0 for each in every))
+def _sum(values: Iterable[float | None]) -> float | None:
+    every = list(values)
+    return None if None in every or not every else float(sum(each or 0.0 for each in every))

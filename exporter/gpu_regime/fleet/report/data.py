@@ -67,11 +67,12 @@ def as_csv(report: FleetReport) -> str:
 
 
 def _fields(row: WorkloadRow) -> dict[str, Any]:
+    rest = None if row.gpu_hours is None else 0.0
     return {
         **(asdict(row.capacity) if row.capacity else {}),
         **asdict(row),
-        **{f"{regime}_hours": row.hours.get(regime, 0.0) for regime in Regime},
-        **{f"latency_{each}_hours": row.latency_hours.get(each, 0.0) for each in LatencyCause},
+        **{f"{regime}_hours": row.hours[regime] for regime in Regime},
+        **{f"latency_{each}_hours": row.latency_hours.get(each, rest) for each in LatencyCause},
     }
 
 

@@ -19,10 +19,10 @@ class Period(Struct, frozen=True, gc=False):
 
     start: float
     hours: dict[Regime, float]
-    unallocated_gpu_hours: float = 0.0
+    unallocated_gpu_hours: float | None = 0.0
     decode_dram_active_ratio: float | None = None
     token_seconds: float | None = None
-    gap_gpu_hours: float = 0.0  # the part of its hours in which no kernel ran
+    gap_gpu_hours: float | None = 0.0  # the part of its hours in which no kernel ran
     inter_token_seconds: float | None = None
 
 
@@ -30,7 +30,7 @@ class RevisionRow(Struct, frozen=True):
     revision: str | None
     first_seen: float
     last_seen: float
-    gpu_hours: float
+    gpu_hours: float | None
     decode_dram_active_ratio: float | None
     token_seconds: float | None  # a request's wait for each token
     batch_size: float | None
@@ -49,10 +49,10 @@ class CapacityRow(Struct, frozen=True):
 
 
 class Totals(Struct, frozen=True, kw_only=True):
-    """What adds up from workloads to namespaces and to the fleet."""
+    """What adds up from workloads to namespaces and to the fleet. Hours need a GPU's series."""
 
-    gpu_hours: float
-    reclaimable_gpu_hours: float  # idle hours and gap hours
+    gpu_hours: float | None
+    reclaimable_gpu_hours: float | None  # idle hours and gap hours
     # On replicas that the traffic did not need. None of these hours is also reclaimable.
     spare_gpu_hours: float | None
     cost: float | None
@@ -71,9 +71,9 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     regime: Regime
     cause: LatencyCause | None
     confidence: Confidence
-    hours: dict[Regime, float]
+    hours: dict[Regime, float | None]
     latency_hours: dict[LatencyCause, float]
-    gap_gpu_hours: float  # the part of its latency-bound hours in which no kernel ran
+    gap_gpu_hours: float | None  # the part of its latency-bound hours in which no kernel ran
     decode_dram_active_ratio: float | None
     token_seconds: float | None
     tokens_per_gpu_hour: float | None
@@ -100,7 +100,7 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     @property
     def saving_gpu_hours(self) -> float:
         """An upper bound."""
-        return self.reclaimable_gpu_hours + (self.spare_gpu_hours or 0.0)
+        return (self.reclaimable_gpu_hours or 0.0) + (self.spare_gpu_hours or 0.0)
 
     @property
     def saving_cost(self) -> float | None:
@@ -153,9 +153,9 @@ class FleetReport(Totals, frozen=True, kw_only=True):
     end: float
     step_seconds: float | None
     period_seconds: float
-    unallocated_gpu_hours: float
+    unallocated_gpu_hours: float | None
     unallocated_cost: float | None
-    hours: dict[Regime, float]  # of all workloads
+    hours: dict[Regime, float | None]  # of all workloads
     workloads: tuple[WorkloadRow, ...]  # the largest saving first, in money where it is known
     would_have_fired: tuple[Alert, ...]
     quiet_values: str | None  # YAML for the config or the chart

@@ -82,7 +82,7 @@ def report_parts(
         yield from map(line, report.quiet_values.splitlines())
     capacities = [(row.title, words) for row in rows if (words := _capacity(row))]
     yield from _section("Capacity", capacities, top)
-    if len(report.namespaces) > 1:
+    if len(report.namespaces) > 1 and report.gpu_hours:
         yield from ("", _namespaces(report, columns, top))
     gaps = [("-", f"{each.text} {each.fix or ''}") for each in report.data_gaps]
     yield from _section("What the data cannot show", gaps, None)
@@ -94,7 +94,7 @@ def _unit(report: FleetReport) -> _Unit:
     logs = report.logs
     if logs and all(each.snapshot for each in logs) and report.gpu_hours:
         return _Unit("GPUs", "GPUs", sum(each.gpus for each in logs) / report.gpu_hours)
-    is_brief = report.gpu_hours < 1
+    is_brief = (report.gpu_hours or 0) < 1
     return _Unit("GPU-seconds", "GPU-s", HOUR) if is_brief else _Unit("GPU-hours", "GPU-h", 1)
 
 
@@ -126,7 +126,7 @@ def _headline(report: FleetReport, unit: _Unit) -> str:
         gpus, idle = (sum(getattr(x, name) for x in report.logs) for name in ("gpus", "idle_gpus"))
         return f"{gpus:,} GPU{'s' * (gpus != 1)}, {idle:,} idle at that moment"
 
-    def part(hours: float, cost: float | None, what: str) -> str:
+    def part(hours: float | None, cost: float | None, what: str) -> str:
         money = "" if cost is None else f", cost {wording.money(cost, report)}"
         return f"{unit.amount(hours)} {what} ({wording.share(hours, report)}{money})"
 
@@ -208,9 +208,9 @@ def _log(log: LogRow) -> str:
 
 
 def _bar(rows: Sequence[WorkloadRow], console: Console) -> Text:
-    bar, passed, total = Text(), 0.0, sum(row.gpu_hours for row in rows)
+    bar, passed, total = Text(), 0.0, sum(row.gpu_hours or 0 for row in rows)
     for regime in Regime if total else ():
-        passed += sum(row.hours[regime] for row in rows)
+        passed += sum(row.hours[regime] or 0 for row in rows)
         cells = round(_BAR_CELLS * passed / total) - len(bar)
         bar.append(_mark(regime, console) * cells, REGIME_COLOURS[regime])
     return bar

@@ -94,8 +94,8 @@ def label(row: WorkloadRow) -> str:
     return f"{row.regime}{cause}{'?' * is_doubted}"
 
 
-def share(hours: float, report: FleetReport) -> str:
-    return percent(hours / report.gpu_hours if report.gpu_hours else None)
+def share(hours: float | None, report: FleetReport) -> str:
+    return percent(hours / report.gpu_hours if report.gpu_hours and hours is not None else None)
 
 
 def sampling(report: FleetReport) -> str | None:

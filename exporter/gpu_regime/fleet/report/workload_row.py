@@ -29,9 +29,12 @@ def row_of(
 ) -> WorkloadRow:
     key, verdict, timeline = work.key, work.verdict, work.timeline
 
+    def held(seconds: float) -> float | None:
+        return hours(seconds) if work.gpu_seconds else None
+
     def cost_of(seconds: Callable[[Timeline], Floats]) -> float | None:
-        by_model = work.by_gpu_model.items()
-        return prices.cost({model: hours(seconds(each).sum()) for model, each in by_model})
+        by_model = {model: hours(seconds(each).sum()) for model, each in work.by_gpu_model.items()}
+        return prices.cost(by_model) if by_model else None
 
     gpu_hours, cost = hours(work.gpu_seconds), cost_of(lambda each: each.seconds)
     spare = {model: hours(seconds) for model, seconds in work.spare_seconds.items()}
@@ -50,14 +53,14 @@ def row_of(
         cluster=key.cluster if names_cluster else None,
         namespace=key.namespace,
         workload=key.workload,
-        gpu_hours=gpu_hours,
+        gpu_hours=gpu_hours or None,
         regime=verdict.regime,
         cause=verdict.cause,
         confidence=verdict.confidence,
-        hours={regime: hours(timeline.total(regime)) for regime in Regime},
+        hours={regime: held(timeline.total(regime)) for regime in Regime},
         latency_hours={cause: hours(each) for cause, each in causes.items() if cause},
-        gap_gpu_hours=hours(timeline.total(Sum.GAP_SECONDS)),
-        reclaimable_gpu_hours=hours(timeline.reclaimable_seconds.sum()),
+        gap_gpu_hours=held(timeline.total(Sum.GAP_SECONDS)),
+        reclaimable_gpu_hours=held(timeline.reclaimable_seconds.sum()),
         cost=cost,
         reclaimable_cost=cost_of(lambda each: each.reclaimable_seconds),
         decode_dram_active_ratio=timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS),
@@ -121,9 +124,12 @@ class Periods:
         columns = self._more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
         by_regime = [timeline[each] / HOUR for each in regimes]
         held, others = (np.round(x, DECIMALS).T.tolist() for x in (by_regime, [*columns.values()]))
+        has_gpus = timeline.seconds.any() or np.any(columns.get("unallocated_gpu_hours", 0))
+        absent = {} if has_gpus else {"gap_gpu_hours": None, "unallocated_gpu_hours": None}
         for start, row, rest in zip(timeline.starts.tolist(), held, others, strict=True):
             shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
-            yield Period(start, shown, **{k: v for k, v in zip(columns, rest, strict=True) if v})
+            more = {k: v for k, v in zip(columns, rest, strict=True) if v}
+            yield Period(start, shown, **absent, **more)
 
 
 class _Traffic:
@@ -161,7 +167,7 @@ def _revision(work: WorkloadHistory, revision: Account, history: History) -> Rev
         name,
         revision.first_seen,
         revision.last_seen,
-        hours(timeline.seconds.sum()),
+        hours(timeline.seconds.sum()) or None,
         timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS),
         timeline.ratio(Sum.REQUEST_SECONDS, Sum.DECODE_TOKENS),
         timeline.ratio(Sum.REQUEST_SECONDS, Sum.DECODE_SECONDS),
