@@ -32,8 +32,8 @@ SCRAPE_SECONDS = 60
 FLEET, REPEATS = Fleet(START, END, copies=7), 15
 RENAMED = ("UUID", "Hostname", "namespace", "exported_namespace", "instance")
 TARGET_SECONDS, TARGET_MEBIBYTES = 60, 400
-# Release 0.2.0's errors on the same samples, in a workload's hours and in a regime.
-TARGET_ERRORS = (0.0083, 0.008)
+# Release 0.2.0's errors on the same samples, in a workload's hours, in a regime and in dram%.
+TARGET_ERRORS = (0.0083, 0.008, 0.008)
 LARGEST_REQUEST_BYTES = 16 << 20
 
 
@@ -106,9 +106,9 @@ def print_errors(report):
     worst_dram = max(abs(rows[key]["decode_dram_active_ratio"] - dram[key]) for key in dram)
     print(
         f"      worst error: {whole:.2%} of a workload's hours, {in_a_regime:.1%} in a regime, "
-        f"{100 * worst_dram:.1f} points of dram%"
+        f"{100 * worst_dram:.2f} points of dram%"
     )
-    return whole, in_a_regime
+    return whole, in_a_regime, worst_dram
 
 
 def main():

@@ -97,5 +97,5 @@ def test_a_real_vllms_pages_give_its_own_step_logs_figures(tmp_path):
     for name, each in actual.items():
         row = rows["ml", name]
         assert row["tokens_per_gpu_hour"] == pytest.approx(120 * each.tokens, rel=0.05), name
-        assert row["token_seconds"] == pytest.approx(each.step_seconds, rel=0.2), name
-        assert row["decode_dram_active_ratio"] == pytest.approx(each.decode_dram, abs=0.1), name
+        assert row["token_seconds"] == pytest.approx(each.step_seconds, rel=0.1), name
+        assert row["decode_dram_active_ratio"] == pytest.approx(each.decode_dram, abs=0.05), name

@@ -107,8 +107,8 @@ def _rates(load: Load, engine: str | None) -> Floats:
     prefill = np.where(
         is_timed, np.fmin(load.prefill_ratio, ASSUMED_ERROR_FACTOR * assumed), assumed
     )
-    # vLLM times prompts that share a step together, so it may be off by the prompts in a step.
-    crowding = load.requests_per_second * step_seconds * (engine == "vllm")
+    # Evenly spaced prompts share no steps, so vLLM's figure may be off by the prompts in two steps.
+    crowding = 2 * load.requests_per_second * step_seconds * (engine == "vllm")
     doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / ASSUMED_ERROR_FACTOR)
     judged = (busy >= IN_FLIGHT_RATIO) & (prefill <= MOST_PREFILL_SHARE)
     judged &= doubt <= _MOST_DOUBT * (1 - prefill)

@@ -42,10 +42,11 @@ def _from_vllm(read: Totals) -> Totals:
     uncached = np.maximum(read["prompts"] - first_known(read["prefix_hit_tokens"], 0.0), 0)
     computed = first_known(read["prompt_tokens"], uncached)
     # A prompt is timed together with two decode steps, and with any prompts that share its own.
+    # Under random arrivals, that is two mean steps.
     step = quotient(read["inter_token_seconds"], read["request_steps"])
     crowding = read["requests"] / read["seconds"] * step
     alone = np.maximum(read["timed_prompt_seconds"] - 2 * read["requests"] * step, 0)
-    cost = quotient(alone, (1 - crowding) * read["timed_prompt_tokens"])
+    cost = quotient(alone, read["timed_prompt_tokens"])
     return {
         "tokens": tokens,
         "prompt_tokens": computed,
