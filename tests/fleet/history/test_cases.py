@@ -23,6 +23,7 @@ from tests.support.history_lab import (
     NEW_NAMES,
     OLD_NAMES,
     SECOND,
+    STARVED,
     TIMES,
     TRAIN,
     Lab,
@@ -126,6 +127,21 @@ def time_slices_have_their_own_utilisation_also_under_a_selector(lab):
     alone = whole('exported_namespace="web"')
     assert [(x["regime"], x["gpu_hours"]) for x in alone["workloads"]] == [("compute", near(1))]
     assert alone["gpu_hours"] == near(1)
+    assert [x["regime"] for x in whole('exported_namespace="ml"')["workloads"]] == ["idle"]
+
+
+@case
+def time_slices_that_fill_a_gpu_leave_no_gaps(lab):
+    for number, shares in enumerate([(60, 38), (49, 49)]):
+        for vgpu, (space, busy) in enumerate(zip(("ml", "web"), shares, strict=True)):
+            figures = (*TRAIN[:3], busy, *TRAIN[4:])
+            lab.gpu(figures, number, vgpu=str(vgpu), **held(space, f"{space}{number}-0"))
+    for vgpu in "01":  # These repeat the GPU's figure.
+        lab.gpu(STARVED, 2, vgpu=vgpu, **held("batch", f"starved-{vgpu}"))
+    rows, whole = yield
+    assert rows.pop("starved")["gap_gpu_hours"] == near(2 * (1 - 0.38))
+    for row in (*rows.values(), *whole('exported_namespace="web"')["workloads"]):
+        assert (row["regime"], row["reclaimable_gpu_hours"]) == ("compute", 0)
 
 
 @case
@@ -275,8 +291,11 @@ def a_pod_has_two_engines_and_one_has_a_copy(lab):
 def power_is_impossible_now_and_then(lab):
     figures = (*IDLE[:5], lambda at: 12 if at % 120 else 752)
     lab.gpu(figures, modelName="NVIDIA L4", **held("ml", "nb-0"))
+    garbage = (*IDLE[:5], lambda at: 65535 if at in TIMES[4::9] else 12)
+    lab.gpu(garbage, 1, modelName="NVIDIA L4", **held("ml", "other-0"))
     rows, _ = yield
     assert rows["nb"]["energy_kwh"] == pytest.approx(0.024, rel=0.01)
+    assert rows["other"]["energy_kwh"] == pytest.approx(0.024, rel=0.01)
 
 
 @case

@@ -46,18 +46,6 @@ _SHORTEST_PHASE_SECONDS = 90
 _NAMED_LIKE_THE_EXPORTER = re.compile(r"/(nvidia-)?dcgm-exporter$|(gpu|dcgm).*-\w{5}/exporter$")
 
 
-async def count_dcgm(piece: Piece, name: str) -> Table:
-    """The samples in each step."""
-    chosen, anyones = piece.client.select(name), piece.client.select_for_any_owner(name)
-
-    def query(seconds: float) -> str:
-        own, every = (f"count_over_time({x}[{window(seconds)}])" for x in (chosen, anyones))
-        # The owners that --selector leaves out still have their part of a GPU that is shared.
-        return own if own == every else f"{every} and on (UUID, uuid) {own}"
-
-    return await piece.ask(query)
-
-
 async def read_dcgm(
     piece: Piece, counts: dict[str, Table], clusters: Clusters, owners: PodOwners
 ) -> Readings | None:
@@ -70,6 +58,8 @@ async def read_dcgm(
     claims = Claims([*counts.values()], claim_of)
     names, is_ratio = [name for name, _ in points], readings.holds_ratio(claims, points)
     figures = readings.figures_of(claims, points, is_ratio)
+    power = (table for name, table in points if SIGNAL_OF_DCGM_NAME[name].name == POWER)
+    has_power = claims.once_each(Table(x.labels, 1.0 * ~np.isnan(x.values)) for x in power) > 0
     del points
 
     server = _WithinSteps(piece, claims, is_ratio)
@@ -96,7 +86,7 @@ async def read_dcgm(
         resting = brief * (1 - np.minimum(over(share * present, lived), 1))
 
     frozen = readings.lasting(still, claims, present, busy_of(figures))
-    watts = readings.plausible(claims, figures, watts, highest)
+    watts = readings.plausible(claims, figures, watts, highest, has_power)
     readings.for_each_tenant(claims, figures)
     read = Readings(claims, holdings, figures, watts, resting, frozen)
     if piece.client.server == piece.client.server.for_any_owner():
@@ -114,14 +104,14 @@ async def _points(piece: Piece, counts: dict[str, Table]) -> Tables:
     held = piece.held
     names = [x for x, of in SIGNAL_OF_DCGM_NAME.items() if x in held and of.name not in unused]
     fresh = _FRESH_SCRAPES * piece.intervals[-1]
-    tables = await all_of(piece.over("last_over_time", name, last=fresh) for name in names)
+    tables = await all_of(piece.over_shared("last_over_time", name, fresh) for name in names)
     points = dict(zip(names, tables, strict=True))
     # In a mixed fleet, some GPUs may have none of the fields that the others are counted by.
     counted = set(map(_slot, found))
     for name in (x for signal in readings.BUSY_SIGNALS for x in names_of(signal, held)):
         if name not in counts and (more := set(map(_slot, points[name].labels)) - counted):
             counted |= more
-            counts[name] = await count_dcgm(piece, name)
+            counts[name] = await piece.over_shared("count_over_time", name)
     return [*points.items()]
 
 

@@ -32,10 +32,20 @@ class Piece(NamedTuple):
             )
         return side_by_side(await all_of(requests))
 
-    async def over(self, function: str, name: str, gpus: str = "", last: float = math.inf) -> Table:
-        """A function such as avg_over_time, of each step or of its `last` seconds."""
+    async def over(self, function: str, name: str, gpus: str = "") -> Table:
+        """A function such as avg_over_time, of each step."""
         series = self.client.select(name, gpus)
-        return await self.ask(lambda seconds: f"{function}({series}[{window(min(seconds, last))}])")
+        return await self.ask(lambda seconds: f"{function}({series}[{window(seconds)}])")
+
+    async def over_shared(self, function: str, name: str, last: float = math.inf) -> Table:
+        """Of each step's `last` seconds, and also for a GPU's owners that --selector leaves out."""
+        series = self.client.select(name), self.client.select_for_any_owner(name)
+
+        def query(seconds: float) -> str:
+            own, every = (f"{function}({x}[{window(min(seconds, last))}])" for x in series)
+            return own if own == every else f"{every} and on (UUID, uuid) {own}"
+
+        return await self.ask(query)
 
     async def integral(self, expression: str) -> Table:
         """Its value times the seconds for which it had one, looked at in each scrape interval."""

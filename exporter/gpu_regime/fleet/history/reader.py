@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history import own_series
-from gpu_regime.fleet.history.dcgm_series import count_dcgm, read_dcgm
+from gpu_regime.fleet.history.dcgm_series import read_dcgm
 from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Clusters
 from gpu_regime.fleet.history.ledger import Ledger
@@ -110,7 +110,7 @@ class _Reader:
         held, intervals = self._plan.names, (self._plan.dcgm_intervals, self._plan.own_intervals)
         dcgm, own = (Piece(self._client, held, steps, each) for each in intervals)
         names = signs_among(held) if dcgm.intervals else []
-        counts = await all_of(count_dcgm(dcgm, name) for name in names)
+        counts = await all_of(dcgm.over_shared("count_over_time", name) for name in names)
         signs = [await own.over("count_over_time", own_series.SIGN)] if own.intervals else []
         clusters = Clusters(labels for table in (*counts, *signs) for labels in table.labels)
         counted = readings = None

@@ -128,7 +128,9 @@ def lasting(still: Floats, claims: Claims, present: Floats, busy: Floats) -> Flo
     return np.where(is_long & (samples >= _FROZEN_SAMPLES), still, 0)
 
 
-def plausible(claims: Claims, figures: Figures, watts: Floats, highest: Floats) -> Floats:
+def plausible(
+    claims: Claims, figures: Figures, watts: Floats, highest: Floats, was_read: Mask
+) -> Floats:
     """A mean that holds an impossible reading gives way to a point that is possible."""
     stock = np.array([[stock_limit_watts(each.gpu_model) or np.inf] for each in claims])
     most = HIGHEST_POWER_RATIO * first_known(figures.get("power_limit_watts", stock), stock)
@@ -136,7 +138,9 @@ def plausible(claims: Claims, figures: Figures, watts: Floats, highest: Floats) 
     # A GPU that answers draws some power, so 0 W stands for no reading.
     sound = np.where((points > most) | (points == 0), np.nan, points)
     usual = over(np.nansum(sound, axis=1), (sound > 0).sum(axis=1))[:, None]
-    spoilt = (highest > most) | (watts == 0) | (np.isnan(watts) & ~np.isnan(points))
+    # A reading that no GPU can give has been dropped, and leaves the mean or the highest unknown.
+    is_sound = (watts > 0) & (np.maximum(watts, highest) <= most)
+    spoilt = ~is_sound & (was_read | ~np.isnan(watts))
     watts = np.where(spoilt, first_known(sound, np.where(usual > 0, usual, np.nan)), watts)
     return first_known(watts, claims.gpus.max(watts)[claims.gpus.of_row])
 
@@ -158,3 +162,21 @@ def for_each_tenant(claims: Claims, figures: Figures) -> None:
     for name, values in figures.items():
         if name != "gpu_busy_ratio":
             values[rests if name == POWER else rests & is_slice & has_own] = np.nan
+    if has_own.any() and any(each.is_time_slice for each in claims):
+        figures["gpu_busy_ratio"] = np.where(
+            rests & has_own, busy, _with_others_work(claims, figures)
+        )
+
+
+def _with_others_work(claims: Claims, figures: Figures) -> Floats:
+    """A time slice that waits for another's kernels leaves no gap on the GPU.
+
+    Slices may each repeat the GPU's figure. They do not if they differ, or if the GPU is busier.
+    """
+    slots, own = claims.slots, figures["gpu_busy_ratio"]
+    is_there = (claims.samples > 0) & (own >= 0) & [[each.is_time_slice] for each in claims]
+    sliced = np.where(is_there, own, np.nan)
+    most, least = slots.max(sliced)[slots.of_row], -slots.max(-sliced)[slots.of_row]
+    summed = np.minimum(slots.sum(np.nan_to_num(sliced)), 1)[slots.of_row]
+    whole = np.where(least < most, summed, np.fmax(most, figures.get("graphics", np.nan)))
+    return np.where(is_there, np.minimum(whole, summed), own)
