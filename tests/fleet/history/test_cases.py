@@ -82,6 +82,17 @@ def short_jobs_leave_the_gpu_and_their_finished_pods_remain(lab):
 
 
 @case
+def kube_state_metrics_is_scraped_without_honor_labels(lab):
+    lab.gpu(TRAIN, 0, FIRST, **held("ml", "x-bcdfg"))
+    lab.gpu(IDLE, 0, SECOND, **held("ml", "x-bcdfg"))
+    pod = held("ml", "x-bcdfg") | {"namespace": "kube-system", "pod": "kube-state-metrics-0"}
+    lab.put("kube_pod_status_phase", pod | {"phase": "Succeeded"}, lambda at: int(at in SECOND))
+    lab.put("kube_pod_owner", pod | {"owner_kind": "Job", "owner_name": "tune"}, 1)
+    rows, whole = yield
+    assert (rows["tune"]["gpu_hours"], whole()["unallocated_gpu_hours"]) == (near(1), near(1))
+
+
+@case
 def a_finished_pod_lingers_until_its_name_is_reused(lab):
     lab.gpu(TRAIN, 0, **held("ml", "train-0"))
     lab.gpu(IDLE, 0, TIMES[100:160], **held("ml", "train-0"))
@@ -291,11 +302,11 @@ def a_pod_has_two_engines_and_one_has_a_copy(lab):
 def power_is_impossible_now_and_then(lab):
     figures = (*IDLE[:5], lambda at: 12 if at % 120 else 752)
     lab.gpu(figures, modelName="NVIDIA L4", **held("ml", "nb-0"))
-    garbage = (*IDLE[:5], lambda at: 65535 if at in TIMES[4::9] else 12)
-    lab.gpu(garbage, 1, modelName="NVIDIA L4", **held("ml", "other-0"))
+    for number, watts in enumerate((65535, 0, -1), 1):
+        figures = (*IDLE[:5], lambda at, watts=watts: watts if at in TIMES[4::3] else 12)
+        lab.gpu(figures, number, modelName="NVIDIA L4", **held("ml", f"nb{number}-0"))
     rows, _ = yield
-    assert rows["nb"]["energy_kwh"] == pytest.approx(0.024, rel=0.01)
-    assert rows["other"]["energy_kwh"] == pytest.approx(0.024, rel=0.01)
+    assert [each["energy_kwh"] for each in rows.values()] == pytest.approx([0.024] * 4, rel=0.01)
 
 
 @case

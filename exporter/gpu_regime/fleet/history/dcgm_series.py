@@ -29,7 +29,7 @@ from gpu_regime.fleet.prometheus.labels import (
     names_of,
 )
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
-from gpu_regime.fleet.prometheus.pod_owners import PodOwners, object_of, of_pod
+from gpu_regime.fleet.prometheus.pod_owners import PodOwners, object_matchers, object_of, of_pod
 
 SLOT_LABELS = ("UUID", "uuid", "gpu", "GPU_I_ID", "gpu_i_id")
 _CLAIM_LABELS = (*SLOT_LABELS, "GPU_I_PROFILE", "gpu_i_profile", *CLUSTER_LABELS, *OWNER_LABELS)
@@ -39,7 +39,7 @@ _UNUSED_SIGNALS = ("temperature_celsius", "energy_joules")
 _FRESH_SCRAPES = 3
 _PHASE = "kube_pod_status_phase"
 _FINISHED = 'phase=~"Succeeded|Failed|succeeded|failed"'
-_POD = ",".join((*CLUSTER_LABELS, "namespace", "exported_namespace", "pod"))
+_POD = ",".join((*CLUSTER_LABELS, "namespace", "exported_namespace", "pod", "exported_pod"))
 # kube-state-metrics may be scraped only once a minute.
 _SHORTEST_PHASE_SECONDS = 90
 # A pod's name and its container's, as NVIDIA's charts give them to the exporter's DaemonSet.
@@ -72,7 +72,13 @@ async def read_dcgm(
     watts = highest = figures.get(POWER, np.full(present.shape, np.nan))
     resting = np.zeros(present.shape)
     if piece.steps.step >= 2 * piece.intervals[0]:
-        watts, highest = await all_of(map(server.power, ("avg_over_time", "max_over_time")))
+        watts, highest = await all_of(
+            server.power(f"{function}_over_time", present > 0) for function in ("avg", "max")
+        )
+        # A GPU that reads 0 W or less at some point may also do so between the points.
+        blank = has_power & ~(figures.get(POWER, watts) > 0)
+        lowest = await server.power("min_over_time", blank)
+        highest[np.any(blank, axis=1, keepdims=True) & ~(lowest > 0)] = np.nan
         joules = await server.of_any_copy("max", names_of(POWER, piece.held), doubtful)
         watts = np.where(doubtful & (joules > 0), over(joules, present), watts)
         still = await server.still_shares((still > 0) & ~(highest - watts > 1e-6 * highest), names)
@@ -158,10 +164,9 @@ class _WithinSteps:
         series = (piece.client.select_for_any_owner(*each) for each in asked)
         return claims.once_each(await all_of(piece.of_any_copy(aggregation, by, x) for x in series))
 
-    async def power(self, function: str) -> Floats:
-        seen = self._claims.samples > 0
-        figures = await self._figures(function, names_of(POWER, self._piece.held), seen)
-        return figures.get(POWER, np.full(seen.shape, np.nan))
+    async def power(self, function: str, cells: Mask) -> Floats:
+        figures = await self._figures(function, names_of(POWER, self._piece.held), cells)
+        return figures.get(POWER, np.full(cells.shape, np.nan))
 
     async def at_work(
         self, cells: Mask, names: list[str], signs: list[str], highest_watts: Floats
@@ -246,8 +251,8 @@ async def _seconds_lived(piece: Piece, pods: Collection[PodKey]) -> dict[PodKey,
     if not pods or not await client.held([_PHASE], start, end, of_any_owner=True):
         return {}
 
-    def phases(some: Iterable[PodKey]) -> list[str]:
-        matchers = matchers_for("pod", (each.name for each in some))
+    def phases(some: Collection[PodKey]) -> list[str]:
+        matchers = object_matchers(some, "pod")
         return [client.select_for_any_owner(_PHASE, _FINISHED, each) for each in matchers]
 
     def was_finished(series: str, seconds: float) -> str:

@@ -60,7 +60,14 @@ def of_pod(by_pod: Mapping[PodKey, _T], pod: PodKey) -> _T | None:
 def object_of(labels: Mapping[str, str], label: str) -> PodKey:
     """The object that a series of kube-state-metrics describes."""
     namespace = labels.get("exported_namespace") or labels.get("namespace", "")
-    return PodKey(cluster_of(labels), namespace, labels.get(label, ""))
+    name = labels.get(f"exported_{label}") or labels.get(label, "")
+    return PodKey(cluster_of(labels), namespace, name)
+
+
+def object_matchers(objects: Collection[PodKey], label: str) -> list[str]:
+    """Without honorLabels, `pod` is kube-state-metrics' own, and the object's is renamed."""
+    spellings = (label, "exported_pod") if label == "pod" else (label,)
+    return [x for each in spellings for x in matchers_for(each, (key.name for key in objects))]
 
 
 def _workload(pod: str, kind: str, name: str, top: tuple[str, str] | None) -> WorkloadName:
@@ -84,7 +91,7 @@ async def _owners(
 ) -> dict[PodKey, tuple[str, str]]:
     """The kind and name of each object's controller."""
     window = duration(end - start + 2 * _MARGIN_SECONDS)
-    matchers = matchers_for(label, (each.name for each in objects))
+    matchers = object_matchers(objects, label)
     queries = (
         f"max_over_time({client.select_for_any_owner(metric, x)}[{window}])" for x in matchers
     )
