@@ -230,6 +230,14 @@ def replicas_of_prometheus_are_down_at_different_times(lab):
 
 
 @case
+def replicas_of_prometheus_scrape_at_different_moments(lab):
+    for early in (0, 7, 14, 21):
+        lab.gpu(TRAIN, 0, [at - early for at in TIMES], replica=f"r{early}", **held("ml", "a-0"))
+    rows, _ = yield
+    assert rows["a"]["gpu_hours"] == pytest.approx(2, abs=30 / 3600)
+
+
+@case
 def a_selector_spells_the_owner_as_one_kind_of_series_does(lab):
     for number, namespace in enumerate(("prod", "test")):
         lab.gpu(CHAT, number, **held(namespace, POD))

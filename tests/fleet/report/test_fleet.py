@@ -39,9 +39,9 @@ def test_each_workloads_hours_are_within_3_percent(report):
             assert hours == pytest.approx(HOURS[key][regime], abs=0.03 * whole), (key, regime)
 
 
-def test_decode_dram_is_within_5_points(report):
+def test_decode_dram_is_within_half_a_point(report):
     found = {key: row["decode_dram_active_ratio"] for key, row in rows_of(report).items()}
-    assert {k: v for k, v in found.items() if v is not None} == pytest.approx(DRAM, abs=0.05)
+    assert {k: v for k, v in found.items() if v is not None} == pytest.approx(DRAM, abs=0.005)
 
 
 def test_reclaimable_hours_are_idle_time_and_the_gaps_alone(report):

@@ -70,10 +70,15 @@ class Claims(list[Claim]):
         spellings = (name for name in ("UUID", "uuid") if all(name in x for x in series))
         self.uuid_label = next(spellings, "")
         self._has_copies = np.bincount(rows.of_row)[:, None] > 1
-        self.samples: Floats = self.once_each(counts)
-        self._fewest = self.samples.copy()  # of any one of its series that has some
-        for table in counts:
-            np.fmin.at(self._fewest, *self.in_rows(table))
+        self._most = most = self.once_each(counts)
+        self.samples: Floats = most.copy()
+        self._fewest = most.copy()  # of any one of its series that has some
+        for numbers, values in map(self.in_rows, counts):
+            np.fmin.at(self._fewest, numbers, values)
+            # Copies that are scraped at different moments take turns to have a sample more. The
+            # most in each step would add up to too many, so one copy stands for them throughout.
+            copy, step = is_whole = np.nonzero(values >= most[numbers] - 1)
+            self.samples[numbers[copy], step] = values[is_whole]
 
     def in_rows(self, table: Table) -> tuple[Index, Floats]:
         """The row and the values of each series that is of a known claim."""
@@ -105,7 +110,7 @@ class Claims(list[Claim]):
         watched = _watched(self, present, length, intervals)[self.slots.of_row]
         may_be_more = self._has_copies | (len(intervals) > 1 or interval.min() < intervals[0])
         has_changed = (nearby.max(axis=0) > interval)[gpu] & (present < full)
-        are_uneven = self.samples > self._fewest + 1
+        are_uneven = self._most > self._fewest + 1
         doubtful = (watched < full) & may_be_more | has_changed | are_uneven
         return present, doubtful & (present > 0)
 

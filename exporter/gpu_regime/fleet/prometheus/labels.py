@@ -15,6 +15,7 @@ CLUSTER_LABELS = (
     "k8s_cluster",
     "k8s_cluster_name",
     "kubernetes_cluster",
+    "cluster_id",
 )
 # A pod's namespace and name, as the Prometheus Operator, the older Prometheus chart and the
 # OpenTelemetry collector write them. Behind a collector, the first pair is the collector's own.
