@@ -1,6 +1,6 @@
 """How often the pager is right: on real servers' recordings, and on simulated ones under real load.
 
-python -m benchmarks.slowdowns [recordings] [faults] [healthy] [bursty] [--seed N]
+python -m benchmarks.slowdowns [recordings] [faults] [lasting] [healthy] [bursty] [--seed N]
 """
 
 import argparse
@@ -13,7 +13,8 @@ from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.judge import judge
 from gpu_regime.fleet.curve.load import Expectations, Replica
 from tests.support import serving_recordings, traces
-from tests.support.serving_simulator import FAULTS, MODELS, Simulated, slowed_under
+from tests.support.serving_simulator import FAULTS, MODELS, START, Simulated, slowed_under
+from tests.support.workloads import assessed, sampled
 
 RUNS = 10  # for each model, fault and trace
 WORKLOADS = 50
@@ -40,8 +41,8 @@ def recordings(_):
         print(f"{name}: {found.outcome}, {found.ratio or np.nan:.2f}, {found.cause}")
 
 
-def faulty_server(costs, fault, trace, random):
-    """One to three hours at a quarter to a half of full load, and then an hour a quarter slower."""
+def faulty_server(costs, fault, trace, random, minutes=60):
+    """One to three hours at a quarter to a half of full load, and then a time a quarter slower."""
     rate = random.uniform(0.25, 0.5) * traces.highest_rate(costs, trace[1])
     seeds = random.integers(1 << 30, size=3)
     server = traces.replay(
@@ -54,11 +55,11 @@ def faulty_server(costs, fault, trace, random):
         1.25,
         lambda other: traces.replay(Simulated(costs), trace, 60, rate, seeds[2], other),
     )
-    return changed, traces.replay(server, trace, 60, rate, seeds[2]).load()
+    return changed, traces.replay(server, trace, minutes, rate, seeds[2]).load()
 
 
 def faults(seed):
-    random = np.random.default_rng(seed)
+    random, early = np.random.default_rng(seed), []
     print("| fault | model | paged | within 15 minutes | causes |\n|---|---|---|---|---|")
     for fault in FAULTS:
         for model, costs in MODELS.items():
@@ -67,11 +68,27 @@ def faults(seed):
             delays, causes = [], Counter()
             for trace in (traces.azure(), traces.mooncake()) * RUNS:
                 changed, load = faulty_server(costs, fault, trace, random)
-                found = [each for each in pages(load) if each.paged_at > changed]
+                every = pages(load)
+                found = [each for each in every if each.paged_at > changed]
+                early.append(len(found) < len(every))
                 delays.append(found[0].paged_at - changed if found else np.inf)
                 causes.update(str(each.judgement.cause) for each in found[:1])
             paged, soon = np.isfinite(delays).sum(), np.less_equal(delays, PAGE_SECONDS).sum()
             print(f"| {fault} | {model} | {paged} of {len(delays)} | {soon} | {dict(causes)} |")
+    print(f"{sum(early)} of {len(early)} runs paged before their fault")
+
+
+def lasting(seed):
+    """Whether a page holds for eight hours, while the service keeps ever fewer of its windows."""
+    random, held = np.random.default_rng(seed), []
+    both = traces.azure(), traces.mooncake()
+    for fault, costs, trace in product(("gaps", "attention", "prefill"), MODELS.values(), both * 2):
+        changed, load = faulty_server(costs, fault, trace, random, minutes=480)
+        minutes = (changed - START) // 60 + np.arange(60, 481, 20)
+        found = (assessed(sampled(Replica("a", load), each), minute=each) for each in minutes)
+        paging = [bool(each.revisions[0].slowdown) for each in found]
+        held += [all(paging)] * paging[0]
+    print(f"{sum(held)} of {len(held)} pages held throughout eight hours")
 
 
 def healthy_server(number, seed):
@@ -114,7 +131,7 @@ def bursty(seed):
 
 
 def main():
-    parts = {each.__name__: each for each in (recordings, faults, healthy, bursty)}
+    parts = {each.__name__: each for each in (recordings, faults, lasting, healthy, bursty)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*parts])
     parser.add_argument("--seed", type=int, default=0)

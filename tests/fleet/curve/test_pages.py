@@ -55,6 +55,19 @@ def test_slow_time_stays_out_of_the_baseline():
     assert [each.ending for each in found.slowdowns] == ["fixed", None]
 
 
+def test_the_curve_does_not_learn_a_loss_that_is_too_small_to_page_so_a_second_one_adds_to_it():
+    server = replica(
+        (90, DENSE), (240, replace(DENSE, clock=0.9)), (15, replace(DENSE, clock=0.83))
+    )
+    assert [paging(assessed(server, minute=each)) for each in (330, 345)] == [[], [None]]
+
+
+def test_a_page_is_not_fixed_while_its_slow_minutes_keep_the_mean_over_10_percent():
+    uneven = ((7, DENSE), (5, replace(DENSE, clock=0.78))) * 4
+    (page,) = assessed(replica((90, DENSE), (20, SLOW), *uneven)).slowdowns
+    assert page.ending is None
+
+
 def test_a_page_ends_after_a_day_and_stays_ended_as_history_is_thinned():
     server = replica((300, DENSE), (DAY + 1200, SLOW), (15, replace(SLOW, gaps=0.016)))
     minutes = range(315, DAY + 1500, 30)

@@ -48,6 +48,7 @@ def url(tmp_path_factory):
     vllm(series, canary, POD, case="renamed")
     vllm(series, load[:80], "chat-5f6b7c9d88-m4p7z", case="replaced", model_name="old")
     vllm(series, load[80:], POD, case="replaced")
+    vllm(series, load[140:], "chat-6c8d7f9b65-q8w2r", case="replaced")
     with holding("prometheus", tmp_path_factory.mktemp("service"), series) as url:
         yield url
 
@@ -167,10 +168,11 @@ def test_a_canary_is_held_to_its_primary_or_to_its_model_under_an_older_name(url
     }
 
 
-def test_a_slower_model_under_a_new_name_pages_and_goes_on_after_the_old_name_has_gone(url):
-    for at in (95, 160):
+def test_a_slower_model_under_a_new_name_pages_and_goes_on_beside_its_next_revision(url):
+    for at, pages in ((95, [1]), (135, [1]), (160, [1, 1])):
         with started(url, "case=replaced") as passes:
-            assert passes.at(minute(at)).value("workload_slower", model="m") == 1
+            found = passes.at(minute(at)).series("workload_slower", model="m")
+        assert [each.value for each in found] == pages
 
 
 def test_the_config_sets_the_target_and_accepts_a_slowdown(url, tmp_path):

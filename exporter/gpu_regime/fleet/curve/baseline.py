@@ -5,6 +5,7 @@ The walk keeps nothing between calls, so a service that restarts gives the same 
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from msgspec import Struct
@@ -147,7 +148,8 @@ class Walk:
                 # One curve cannot fit two speeds, so a gain that lasts starts a new baseline.
                 self._start_afresh(revision, since)
                 return due
-            held_out = _held_out_seconds(ratios.between(start, end))
+            new = ratios.between(start, end)
+            held_out = np.fmax(_held_out_seconds(new), DAY * np.isin(new.end, _in_doubt(by_time)))
             self._healthy_from[self._rows(revision, start, end)] += held_out
             revision.judged_until = max(revision.judged_until, start)
             while self._next_change(revision, reference, by_time):
@@ -207,7 +209,7 @@ class Walk:
         known = every if slowdown else every[ratios.likely <= _KNOWN_LOAD_RATIO * ratios.least]
         candidates = {
             tuple(rows[: last + 1][-windows:].tolist())
-            for rows, windows in ((every, LONG), (every, SHORT), (known, SHORT))
+            for rows, windows in product((every, known), _FEWEST_SLOW)
             for last in _reaching(shown[rows], windows)
             if ratios.end[rows[last]] > revision.judged_until
         }
@@ -216,7 +218,8 @@ class Walk:
             if slowdown and at > _latest_end(revision, slowdown)[0]:
                 break
             found, revision.judged_until = reference.weigh(ratios[np.array(rows)]), at
-            if slowdown and found.outcome in (Outcome.SAME, Outcome.FASTER):
+            is_back = found.outcome in (Outcome.SAME, Outcome.FASTER)
+            if slowdown and is_back and (found.ratio or 0) < FIXED_RATIO:
                 self._end(revision, slowdown, at, Ending.FIXED)
                 return True
             # Where traffic is noisy, a short stretch must be slower throughout its range.
@@ -244,6 +247,16 @@ def _held_out_seconds(ratios: Ratios) -> Column:
     """A window at another speed stays out. At a new load it is in after a day with no page."""
     other_speed = (ratios.least >= SLOWER_RATIO) | (ratios.most <= 1 / SLOWER_RATIO)
     return np.where(other_speed, np.inf, DAY * (ratios.likely >= SLOWER_RATIO * ratios.hidden))
+
+
+def _in_doubt(ratios: Ratios) -> Column:
+    """The times of each short stretch that looks slower as a whole, though it may not page yet.
+
+    Otherwise the curve would learn a slowdown from those of its windows that chance made faster.
+    """
+    excess, ones = ratios.least.clip(max=judge.FARTHEST_RATIO) - 1, np.ones(SHORT)
+    is_last = np.convolve(excess, ones)[: len(excess)] / SHORT >= FIXED_RATIO - 1
+    return ratios.end[np.convolve(is_last, ones)[SHORT - 1 :] > 0]
 
 
 def _learned_at(ratios: Ratios) -> float:

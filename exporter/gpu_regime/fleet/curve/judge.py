@@ -17,7 +17,7 @@ from gpu_regime.fleet.curve.records import Judgement, Outcome
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.
 SLOWER_RATIO = 1.15
 FEWEST_WINDOWS = 3
-_FARTHEST_RATIO = 1.5  # of a window from the median one
+FARTHEST_RATIO = 1.5  # of a window from the median one
 # How far a ratio may be off, in median errors of one window over the root of their number. It
 # is two standard errors.
 _MEDIAN_ERRORS = 3.7
@@ -132,7 +132,7 @@ def _too_short(what: str, windows: int) -> Judgement:
 def _typical(ratios: Column) -> float:
     """The mean, since users feel every slow window, but with no window far from the rest."""
     median = quantile(ratios)
-    return float(ratios.clip(median / _FARTHEST_RATIO, median * _FARTHEST_RATIO).mean())
+    return float(ratios.clip(median / FARTHEST_RATIO, median * FARTHEST_RATIO).mean())
 
 
 def judge(reference: Load, stretch: Load, slower_ratio: float = SLOWER_RATIO) -> Judgement:

@@ -64,7 +64,7 @@ def _under_other_names(key: WorkloadKey, workloads: Workloads) -> list[Replica]:
         if other[:3] == key[:3] and other.gpu_model == key.gpu_model and other != key
         for each in replicas
     ]
-    if len(revisions) > 1 or any(each.revision in revisions for each in others):
+    if any(each.revision in revisions for each in others):
         return []
     began = min(each.load.end[0] for each in workloads[key])
     return [each for each in others if each.load.end[0] < began]
