@@ -292,6 +292,12 @@ def test_a_full_server_with_shorter_contexts_than_when_it_was_last_full_is_not_s
     assert assessed(Replica("a", healthy_server(6, seed=23).load())).slowdowns == ()
 
 
+def test_a_large_batch_with_shorter_prompts_than_ever_is_not_slower():
+    # Here the fit blames all of the step beyond the weights on the prompts.
+    load = healthy_server(20, seed=59).load()
+    assert assessed(Replica("a", load[: 6 * DAY])).slowdowns == ()
+
+
 def test_real_servers_page_only_when_their_steps_are_stretched():
     for name, counters in serving_recordings.unchanged().items():
         assert assessed(Replica(name, counters.load())).slowdowns == (), name

@@ -122,7 +122,7 @@ class Curve:
         seen, far = self.terms_of(steps, beyond) @ self.rivals.T, beyond[:, None]
         low = np.clip(times / far**_LOWER_POWER, seen, seen + (times - seen) / far**ADDED_POWER)
         low = np.minimum(low, heavier / under[:, None] ** _STEEPEST_POWER).min(axis=1)
-        high = heavier.max(axis=1) + self._unseen_prompt_seconds(terms)
+        high = heavier.max(axis=1) + self._unseen_mix_seconds(terms)
         # Hidden prompts do not even out over a stretch. They delay only the other requests, so
         # they matter at some batches and not at others, and longer contexts come with more.
         longer = steps.context_tokens / self.context_tokens
@@ -134,13 +134,18 @@ class Curve:
         high = self._widened(high * local * either_way * hidden, steps, work, beyond)
         return Estimate(low * local / either_way / prompts, times[:, 0] * local, high, hidden)
 
-    def _unseen_prompt_seconds(self, terms: Column) -> Column:
-        """A fit can make prompts free while they keep in step with the batch. More are not."""
-        best = self.rivals[0]
-        lacking = max(best[:CACHED].sum() / _USUAL_RIDGE - best[PROMPT], 0)
-        more = terms[:, PROMPT] - self.request_prompts * terms[:, BATCH]
-        seconds: Column = lacking * np.fmax(more, 0)
-        return seconds
+    def _unseen_mix_seconds(self, terms: Column) -> Column:
+        """While prompts keep in step with the batch, a fit can make either free. More are not."""
+        best, batch = self.rivals[0], terms[:, BATCH]
+        for_prompt = max(best[:CACHED].sum() / _USUAL_RIDGE - best[PROMPT], 0)
+        more_prompts = terms[:, PROMPT] - self.request_prompts * batch
+        # A request's tokens take as much arithmetic as prompt tokens, which shows in a large batch.
+        fitted = terms[:, BATCH:PROMPT] @ best[BATCH:PROMPT] / batch
+        for_request = np.fmax(best[PROMPT] * self.tokens_per_step[1] - fitted, 0)
+        usual_batch = terms[:, PROMPT] / (self.request_prompts or np.nan)
+        more_requests = batch - np.maximum(usual_batch, self.heavy[0])
+        seconds: Column = for_prompt * np.fmax(more_prompts, 0)
+        return seconds + for_request * np.fmax(more_requests, 0)
 
     def _widened(self, high: Column, steps: Steps, work: Column, beyond: Column) -> Column:
         served = _over(work / steps.step_seconds[:, None], self.busiest)
