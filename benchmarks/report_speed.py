@@ -22,7 +22,7 @@ import numpy as np
 
 from benchmarks.processes import cpu_seconds, peak_mebibytes
 from benchmarks.remote_write import as_snappy, field, varint
-from gpu_regime.demo.fleet import Fleet
+from gpu_regime.demo.simulated_fleet import Fleet
 from tests.support.history import SERVERS, START, empty_server, fleet_series, rows_of, truth
 from tests.support.waiting import wait_until
 

@@ -10,7 +10,7 @@ from gpu_regime.cli.prometheus_options import range_options, server_options, tim
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import WorkloadSettings
-from gpu_regime.demo.fleet import Fleet
+from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.history.demo import read_demo
 from gpu_regime.fleet.history.files import read_files
 from gpu_regime.fleet.history.reader import read_server

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpu_regime.demo.fleet import Fleet
 from gpu_regime.demo.fleet_traffic import OUTPUT_TOKENS
+from gpu_regime.demo.simulated_fleet import Fleet
 from tests.support.history import SERVERS, START, holding, report_on, rows_of, scraped, truth
 
 pytestmark = pytest.mark.xdist_group("report_fleet")

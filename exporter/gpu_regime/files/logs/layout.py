@@ -8,8 +8,8 @@ from gpu_regime.core.signals import Signal
 from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, is_from_dmon
 from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.entities import identify, is_index, numbers_rows
-from gpu_regime.files.logs.figures import Figure, new_figures
 from gpu_regime.files.logs.header import Header, Shape
+from gpu_regime.files.logs.row_figures import Figure, new_figures
 from gpu_regime.files.logs.rows import CellError, Entity, LogPass, Memo, Owners, Row, quoted
 from gpu_regime.files.logs.series_labels import LogSeries, named_in, on_host, wide_titles
 from gpu_regime.files.logs.timestamps import TimeParser, are_dated

@@ -6,7 +6,7 @@ from operator import add
 from statistics import median
 
 from gpu_regime.files.logs.columns import ColumnRole
-from gpu_regime.files.logs.figures import Bare, Figure
+from gpu_regime.files.logs.row_figures import Bare, Figure
 from gpu_regime.files.logs.rows import GPU_BUSY, Row, quoted
 
 # The titles of nvidia-smi, DCGM and Weights & Biases, whose meaning is known.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gpu_regime.files.logs.cells import is_absent
 from gpu_regime.files.logs.columns import Column, column_of
 from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.figures import Figure, new_figures
+from gpu_regime.files.logs.row_figures import Figure, new_figures
 from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Line, LogPass, Row, quoted
 
 TABLE_MARK = re.compile(r"\s*\|\s*(?:NVIDIA-SMI \d|GPU\s+Name\s)")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.figures import Figure
+from gpu_regime.files.logs.row_figures import Figure
 from gpu_regime.files.logs.rows import CellError, Entity, Line, LogPass, Memo, Owners, Row
 from gpu_regime.files.logs.series_labels import Exporter, labels_in
 from gpu_regime.files.logs.timestamps import unix_seconds

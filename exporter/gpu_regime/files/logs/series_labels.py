@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, column_of
 from gpu_regime.files.logs.entities import identify
-from gpu_regime.files.logs.figures import Figure, new_figures
+from gpu_regime.files.logs.row_figures import Figure, new_figures
 from gpu_regime.files.logs.rows import COUNTERS, CellError, Entity, LogPass, Owners, quoted
 
 _LONGEST_TITLE = 4096

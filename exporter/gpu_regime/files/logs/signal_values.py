@@ -11,8 +11,8 @@ from itertools import chain, islice
 from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, busy_ratio_of
 from gpu_regime.core.signals import Unit
 from gpu_regime.files.logs.columns import PERCENT_UNITS
-from gpu_regime.files.logs.figures import Bare, Figure, Scale, Share
 from gpu_regime.files.logs.memory_in_use import judge_memory_column
+from gpu_regime.files.logs.row_figures import Bare, Figure, Scale, Share
 from gpu_regime.files.logs.rows import COUNTERS, LOOKAHEAD_ROWS, Row, quoted
 
 _MOST_RATIO = Unit.RATIO.value

@@ -13,11 +13,11 @@ import numpy as np
 from gpu_regime.collectors.pod_names import workload_of_pod
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
-from gpu_regime.fleet.history import readings
+from gpu_regime.fleet.history import gpu_figures
 from gpu_regime.fleet.history.arrays import Floats, Mask, over
+from gpu_regime.fleet.history.gpu_figures import POWER, Figures, Readings, Tables, busy_of
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.piece import Piece, gpu_matchers, window
-from gpu_regime.fleet.history.readings import POWER, Figures, Readings, Tables, busy_of
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import (
@@ -52,12 +52,12 @@ async def read_dcgm(
     """`counts` has those of the metrics that show every GPU. None if no GPU was seen."""
     points = await _points(piece, counts)
     exporters = await _exporters_among(piece, [x for each in counts.values() for x in each.labels])
-    claim_of = partial(readings.claim_of, clusters=clusters, exporters=exporters)
+    claim_of = partial(gpu_figures.claim_of, clusters=clusters, exporters=exporters)
     if not any(claim_of(labels) for each in counts.values() for labels in each.labels):
         return None
     claims = Claims([*counts.values()], claim_of)
-    names, is_ratio = [name for name, _ in points], readings.holds_ratio(claims, points)
-    figures = readings.figures_of(claims, points, is_ratio)
+    names, is_ratio = [name for name, _ in points], gpu_figures.holds_ratio(claims, points)
+    figures = gpu_figures.figures_of(claims, points, is_ratio)
     power = (table for name, table in points if SIGNAL_OF_DCGM_NAME[name].name == POWER)
     has_power = claims.once_each(Table(x.labels, 1.0 * ~np.isnan(x.values)) for x in power) > 0
     del points
@@ -68,7 +68,7 @@ async def read_dcgm(
     lived = np.fmin(present, await _lived(piece, claims, owners))
     holdings = settle(claims, present, lived, piece.steps, piece.intervals)
 
-    still = 1.0 * readings.repeated(figures)
+    still = 1.0 * gpu_figures.repeated(figures)
     watts = highest = figures.get(POWER, np.full(present.shape, np.nan))
     resting = np.zeros(present.shape)
     if piece.steps.step >= 2 * piece.intervals[0]:
@@ -91,9 +91,9 @@ async def read_dcgm(
         figures |= {name: np.where(brief, each, figures[name]) for name, each in at_work.items()}
         resting = brief * (1 - np.minimum(over(share * present, lived), 1))
 
-    frozen = readings.lasting(still, claims, present, busy_of(figures))
-    watts = readings.plausible(claims, figures, watts, highest, has_power)
-    readings.for_each_tenant(claims, figures)
+    frozen = gpu_figures.lasting(still, claims, present, busy_of(figures))
+    watts = gpu_figures.plausible(claims, figures, watts, highest, has_power)
+    gpu_figures.for_each_tenant(claims, figures)
     read = Readings(claims, holdings, figures, watts, resting, frozen)
     if piece.client.server == piece.client.server.for_any_owner():
         return read
@@ -114,7 +114,7 @@ async def _points(piece: Piece, counts: dict[str, Table]) -> Tables:
     points = dict(zip(names, tables, strict=True))
     # In a mixed fleet, some GPUs may have none of the fields that the others are counted by.
     counted = set(map(_slot, found))
-    for name in (x for signal in readings.BUSY_SIGNALS for x in names_of(signal, held)):
+    for name in (x for signal in gpu_figures.BUSY_SIGNALS for x in names_of(signal, held)):
         if name not in counts and (more := set(map(_slot, points[name].labels)) - counted):
             counted |= more
             counts[name] = await piece.over_shared("count_over_time", name)
@@ -155,7 +155,7 @@ class _WithinSteps:
 
     async def _figures(self, function: str, names: list[str], cells: Mask) -> Figures:
         tables = await self._tables(function, names, cells)
-        return readings.figures_of(self._claims, tables, self._is_ratio)
+        return gpu_figures.figures_of(self._claims, tables, self._is_ratio)
 
     async def of_any_copy(self, aggregation: str, names: list[str], cells: Mask) -> Floats:
         piece, claims = self._piece, self._claims

@@ -6,16 +6,22 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from gpu_regime.demo.fleet import DCGM_NAMES, Fleet
 from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
+from gpu_regime.demo.simulated_fleet import DCGM_NAMES, Fleet
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.history.engine_work import PodEngines
+from gpu_regime.fleet.history.gpu_figures import (
+    POWER,
+    Readings,
+    claim_of,
+    figures_of,
+    for_each_tenant,
+)
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.ledger import Ledger
 from gpu_regime.fleet.history.points import usage_of
 from gpu_regime.fleet.history.reader import engine_times
-from gpu_regime.fleet.history.readings import POWER, Readings, claim_of, figures_of, for_each_tenant
 from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.matrix import Labels, Table

@@ -10,7 +10,7 @@ from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.fleet.curve.load import Load, Replica
 from gpu_regime.fleet.history.arrays import Floats, Groups, grouped, over
-from gpu_regime.fleet.history.readings import Readings
+from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey

@@ -19,9 +19,9 @@ from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
 from gpu_regime.fleet.history.engine_work import IN_FLIGHT_RATIO, PodEngines
+from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.holders import Claims, GpuId
 from gpu_regime.fleet.history.ledger import Kind, Usage
-from gpu_regime.fleet.history.readings import Readings
 from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 

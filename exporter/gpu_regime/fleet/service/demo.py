@@ -1,7 +1,7 @@
 """The history of a simulated fleet, in place of Prometheus."""
 
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.demo.fleet import Fleet
+from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.history.demo import demo_replicas
 from gpu_regime.fleet.service.history import HISTORY_SECONDS, Reading, known_until
 from gpu_regime.fleet.serving.reader import history_times
