@@ -145,7 +145,8 @@ class Curve:
         usual_batch = terms[:, PROMPT] / (self.request_prompts or np.nan)
         more_requests = batch - np.maximum(usual_batch, self.heavy[0])
         seconds: Column = for_prompt * np.fmax(more_prompts, 0)
-        return seconds + for_request * np.fmax(more_requests, 0)
+        seconds += for_request * np.fmax(more_requests, 0)
+        return seconds
 
     def _widened(self, high: Column, steps: Steps, work: Column, beyond: Column) -> Column:
         served = _over(work / steps.step_seconds[:, None], self.busiest)
