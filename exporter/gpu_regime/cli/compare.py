@@ -9,6 +9,7 @@ import click
 
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
 from gpu_regime.core.scalars import Ratio
+from gpu_regime.core.time_units import DAY
 from gpu_regime.files.played import play_recording
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system.textfiles import display_name
@@ -16,7 +17,7 @@ from gpu_regime.terminal.progress import reading_progress
 
 _STATUSES = {"same": 0, "faster": 0, "slower": 1, "inconclusive": 3}
 # Unless --since says otherwise, each revision is read for its last day.
-_USUAL_SPAN_SECONDS = 86400.0
+_USUAL_SPAN_SECONDS = DAY
 
 
 @click.command()

@@ -10,9 +10,10 @@ from cronsim import CronSim, CronSimError
 
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import SettingError, did_you_mean
+from gpu_regime.core.time_units import DAY
 
 # Bounds the search for windows that are still open.
-_LONGEST_WINDOW_SECONDS = 7 * 86400.0
+_LONGEST_WINDOW_SECONDS = 7 * DAY
 _CRON_FIELDS = 5
 _HOURS_IN_A_DAY = 24
 _NICKNAMES = {

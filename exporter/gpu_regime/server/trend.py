@@ -16,6 +16,7 @@ from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
+from gpu_regime.core.time_units import DAY
 from gpu_regime.core.traffic_totals import ratio
 
 POINT_SECONDS = 5.0
@@ -27,7 +28,7 @@ MUCH_LONGER_RATIO = 2.0
 # The hysteresis of that threshold.
 _RECOVERED_RATIO = 1.5
 # After a day, a changed state counts as the usual one.
-_BEFORE_LASTS_SECONDS = 86400.0
+_BEFORE_LASTS_SECONDS = DAY
 # The usual state takes each point at first, and then one a minute, so that it spans an hour.
 _USUAL_FIRST_POINTS, _USUAL_MOST_POINTS, _USUAL_EVERY_SECONDS = 12, 60, 60.0
 _MOST_POINTS = int(TIMELINE_SECONDS / POINT_SECONDS)

@@ -22,6 +22,7 @@ from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.core.selectors import select
+from gpu_regime.core.time_units import DAY
 
 _SET = "disaggregatedset.x-k8s.io"
 _GROUP_REVISION = f"{LEADER_WORKER_SET}/template-revision-hash"
@@ -40,7 +41,7 @@ _OPERATORS: Sequence[tuple[list[str], list[str]]] = (
 # A CronJob names each Job for the minute since 1970 at which it was due.
 _CRON_JOB_RUN = re.compile(r"(.+)-(\d{8})", re.ASCII)
 # A run's pods start after that minute: soon, or later when it was queued or is being retried.
-_LATEST_RUN_SECONDS = 7 * 86400
+_LATEST_RUN_SECONDS = 7 * DAY
 _CLOCK_SKEW_SECONDS = 60
 
 
