@@ -1,6 +1,7 @@
 """The one sentence that says why a label was given. It quotes only what was measured."""
 
 from gpu_regime.core.profile.records import Label
+from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.evidence import with_shares_times
 from gpu_regime.core.regime.links import BusyLink, busy_link
 from gpu_regime.core.regime.power import FULL_CLOCK_RATIO
@@ -84,7 +85,7 @@ def _gaps(evidence: Evidence) -> str:
 
 def _few_sms(evidence: Evidence) -> str:
     if evidence.sm_active_ratio is not None:
-        return f"SMs are only {_percent(evidence.sm_active_ratio)} active"
+        return f"SMs are only {percent(evidence.sm_active_ratio)} active"
     if evidence.busy_ratio is None:
         return "Neither roof is near"
     return _kernels(evidence)
@@ -173,9 +174,9 @@ def _activity(evidence: Evidence) -> str:
     if evidence.busy_ratio is not None:
         return f"kernels run {evidence.busy_ratio:.0%} of the time"
     if evidence.sm_active_ratio is not None:
-        return f"SMs are {_percent(evidence.sm_active_ratio)} active"
+        return f"SMs are {percent(evidence.sm_active_ratio)} active"
     highest = max(evidence.dram_ratio or 0.0, evidence.compute_ratio or 0.0)
-    return f"the busiest counter reads {_percent(highest)}"
+    return f"the busiest counter reads {percent(highest)}"
 
 
 def _power(evidence: Evidence) -> str:
@@ -187,8 +188,3 @@ def _power(evidence: Evidence) -> str:
     if evidence.power_watts is not None:
         return f" at {evidence.power_watts:.0f} W (limit unknown){clock}"
     return f" at an unknown power{clock}"
-
-
-def _percent(ratio: float) -> str:
-    """One SM of a whole GPU must not read as 0%."""
-    return f"{ratio:.1%}" if 0.0005 <= ratio < 0.01 else f"{ratio:.0%}"
