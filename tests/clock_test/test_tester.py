@@ -191,6 +191,20 @@ async def test_the_cluster_knows_of_a_lock_for_all_of_its_life(tmp_path):
     assert [call[0] for call in rig.control.calls] == order
 
 
+async def test_a_lock_that_is_given_up_while_the_cluster_is_asked_leaves_no_record(tmp_path):
+    async with Rig(tmp_path, permit=True) as rig:
+
+        async def answer_after_a_reload_and_a_tick(uuids):
+            rig.reload(enabled=False)
+            rig.tester.under_test()
+            rig.control.calls.append(("record_lock",))
+
+        rig.permit.record_lock = answer_after_a_reload_and_a_tick
+        await rig.stopped()
+        assert not rig.locks
+        assert [call[0] for call in rig.control.calls[-2:]] == ["record_unlock", "release"]
+
+
 async def test_counters_start_at_zero_so_that_the_first_abort_is_an_increase(tmp_path):
     async with Rig(tmp_path) as rig:
         status = rig.tester.status()

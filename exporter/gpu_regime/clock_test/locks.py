@@ -108,6 +108,7 @@ class ClockLocks:
                 return
             await self.permit.record_lock(journal.uuids)
             if not self._holding:  # released while the cluster was being asked
+                self.permit.record_unlock(journal.uuids)  # An earlier call came before the record.
                 return
             order = control.LockOrder(
                 journal.uuids,
@@ -174,9 +175,11 @@ class ClockLocks:
         """
         restored = journals.last_restored(self.state)
         uuids = [x for x in restored.uuids if only is None or x in only] if restored else []
-        with suppress(StateFileError):
-            if uuids and not self.journal and not self.state.has(JOURNAL):
-                self.permit.record_unlock(uuids)
+        if uuids and not self.journal:
+            # Under the flock, no test can lock between this look for a journal and the call.
+            with suppress(OSError, StateFileError), self.state.ownership() as owned:
+                if owned and not self.state.has(JOURNAL):
+                    self.permit.record_unlock(uuids)
 
     def abandon(self) -> None:
         """As the process ends: a restorer stops after this try, and a guard that locked goes on."""

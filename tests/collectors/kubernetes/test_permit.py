@@ -180,6 +180,38 @@ async def test_an_unlock_during_an_outage_is_written_afterwards(api, join):
     await eventually(lambda: on_record(api, node) is None, "the record to clear")
 
 
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_late_unlock_leaves_a_newer_lock_on_record(api, join, restarted):
+    daemon = await join()
+    await lock(daemon, "GPU-0")
+    await daemon.permit.release()
+    if restarted:
+        await daemon.end()
+        daemon = await join(daemon.name)
+    daemon.link.cut()
+    daemon.permit.record_unlock(["GPU-0"])
+    perturb = await join(daemon.name)
+    perturb.permit.record_unlock(["GPU-0"])  # as it does on finding the restored journal
+    await lock(perturb, "GPU-0")
+    daemon.link.mend()
+    await daemon.source("apiserver", up=True)
+    await daemon.permit.flush()
+    assert on_record(api, daemon) == "GPU-0"
+    await daemon.sees(lambda view: view.restore_pending == {"GPU-0"})
+
+
+async def test_a_daemon_that_learns_late_of_its_locks_end_leaves_a_newer_one_on_record(api, join):
+    frozen = await join()
+    await lock(frozen, "GPU-0")
+    await frozen.permit.release()
+    perturb = await join(frozen.name)
+    perturb.permit.record_unlock(["GPU-0"])
+    await lock(perturb, "GPU-0")
+    frozen.permit.record_unlock(["GPU-0"])
+    await frozen.permit.flush()
+    assert on_record(api, frozen) == "GPU-0"
+
+
 async def test_a_record_that_lands_after_its_lock_was_given_up_is_withdrawn(api, join):
     node = await join()
     await lock(node, "GPU-0")

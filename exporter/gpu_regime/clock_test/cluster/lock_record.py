@@ -36,6 +36,7 @@ class _Entry(msgspec.Struct, frozen=True):
     version: int
     boot_id: str = ""
     writer: str = ""
+    monotonic: float = 0.0  # when it was made, on the clock that the node's processes share
 
 
 def leases_path(namespace: str) -> str:
@@ -49,8 +50,8 @@ def lease_name(node: str) -> str:
     return name
 
 
-def live_locks(lease: Lease | None, boot_id: str) -> dict[str, str]:
-    """Who recorded each lock, by UUID. A reboot clears locks; an unreadable entry is a lock."""
+def live_locks(lease: Lease | None, boot_id: str) -> dict[str, _Entry]:
+    """By UUID. A reboot clears locks, and an entry that cannot be read counts as one."""
     locks = {}
     for key, value in lease.metadata.annotations.items() if lease else ():
         if key.startswith(_PREFIX):
@@ -59,7 +60,7 @@ def live_locks(lease: Lease | None, boot_id: str) -> dict[str, str]:
                 entry = msgspec.json.decode(value, type=_Entry)
             known = entry.version == FORMAT_VERSION and entry.boot_id and boot_id
             if not known or entry.boot_id == boot_id:
-                locks[key.removeprefix(_PREFIX)] = entry.writer
+                locks[key.removeprefix(_PREFIX)] = entry
     return locks
 
 
@@ -72,7 +73,7 @@ class LockRecord:
         cluster.needed.append(self._mirror)
         self._boot_id = journals.known_boot_id()
         self._locked: set[str] = set()  # by this process, which reports on them itself
-        self._restored: set[str] = set()  # and perhaps still on record
+        self._restored_at: dict[str, float] = {}  # monotonic, for those perhaps still on record
         self._events: deque[object] = deque(maxlen=_EVENTS_KEPT)
         self._unsettled = asyncio.Event()
         self._writing = asyncio.Lock()
@@ -87,8 +88,8 @@ class LockRecord:
         return sorted(live_locks(lease, self._boot_id))
 
     def left_by_others(self) -> frozenset[str]:
-        theirs = (uuid for uuid, writer in self._entries().items() if writer != self.identity)
-        return frozenset(theirs) - self._restored
+        locks = self._entries()
+        return frozenset(locks.keys() - self._ended(locks) - self._locked)
 
     async def add(self, uuids: Sequence[str]) -> None:
         async with self._writing:
@@ -101,8 +102,10 @@ class LockRecord:
         self._queue_event("ClockLocked", "Locking the SM clock for a clock test", uuids)
 
     def remove(self, uuids: Sequence[str]) -> None:
+        now = self._cluster.clock.monotonic()
+        # The end of our own lock, which we may learn of late, says nothing of anyone else's.
+        self._restored_at |= {uuid: 0.0 if uuid in self._locked else now for uuid in uuids}
         self._locked.difference_update(uuids)
-        self._restored.update(uuids)
         self._unsettled.set()
         self._cluster.changed()
 
@@ -124,7 +127,7 @@ class LockRecord:
     async def settle(self) -> None:
         """One try. Raises FetchError."""
         async with self._writing:
-            if self._restored or self._stale(self._entries()):
+            if self._restored_at or self._ended(self._entries()):
                 await self._rewrite()
         # Without the write lock, so that a slow Event never holds up a change to the record.
         path = f"/api/v1/namespaces/{self._cluster.namespace}/events"
@@ -138,30 +141,40 @@ class LockRecord:
                         self._events.appendleft(event)
                     raise
 
-    def _entries(self) -> dict[str, str]:
+    def _entries(self) -> dict[str, _Entry]:
         return live_locks(self._mirror.only(), self._boot_id)
 
     def _seen(self) -> None:
-        if self._stale(self._entries()):
+        if self._ended(self._entries()):
             self._unsettled.set()
         self._cluster.changed()
 
-    def _stale(self, locks: dict[str, str]) -> set[str]:
-        """Our own entries for locks that were never set: the write timed out, and then landed."""
-        return {uuid for uuid, writer in locks.items() if writer == self.identity} - self._locked
+    def _ended(self, locks: dict[str, _Entry]) -> set[str]:
+        """An entry that is newer than its GPU's restore is of another lock, such as `perturb`'s.
+
+        One of our own may be of a lock that was never set: the write timed out, and then landed.
+        """
+        return {
+            uuid
+            for uuid, entry in locks.items()
+            if entry.monotonic < self._restored_at.get(uuid, 0.0)
+            or (entry.writer == self.identity and uuid not in self._locked)
+        }
 
     async def _rewrite(self, added: Sequence[str] = ()) -> None:
-        restored = set(self._restored)
+        restored_at = dict(self._restored_at)
         lease = await self._api.find(f"{self._path}/{self._name}", Lease)
         locks = live_locks(lease, self._boot_id)
-        kept = locks.keys() - restored - self._stale(locks)
-        entry = msgspec.json.encode(_Entry(FORMAT_VERSION, self._boot_id, self.identity)).decode()
+        kept = locks.keys() - self._ended(locks)
+        entry = _Entry(
+            FORMAT_VERSION, self._boot_id, self.identity, self._cluster.clock.monotonic()
+        )
         changes: dict[str, str | None] = {
             key: None
             for key in (lease.metadata.annotations if lease else ())
             if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in kept
         }
-        changes |= {_PREFIX + uuid: entry for uuid in added}
+        changes |= {_PREFIX + uuid: msgspec.json.encode(entry).decode() for uuid in added}
         # The holder is only for people: it is the column that `kubectl get leases` shows.
         spec = {"holderIdentity": ",".join(sorted(kept.union(added))) or None}
         if changes and lease:
@@ -173,8 +186,8 @@ class LockRecord:
             metadata = {"name": self._name, "labels": {_LABEL: "true"}, "ownerReferences": owners}
             document = {"metadata": metadata | {"annotations": changes}, "spec": spec}
             await self._api.post(self._path, document)
-        self._restored -= restored
-        if cleared := restored & locks.keys():
+        self._restored_at = dict(self._restored_at.items() - restored_at.items())
+        if cleared := (locks.keys() - kept) & restored_at.keys():
             self._queue_event("ClockUnlocked", "Restored the SM clock", cleared)
 
     def _queue_event(self, reason: str, what: str, uuids: Iterable[str]) -> None:
