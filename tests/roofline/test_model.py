@@ -10,7 +10,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.roofline.step import decode_step, prefill
 from gpu_regime.roofline.counting.families import FAMILIES
-from gpu_regime.roofline.counting.model import model_from_text
+from gpu_regime.roofline.model_config import model_from_text
 from tests.support.models import (
     TINY,
     TINY_ATTENTION,
@@ -195,6 +195,7 @@ def test_a_model_survives_a_recording(config):
         (TINY | {"hidden_size": True}, "hidden_size is True"),
         (TINY | {"hidden_size": 10**400}, "hidden_size is 1000"),
         (TINY | {"num_hidden_layers": 10**6}, "over the limit of 1,024"),
+        (TINY | {"no_rope_layers": [1] * 9999, "attention_chunk_size": 8}, "at most 2,048 numbers"),
         (TINY | {"num_key_value_heads": 3}, "must divide 4 heads"),
         (TINY | {"mamba_d_state": 16}, "mamba_d_state shows state-space layers"),
         (TINY | {"layer_types": ["linear_attention"]}, 'layer_types has "linear_attention"'),

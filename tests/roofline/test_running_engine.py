@@ -9,8 +9,7 @@ from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.roofline.models import GpuPeaks
 from gpu_regime.core.roofline.peaks import peaks_named
 from gpu_regime.core.roofline.running_engine import live_roofline
-from gpu_regime.roofline.counting.model import model_from_size
-from gpu_regime.roofline.model_config import load_model
+from gpu_regime.roofline.model_config import load_model, model_from_text
 from tests.support.components import recordings
 from tests.support.models import LLAMA_70B, model_of
 
@@ -19,6 +18,7 @@ MODEL = model_of(LLAMA_70B)
 ENGINE = EngineStatus(
     "e", up=True, batch_size=32, context_tokens=1024, step_seconds=0.01, steps_per_second=50
 )
+BY_SIZE = model_from_text('{"parameters": "70B"}')
 
 
 def live(model=MODEL, peaks=H100, **changes):
@@ -46,7 +46,7 @@ def test_without_decode_there_is_only_the_ridge(changes):
     assert (round(roofline.ridge), roofline.mbu_ratio, roofline.intensity) == (295, None, None)
 
 
-@pytest.mark.parametrize("changes", [{"model": model_from_size(70e9)}, {"context_tokens": None}])
+@pytest.mark.parametrize("changes", [{"model": BY_SIZE}, {"context_tokens": None}])
 def test_an_unknown_cache_is_owned_up_to_and_never_called_compute_bound(changes):
     roofline = live(batch_size=512, step_seconds=0.02, **changes)
     assert (roofline.regime, roofline.kv_dominates) == (None, None)

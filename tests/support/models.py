@@ -2,7 +2,7 @@
 
 import json
 
-from gpu_regime.roofline.counting.model import model_from_config
+from gpu_regime.roofline.model_config import model_from_text
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -99,4 +99,5 @@ TINY_FAMILIES = {
 
 
 def model_of(config, dtype=None, kv_dtype=None, **changes):
-    return model_from_config(json.dumps(config | changes), dtype, kv_dtype)
+    settings = {"config": config | changes, "dtype": dtype, "kv_dtype": kv_dtype}
+    return model_from_text(json.dumps(settings))

@@ -10,7 +10,7 @@ from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.roofline.step import prefill
 from gpu_regime.demo.physics import Work
 from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
-from gpu_regime.roofline.counting.model import model_from_config
+from gpu_regime.roofline.model_config import model_from_text
 
 GPU_COUNT = 8
 # The bad release comes soon enough to watch, and stays long enough for a 10-minute alert.
@@ -116,4 +116,4 @@ def llama(hidden: int, intermediate: int, layers: int, heads: int) -> Model:
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
-    return model_from_config(json.dumps(shape))
+    return model_from_text(json.dumps(shape))

@@ -16,7 +16,7 @@ from gpu_regime.collectors.kubernetes.objects import APP_NAME, LEADER_WORKER_SET
 from gpu_regime.core.engines import Role
 from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.scalars import Ratio
-from gpu_regime.roofline.counting.model import model_from_text
+from gpu_regime.roofline.model_config import model_from_text
 
 # Plain segments only: no dot segment, escape, query or anything else that could bend a URL.
 _PATH = re.compile(r"(?:/[\w~-][\w.~-]*)+/?", re.ASCII)

@@ -11,27 +11,29 @@ from gpu_regime.core.scalars import Section
 
 
 class Precision(NamedTuple):
+    name: str
     bits: float  # for each value, with its share of the scales
     arithmetic: str  # what the tensor cores multiply, on a GPU that can
 
 
-PRECISIONS = {
-    "fp32": Precision(32, "fp32"),
-    "bf16": Precision(16, "bf16"),
-    "fp16": Precision(16, "fp16"),
-    "fp8": Precision(8, "fp8"),
-    "int8": Precision(8, "int8"),
-    "w8a16": Precision(8, "fp16"),
-    "int4": Precision(4 + 20 / 128, "fp16"),  # AWQ, GPTQ: a scale and a zero point for each 128
-    "mxfp4": Precision(4 + 8 / 32, "bf16"),
-    "nvfp4": Precision(4 + 8 / 16, "fp4"),
+_PRECISIONS = (
+    Precision("fp32", 32, "fp32"),
+    Precision("bf16", 16, "bf16"),
+    Precision("fp16", 16, "fp16"),
+    Precision("fp8", 8, "fp8"),
+    Precision("int8", 8, "int8"),
+    Precision("w8a16", 8, "fp16"),
+    Precision("int4", 4 + 20 / 128, "fp16"),  # AWQ, GPTQ: a scale and a zero point for each 128
+    Precision("mxfp4", 4 + 8 / 32, "bf16"),
+    Precision("nvfp4", 4 + 8 / 16, "fp4"),
     # GGUF's block formats.
-    "q8_0": Precision(8.5, "fp16"),
-    "q6_k": Precision(6.5625, "fp16"),
-    "q5_k": Precision(5.5, "fp16"),
-    "q4_k": Precision(4.5, "fp16"),
-    "q4_0": Precision(4.5, "fp16"),
-}
+    Precision("q8_0", 8.5, "fp16"),
+    Precision("q6_k", 6.5625, "fp16"),
+    Precision("q5_k", 5.5, "fp16"),
+    Precision("q4_k", 4.5, "fp16"),
+    Precision("q4_0", 4.5, "fp16"),
+)
+PRECISIONS = {each.name: each for each in _PRECISIONS}
 # As PyTorch and the engines' flags spell them.
 _DTYPE_SPELLINGS = {
     "float32": "fp32",
@@ -224,7 +226,7 @@ class Model(Struct, frozen=True):
         """For a key of PRECISIONS. A checkpoint already in it keeps the parts that it spares."""
         if dtype == self.dtype:
             return self
-        bits, arithmetic = PRECISIONS[dtype]
+        _, bits, arithmetic = PRECISIONS[dtype]
         dense, routers, experts = self.dense.parameters, self.router_parameters, self.experts
         if experts:
             experts = structs.replace(experts, weights=experts.weights.in_bits(bits))

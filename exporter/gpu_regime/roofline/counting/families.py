@@ -4,23 +4,21 @@ Defaults are those of transformers' configuration classes. A saved config may le
 that has its default, and nested ones often do.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, structs
 
-from gpu_regime.roofline.counting import layouts
-from gpu_regime.roofline.counting.attention import block_sparse, compressed, grouped, latent
-from gpu_regime.roofline.counting.blocks import BlockReader
+from gpu_regime.roofline.counting import blocks, layouts
+from gpu_regime.roofline.counting.blocks import Block, gated_delta_net, latent, mamba, mamba2
 from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, Fields, shown
-from gpu_regime.roofline.counting.layouts import Layout, standard
-from gpu_regime.roofline.counting.recurrent import gated_delta_net, kimi_delta, mamba, mamba2
 
 
 class Family(Struct, frozen=True):
     defaults: dict[str, Any] = {}
-    layout: Layout = standard
-    attention: BlockReader = grouped
-    recurrent: BlockReader | None = None
+    layout: Callable[[Fields, int], layouts.Layer] = layouts.standard
+    attention: Callable[[Fields], Block] = blocks.grouped
+    recurrent: Callable[[Fields], Block] | None = None
     mlp_matrices: int = 3  # gate, up and down; older models have no gate
     experts: bool = False
     learned_positions: bool = False
@@ -33,6 +31,7 @@ def _windows(tokens: int, full_every: int) -> dict[str, int]:
 _TIED = {"tie_word_embeddings": True}
 _MULTI_QUERY = {**_TIED, "multi_query": True}
 _GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000}
+_HEAD_128 = {"head_dim": 128}
 _QWEN = {"use_sliding_window": False}
 _QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True}
 # The families that need no row of their own.
@@ -58,7 +57,7 @@ FAMILIES = {
     "cohere": Family(_TIED),
     "cohere2": Family({**_TIED, **_windows(4096, 4)}),
     "cwm": Family({"head_dim": 128, "num_key_value_heads": 8, **_windows(8192, 4)}),
-    "deepseek_v4": Family({}, layouts.deepseek_v4, compressed, experts=True),
+    "deepseek_v4": Family({}, layouts.deepseek_v4, blocks.compressed, experts=True),
     "dots1": Family({"max_window_layers": 62}, experts=True),
     "ernie4_5": Family({**_TIED, "head_dim": 128}),
     "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
@@ -89,8 +88,8 @@ FAMILIES = {
         layouts.gemma4,
         experts=True,
     ),
-    "glm": Family({"head_dim": 128}),
-    "glm4": Family({"head_dim": 128}),
+    "glm": Family(_HEAD_128),
+    "glm4": Family(_HEAD_128),
     "glm4_moe_lite": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
     "glm_moe_dsa": Family({"first_k_dense_replace": 3}, layouts.glm_sparse, latent, experts=True),
     "gpt2": Family(_TIED, mlp_matrices=2, learned_positions=True),
@@ -101,7 +100,7 @@ FAMILIES = {
     "granite_swa": Family({**_TIED, "num_key_value_heads": 4, **_windows(128, 4)}),
     "granitemoe_swa": Family(_windows(128, 4), experts=True),
     "granitemoehybrid": Family({}, layouts.granite_hybrid, recurrent=mamba2, experts=True),
-    "helium": Family({"head_dim": 128}),
+    "helium": Family(_HEAD_128),
     "hy_v3": Family({"head_dim": 128, "first_k_dense_replace": 1}, experts=True),
     "iquestcoder": Family({"head_dim": 128, "num_key_value_heads": 8}),
     "jamba": Family({}, layouts.jamba, recurrent=mamba, experts=True),
@@ -109,7 +108,7 @@ FAMILIES = {
         {"first_k_dense_replace": 1, "mamba_ssm_dtype": "float32"},
         layouts.kimi_linear,
         latent,
-        kimi_delta,
+        blocks.kimi_delta,
         experts=True,
     ),
     "llama4_text": Family(
@@ -120,8 +119,8 @@ FAMILIES = {
     "mimo": Family(_QWEN),
     "mimo_v2_flash": Family({}, layouts.mimo_v2, experts=True),
     "minicpm3": Family({**_TIED, "q_lora_rank": 768}, attention=latent),
-    "minimax_m2": Family({"head_dim": 128}, experts=True),
-    "minimax_m3": Family({"head_dim": 128}, layouts.minimax_m3, block_sparse, experts=True),
+    "minimax_m2": Family(_HEAD_128, experts=True),
+    "minimax_m3": Family(_HEAD_128, layouts.minimax_m3, blocks.block_sparse, experts=True),
     "ministral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
     "ministral3": Family({"num_key_value_heads": 8, "head_dim": 128}),
     "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
@@ -147,9 +146,9 @@ FAMILIES = {
     "qwen3_next": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
     "sarvam_mla": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
     "sarvam_moe": Family({"first_k_dense_replace": 1, "head_dim": 64}, experts=True),
-    "seed_oss": Family({"head_dim": 128}),
+    "seed_oss": Family(_HEAD_128),
     "smollm3": Family({**_QWEN, **_TIED}),
-    "solar_open": Family({"head_dim": 128}, experts=True),
+    "solar_open": Family(_HEAD_128, experts=True),
     "starcoder2": Family(_TIED, mlp_matrices=2),
     "step3p5": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
     "vaultgemma": Family({**_GEMMA, **_windows(4096, 2)}),
@@ -230,11 +229,10 @@ def family_of(fields: Fields, outer: Fields) -> Family:
         # Not "did you mean": a newer generation is no misspelling, and must not be renamed.
         nearest = difflib.get_close_matches(name[:60].lower(), [*FAMILIES, *_SAME_AS])
         known = f" (the nearest known: {', '.join(nearest)})" if nearest else ""
-        raise fields.error(
-            "model_type",
-            f"{shown(name)} is not one that can be counted{known}. {BY_SIZE_HINT}",
-        )
-    if family.layout is standard and family.attention is grouped and family.recurrent is None:
+        cause = f"{shown(name)} is not one that can be counted{known}. {BY_SIZE_HINT}"
+        raise fields.error("model_type", cause)
+    is_plain = family.layout is layouts.standard and family.attention is blocks.grouped
+    if is_plain and family.recurrent is None:
         for key, what in _UNCOUNTED_FIELDS.items():
             if fields.values.get(key):
                 raise fields.error(key, f"shows {what}, which {name} does not have. {BY_SIZE_HINT}")

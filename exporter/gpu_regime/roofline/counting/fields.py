@@ -1,10 +1,17 @@
 """Reads the fields of a config.json, each checked, with errors that name it."""
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from gpu_regime.core.errors import InputError
 
+_Item = TypeVar("_Item")
+# Quantised checkpoints that list every expert of every layer reach several MB.
+LONGEST_CONFIG_CHARACTERS = 16 << 20
+DEEPEST_NESTING = 32
+# Eight times the deepest model in use. It bounds every loop over layers.
+MOST_LAYERS = 1024
 # Far above any real dimension, and low enough that no product of them overflows a float.
 LARGEST_DIMENSION = 1 << 26
 _PLURALS = {str: "names", int: "numbers", dict: "objects"}
@@ -64,21 +71,16 @@ class Fields:
         value: str | None = self._typed(key, str, "text")
         return value
 
-    def items(self, key: str, kind: type) -> list[Any] | None:
-        values: list[Any] | None = self._typed(key, list, "a list")
-        if values is not None and not all(isinstance(each, kind) for each in values):
-            raise self._wrong(key, f"a list of {_PLURALS[kind]}")
+    def items(self, key: str, kind: type[_Item], most: int = 2 * MOST_LAYERS) -> list[_Item]:
+        """An absent list is an empty one. Most are of layers, with some more that draft tokens."""
+        values: list[_Item] = self._typed(key, list, "a list") or []
+        if len(values) > most or not all(isinstance(each, kind) for each in values):
+            raise self._wrong(key, f"a list of at most {most:,} {_PLURALS[kind]}")
         return values
 
     def section(self, key: str) -> "Fields | None":
         values = self._typed(key, dict, "an object")
         return None if values is None else Fields(values, f"{self.prefix}{key}.")
-
-    def sections(self, key: str) -> "list[Fields]":
-        items = self.items(key, dict)
-        if not items:
-            raise self.error(key, "is missing")
-        return [Fields(each, f"{self.prefix}{key}[{n}].") for n, each in enumerate(items)]
 
     def _typed(self, key: str, kind: type, wanted: str) -> Any:
         value = self.values.get(key)
@@ -88,3 +90,29 @@ class Fields:
 
     def _wrong(self, key: str, wanted: str) -> InputError:
         return self.error(key, f"is {shown(self.values[key])} and must be {wanted}")
+
+
+def parse(text: str, prefix: str = "") -> Fields:
+    # Not msgspec: transformers writes Infinity and NaN, which only Python's own parser takes.
+    if len(text) > LONGEST_CONFIG_CHARACTERS:
+        raise InputError(f"over the limit of {LONGEST_CONFIG_CHARACTERS:,} characters")
+    too_deep = InputError(f"nested deeper than the limit of {DEEPEST_NESTING} levels")
+    try:
+        document = json.loads(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError("not a JSON object, as a Hugging Face config.json is")
+    level: list[Any] = [document]
+    for _ in range(DEEPEST_NESTING):
+        level = [
+            child
+            for each in level
+            for child in (each.values() if isinstance(each, dict) else each)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise too_deep
+    return Fields(document, prefix)

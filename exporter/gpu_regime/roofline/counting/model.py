@@ -1,125 +1,39 @@
-"""Makes a Model from the text of a config.json, or from a parameter count."""
+"""Makes a Model from a config.json, as a stack of layers that each have a few blocks."""
 
-import json
-from typing import Any
+from collections import ChainMap, Counter
+from collections.abc import Iterator
 
-import msgspec
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import (
     PRECISIONS,
+    Attention,
     Experts,
     Model,
-    ModelSettings,
-    ParameterCount,
+    Precision,
+    State,
     Weights,
     canonical_dtype,
 )
-from gpu_regime.roofline.counting.families import family_of
-from gpu_regime.roofline.counting.fields import Fields
+from gpu_regime.roofline.counting.blocks import Block, ModelPart, dense_mlp, expert_mlps, routing
+from gpu_regime.roofline.counting.families import Family, family_of
+from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, MOST_LAYERS, Fields
+from gpu_regime.roofline.counting.layouts import Layer
 from gpu_regime.roofline.counting.quantisation import (
-    Format,
     Quantisation,
     read_quantisation,
     stored_kv_dtype,
 )
-from gpu_regime.roofline.counting.stack import count
 
-# Quantised checkpoints that list every expert of every layer reach several MB.
-LONGEST_CONFIG_CHARACTERS = 16 << 20
-DEEPEST_NESTING = 32
-_BY_SIZE_NOTE = (
-    "A model given by size has no attention or KV cache: at long contexts and large batches the "
-    "true floor is higher and the true intensity lower."
-)
-_DENSE_NOTE = "It counts as dense. For a mixture of experts, give the active parameters too."
-_EXPERTS_NOTE = "Half of its active parameters count as routed experts, and routing as even."
-# Sizes do not tell how many experts there are, and only the share that a token picks matters.
-_NOMINAL_EXPERTS_PER_TOKEN = 64
+# Where a config has one of these, it has an item for each layer.
+_PER_LAYER_KEYS = ("layers_block_type", "hybrid_override_pattern", "block_configs")
 
 
-def model_from_text(text: str) -> Model:
-    """From inline JSON: a config.json, or ModelSettings whose `config` is itself inline."""
-    document = _parse(text)
-    if "model_type" in document or not document.keys() & {"config", "parameters"}:
-        return _model(Fields(document), None, None)
-    config = document.get("config")
-    if config is not None and not isinstance(config, dict):
-        raise InputError("config must hold the config.json itself: no file is read from here")
-    try:
-        settings = msgspec.convert(
-            document if config is None else {**document, "config": "inline"},
-            ModelSettings,
-            dec_hook=lambda _, value: ParameterCount.parse(value),
-        )
-    except msgspec.ValidationError as error:
-        raise InputError(str(error)) from None
-    if config is None:
-        return model_from_size(settings.parameters or 0, settings.dtype, settings.active_parameters)
-    return _model(Fields(config, "config."), settings.dtype, settings.kv_dtype)
-
-
-def model_from_config(
-    text: str, dtype: str | None = None, kv_dtype: str | None = None, beside: Fields | None = None
-) -> Model:
-    """The dtypes are those that the server converts to. `beside` is from `parse_quant_config`."""
-    return _model(Fields(_parse(text)), dtype, kv_dtype, beside)
-
-
-def parse_quant_config(text: str) -> Fields:
-    """An hf_quant_config.json, in which ModelOpt describes a checkpoint beside its config.json."""
-    fields = Fields(_parse(text), "hf_quant_config.json: ")
-    return fields.section("quantization") or fields
-
-
-def model_from_size(
-    parameters: float, dtype: str | None = None, active_parameters: float | None = None
-) -> Model:
-    total, active = float(parameters), float(active_parameters or parameters)
-    dense, experts = total, None
-    if active < total:
-        # Published models have a third to a half of their active parameters outside the experts.
-        # The larger share gives the lower floor.
-        dense = active / 2
-        number = round(_NOMINAL_EXPERTS_PER_TOKEN * (total - dense) / (active - dense))
-        routed = Weights(total - dense, 2 * (total - dense))
-        experts = Experts(routed, number, _NOMINAL_EXPERTS_PER_TOKEN)
-    note = f"{_BY_SIZE_NOTE} {_EXPERTS_NOTE if experts else _DENSE_NOTE}"
-    weights = Weights(dense, 2 * dense)
-    model = Model(total, active, "bf16", "bf16", weights, experts=experts, notes=(note,))
-    return model.with_dtype(canonical_dtype(dtype or "bf16"))
-
-
-def _parse(text: str) -> dict[str, Any]:
-    # Not msgspec: transformers writes Infinity and NaN, which only Python's own parser takes.
-    if len(text) > LONGEST_CONFIG_CHARACTERS:
-        raise InputError(f"over the limit of {LONGEST_CONFIG_CHARACTERS:,} characters")
-    too_deep = InputError(f"nested deeper than the limit of {DEEPEST_NESTING} levels")
-    try:
-        document = json.loads(text.removeprefix("\ufeff"))
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise InputError(f"not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise InputError("not a JSON object, as a Hugging Face config.json is")
-    level: list[Any] = [document]
-    for _ in range(DEEPEST_NESTING):
-        level = [
-            child
-            for each in level
-            for child in (each.values() if isinstance(each, dict) else each)
-            if isinstance(child, dict | list)
-        ]
-    if level:
-        raise too_deep
-    return document
-
-
-def _model(
+def count(
     outer: Fields, dtype: str | None, kv_dtype: str | None, beside: Fields | None = None
 ) -> Model:
+    """The dtypes are those that the server converts to. `beside` is an hf_quant_config.json."""
     nested = outer.section("text_config") or outer.section("llm_config")
     fields = nested or outer
     family = family_of(fields, outer)
@@ -148,7 +62,7 @@ def _model(
     )
     descriptions = [each for each in (stored, beside) if each]
     stored_cache = next(filter(None, map(stored_kv_dtype, descriptions)), base)
-    quantisation = Quantisation(Format(base, PRECISIONS[base]))
+    quantisation = Quantisation(PRECISIONS[base])
     if descriptions:
         try:
             expert_dtype = fields.text("expert_dtype")
@@ -156,7 +70,7 @@ def _model(
         except InputError:
             if not served:
                 raise
-    model = count(fields, family, quantisation)
+    model = _added_up(fields, family, quantisation)
     if model.experts:
         notes.append("Routing counts as even. Uneven routing touches fewer experts in a batch.")
     model = replace(model, notes=tuple(notes)).with_dtype(served or model.dtype)
@@ -173,3 +87,114 @@ def _stored_dtype(fields: Fields, outer: Fields) -> str:
                 except ValueError as error:
                     raise each.error(key, f"has an {error}") from None
     return "bf16"
+
+
+def _added_up(fields: Fields, family: Family, quantisation: Quantisation) -> Model:
+    stack = list(_stack(fields, family))
+    blocks = [block for _, block in stack]
+    attention, states = _by_shape(blocks), [each.state for each in blocks if each.state]
+    if not (attention or states):
+        raise fields.error("num_hidden_layers", "includes no attention or state-space layer")
+    dense, routed, head, unread = (Counter[Precision]() for _ in range(4))
+    apart = {ModelPart.EXPERTS: routed, ModelPart.HEAD: head, ModelPart.UNREAD: unread}
+    for number, block in stack:
+        apart.get(block.part, dense)[quantisation.format_of(block.part, number)] += block.parameters
+    usual = (dense + routed).most_common(1)[0][0]
+    unrouted = (unread + head + dense).total()
+    experts, per_token = routing(fields) if routed else (1, 1)
+    state = State(sum(each.bytes for each in states), sum(each.flops for each in states))
+    return Model(
+        parameters=unrouted + routed.total(),
+        active_parameters=unrouted + routed.total() * per_token / experts,
+        dtype=usual.name,
+        arithmetic=usual.arithmetic,
+        dense=_weights(dense),
+        head=_weights(head),
+        experts=Experts(_weights(routed), experts, per_token) if routed else None,
+        attention=attention[0] if attention else None,
+        more_attention=tuple(attention[1:]),
+        state=state if states else None,
+        router_parameters=sum(each.parameters for each in blocks if each.part is ModelPart.ROUTER),
+    )
+
+
+def _weights(parameters: Counter[Precision]) -> Weights:
+    return Weights(parameters.total(), sum(n * each.bits for each, n in parameters.items()) / 8)
+
+
+def _by_shape(blocks: list[Block]) -> list[Attention]:
+    """One for each shape of cache, in the order in which the layers first have it."""
+    groups: dict[Attention, Attention] = {}
+    for cache in (cache for each in blocks for cache in each.caches):
+        shape = replace(cache, layers=0, window_layers=0, window_tokens=0, chunked=False)
+        group = groups.get(shape, shape)
+        # The windows of one model all have the same length.
+        groups[shape] = replace(
+            cache if cache.window_layers else group,
+            layers=group.layers + 1,
+            window_layers=group.window_layers + cache.window_layers,
+        )
+    return list(groups.values())
+
+
+def _stack(fields: Fields, family: Family) -> Iterator[tuple[int | None, Block]]:
+    """Every block of the model, with the number of its layer."""
+    # Gemma's small models embed each token once more for each layer.
+    per_layer = fields.size("hidden_size_per_layer_input", default=0, least=0)
+    # Here transformers saves the fields in which a layer differs from the rest.
+    section, common = fields.section("per_layer_config") or Fields({}), dict(fields.values)
+    numbers = [key for key in section.values if key.isdecimal() and len(key) < len("10000")]
+    overrides = {int(key): dict(own.values) for key in numbers if (own := section.section(key))}
+    for n in range(_layer_count(fields)):
+        layer = family.layout(fields, n)
+        values = ChainMap(overrides.get(n, {}), layer.fields, common)
+        for block in _blocks(Fields(values, fields.prefix), family, layer):
+            yield n, Block(ModelPart.UNREAD, block.parameters) if layer.skipped else block
+        if per_layer:
+            yield n, Block(ModelPart.MLP, 3 * fields.hidden * per_layer)
+            yield n, Block(ModelPart.UNREAD, fields.size("vocab_size_per_layer_input") * per_layer)
+    # OPT-350M embeds into fewer dimensions than its layers have.
+    table = fields.size("vocab_size") * fields.size("word_embed_proj_dim", default=fields.hidden)
+    yield None, Block(ModelPart.HEAD, table)
+    if not fields.flag("tie_word_embeddings"):
+        yield None, Block(ModelPart.UNREAD, table)
+    if family.learned_positions:
+        positions = fields.size("max_position_embeddings", "n_positions")
+        yield None, Block(ModelPart.UNREAD, fields.hidden * positions)
+
+
+def _layer_count(fields: Fields) -> int:
+    values = [fields.values.get(key) for key in _PER_LAYER_KEYS]
+    listed = max((len(each) for each in values if isinstance(each, list | str)), default=0)
+    layers = fields.size("num_hidden_layers", "n_layer", "num_layers", default=listed or None)
+    if (most := max(layers, listed)) > MOST_LAYERS:
+        raise fields.error("num_hidden_layers", f"is {most:,}, over the limit of {MOST_LAYERS:,}")
+    return listed or layers
+
+
+def _blocks(fields: Fields, family: Family, layer: Layer) -> list[Block]:
+    blocks = []
+    if layer.attention:
+        block = family.attention(fields)
+        blocks.append(_windowed(block, fields) if layer.windowed else block)
+    if layer.recurrent:
+        if family.recurrent is None:
+            cause = f'has "linear_attention", which this model_type does not. {BY_SIZE_HINT}'
+            raise fields.error("layer_types", cause)
+        blocks.append(family.recurrent(fields))
+    # The standard layout puts experts wherever the config does not rule them out.
+    sparse = layer.experts and family.experts
+    if layer.mlp or (layer.experts and not sparse):
+        blocks.append(dense_mlp(fields, family.mlp_matrices))
+    return blocks + (expert_mlps(fields, family.mlp_matrices) if sparse else [])
+
+
+def _windowed(block: Block, fields: Fields) -> Block:
+    if fields.has("use_sliding_window") and not fields.flag("use_sliding_window"):
+        return block
+    tokens = fields.size("attention_chunk_size", "sliding_window", default=0, least=0)
+    if not tokens:
+        return block
+    chunked = fields.has("attention_chunk_size")
+    cache = replace(block.caches[0], window_layers=1, window_tokens=tokens, chunked=chunked)
+    return replace(block, caches=(cache, *block.caches[1:]))

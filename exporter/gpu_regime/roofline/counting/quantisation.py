@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from gpu_regime.core.roofline.models import PRECISIONS, Precision
 from gpu_regime.roofline.counting.blocks import ModelPart
-from gpu_regime.roofline.counting.fields import Fields, shown
+from gpu_regime.roofline.counting.fields import LARGEST_DIMENSION, Fields, shown
 
 # A part in one layer, or in every layer where the number is None.
 Place: TypeAlias = tuple[ModelPart, int | None]
+# A format of None leaves a part in the base format.
+Exceptions: TypeAlias = dict[Place, Precision | None]
 
 _LONGEST_NAME = 200
 _NOT_THE_DECODER = re.compile(r"vision|visual|audio|mtp")
@@ -37,35 +39,26 @@ _SPARED_KEYS = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
-
-
-class Format(Struct, frozen=True):
-    name: str
-    precision: Precision
-
-
 # By ModelOpt's quant_algo or by quant_method, in lower case.
 _FORMATS = {
-    **{name: Format(name, PRECISIONS[name]) for name in ("fp8", "mxfp4", "nvfp4", "w8a16")},
-    "mxfp8": Format("mxfp8", Precision(8 + 8 / 32, "fp8")),
-    "nvfp4_awq": Format("nvfp4", PRECISIONS["nvfp4"]),
-    "w4a16_nvfp4": Format("nvfp4", Precision(PRECISIONS["nvfp4"].bits, "bf16")),
-    "w4a16_awq": Format("int4", PRECISIONS["int4"]),
-    "w4a8_awq": Format("int4", Precision(PRECISIONS["int4"].bits, "fp8")),
-    "w8a8_sq_per_channel": Format("int8", PRECISIONS["int8"]),
+    **{name: PRECISIONS[name] for name in ("fp8", "mxfp4", "nvfp4", "w8a16")},
+    "mxfp8": Precision("mxfp8", 8 + 8 / 32, "fp8"),
+    "nvfp4_awq": PRECISIONS["nvfp4"],
+    "w4a16_nvfp4": PRECISIONS["nvfp4"]._replace(arithmetic="bf16"),
+    "w4a16_awq": PRECISIONS["int4"],
+    "w4a8_awq": PRECISIONS["int4"]._replace(arithmetic="fp8"),
+    "w8a8_sq_per_channel": PRECISIONS["int8"],
 }
 # DeepSeek-V4's experts, which are multiplied with 8-bit activations.
-_FP4_EXPERTS = Format("mxfp4", Precision(PRECISIONS["mxfp4"].bits, "fp8"))
+_FP4_EXPERTS = PRECISIONS["mxfp4"]._replace(arithmetic="fp8")
 
 
 class Quantisation(Struct, frozen=True):
-    """A format of None leaves a part in `base`."""
+    base: Precision
+    usual: Precision | None = None
+    exceptions: Exceptions = {}
 
-    base: Format
-    usual: Format | None = None
-    exceptions: dict[Place, Format | None] = {}
-
-    def format_of(self, part: ModelPart, layer: int | None) -> Format:
+    def format_of(self, part: ModelPart, layer: int | None) -> Precision:
         if part is ModelPart.ROUTER:
             return self.base
         usual = None if part is ModelPart.HEAD else self.usual
@@ -73,9 +66,9 @@ class Quantisation(Struct, frozen=True):
         return found or self.base
 
 
-def read_quantisation(fields: Fields, base: Format, expert_dtype: str | None) -> Quantisation:
+def read_quantisation(fields: Fields, base: Precision, expert_dtype: str | None) -> Quantisation:
     """From a quantization_config, or the `quantization` of an hf_quant_config.json."""
-    exceptions: dict[Place, Format | None] = {}
+    exceptions: Exceptions = {}
     if expert_dtype == "fp4":
         exceptions[ModelPart.EXPERTS, None] = _FP4_EXPERTS
     method = (fields.text("quant_method") or "").lower()
@@ -90,7 +83,7 @@ def read_quantisation(fields: Fields, base: Format, expert_dtype: str | None) ->
     else:
         usual = _whole_format(fields, method)
     for key in _SPARED_KEYS:
-        for module in fields.items(key, str) or ():
+        for module in fields.items(key, str, LARGEST_DIMENSION):
             exceptions |= dict.fromkeys(_places(module))
     return Quantisation(base, usual, exceptions)
 
@@ -119,20 +112,19 @@ def _places(module: str) -> list[Place]:
     return [(part, number) for part, words in _PARTS.items() if words.search(name)][:1]
 
 
-def _whole_format(fields: Fields, method: str) -> Format:
+def _whole_format(fields: Fields, method: str) -> Precision:
     if method in ("awq", "gptq", "auto-round"):
         bits = fields.size("bits", "w_bit")
-        precision = Precision(bits + _group_bits(fields, _SCALE_BITS + bits), "fp16")
-        return Format(f"int{bits}", precision)
+        return Precision(f"int{bits}", bits + _group_bits(fields, _SCALE_BITS + bits), "fp16")
     if method == "bitsandbytes":
         # Its 4-bit blocks of 64 have a 32-bit scale, or an 8-bit one under double quantisation.
         scale_bits = 8 if fields.flag("bnb_4bit_use_double_quant") else 32
-        four_bits = Format("nf4", Precision(4 + scale_bits / 64, "fp16"))
-        return four_bits if fields.flag("load_in_4bit") else Format("int8", PRECISIONS["int8"])
+        four_bits = Precision("nf4", 4 + scale_bits / 64, "fp16")
+        return four_bits if fields.flag("load_in_4bit") else PRECISIONS["int8"]
     return _named_format(fields)
 
 
-def _named_format(fields: Fields) -> Format:
+def _named_format(fields: Fields) -> Precision:
     key = "quant_algo" if fields.has("quant_algo") else "quant_method"
     name = fields.text(key)
     if name is None:
@@ -143,13 +135,13 @@ def _named_format(fields: Fields) -> Format:
     return _FORMATS[dtype]
 
 
-def _compressed_tensors(fields: Fields, exceptions: dict[Place, Format | None]) -> Format | None:
+def _compressed_tensors(fields: Fields, exceptions: Exceptions) -> Precision | None:
     """Adds the groups that name their parts to `exceptions`, and returns the format of the rest."""
     section = fields.section("config_groups") or Fields({})
     groups = [group for key in section.values if (group := section.section(key))]
     usual = set()
     for group in groups:
-        targets = group.items("targets", str) or []
+        targets = group.items("targets", str, LARGEST_DIMENSION)
         named = [place for module in targets for place in _places(module)]
         exceptions |= dict.fromkeys(named, _scheme(group))
         if not named or "Linear" in targets:
@@ -159,7 +151,7 @@ def _compressed_tensors(fields: Fields, exceptions: dict[Place, Format | None]) 
     return usual.pop() if usual else None
 
 
-def _scheme(group: Fields) -> Format:
+def _scheme(group: Fields) -> Precision:
     weights = group.section("weights")
     if weights is None:
         raise group.error("weights", f"is missing. {_OVERRIDE_HINT}")
@@ -168,7 +160,7 @@ def _scheme(group: Fields) -> Format:
     name = _number_format(weights)
     scale_bits = 8 if name == "fp4" else _SCALE_BITS
     arithmetic = _number_format(activations) if activations else "fp16"
-    return Format(name, Precision(bits + _group_bits(weights, scale_bits), arithmetic))
+    return Precision(name, bits + _group_bits(weights, scale_bits), arithmetic)
 
 
 def _number_format(fields: Fields) -> str:
