@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import NamedTuple
 
+from gpu_regime.core.roofline.gains import CALIBRATION, Calibration, changes, predict
 from gpu_regime.core.roofline.models import Deployment, ModelSettings
 from gpu_regime.core.roofline.peaks import peaks_named
 from gpu_regime.core.roofline.step import decode_floor, fit
-from gpu_regime.core.roofline.what_if import CALIBRATION, Calibration, changes, predict
 from gpu_regime.roofline.model_config import load_model
 
 # The column of steps.csv in which each kind of change shows.

@@ -5,12 +5,11 @@ from msgspec.structs import replace
 
 from benchmarks import what_if as benchmark
 from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.roofline.gains import advice_with_gains, gains
+from gpu_regime.core.roofline.gains import CALIBRATION, advice_with_gains, gains, predict
 from gpu_regime.core.roofline.gpu_table import PEAKS
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.roofline.peaks import peaks_named
 from gpu_regime.core.roofline.step import decode_floor
-from gpu_regime.core.roofline.what_if import CALIBRATION, predict
 from gpu_regime.roofline.estimate import Estimate
 from tests.support.components import ROOT, recordings
 from tests.support.models import LLAMA_70B, TINY_FAMILIES, TINY_MLA, TINY_MOE, model_of
@@ -79,7 +78,7 @@ def test_nothing_that_will_not_help_improves_the_floor_by_over_a_tenth(
         for key in ADVICE
         if not key.startswith(("short", "cache", "throttled", "queue"))
     ]
-    weighed = [advice_with_gains(each, result.gains, result.decode.regime) for each in live]
+    weighed = [advice_with_gains(each, result.gains, result.decode.floor.regime) for each in live]
     lines = {line for each in [result.advice, *weighed] for line in each.will_not_help}
     for line in lines - NOT_ABOUT_THE_FLOOR:
         after = changed(line, config, dtype, now)

@@ -1,6 +1,6 @@
 """What the arithmetic predicts for a model on a GPU, and what a measured step time suggests."""
 
-import bisect
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
@@ -11,32 +11,23 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import ROOF_RATIO, classify
-from gpu_regime.core.roofline.gains import advice_with_gains, gains
+from gpu_regime.core.roofline.gains import Prediction, advice_with_gains, gains, predict
 from gpu_regime.core.roofline.models import Deployment
-from gpu_regime.core.roofline.step import (
-    USABLE_MEMORY_RATIO,
-    Fit,
-    Step,
-    decode_step,
-    fit,
-    floor,
-    prefill,
-)
-from gpu_regime.core.roofline.what_if import MOST_MEASURED_GPUS, Prediction, predict
+from gpu_regime.core.roofline.step import Fit, Floor, decode_floor, fit, floor, prefill
 
 SWEEP_BATCHES = (1, 8, 32, 64, 128, 256, 512, 1024)
 # No server runs a batch or a prompt this large, so a crossing beyond it counts as none.
 LARGEST_COUNT = 1 << 24
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16, 32, 64)
+# No measured step ran on more GPUs than this, which is one node's worth.
+MOST_MEASURED_GPUS = 8
 
 
 class RooflinePoint(Struct, frozen=True):
     """One pass on the roofline."""
 
     count: int  # requests in a decode step, or tokens in a prefill
-    step: Step
-    floor_seconds: float
-    regime: Regime | None
+    floor: Floor
     fits: bool | None
 
 
@@ -73,7 +64,7 @@ class Estimate:
         self.flops_per_second = checked_flops_per_second(deployment)
         self.ridge = self.flops_per_second / self.peaks.bandwidth_bytes_per_second
         self.decode = self._decode_at(round(deployment.batch))
-        self.kv_dominates = self.decode.step.kv_dominates if self.model.cache_known else None
+        self.kv_dominates = self.decode.floor.step.kv_dominates if self.model.cache_known else None
         self.sweep = [self._decode_at(each) for each in sorted({self.decode.count, *SWEEP_BATCHES})]
         self.ridge_batch = _crossing(self._decode_at)
         self.prefill = self._prefill_at(self.context)
@@ -95,12 +86,12 @@ class Estimate:
     @property
     def advice(self) -> Advice | None:
         """For the step as it was measured, or else for one that reaches its floor."""
-        regime = (self.measured or self.decode).regime
+        regime = (self.measured or self.decode.floor).regime
         if regime is None:
             return None
         below_roof = self.measured is not None and self.measured.below_roof
         general = advice_for(regime, below_roof=below_roof, kv_dominates=self.kv_dominates)
-        return general and advice_with_gains(general, self.gains, self.decode.regime)
+        return general and advice_with_gains(general, self.gains, self.decode.floor.regime)
 
     @property
     def notes(self) -> list[str]:
@@ -108,28 +99,26 @@ class Estimate:
         return list(dict.fromkeys([*self.model.notes, *self._assumptions()]))
 
     def _decode_at(self, batch: int) -> RooflinePoint:
-        step = decode_step(self.model, batch, self.context, self.tp)
-        fits = fit(replace(self._deployment, batch=batch)).fits
-        return RooflinePoint(batch, step, *floor(step, self._deployment), fits)
+        load = replace(self._deployment, batch=batch)
+        return RooflinePoint(batch, decode_floor(load), fit(load).fits)
 
     def _prefill_at(self, tokens: int) -> RooflinePoint:
-        step = prefill(self.model, tokens, self.tp)
-        fits = fit(replace(self._deployment, batch=1, context=tokens)).fits
-        return RooflinePoint(tokens, step, *floor(step, self._deployment), fits)
+        load = replace(self._deployment, batch=1, context=tokens)
+        step = prefill(load.model, tokens, load.tp)
+        return RooflinePoint(tokens, floor(step, load), fit(load).fits)
 
     def _measured(self, seconds: float) -> MeasuredStep:
         """The shares of the two peaks that this step time implies, under the rule for counters."""
-        step, least = self.decode.step, self.decode.floor_seconds
-        mbu = step.bytes / seconds / self.peaks.bandwidth_bytes_per_second
-        mfu = step.flops / seconds / self.flops_per_second
-        regime = classify(mfu, mbu) if seconds >= least else None
+        least = self.decode.floor
+        mbu, mfu = least.memory_seconds / seconds, (least.compute_seconds or 0.0) / seconds
+        regime = classify(mfu, mbu) if seconds >= least.seconds else None
         below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(mfu, mbu) <= ROOF_RATIO
-        return MeasuredStep(seconds, seconds / least, mbu, mfu, regime, below_roof)
+        return MeasuredStep(seconds, seconds / least.seconds, mbu, mfu, regime, below_roof)
 
     def _what_if(self, change: str, after: Deployment) -> WhatIf:
         if self.measured is None:
             raise InputError("--what-if starts from a measured step: give its time with --step-ms")
-        seconds, least = self.measured.step_seconds, self.decode.floor_seconds
+        seconds, least = self.measured.step_seconds, self.decode.floor.seconds
         if seconds < least:
             raise InputError(
                 f"--what-if cannot start from a step of {seconds * 1000:g} ms, which beats its "
@@ -146,9 +135,7 @@ class Estimate:
             if each.peaks.arithmetic(arithmetic) != arithmetic:
                 gpu = "This GPU" if each.peaks == self.peaks else each.peaks.name
                 yield f"{gpu} has no {arithmetic} peak, so its arithmetic counts as 16-bit."
-        if any(
-            each.tp != self.tp and max(each.tp, self.tp) > MOST_MEASURED_GPUS for each in changed
-        ):
+        if any(x.tp != self.tp and max(x.tp, self.tp) > MOST_MEASURED_GPUS for x in changed):
             yield (
                 f"The ranges come from steps on at most {MOST_MEASURED_GPUS} GPUs of one node. "
                 "A step that spans nodes may be far slower than predicted."
@@ -164,8 +151,8 @@ class Estimate:
             basis = "as likely from the measured step" if self.measured else "at the floor"
             limit = "" if self.measured else " Real steps gain less: give one with --step-ms."
             yield f"Speedups are in tokens a second, {basis}.{limit}"
-        if self.fit.usable_bytes is not None:
-            share = percent(USABLE_MEMORY_RATIO)
+        if self.fit.usable_bytes and self.peaks.memory_bytes:
+            share = percent(self.fit.usable_bytes / self.peaks.memory_bytes)
             yield f"{share} of memory counts as usable. An engine's defaults leave a bit less."
 
 
@@ -186,6 +173,6 @@ def checked_flops_per_second(deployment: Deployment) -> float:
 
 def _crossing(point_at: Callable[[int], RooflinePoint]) -> int | None:
     """Intensity only grows with the batch and with the prompt, so bisection finds the ridge."""
-    counts = range(1, LARGEST_COUNT + 1)
-    index = bisect.bisect_left(counts, True, key=lambda n: point_at(n).regime is Regime.COMPUTE)
-    return counts[index] if index < len(counts) else None
+    counts = range(LARGEST_COUNT + 1)
+    first = bisect_left(counts, True, 1, key=lambda n: point_at(n).floor.regime is Regime.COMPUTE)
+    return first if first in counts else None

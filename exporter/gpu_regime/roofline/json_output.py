@@ -47,14 +47,14 @@ def document(result: Estimate) -> dict[str, object]:
 def _point_document(result: Estimate, count_key: str, point: RooflinePoint) -> dict[str, object]:
     return {
         count_key: point.count,
-        "flops": point.step.flops,
-        "weight_bytes": point.step.weight_bytes,
-        "kv_bytes": point.step.kv_bytes if result.model.cache_known else None,
-        "intensity": point.step.intensity,
-        "regime": point.regime,
-        "floor_step_seconds": point.floor_seconds,
+        "flops": point.floor.step.flops,
+        "weight_bytes": point.floor.step.weight_bytes,
+        "kv_bytes": point.floor.step.kv_bytes if result.model.cache_known else None,
+        "intensity": point.floor.step.intensity,
+        "regime": point.floor.regime,
+        "floor_step_seconds": point.floor.seconds,
         "fits": point.fits,
-        "tokens_per_second": None if point.fits is False else point.count / point.floor_seconds,
+        "tokens_per_second": None if point.fits is False else point.count / point.floor.seconds,
     }
 
 

@@ -62,13 +62,13 @@ def _fit(result: Estimate) -> Iterator[RenderableType]:
 
 
 def _decode(result: Estimate) -> Iterator[RenderableType]:
-    point, step = result.decode, result.decode.step
+    point, step = result.decode, result.decode.floor.step
     reads = f"{scaled(step.weight_bytes, _BYTES)} of weights"
     if result.kv_dominates is not None:
         larger = "the KV cache dominates" if result.kv_dominates else "the weights dominate"
         reads += f" and {scaled(step.kv_bytes, _BYTES)} of KV cache: {larger}"
-    time = f" A step takes at least {duration(point.floor_seconds)}." if result.runs else ""
-    yield f"Decode at batch {point.count:,}, context {result.context:,}: {point.regime}-bound"
+    time = f" A step takes at least {duration(point.floor.seconds)}." if result.runs else ""
+    yield f"Decode at batch {point.count:,}, context {result.context:,}: {point.floor.regime}-bound"
     yield indented(f"Each GPU reads {reads}.")
     yield indented(f"Intensity is {figure(step.intensity)} FLOPs per byte.{time}")
 
@@ -79,11 +79,11 @@ def _sweep(result: Estimate) -> Iterator[RenderableType]:
         (
             ">" if point == result.decode else "",
             f"{point.count:,}",
-            figure(point.step.intensity),
-            str(point.regime),
+            figure(point.floor.step.intensity),
+            str(point.floor.regime),
             *_speed(point),
-            scaled(point.step.weight_bytes, _BYTES),
-            scaled(point.step.kv_bytes, _BYTES) if result.model.cache_known else "unknown",
+            scaled(point.floor.step.weight_bytes, _BYTES),
+            scaled(point.floor.step.kv_bytes, _BYTES) if result.model.cache_known else "unknown",
         )
         for point in result.sweep
     )
@@ -98,14 +98,14 @@ def _sweep(result: Estimate) -> Iterator[RenderableType]:
 def _speed(point: RooflinePoint) -> tuple[str, str]:
     if point.fits is False:
         return "does not fit", ""
-    return duration(point.floor_seconds), figure(point.count / point.floor_seconds)
+    return duration(point.floor.seconds), figure(point.count / point.floor.seconds)
 
 
 def _prefill(result: Estimate) -> Iterator[RenderableType]:
     point = result.prefill
-    time = "" if point.fits is False else f" It takes at least {duration(point.floor_seconds)}."
-    yield f"Prefill of {point.count:,} tokens: {point.regime}-bound"
-    yield indented(f"Intensity is {figure(point.step.intensity)} FLOPs per byte.{time}")
+    time = "" if point.fits is False else f" It takes at least {duration(point.floor.seconds)}."
+    yield f"Prefill of {point.count:,} tokens: {point.floor.regime}-bound"
+    yield indented(f"Intensity is {figure(point.floor.step.intensity)} FLOPs per byte.{time}")
     if result.ridge_prompt:
         yield indented(f"Prefill crosses the ridge at {result.ridge_prompt:,} tokens.")
 

@@ -1,5 +1,10 @@
-"""What each of the usual changes would gain for a decode step, and advice in that order."""
+"""From a measured decode step, the likely step after a change, and what the usual changes gain.
 
+A step is its floor plus overhead: launches, sampling, exchanges between GPUs, kernels that miss
+the roof. A change moves the floor and leaves most of the overhead, so the overhead is carried over.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -7,14 +12,63 @@ from msgspec.structs import replace
 
 from gpu_regime.core.advice.by_regime import COMPUTED_LINES, Advice
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.roofline.models import PRECISIONS, Deployment, Model
+from gpu_regime.core.roofline.models import PRECISIONS, Deployment
 from gpu_regime.core.roofline.step import decode_floor, fit
-from gpu_regime.core.roofline.what_if import predict
 
-# Tuned servers take 1.15 to 1.4 times the floor. The far end is the one to promise.
+# Tuned servers take 1.15 to 1.4 times the floor, and no measured step less. The far end is the one
+# to promise.
+LEAST_OVERHEAD_RATIO = 0.15
 TUNED_OVER_FLOOR = 1.4
 # A change that gains no more than this is not worth a rollout.
 SMALL_SPEEDUP = 1.1
+
+
+class Calibration(Struct, frozen=True):
+    """Fitted to measured steps by `python -m benchmarks.what_if`, which prints these values."""
+
+    # Overhead has a fixed part and a part for each request. At this batch the two are equal.
+    even_batch: float
+    # How far off the step may be after each kind of change, as the logarithm of a factor.
+    # That of `batch` is for one doubling.
+    spreads: dict[str, float]
+
+
+CALIBRATION = Calibration(64, {"gpu": 0.31, "tp": 0.25, "dtype": 0.42, "batch": 0.12})
+
+
+class Prediction(Struct, frozen=True):
+    floor_seconds: float
+    seconds: float
+    low_seconds: float
+    high_seconds: float
+
+
+def predict(
+    before: Deployment, step_seconds: float, after: Deployment, fitted: Calibration = CALIBRATION
+) -> Prediction:
+    """`step_seconds` was measured on `before`, and is not under its floor."""
+    old_floor, new_floor = decode_floor(before).seconds, decode_floor(after).seconds
+    overhead = step_seconds - old_floor
+    growth = (after.batch + fitted.even_batch) / (before.batch + fitted.even_batch)
+    # Much longer kernels miss the roof by more than the old overhead could cover.
+    least = new_floor * min(LEAST_OVERHEAD_RATIO, overhead / old_floor)
+    overhead = max(overhead * growth, least)
+    variance = sum(size * fitted.spreads[x] ** 2 for x, size in changes(before, after).items())
+    factor = math.exp(math.sqrt(variance))
+    likely = new_floor + overhead
+    return Prediction(new_floor, likely, max(likely / factor, new_floor), likely * factor)
+
+
+def changes(before: Deployment, after: Deployment) -> dict[str, float]:
+    """The size of each kind of change between the two: doublings for the batch, else 0 or 1."""
+    return {
+        "gpu": float(before.peaks != after.peaks),
+        "tp": float(before.tp != after.tp),
+        # No measured pair differs in its KV dtype or its context alone. Like the weights' dtype,
+        # they change the bytes of a step on the same GPUs.
+        "dtype": float(before.model != after.model or before.context != after.context),
+        "batch": abs(math.log2(after.batch / before.batch)),
+    }
 
 
 class Gain(Struct, frozen=True):
@@ -43,7 +97,7 @@ def gains(deployment: Deployment, step_seconds: float | None = None) -> tuple[Ga
     if step_seconds is not None and step_seconds < floor:
         return ()
     found = []
-    for name, change, after in _changes(deployment, floor):
+    for name, change, after in _usual_changes(deployment, floor):
         tokens = after.batch / deployment.batch
         at_floor = tokens * floor / decode_floor(after).seconds
         if step_seconds is None:
@@ -88,7 +142,7 @@ def advice_with_gains(advice: Advice, computed: Sequence[Gain], predicted: Regim
     return replace(advice, title=title, helps=tuple(helps), will_not_help=tuple(will_not_help))
 
 
-def _changes(now: Deployment, floor: float) -> Iterator[tuple[str, str, Deployment]]:
+def _usual_changes(now: Deployment, floor: float) -> Iterator[tuple[str, str, Deployment]]:
     model, peaks = now.model, now.peaks
     eight = next((each for each in ("fp8", "int8") if each in peaks.flops), "w8a16")
     four = "nvfp4" if "fp4" in peaks.flops else "int4"
@@ -96,7 +150,8 @@ def _changes(now: Deployment, floor: float) -> Iterator[tuple[str, str, Deployme
         after = replace(now, model=model.with_dtype(dtype))
         is_faster = decode_floor(after).seconds * SMALL_SPEEDUP < floor
         # Two formats of the same width differ a little in their scales.
-        if _weight_bytes(after.model) * SMALL_SPEEDUP < _weight_bytes(model):
+        old_bytes, new_bytes = (x.dense.bytes + x.routed.bytes for x in (model, after.model))
+        if new_bytes * SMALL_SPEEDUP < old_bytes:
             yield name, f"Quantise the weights to {dtype}", after
         elif is_faster and fit(after).fits is not False:
             yield name, f"Weights and arithmetic in {dtype}", after
@@ -116,7 +171,3 @@ def _changes(now: Deployment, floor: float) -> Iterator[tuple[str, str, Deployme
     if peaks.flops:
         faster = replace(peaks, flops={dtype: 2 * rate for dtype, rate in peaks.flops.items()})
         yield "arithmetic", "A GPU with twice the arithmetic rate", replace(now, peaks=faster)
-
-
-def _weight_bytes(model: Model) -> float:
-    return model.dense.bytes + (model.experts.weights.bytes if model.experts else 0)

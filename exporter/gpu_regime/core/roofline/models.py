@@ -218,6 +218,10 @@ class Model(Struct, frozen=True):
         return (self.attention, *self.more_attention) if self.attention else ()
 
     @property
+    def routed(self) -> Weights:
+        return self.experts.weights if self.experts else Weights(0, 0)
+
+    @property
     def cache_known(self) -> bool:
         """False for a model given by its size."""
         return self.attention is not None or self.state is not None
@@ -228,15 +232,13 @@ class Model(Struct, frozen=True):
             return self
         _, bits, arithmetic = PRECISIONS[dtype]
         dense, routers, experts = self.dense.parameters, self.router_parameters, self.experts
-        if experts:
-            experts = structs.replace(experts, weights=experts.weights.in_bits(bits))
         return structs.replace(
             self,
             dtype=dtype,
             arithmetic=arithmetic,
             dense=Weights(dense, (routers * max(bits, 16) + (dense - routers) * bits) / 8),
             head=self.head.in_bits(table_bits(dtype)),
-            experts=experts,
+            experts=experts and structs.replace(experts, weights=self.routed.in_bits(bits)),
         )
 
     def with_kv_dtype(self, dtype: str) -> Self:

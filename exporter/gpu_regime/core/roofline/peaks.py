@@ -50,7 +50,7 @@ def peaks_named(name: str, extra: Sequence[GpuPeakSettings] = ()) -> GpuPeaks:
     """The peaks of a GPU as a person names it. Whole words only: an H20 is not an H200."""
     own = {_words(row.name): row.name for row in extra}
     known = own | {_words(each): each for each in PEAKS}
-    nicknames = {_words(nickname): each for nickname, each in NICKNAMES.items()}
+    nicknames = {_words(each): part for part, names in NICKNAMES.items() for each in names}
     words = _words(name)
     if words in known:
         names = [known[words]]

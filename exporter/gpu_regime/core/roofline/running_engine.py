@@ -28,20 +28,14 @@ def live_roofline(
     kv_known = model.cache_known and context is not None
     kv_dominates = step.kv_dominates if kv_known else None
     if peaks is None:
-        return LiveRoofline(
-            intensity=step.intensity,
-            kv_dominates=kv_dominates,
-            note="No peaks are known: this is a MIG instance, or a GPU to add under gpu_peaks.",
-        )
+        note = "No peaks are known: this is a MIG instance, or a GPU to add under gpu_peaks."
+        return LiveRoofline(step.intensity, kv_dominates=kv_dominates, note=note)
     deployment = Deployment(model, peaks, batch, context, tp, tokens, ranks)
-    least = floor(step, deployment)
-    flops_per_second = peaks.flops_per_second(model.arithmetic)
-    rate = engine.steps_per_second
+    least, rate = floor(step, deployment), engine.steps_per_second or None
     step_over_floor = engine.step_seconds / least.seconds if engine.step_seconds else None
-    note = _note(model, engine, ridge, step_over_floor)
-    if rate and rate * least.seconds > 1:
-        # More steps than the peaks allow: MBU or MFU would be over 1.
-        note, rate, step_over_floor = _beats_floor_note(model), None, None
+    # With more steps than the peaks allow, MBU or MFU would be over 1.
+    if over_peak := (rate or 0.0) * least.seconds > 1:
+        rate = step_over_floor = None
     return LiveRoofline(
         intensity=step.intensity,
         ridge=ridge,
@@ -49,10 +43,10 @@ def live_roofline(
         regime=least.regime if kv_known or least.regime is Regime.MEMORY else None,
         floor_step_seconds=least.seconds,
         step_over_floor=step_over_floor,
-        mbu_ratio=step.bytes * rate / peaks.bandwidth_bytes_per_second if rate else None,
-        mfu_ratio=step.flops * rate / flops_per_second if rate and flops_per_second else None,
+        mbu_ratio=rate and rate * least.memory_seconds,
+        mfu_ratio=rate and least.compute_seconds and rate * least.compute_seconds,
         kv_dominates=kv_dominates,
-        note=note,
+        note=_note(deployment, beats_floor=over_peak or (step_over_floor or 1.0) < 1),
         deployment=deployment,
         step_seconds=engine.step_seconds,
     )
@@ -67,20 +61,15 @@ def _from_byte_counters(peaks: GpuPeaks | None, engine: EngineStatus) -> LiveRoo
     return LiveRoofline(mbu_ratio=mbu, note=_BY_COUNTERS_NOTE)
 
 
-def _beats_floor_note(model: Model) -> str:
-    cause = "routing is uneven, or " if model.experts else ""
-    return f"Steps beat the floor, so {cause}the model, its dtype or its GPUs are not as given."
-
-
-def _note(
-    model: Model, engine: EngineStatus, ridge: float | None, step_over_floor: float | None
-) -> str | None:
-    if step_over_floor is not None and step_over_floor < 1:
-        return _beats_floor_note(model)
+def _note(deployment: Deployment, *, beats_floor: bool) -> str | None:
+    model = deployment.model
+    if beats_floor:
+        cause = "routing is uneven, or " if model.experts else ""
+        return f"Steps beat the floor, so {cause}the model, its dtype or its GPUs are not as given."
     if not model.cache_known:
         return "The KV cache is left out, as the model is given by size: floor and MBU read low."
-    if engine.context_tokens is None:
+    if deployment.context is None:
         return "The KV cache is left out, as the engine shows no context: floor and MBU read low."
-    if ridge is None:
+    if deployment.peaks.ridge(model.arithmetic) is None:
         return "This GPU's arithmetic peak is unknown: add it under gpu_peaks."
     return None

@@ -36,10 +36,22 @@ class Step(Struct, frozen=True):
 
 
 class Floor(NamedTuple):
-    """The least time that a step can take, and which roof sets it."""
+    """A step on a GPU. What rests on an unknown arithmetic peak is None."""
 
-    seconds: float
-    regime: Regime | None  # None for a GPU whose arithmetic peak is unknown
+    step: Step
+    memory_seconds: float  # at the peak bandwidth
+    compute_seconds: float | None  # at the peak rate of arithmetic
+
+    @property
+    def seconds(self) -> float:
+        """The least time that the step can take."""
+        return max(self.memory_seconds, self.compute_seconds or 0.0)
+
+    @property
+    def regime(self) -> Regime | None:
+        if self.compute_seconds is None:
+            return None
+        return Regime.COMPUTE if self.compute_seconds > self.memory_seconds else Regime.MEMORY
 
 
 class Fit(Struct, frozen=True):
@@ -76,12 +88,13 @@ def decode_step(
     tokens = batch * tokens_per_request
     flops = _FLOPS_PER_WEIGHT * tokens * (_layer_parameters(model) + model.head.parameters)
     kv_bytes = 0.0
-    for attention in model.all_attention:
-        attended = _over_layers(
-            attention, _entries_read(attention, context), _window_span(attention, context)
-        )
-        flops += tokens * attended * attention.heads * attention.decode_flops
-        kv_bytes += batch * attended * _entry_bytes(attention, tp)
+    for each in model.all_attention:
+        full = min(context / each.tokens_per_entry, each.selected_entries or math.inf)
+        # Past the first chunk, requests are on average half-way through theirs.
+        window = each.window_tokens / 2 if each.chunked else each.window_tokens
+        attended = _over_layers(each, full, context if context <= each.window_tokens else window)
+        flops += tokens * attended * each.heads * each.decode_flops
+        kv_bytes += batch * attended * _entry_bytes(each, tp)
     if state := model.state:
         flops += tokens * state.flops
         kv_bytes += batch * 2 * state.bytes / tp  # read, and written back
@@ -91,11 +104,12 @@ def decode_step(
 def prefill(model: Model, tokens: float, tp: int = 1) -> Step:
     """One prompt in one pass. Only its last token goes through the output head."""
     flops = _FLOPS_PER_WEIGHT * (tokens * _layer_parameters(model) + model.head.parameters)
-    for attention in model.all_attention:
-        ratio = attention.tokens_per_entry
-        full = _sliding_pairs(tokens, attention.selected_entries * ratio) / ratio
-        pairs = _over_layers(attention, full, _window_pairs(attention, tokens))
-        flops += pairs * attention.heads * attention.prefill_flops
+    for each in model.all_attention:
+        ratio, window = each.tokens_per_entry, each.window_tokens
+        full = _pairs(tokens, each.selected_entries * ratio) / ratio
+        chunks, rest = divmod(tokens, window) if window and each.chunked else (0, tokens)
+        windowed = chunks * _pairs(window, window) + _pairs(rest, window)
+        flops += _over_layers(each, full, windowed) * each.heads * each.prefill_flops
     if model.state:
         flops += tokens * model.state.flops
     return Step(flops / tp, _weight_bytes(model, tokens, 1) / tp, cache_bytes(model, tokens, tp))
@@ -113,12 +127,11 @@ def cache_bytes(model: Model, context: float, tp: int) -> float:
 
 def fit(deployment: Deployment) -> Fit:
     model, context, memory = deployment.model, deployment.context, deployment.peaks.memory_bytes
-    routed = model.experts.weights if model.experts else None
     # Stored, and not read in a step: the input embeddings, for the most part.
     unread = model.parameters - model.dense.parameters - model.head.parameters
-    unread -= routed.parameters if routed else 0
+    unread -= model.routed.parameters
     weights = model.dense.bytes + model.head.bytes + unread * table_bits(model.dtype) / 8
-    weights = (weights + (routed.bytes / deployment.ranks if routed else 0)) / deployment.tp
+    weights = (weights + model.routed.bytes / deployment.ranks) / deployment.tp
     usable = None if memory is None else memory * USABLE_MEMORY_RATIO
     if context is None or not model.cache_known:
         return Fit(weights, None, usable, 0 if usable is not None and weights > usable else None)
@@ -133,14 +146,9 @@ def decode_floor(deployment: Deployment) -> Floor:
 
 
 def floor(step: Step, deployment: Deployment) -> Floor:
-    memory_seconds = step.bytes / deployment.peaks.bandwidth_bytes_per_second
-    flops_per_second = deployment.peaks.flops_per_second(deployment.model.arithmetic)
-    if flops_per_second is None:
-        return Floor(memory_seconds, None)
-    compute_seconds = step.flops / flops_per_second
-    if compute_seconds > memory_seconds:
-        return Floor(compute_seconds, Regime.COMPUTE)
-    return Floor(memory_seconds, Regime.MEMORY)
+    peaks = deployment.peaks
+    rate = peaks.flops_per_second(deployment.model.arithmetic)
+    return Floor(step, step.bytes / peaks.bandwidth_bytes_per_second, rate and step.flops / rate)
 
 
 def _layer_parameters(model: Model) -> float:
@@ -169,30 +177,7 @@ def _over_layers(attention: Attention, full: float, windowed: float) -> float:
     return (attention.layers - attention.window_layers) * full + attention.window_layers * windowed
 
 
-def _entries_read(attention: Attention, context: float) -> float:
-    return min(context / attention.tokens_per_entry, attention.selected_entries or math.inf)
-
-
-def _window_span(attention: Attention, context: float) -> float:
-    if context <= attention.window_tokens:
-        return context
-    # Past the first chunk, requests are on average half-way through theirs.
-    return attention.window_tokens / 2 if attention.chunked else attention.window_tokens
-
-
-def _causal_pairs(tokens: float) -> float:
-    return tokens * (tokens + 1) / 2
-
-
-def _sliding_pairs(tokens: float, span: int) -> float:
-    """When no token attends to more than `span` others. A span of 0 sets no limit."""
-    if not span or tokens <= span:
-        return _causal_pairs(tokens)
-    return _causal_pairs(span) + (tokens - span) * span
-
-
-def _window_pairs(attention: Attention, tokens: float) -> float:
-    window = attention.window_tokens
-    if window and attention.chunked:
-        return math.floor(tokens / window) * _causal_pairs(window) + _causal_pairs(tokens % window)
-    return _sliding_pairs(tokens, window)
+def _pairs(tokens: float, span: int) -> float:
+    """Each token attends to itself and those before it: at most `span`, unless that is 0."""
+    most = min(tokens, span or tokens)
+    return most * (most + 1) / 2 + (tokens - most) * most
