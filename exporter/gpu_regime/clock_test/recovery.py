@@ -85,20 +85,22 @@ def _print_outcomes(locks: ClockLocks) -> None:
 
 async def _clear_record(locks: ClockLocks, settings: KubernetesSettings) -> list[str]:
     """After the restore, so that a cluster that is down or misconfigured delays nothing."""
-    from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
+    from gpu_regime.clock_test.cluster.lock_record import LockRecord
+    from gpu_regime.collectors.kubernetes.node_watch import Cluster
 
-    cluster = ClusterWithPermit(settings, locks.clock)
+    cluster = Cluster(settings, locks.clock)
+    locks.permit = record = LockRecord(cluster)
     try:
         # The only write is under the flock. A later one could erase the record of a new test.
         with suppress(FileNotFoundError), locks.state.ownership() as owned:
             if not owned:
                 return []  # a test is running, and clears its own record
-            ClockLocks(locks.state, GuardProcess, cluster.permit, locks.clock).clear_record()
-            await cluster.permit.flush()
+            locks.clear_record()
+            await record.flush()
         return [
             f"{uuid} is still on record as locked: either the API server refused the change, "
             f"or {locks.state.path} is not the directory that its test used"
-            for uuid in await cluster.record.read()
+            for uuid in await record.read()
         ]
     except FetchError as error:
         return [f"the cluster's record of locks could not be checked: {error}"]

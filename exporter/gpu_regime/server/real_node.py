@@ -76,15 +76,16 @@ class LiveNode(GpuSource):
         self._gpus: tuple[Gpu, ...] = ()  # its GPUs, with the node's name
         kubernetes, slurm = current().settings.kubernetes, current().settings.slurm
         self._name = kubernetes.node_name or os.getenv("NODE_NAME") or os.uname().nodename
-        self._cluster = None
+        self._cluster = self.permit = None
         if kubernetes.enabled:
-            from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
+            from gpu_regime.clock_test.cluster.permit import LeasePermit
+            from gpu_regime.collectors.kubernetes.node_watch import Cluster
 
-            self._cluster = ClusterWithPermit(kubernetes, clock)
-        self.permit = self._cluster.permit if self._cluster else None
+            self._cluster = Cluster(kubernetes, clock)
+            self.permit = LeasePermit(self._cluster)
         self._has_pods = self._cluster and (kubernetes.read_pods or kubernetes.pod_resources_socket)
         self._jobs = JobMapping(slurm.job_mapping_dir, clock) if slurm.job_mapping_dir else None
-        schedulers = {"kubernetes": self._cluster, "slurm": self._jobs}
+        schedulers = {"kubernetes": self._cluster, "lock record": self.permit, "slurm": self._jobs}
         self._tasks = [supervise(name, it.run, clock) for name, it in schedulers.items() if it]
 
     def needs_new_container(self) -> str | None:
@@ -107,7 +108,8 @@ class LiveNode(GpuSource):
     async def close(self) -> None:
         readers = cancel(*self._tasks, self._dcgm.task if self._dcgm else None)
         await asyncio.gather(self._nvml.close(), self._poller.close(), readers)
-        if self._cluster:
+        if self._cluster and self.permit:
+            await self.permit.close()
             await self._cluster.close()
         await self._fetcher.close()
 
@@ -146,6 +148,8 @@ class LiveNode(GpuSource):
         named = (workload_of(each, tuple(held[each])) for each in sorted(held, key=str))
         workloads = (*view.workloads, *jobs.workloads, *named)
         faults = view.source_faults | jobs.source_faults
+        if self.permit:
+            view = structs.replace(view, restore_pending=self.permit.left_by_others())
         return structs.replace(view, workloads=workloads, source_faults=faults)
 
     def _placed(self, engine: EngineTarget) -> EngineTarget:

@@ -2,14 +2,16 @@ import asyncio
 import contextlib
 
 import pytest
+from msgspec.structs import replace
 
 from gpu_regime.clock_test.cluster import lock_record, permit
 from gpu_regime.clock_test.cluster.lock_record import leases_path
-from gpu_regime.clock_test.cluster.permit import ClusterWithPermit
+from gpu_regime.clock_test.cluster.permit import LeasePermit
 from gpu_regime.collectors.kubernetes import mirror, node_watch
 from gpu_regime.core.cluster import KubernetesSettings
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.system.clock import Clock
+from gpu_regime.system.supervision import cancel
 from tests.standins.kubelet import FakeKubelet
 from tests.support.cluster import ControlPlane, Link
 from tests.support.node import Node
@@ -69,15 +71,16 @@ class Member:
             "service_account_dir": str(self.account),
             "pod_resources_socket": self.kubelet.socket,
         }
-        self.cluster = ClusterWithPermit(KubernetesSettings(**usual | settings), self.clock)
-        self.permit = self.cluster.permit
-        self._task = asyncio.create_task(self.cluster.run())
+        self.cluster = node_watch.Cluster(KubernetesSettings(**usual | settings), self.clock)
+        self.permit = LeasePermit(self.cluster)
+        self._tasks = [asyncio.create_task(each.run()) for each in (self.cluster, self.permit)]
         stack.push_async_callback(self.end)
 
     def view(self):
-        if self._task.done():
-            self._task.result()
-        return self.cluster.view(GPUS)
+        for task in self._tasks:
+            if task.done():
+                task.result()
+        return replace(self.cluster.view(GPUS), restore_pending=self.permit.left_by_others())
 
     async def sees(self, condition, what="the view"):
         await eventually(lambda: condition(self.view()), what)
@@ -96,8 +99,8 @@ class Member:
 
     async def end(self):
         """As a kill does, it gives nothing back."""
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        await cancel(*self._tasks)
+        await self.permit.close()
         await self.cluster.close()
 
 

@@ -26,7 +26,7 @@ async def test_retries_come_less_and_less_often_while_the_api_server_is_down(tmp
 
     record = record_with(refuse, clock, tmp_path)
     retrying = asyncio.create_task(record.run())
-    record.remove(["GPU-0"])
+    record.record_unlock(["GPU-0"])
     await asyncio.sleep(0)
     for _ in range(200):
         await clock.advance(1)
@@ -42,7 +42,7 @@ async def test_a_write_that_a_restart_of_the_task_cut_short_is_made_again(tmp_pa
         await asyncio.Event().wait()
 
     record = record_with(hang, FakeClock(), tmp_path)
-    record.remove(["GPU-0"])
+    record.record_unlock(["GPU-0"])
     for _ in range(2):
         running = asyncio.create_task(record.run())
         await asyncio.sleep(0)

@@ -8,24 +8,29 @@ import asyncio
 import hashlib
 import secrets
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 
 import msgspec
+import structlog
 
 from gpu_regime.clock_test import journal as journals
+from gpu_regime.clock_test.records import Permit, PermitError
 from gpu_regime.collectors.kubernetes.node_watch import NODES_PATH, Cluster
 from gpu_regime.collectors.kubernetes.objects import Lease, Object
 from gpu_regime.system.backoff import Backoff
 from gpu_regime.system.faults import FaultLog
 from gpu_regime.system.http import FetchError
 
+log = structlog.get_logger()
+
 FORMAT_VERSION = 1
 RETRY_SECONDS = 2.0
 # A record that is not cleared pages someone, so it must not lag an API server's return for long.
 _LONGEST_RETRY_SECONDS = 60.0
+_CALL_SECONDS = 5.0
 _PREFIX = "lock.gpu-regime/"
 _LABEL = "gpu-regime/lock-record"
 _LONGEST_NAME = 253
@@ -64,20 +69,34 @@ def live_locks(lease: Lease | None, boot_id: str) -> dict[str, _Entry]:
     return locks
 
 
-class LockRecord:
+@asynccontextmanager
+async def answered(limit_seconds: float | None = None) -> AsyncIterator[None]:
+    """Raises PermitError if the API server refuses or is too slow."""
+    seconds = limit_seconds or _CALL_SECONDS
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise PermitError(f"the API server gave no answer within {seconds:g} s") from None
+    except FetchError as error:
+        raise PermitError(f"API server: {error}") from None
+
+
+class LockRecord(Permit):
+    """The half of a permit that `restore-clocks` needs. Make it before the cluster runs."""
+
     def __init__(self, cluster: Cluster) -> None:
-        self.identity = f"{cluster.name}_{secrets.token_hex(4)}"  # differs after a restart
-        self._cluster, self._api = cluster, cluster.api
+        self._cluster, self._api, self._clock = cluster, cluster.api, cluster.clock
+        self._identity = f"{cluster.name}_{secrets.token_hex(4)}"  # differs after a restart
         self._name, self._path = lease_name(cluster.name), leases_path(cluster.namespace)
-        self._mirror = cluster.mirror_of(Lease, self._path, self._name, self._seen)
-        cluster.needed.append(self._mirror)
         self._boot_id = journals.known_boot_id()
         self._locked: set[str] = set()  # by this process, which reports on them itself
         self._restored_at: dict[str, float] = {}  # monotonic, for those perhaps still on record
         self._events: deque[object] = deque(maxlen=_EVENTS_KEPT)
         self._unsettled = asyncio.Event()
-        self._writing = asyncio.Lock()
-        self._posting = asyncio.Lock()
+        self._writing, self._posting = asyncio.Lock(), asyncio.Lock()
+        self._mirror = cluster.mirror_of(Lease, self._path, self._name, self._seen)
+        cluster.needed.append(self._mirror)
 
     async def read(self) -> list[str]:
         """The GPUs on record, as the server has them now. Raises FetchError."""
@@ -88,11 +107,11 @@ class LockRecord:
         return sorted(live_locks(lease, self._boot_id))
 
     def left_by_others(self) -> frozenset[str]:
-        locks = self._entries()
+        locks = live_locks(self._mirror.only(), self._boot_id)
         return frozenset(locks.keys() - self._ended(locks) - self._locked)
 
-    async def add(self, uuids: Sequence[str]) -> None:
-        async with self._writing:
+    async def record_lock(self, uuids: Sequence[str]) -> None:
+        async with answered(), self._writing:
             self._locked.update(uuids)
             try:
                 await self._rewrite(added=uuids)
@@ -101,13 +120,19 @@ class LockRecord:
                 raise
         self._queue_event("ClockLocked", "Locking the SM clock for a clock test", uuids)
 
-    def remove(self, uuids: Sequence[str]) -> None:
-        now = self._cluster.clock.monotonic()
+    def record_unlock(self, uuids: Sequence[str]) -> None:
+        now = self._clock.monotonic()
         # The end of our own lock, which we may learn of late, says nothing of anyone else's.
         self._restored_at |= {uuid: 0.0 if uuid in self._locked else now for uuid in uuids}
         self._locked.difference_update(uuids)
         self._unsettled.set()
-        self._cluster.changed()
+
+    async def flush(self, limit_seconds: float | None = None) -> None:
+        try:
+            async with answered(limit_seconds):
+                await self._settle()
+        except PermitError as error:
+            log.warning("the cluster's record of clock locks is not up to date", cause=str(error))
 
     async def run(self) -> None:
         """Writes what is waiting, for as many tries as that takes."""
@@ -116,18 +141,18 @@ class LockRecord:
         while await self._unsettled.wait():
             self._unsettled.clear()
             try:
-                await self.settle()
+                await self._settle()
                 faults.report(self._name, None)
                 backoff.reset()
             except FetchError as error:
                 self._unsettled.set()
                 faults.report(self._name, str(error))
-                await self._cluster.clock.sleep(backoff.next_seconds())
+                await self._clock.sleep(backoff.next_seconds())
 
-    async def settle(self) -> None:
+    async def _settle(self) -> None:
         """One try. Raises FetchError."""
         async with self._writing:
-            if self._restored_at or self._ended(self._entries()):
+            if self._restored_at or self._ended(live_locks(self._mirror.only(), self._boot_id)):
                 await self._rewrite()
         # Without the write lock, so that a slow Event never holds up a change to the record.
         path = f"/api/v1/namespaces/{self._cluster.namespace}/events"
@@ -141,12 +166,8 @@ class LockRecord:
                         self._events.appendleft(event)
                     raise
 
-    def _entries(self) -> dict[str, _Entry]:
-        return live_locks(self._mirror.only(), self._boot_id)
-
     def _seen(self) -> None:
-        if self._ended(self._entries()):
-            self._unsettled.set()
+        self._unsettled.set()
         self._cluster.changed()
 
     def _ended(self, locks: dict[str, _Entry]) -> set[str]:
@@ -158,7 +179,7 @@ class LockRecord:
             uuid
             for uuid, entry in locks.items()
             if entry.monotonic < self._restored_at.get(uuid, 0.0)
-            or (entry.writer == self.identity and uuid not in self._locked)
+            or (entry.writer == self._identity and uuid not in self._locked)
         }
 
     async def _rewrite(self, added: Sequence[str] = ()) -> None:
@@ -166,9 +187,7 @@ class LockRecord:
         lease = await self._api.find(f"{self._path}/{self._name}", Lease)
         locks = live_locks(lease, self._boot_id)
         kept = locks.keys() - self._ended(locks)
-        entry = _Entry(
-            FORMAT_VERSION, self._boot_id, self.identity, self._cluster.clock.monotonic()
-        )
+        entry = _Entry(FORMAT_VERSION, self._boot_id, self._identity, self._clock.monotonic())
         changes: dict[str, str | None] = {
             key: None
             for key in (lease.metadata.annotations if lease else ())
@@ -193,7 +212,7 @@ class LockRecord:
     def _queue_event(self, reason: str, what: str, uuids: Iterable[str]) -> None:
         """On the Lease, since an Event on a Node needs rights outside our namespace."""
         cluster = self._cluster
-        now = datetime.fromtimestamp(int(cluster.clock.wall()), UTC)
+        now = datetime.fromtimestamp(int(self._clock.wall()), UTC)
         lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "name": self._name}
         event = {
             "metadata": {"generateName": "gpu-regime-"},

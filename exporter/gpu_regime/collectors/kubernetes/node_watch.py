@@ -102,6 +102,19 @@ class Cluster:
             self._gpus, self._view = tuple(gpus), None
         return self._current_view()
 
+    def objection(self) -> str | None:
+        """Why no clock test may run now. With a source missing, an opt-out could go unseen."""
+        if not self.settings.read_pods:
+            return "kubernetes.read_pods is false, so a pod's opt-out would go unseen"
+        view = self._current_view()
+        for source in self.settings.sources:
+            if fault := view.source_faults.get(source, "no answer yet"):
+                return f"{source}: {fault}"
+        if self._attribution.unplaced:
+            pod = "/".join(self._attribution.unplaced[0])
+            return f"pod {pod} has not allowed the test, and which GPUs it uses is not known"
+        return view.driver_work
+
     def read_seconds(self) -> dict[str, float | None]:
         return {"apiserver": self.api.answer_seconds, "kubelet": self._kubelet_stopwatch.seconds}
 
