@@ -11,7 +11,7 @@ from gpu_regime.core.profile.records import Profile, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import ratio
-from gpu_regime.fleet.curve.load import Column, Load
+from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.curve.mean_step import mean_of
 from gpu_regime.fleet.serving.replicas import Workloads
 
@@ -76,24 +76,19 @@ def figures_of(side: Side) -> Figures:
         regime=totals.main_regime(whole) if whole.labels else Regime.UNKNOWN,
         seconds=totals.regime_seconds(whole),
         decode_seconds=decode_seconds(load),
-        inter_token_seconds=_mean(waited / np.where(tokens > 0, tokens, np.nan), tokens),
+        inter_token_seconds=mean_of(waited / np.where(tokens > 0, tokens, np.nan), tokens),
         token_seconds=totals.token_seconds(decode),
         step_seconds=totals.step_seconds(decode),
-        tokens_per_step=_mean(load.tokens_per_step, tokens),
+        tokens_per_step=mean_of(load.tokens_per_step, tokens),
         batch=ratio(decode.request_seconds, decode.seconds)
-        or _mean(np.maximum(load.decoding, 1), np.minimum(waited, load.seconds)),
-        context_tokens=_mean(load.context_tokens, waited),
+        or mean_of(np.maximum(load.decoding, 1), np.minimum(waited, load.seconds)),
+        context_tokens=mean_of(load.context_tokens, waited),
         decode_dram_active_ratio=totals.decode_dram_ratio(whole),
         joules_per_token=ratio(serving.device.joules, serving.generated_tokens),
         tokens_per_gpu_second=ratio(serving.generated_tokens, gpu_seconds),
-        throttled_ratio=_mean(load.throttled_ratio, np.minimum(waited, load.seconds)),
+        throttled_ratio=mean_of(load.throttled_ratio, np.minimum(waited, load.seconds)),
         token_seconds_by_batch={x: time for x in BATCH_BUCKETS if (time := by_batch.get(x))},
     )
-
-
-def _mean(values: Column, weights: Column) -> float | None:
-    mean = mean_of(values, weights)
-    return None if np.isnan(mean) else mean
 
 
 def length(seconds: float) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.curve import baseline, records, wording
+from gpu_regime.fleet.curve import baseline, records
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference, slower_than_siblings
@@ -56,7 +56,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         mix = mix_of(load.between(last - HOUR, last))
         drawn = walk.steps.between(last - _SIBLING_SECONDS)
         plot = plot_of(main.reference or known, mix, drawn, names, last_batch)
-    saturated, saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
+    saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
 
     references = [each.reference for each in serving if each.reference]
     recent = load.between(now - RECENT_SECONDS, now)
@@ -64,8 +64,9 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     for each in serving:
         steps = walk.steps[each.rows].between(now - _SIBLING_SECONDS)
         for position, found in slower_than_siblings(steps):
-            replica, advice = judged[position], _REPLACE + wording.first_step(found.cause)
+            replica, advice = judged[position], _REPLACE + found.first_step
             slow.append(records.SlowReplica(replica.name, each.name, replica.node, found, advice))
+    rate = mean_of(recent.requests_per_second, recent.seconds)
     together = len(recent) / max(len(np.unique(recent.end)), 1)  # replicas at a time
     with np.errstate(all="ignore"):
         latency = mean_of(recent.decoding / recent.tokens_per_second, recent.tokens_per_second)
@@ -76,13 +77,13 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         revisions=tuple(verdicts),
         slow_replicas=tuple(slow),
         slowdowns=tuple(sorted((*walk.ended, *lasting), key=lambda each: each.paged_at)),
-        saturated=saturated,
+        saturated=bool(saturation) if np.isfinite(recent.waiting).any() else None,
         saturation=saturation,
         capacity=capacity,
         no_capacity=no_capacity,
-        inter_token_seconds=_known(latency),
-        first_token_seconds=_known(mean_of(recent.first_token_seconds, recent.requests_per_second)),
-        requests_per_second=_known(mean_of(recent.requests_per_second, recent.seconds) * together),
+        inter_token_seconds=latency,
+        first_token_seconds=mean_of(recent.first_token_seconds, recent.requests_per_second),
+        requests_per_second=rate and rate * together,
         plot=plot,
     )
 
@@ -119,8 +120,7 @@ def _verdict(
     if reference and slowdown and against_baseline.outcome is Outcome.SLOWER:
         # More windows tell the cause better than those that raised the page.
         against_baseline = reference.explained(against_baseline, stretch)
-        advice = wording.first_step(against_baseline.cause, after_rollout=slowdown.after_rollout)
-        slowdown = replace(slowdown, judgement=against_baseline, first_step=advice)
+        slowdown = replace(slowdown, judgement=against_baseline)
 
     against_others = against_baseline
     beside = [each.rows for each in walk.revisions if each.serving and each is not revision]
@@ -145,7 +145,3 @@ def _main_revision(walk: Walk, serving: Sequence[Revision]) -> Revision | None:
         return None
     late = walk.steps.end > walk.steps.end[-1] - RECENT_SECONDS
     return max(serving or walk.revisions, key=lambda each: np.count_nonzero(each.rows & late))
-
-
-def _known(value: float) -> float | None:
-    return value if math.isfinite(value) else None

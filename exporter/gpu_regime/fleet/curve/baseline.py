@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.time_units import DAY, HOUR
-from gpu_regime.fleet.curve import judge, wording
+from gpu_regime.fleet.curve import judge
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
 from gpu_regime.fleet.curve.load import Column, Mask, Replica
 from gpu_regime.fleet.curve.mean_step import Steps
@@ -229,9 +229,8 @@ class Walk:
                 first = float(served.end[_onset(served.likely)])
                 slow = self.steps[revision.rows & (self.steps.end >= first)].between(-np.inf, at)
                 found, is_new = reference.explained(found, slow), self._is_new(revision, first)
-                advice = wording.first_step(found.cause, after_rollout=is_new)
                 since = first - float(slow.seconds[0])
-                revision.slowdown = Slowdown(revision.name, since, at, found, is_new, advice)
+                revision.slowdown = Slowdown(revision.name, since, at, found, is_new)
                 return True
         return False
 

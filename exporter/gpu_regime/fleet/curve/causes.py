@@ -1,11 +1,44 @@
 """Why a stretch is slower: which term of the curve grew, and what the GPU shows."""
 
+from enum import StrEnum
+
 import numpy as np
 
 from gpu_regime.fleet.curve.fit import PROMPT, Curve, fit_terms
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.curve.mean_step import Steps, quantile
-from gpu_regime.fleet.curve.records import Cause
+
+
+class Cause(StrEnum):
+    """Why tokens take longer at like load."""
+
+    GAPS = "gaps"
+    MORE_BYTES = "more_bytes"
+    ATTENTION = "attention"
+    PREFILL = "prefill"
+    FEWER_TOKENS = "fewer_tokens"
+    THROTTLING = "throttling"
+    SLOWER_STEPS = "slower_steps"  # with nothing to say which of the others it is
+
+
+CAUSES = {
+    Cause.GAPS: "the GPU waits between kernels (dram% fell), as in eager mode or on a starved CPU",
+    Cause.MORE_BYTES: "each step reads more bytes (dram% held), as when quantisation is lost",
+    Cause.ATTENTION: "attention is slower, as the delay grows with the cached tokens",
+    Cause.PREFILL: "prefill is slower, as the delay grows with the prompt tokens",
+    Cause.FEWER_TOKENS: "a step gives fewer tokens, as when speculative decoding stops working",
+    Cause.THROTTLING: "the GPU is throttled",
+    Cause.SLOWER_STEPS: "steps take longer, and the series do not show why",
+}
+FIRST_STEPS = {
+    Cause.GAPS: "Check that CUDA graphs are on, and that the pod's CPU is not throttled or shared.",
+    Cause.MORE_BYTES: "Check the dtype of the weights and the KV cache, and who shares the GPU.",
+    Cause.ATTENTION: "Check the attention backend and the KV cache's dtype in the engine's log.",
+    Cause.PREFILL: "Check the chunked-prefill settings and the attention backend.",
+    Cause.FEWER_TOKENS: "Check that the draft model is loaded, and its acceptance rate.",
+    Cause.THROTTLING: "Check the node's cooling and power, and move the pods off it.",
+    Cause.SLOWER_STEPS: "Look for what changed then in the engine's log and on its nodes.",
+}
 
 _THROTTLED_RATIO = 0.25  # more of the time than in the reference
 _FEWEST_WINDOWS = 6

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from gpu_regime.fleet.curve import wording
-from gpu_regime.fleet.curve.causes import cause_of
+from gpu_regime.core.quantities import duration, percent
+from gpu_regime.fleet.curve.causes import CAUSES, Cause, cause_of
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load, Table
 from gpu_regime.fleet.curve.mean_step import Steps, quantile, steps_of
@@ -97,13 +97,13 @@ class Reference:
             outcome = Outcome.CANNOT_TELL
         measured = quantile(ratios.measured_seconds)
         found = Judgement(outcome, "", ratio, (low, high), None, measured)
-        return replace(found, reason=wording.reason(found, unseen=most / least > margin))
+        return replace(found, reason=_reason(found, unseen=most / least > margin))
 
     def explained(self, found: Judgement, stretch: Steps) -> Judgement:
         if found.outcome is not Outcome.SLOWER:
             return found
         found = replace(found, cause=cause_of(self.curve, self.steps, stretch))
-        return replace(found, reason=wording.reason(found))
+        return replace(found, reason=_reason(found))
 
     @cached_property
     def is_noisy(self) -> bool:
@@ -122,6 +122,23 @@ class Reference:
 def is_surely_slower(found: Judgement, slower_ratio: float = SLOWER_RATIO) -> bool:
     """Whether its whole range is over the threshold."""
     return found.outcome is Outcome.SLOWER and min(found.ratio_range or (0,)) > slower_ratio
+
+
+def _reason(found: Judgement, *, unseen: bool = False) -> str:
+    """`unseen` is whether the curve's own range, and not chance, leaves the outcome open."""
+    ratio, (low, high) = found.ratio or 1, found.ratio_range or (1, 1)
+    seconds = found.inter_token_seconds or 0
+    times = f"{duration(seconds)} a token, against {duration(seconds / ratio)} at like load"
+    match found.outcome:
+        case Outcome.SLOWER:
+            cause = CAUSES[found.cause or Cause.SLOWER_STEPS]
+            return f"Tokens take {percent(ratio - 1)} longer ({times}): {cause}."
+        case Outcome.FASTER:
+            return f"Tokens take {percent(1 - ratio)} less time ({times})."
+        case Outcome.SAME:
+            return f"Tokens are no slower than the threshold allows ({times})."
+    lack = "The reference has not seen a load like this" if unseen else "The windows vary too much"
+    return f"{lack}: tokens take from {low:.2f} to {high:.2f} times as long as at like load."
 
 
 def _too_short(what: str, windows: int) -> Judgement:

@@ -89,11 +89,11 @@ def quantile(values: Column, share: float = 0.5) -> float:
     return float(known[int(position)] + known[int(np.ceil(position))]) / 2
 
 
-def mean_of(values: Column, weights: Column) -> float:
-    """Of the values that are known, and NaN if none is."""
+def mean_of(values: Column, weights: Column) -> float | None:
+    """Of the values that are known."""
     known = np.isfinite(values * weights)
     total = weights[known].sum(dtype=np.float64)
-    return float(values[known] @ weights[known] / total) if total > 0 else np.nan
+    return float(values[known] @ weights[known] / total) if total > 0 else None
 
 
 def sums_over(end: Column, values: Column, starts: ArrayLike, ends: ArrayLike) -> Column:

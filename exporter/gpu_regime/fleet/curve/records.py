@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gpu_regime.core.queueing import Shortage
+from gpu_regime.fleet.curve.causes import FIRST_STEPS, Cause
 
 Range = tuple[float, float]
 
@@ -16,18 +17,6 @@ class Outcome(StrEnum):
     CANNOT_TELL = "cannot_tell"
 
 
-class Cause(StrEnum):
-    """Why tokens take longer at like load."""
-
-    GAPS = "gaps"
-    MORE_BYTES = "more_bytes"
-    ATTENTION = "attention"
-    PREFILL = "prefill"
-    FEWER_TOKENS = "fewer_tokens"
-    THROTTLING = "throttling"
-    SLOWER_STEPS = "slower_steps"  # with nothing to say which of the others it is
-
-
 class Judgement(Struct, frozen=True):
     """One stretch of load against a reference."""
 
@@ -37,6 +26,10 @@ class Judgement(Struct, frozen=True):
     ratio_range: Range | None = None
     cause: Cause | None = None  # only where it is slower
     inter_token_seconds: float | None = None
+
+    @property
+    def first_step(self) -> str:
+        return FIRST_STEPS[self.cause or Cause.SLOWER_STEPS]
 
 
 class Ending(StrEnum):
@@ -53,9 +46,13 @@ class Slowdown(Struct, frozen=True):
     paged_at: float
     judgement: Judgement  # the latest one that found it slower
     after_rollout: bool  # the revision has been slower from its start
-    first_step: str
     until: float | None = None  # None while it lasts
     ending: Ending | None = None
+
+    @property
+    def first_step(self) -> str:
+        rollback = "Roll back this revision, which was slower from its start. "
+        return rollback * self.after_rollout + self.judgement.first_step
 
 
 class RevisionVerdict(Struct, frozen=True):
@@ -88,6 +85,14 @@ class Limit(StrEnum):
     KV_CACHE = "kv_cache"
     BATCH_LIMIT = "batch_limit"
     KNOWLEDGE = "knowledge"  # the loads that have been seen say nothing about higher rates
+
+
+LIMITS = {
+    Limit.LATENCY: "inter-token latency reaches its target",
+    Limit.KV_CACHE: "the KV cache fills",
+    Limit.BATCH_LIMIT: "the batch limit is reached",
+    Limit.KNOWLEDGE: "the loads seen so far say nothing about more",
+}
 
 
 class HourlyNeed(Struct, frozen=True):

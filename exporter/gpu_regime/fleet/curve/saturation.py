@@ -22,20 +22,18 @@ _UNEVEN_RATIO = 0.6
 
 def saturation_of(
     replicas: Sequence[Replica], now: float, model: Model | None, slowdown: Slowdown | None
-) -> tuple[bool | None, Saturation | None]:
+) -> Saturation | None:
     recent = [(each, each.load.between(now - RECENT_SECONDS, now)) for each in replicas]
     shown = [(each, load) for each, load in recent if np.isfinite(load.waiting).any()]
-    if not shown:
-        return None, None
     queued = [(each, load) for each, load in shown if _queues(load)]
     if not queued:
-        return False, None
+        return None
     waiting = sum(quantile(load.waiting) for _, load in shown)
     replica, load = max(queued, key=lambda each: quantile(each[1].waiting))
     if is_stalled(load[-2:]):
         reason = f"Requests queue on {replica.name}, which generates no tokens."
         advice = "Look in its log for a hang, and restart it."
-        return True, Saturation(Shortage.SLOWER, reason, advice, waiting)
+        return Saturation(Shortage.SLOWER, reason, advice, waiting)
     running = quantile(load.running)
     with_room = sum(
         quantile(other.running) < _UNEVEN_RATIO * running and len(other) == len(load)
@@ -48,10 +46,10 @@ def saturation_of(
             f"such as {replica.name}, while {with_room} have room."
         )
         advice = "Route to the replica with the fewest requests, and check for sticky sessions."
-        return True, Saturation(Shortage.UNEVEN, reason, advice, waiting)
+        return Saturation(Shortage.UNEVEN, reason, advice, waiting)
     if slowdown:
         reason = f"Requests queue while the workload is slower. {slowdown.judgement.reason}"
-        return True, Saturation(Shortage.SLOWER, reason, slowdown.first_step, waiting)
+        return Saturation(Shortage.SLOWER, reason, slowdown.first_step, waiting)
     found = queueing.why_queued(
         waiting=quantile(load.waiting),
         running=running,
@@ -63,7 +61,7 @@ def saturation_of(
     )
     shortage = found or Shortage.CAPACITY
     tips = queue_advice(shortage, replica.engine)
-    return True, Saturation(shortage, f"{tips.title}.", f"{tips.helps[0]}.", waiting)
+    return Saturation(shortage, f"{tips.title}.", f"{tips.helps[0]}.", waiting)
 
 
 def _queues(load: Load) -> bool:

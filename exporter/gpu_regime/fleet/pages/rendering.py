@@ -9,7 +9,7 @@ from markupsafe import Markup
 from gpu_regime import __version__
 from gpu_regime.core import quantities
 from gpu_regime.core.palette import REGIME_COLOURS
-from gpu_regime.fleet.curve.wording import LIMITS
+from gpu_regime.fleet.curve.records import LIMITS
 from gpu_regime.fleet.pages import charts, times
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload

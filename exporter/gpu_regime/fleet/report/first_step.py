@@ -9,7 +9,6 @@ from gpu_regime.core.profile import totals as read
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
-from gpu_regime.fleet.curve import wording
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
 from gpu_regime.fleet.history.records import MeanStep, Sum
@@ -30,7 +29,7 @@ def _for_users(work: WorkloadHistory) -> str | None:
         slowdown = work.live_slowdowns[-1]
         if not (slowdown.after_rollout and (good := _last_good_revision(work, slowdown))):
             return slowdown.first_step
-        check = wording.first_step(slowdown.judgement.cause)
+        check = slowdown.judgement.first_step
         return f"Revision {slowdown.revision} is slower: roll back to {good}. {check}"
     for _, assessment in work.assessments:
         for replica in assessment.slow_replicas:

@@ -12,7 +12,7 @@ from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.core.regime.records import Confidence, Regime
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.curve.wording import LIMITS
+from gpu_regime.fleet.curve.records import LIMITS
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 from gpu_regime.fleet.report.wording import amount, milliseconds

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from gpu_regime import __version__
+from gpu_regime.fleet.curve.causes import CAUSES, Cause
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
-from gpu_regime.fleet.curve.records import Assessment, Cause, Judgement, Outcome, RevisionVerdict
-from gpu_regime.fleet.curve.wording import CAUSES
+from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.pages.live_views import LiveFleet
 from gpu_regime.server.metrics.exposition import Series, family
 
