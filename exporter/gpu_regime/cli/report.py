@@ -14,7 +14,7 @@ from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.history.demo import read_demo
 from gpu_regime.fleet.history.files import read_files
 from gpu_regime.fleet.history.reader import read_server
-from gpu_regime.fleet.pages.report_page import as_html
+from gpu_regime.fleet.pages.rendering import as_html
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.data import as_csv, json_pieces

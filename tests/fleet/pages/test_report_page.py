@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from gpu_regime.fleet.pages.report_page import as_html
+from gpu_regime.fleet.pages.rendering import as_html
 from tests.support.browser import LEAST_CONTRAST, OVERFLOW
 from tests.support.fleet_reports import demo_report, with_text
 from tests.support.reports import MARKUP

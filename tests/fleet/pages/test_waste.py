@@ -6,7 +6,6 @@ from msgspec.structs import replace
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.pages import charts
-from gpu_regime.fleet.pages.times import ticks
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.records import Period
@@ -69,6 +68,6 @@ def test_gaps_come_off_the_work_and_the_total_stays():
 
 @pytest.mark.parametrize("seconds", [3, 156, 4000, DAY, 7 * DAY, 90 * DAY, 900 * DAY])
 def test_any_span_has_a_few_distinct_ticks_within_it(seconds):
-    found = ticks(MIDNIGHT + 17.5, MIDNIGHT + 17.5 + seconds)
+    found = charts.time_axis(MIDNIGHT + 17.5, MIDNIGHT + 17.5 + seconds).ticks
     assert 3 <= len({label for _, label in found}) == len(found) <= 9
     assert all(0 <= at - MIDNIGHT - 17.5 <= seconds for at, _ in found)

@@ -4,6 +4,9 @@ import io
 import pytest
 from rich.console import Console
 
+from gpu_regime.fleet.pages.rendering import as_html
+from gpu_regime.fleet.report.columns import COLUMNS
+from gpu_regime.fleet.report.data import as_csv
 from gpu_regime.fleet.report.terminal import report_parts
 from gpu_regime.terminal.drawing import show
 from tests.support.fleet_reports import demo_report, with_text
@@ -41,3 +44,14 @@ def test_other_peoples_text_stays_text():
     assert "[red]:smile:\\u2603<img" in text
     assert "\x1b" not in text
     assert "PARTIAL DATA" in text
+
+
+def test_each_column_reaches_the_terminal_the_page_and_the_csv():
+    report = demo_report("H100=2")
+    row = next(each for each in report.workloads if each.spare_gpu_hours)
+    line = next(each for each in printed(report, 250).splitlines() if each.startswith(row.title))
+    page, header = as_html(report), as_csv(report).partition("\n")[0].split(",")
+    for column in COLUMNS:
+        assert f" {column.cell(row, report)}" in line, column.field
+        assert f">{column.name}<" in page or not column.on_page
+        assert column.field in header or column.field == "saving_cost"

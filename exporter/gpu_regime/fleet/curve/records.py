@@ -162,3 +162,10 @@ class Assessment(Struct, frozen=True):
     first_token_seconds: float | None
     requests_per_second: float | None
     plot: Plot | None
+
+    @property
+    def unfixed(self) -> list[Slowdown]:
+        """The pages, and those that ran out after a day while the slower revision still serves."""
+        serving = {each.revision for each in self.revisions}
+        lasting = (each for each in self.slowdowns if each.ending in (None, Ending.EXPIRED))
+        return [each for each in lasting if each.revision in serving]

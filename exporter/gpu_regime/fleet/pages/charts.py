@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.time_units import DAY, HOUR
+from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.curve.records import Assessment, Point
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.pages import times
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
+from gpu_regime.fleet.report.wording import moment
 
 SIZE = 1000  # of a drawing's box, both ways
 # What a GPU's time can be, from the bottom of a stack to its top.
@@ -35,11 +35,18 @@ _WASTE_STEPS = {
     "most": (0.9, "65\N{EN DASH}90%"),
     "all": (math.inf, "over 90%"),
 }
+_TICK_SECONDS = (
+    *(1, 2, 5, 10, 15, 30),
+    *(MINUTE * each for each in (1, 2, 5, 10, 15, 30)),
+    *(HOUR * each for each in (1, 2, 3, 6, 12)),
+    *(DAY * each for each in (1, 2, 4, 7, 14, 28, 56)),
+)
+_MOST_TICKS = 8
 
 
 class Mark(NamedTuple):
     style: str  # its CSS class
-    path: str
+    path: str  # a mark with none is left out, also of the key
     meaning: str | None = None  # for the key
 
 
@@ -88,7 +95,7 @@ def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
             stacks[period.start] = {kind: each / length for kind, each in hours.items()}
     if len(stacks) < 2:
         return None
-    x = _time_axis(of.start, of.end)
+    x = time_axis(of.start, of.end)
     y = _up_to(max(sum(each.values()) for each in stacks.values()), whole=True)
     marks: list[Mark] = []
     tops = dict.fromkeys(stacks, 0.0)
@@ -98,14 +105,14 @@ def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
             path = _steps(tops, of.period_seconds, x, y, filled=True)
             # Each layer reaches down to the axis, and is drawn behind those that are below it.
             marks.insert(0, Mark(f"area {kind}", path, f"{kind}: {meaning}"))
-    return _with_grid("GPUs", marks, x, y)
+    return Chart("GPUs", marks, x, y)
 
 
 def latency_over_time(row: WorkloadRow, assessments: Sequence[Assessment]) -> Chart | None:
     title, values = "Inter-token latency, ms", _known(row, "inter_token_seconds", 1000)
     if not values:
         title, values = "Time per token of decode only, ms", _known(row, "token_seconds", 1000)
-    x = _time_axis(row.start, row.end)
+    x = time_axis(row.start, row.end)
     slowdowns = (each for found in assessments for each in found.slowdowns)
     slow = "".join(_band(x.at(each.since), x.at(each.until or row.end)) for each in slowdowns)
     y = _up_to(max(values.values(), default=0))
@@ -120,24 +127,22 @@ def dram_over_time(row: WorkloadRow) -> Chart | None:
 def _line(
     title: str, row: WorkloadRow, values: Mapping[float, float], y: _Axis, *behind: Mark
 ) -> Chart | None:
-    x = _time_axis(row.start, row.end)
+    x = time_axis(row.start, row.end)
     starts = [each.first_seen for each in row.revisions] if len(row.revisions) > 1 else []
     later = "".join(f"M{x.at(at)} 0V{SIZE}" for at in starts if at > row.start + row.period_seconds)
     rollouts = Mark("line rollout", later, "a new revision")
     line = Mark("line", _steps(values, row.period_seconds, x, y))
-    return _with_grid(title, [*behind, rollouts, line], x, y) if len(values) > 1 else None
+    return Chart(title, [*behind, rollouts, line], x, y) if len(values) > 1 else None
 
 
 def replicas_over_time(waste: Waste) -> Chart | None:
     if len(waste.replicas) < 2:
         return None
     needed = {at: each for at, each in waste.needed.items() if at + HOUR <= waste.slower_since}
-    x = _time_axis(min(waste.replicas), max(waste.replicas) + HOUR)
+    x = time_axis(min(waste.replicas), max(waste.replicas) + HOUR)
     y = _up_to(max(*waste.replicas.values(), *needed.values()), whole=True)
     running = Mark("area running", _steps(waste.replicas, HOUR, x, y, filled=True), "running")
-    return _with_grid(
-        "Replicas", [running, Mark("line", _steps(needed, HOUR, x, y), "needed")], x, y
-    )
+    return Chart("Replicas", [running, Mark("line", _steps(needed, HOUR, x, y), "needed")], x, y)
 
 
 def waste_by_hour(waste: Waste) -> Chart | None:
@@ -149,7 +154,9 @@ def waste_by_hour(waste: Waste) -> Chart | None:
         return None
     days = range(int(min(shares) // DAY * DAY), int(max(shares)) + 1, DAY)
     x = _Axis(0, DAY, [(hour * HOUR, f"{hour:02}:00") for hour in range(0, 25, 3)])
-    y = _Axis(days[0], days[-1] + DAY, [(each + DAY / 2, times.day(each)) for each in days])
+    y = _Axis(
+        days[0], days[-1] + DAY, [(each + DAY / 2, moment(each, "%a %b %d")) for each in days]
+    )
     paths: dict[str, str] = defaultdict(str)
     for start, share in sorted(shares.items()):
         step = next(name for name, (most, _) in _WASTE_STEPS.items() if share < most)
@@ -195,23 +202,20 @@ def latency_by_load(assessment: Assessment) -> Chart | None:
         Mark("line target", limit if target else "", f"target, {duration(target)}"),
     ]
     x_title = "Load: requests that one replica decodes at once"
-    return _with_grid("Inter-token latency, ms", marks, x, y)._replace(
-        style="by-load", x_title=x_title
-    )
-
-
-def _with_grid(title: str, marks: Sequence[Mark], x: _Axis, y: _Axis) -> Chart:
-    """A mark with no path is left out, and so is not in the key."""
-    grid = "".join(f"M0 {y.at(value)}H{SIZE}" for value, _ in y.ticks)
-    return Chart(title, [Mark("grid", grid), *(each for each in marks if each.path)], x, y)
+    return Chart("Inter-token latency, ms", marks, x, y, "by-load", x_title)
 
 
 def _band(left: int, right: int) -> str:
     return f"M{left} 0H{right}V{SIZE}H{left}Z"
 
 
-def _time_axis(start: float, end: float) -> _Axis:
-    return _Axis(start, end, times.ticks(start, end))
+def time_axis(start: float, end: float) -> _Axis:
+    """Its ticks are round times. Midnight has the date."""
+    least = (end - start) / _MOST_TICKS
+    step = next((each for each in _TICK_SECONDS if each >= least), math.ceil(least / DAY) * DAY)
+    clock = "%H:%M:%S" if step < MINUTE else "%H:%M"
+    times = range(math.ceil(start / step) * step, math.floor(end) + 1, step)
+    return _Axis(start, end, [(at, moment(at, clock if at % DAY else "%b %d")) for at in times])
 
 
 def _up_to(most: float, unit: str = "", *, whole: bool = False, across: bool = False) -> _Axis:

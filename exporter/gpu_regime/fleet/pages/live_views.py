@@ -79,7 +79,6 @@ def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[H
         wanted=None if is_fleet_view else "/".join(filter(None, wanted)),
         script=_SCRIPT,
         report=None,
-        is_snapshot=False,
     )
     return HTTPStatus.OK if shown or is_fleet_view else HTTPStatus.NOT_FOUND, page
 

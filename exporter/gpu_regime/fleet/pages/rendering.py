@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -9,15 +10,17 @@ from markupsafe import Markup
 from gpu_regime import __version__
 from gpu_regime.core import quantities
 from gpu_regime.core.palette import REGIME_COLOURS
-from gpu_regime.fleet.curve.records import LIMITS
-from gpu_regime.fleet.pages import charts, times
+from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report import wording
+from gpu_regime.fleet.report.columns import COLUMNS
+from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
 from gpu_regime.terminal.printable import printable
 
 _ACTIONS = 3
-_TIME_UNITS = (("hours", "h", 1), ("minutes", "min", 60), ("seconds", "s", 3600))
+# Charts make up most of the file. Later workloads have only figures, unless they have a problem.
+_MOST_CHARTED = 300
 
 
 def _shown(value: object) -> object:
@@ -25,16 +28,6 @@ def _shown(value: object) -> object:
     if value is None:
         return quantities.ABSENT
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _gpu_time(hours: float | None, *, short: bool = False) -> str:
-    """In a short log, hours would all be zeros."""
-    if hours is None:
-        return quantities.ABSENT
-    name, symbol, per_hour = next(
-        (each for each in _TIME_UNITS if hours * each[2] >= 1), _TIME_UNITS[-1 if hours else 0]
-    )
-    return f"{wording.amount(hours * per_hour)} {symbol if short else f'GPU-{name}'}"
 
 
 _TEMPLATES = Environment(
@@ -51,16 +44,19 @@ _TEMPLATES.filters |= {
     "amount": wording.amount,
     "duration": lambda seconds: seconds and quantities.duration(seconds),
     "figures": "{:,g}".format,
-    "moment": times.moment,
+    "moment": wording.brief_moment,
     "percent": quantities.percent,
     "span": wording.span,
 }
 _TEMPLATES.globals |= {
+    "cells": lambda columns, row, report: [each.cell(row, report) for each in columns],
     "charts": charts,
-    "gpu_time": _gpu_time,
+    "counted": wording.counted,
+    "gpu_time": wording.gpu_time,
     "wording": wording,
     "Waste": Waste,
-    "LIMITS": LIMITS,
+    "COLUMNS": COLUMNS,
+    "MOST_CHARTED": _MOST_CHARTED,
     "REGIME_COLOURS": REGIME_COLOURS,
     "VERSION": __version__,
 }
@@ -76,3 +72,16 @@ def render(template: str, workloads: Sequence[Workload], **values: object) -> st
         actions=list(islice(actions, _ACTIONS)),
         **values,
     )
+
+
+def as_html(report: FleetReport) -> str:
+    """One file with no script and nothing to fetch, so that it survives email."""
+    workloads = [Workload(row.title, _link(row), row.assessments, row) for row in report.workloads]
+    by_title = {each.title: each for each in workloads}
+    return render("report.html", workloads, report=report, by_title=by_title, is_stale=False)
+
+
+def _link(row: WorkloadRow) -> str:
+    """By name, so that it opens the same workload in next week's report."""
+    names = filter(None, (row.cluster, row.namespace, row.workload))
+    return "#" + "/".join(quote(each, safe="", errors="backslashreplace") for each in names)

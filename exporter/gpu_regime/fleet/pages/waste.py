@@ -10,9 +10,8 @@ from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.pages.times import moment
 from gpu_regime.fleet.pages.workload_view import Workload
-from gpu_regime.fleet.report.wording import span
+from gpu_regime.fleet.report.wording import brief_moment, span
 
 Shares = Mapping[float, float]  # by the start of each period
 
@@ -84,8 +83,8 @@ class Waste:
         first, last = (starts[0] + each * step for each in max(runs, key=lambda r: r[1] - r[0]))
         first, last = max(first, self._start), min(last, self._end)
         several = f"{len(runs)} times, the longest " * (len(runs) > 1)
-        longest = f"from {moment(first, step)} to {moment(last, step)} ({span(last - first)})"
-        return f"{state} {several}{longest}."
+        longest = f"from {brief_moment(first, step)} to {brief_moment(last, step)}"
+        return f"{state} {several}{longest} ({span(last - first)})."
 
     @property
     def action(self) -> Action | None:
@@ -98,7 +97,7 @@ class Waste:
             # The service may not know the number of GPUs, so these are in hours of the workload.
             idle, gaps = sum(self.idle.values()), 0.0
             spare, whole = sum(self.spare.values()), len(self.idle)
-        if workload.is_snapshot or max(idle, gaps, spare) <= _LEAST_WORTH_SHARE * whole:
+        if max(idle, gaps, spare) <= _LEAST_WORTH_SHARE * whole:
             return None
         if spare > max(idle, gaps):
             peak = workload.replicas_needed_at_peak

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from gpu_regime.core.quantities import duration, percent
 from gpu_regime.fleet.curve.load import WorkloadKey
-from gpu_regime.fleet.curve.records import Assessment, Ending, Outcome, Slowdown
-from gpu_regime.fleet.pages.times import moment
+from gpu_regime.fleet.curve.records import Assessment, Outcome, Slowdown
 from gpu_regime.fleet.report.records import WorkloadRow
-from gpu_regime.fleet.report.wording import span
+from gpu_regime.fleet.report.wording import brief_moment, span
 
 
 class Problem(NamedTuple):
@@ -37,7 +36,6 @@ class Workload:
         row: WorkloadRow | None = None,
         *,
         is_stale: bool = False,
-        is_snapshot: bool = False,
     ) -> None:
         self.title = title
         self.link = link
@@ -45,7 +43,6 @@ class Workload:
         self.row = row
         self.gpu_row = row if row and row.gpu_hours else None  # where its GPUs' time is known
         self.is_stale = is_stale
-        self.is_snapshot = is_snapshot  # known from one reading, which holds no duration
         self.assessments = found = [each for _, each in curves]
         problems = (problem for each in found for problem in _problems(each))
         self.problems = sorted(problems, key=lambda each: each.rank)
@@ -94,19 +91,15 @@ def _known(figures: Iterable[float | None]) -> list[float]:
 
 
 def _problems(assessment: Assessment) -> Iterator[Problem]:
-    slowdowns = [each.slowdown for each in assessment.revisions if each.slowdown]
-    # The alert has ended for these, as a slowdown counts as usual after a day, but nobody fixed it.
-    latest = {each.revision: each for each in assessment.slowdowns}
-    past = filter(None, (latest.get(each.revision) for each in assessment.revisions))
-    expired = [each for each in past if each.ending is Ending.EXPIRED]
-    yield from (_slower(each, assessment.at) for each in (*slowdowns, *expired))
+    yield from (_slower(each, assessment.at) for each in assessment.unfixed)
+    is_slower = any(each.slowdown for each in assessment.revisions)
     capacity = assessment.capacity
     if queue := assessment.saturation:
         late = assessment.first_token_seconds
         wait = f"Answers start after {duration(late)}" if late else "Users wait"
         summary = f"{wait}, with {queue.waiting:,.0f} requests in the queue."
         yield Problem("Queueing", summary, queue.reason, queue.first_step, weight=math.inf)
-    elif capacity and (capacity.used_ratio or 0) > 1 and not slowdowns:
+    elif capacity and (capacity.used_ratio or 0) > 1 and not is_slower:
         # Under a slowdown, the cure is to fix that and not to add replicas.
         yield Problem(
             "Over capacity",
@@ -128,8 +121,9 @@ def _problems(assessment: Assessment) -> Iterator[Problem]:
 
 
 def _slower(slowdown: Slowdown, now: float) -> Problem:
-    ratio, since = slowdown.judgement.ratio or 1.0, f"{moment(slowdown.since)} UTC"
+    ratio, since = slowdown.judgement.ratio or 1.0, f"{brief_moment(slowdown.since)} UTC"
     if slowdown.ending:
+        # The alert has ended, as a slowdown counts as usual after a day, but nobody fixed it.
         label, severity = "Got slower", "warning"
         summary = f"Answers began to take {_times(ratio)} as long on {since}."
         story = "had not recovered a day later, when that speed became its baseline and the "

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,21 +10,16 @@ from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
-from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
+from gpu_regime.fleet.curve.records import Outcome
 from gpu_regime.fleet.history.arrays import Floats
 from gpu_regime.fleet.history.records import NO_OWNER, Sum, Timeline
+from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import Alert, WorkloadRow
-from gpu_regime.fleet.report.wording import moment
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
 THRESHOLD_RATIO = float(DecodeSettings().threshold)
 # The most urgent first.
 _ORDER = ("GpuDecodeSlower", "GpuWorkloadSaturated", "GpuReplicaSlow", "GpuDecodeDramLow")
-_ENDINGS = {
-    Ending.FIXED: "was fixed",
-    Ending.REMOVED: "stopped serving",
-    Ending.EXPIRED: "came to count as normal",
-}
 # The alert waits about this long, so less decode than this does not set it off.
 _LEAST_DECODE_SECONDS = 600.0
 # The extreme periods are left out, since a few points at the edge of a burst can make one.
@@ -33,8 +27,6 @@ _OUTLIER_SHARE = 0.05
 # A suggested threshold is a round figure, at least this far under what the workload does.
 _MARGIN_PERCENT = 3
 _ROUND_PERCENT = 5
-# Any other name is quoted, or YAML might read it as a number, a boolean or more YAML.
-_PLAIN_NAME = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z][a-z0-9.-]*")
 
 
 def would_have_fired(
@@ -57,18 +49,19 @@ def quiet_values(
     for work in workloads:
         # One config serves every cluster.
         name, threshold = work.key[1:], _threshold(work, settings)
-        current = [each for each in work.revisions.values() if work.is_current(each)]
-        now = Timeline.joined(each.timeline for each in current)
-        if _may_have_slowed(work, current=[each.timeline for each in current]):
+        current = [each.timeline for each in work.revisions if work.is_current(each)]
+        now = Timeline.joined(current)
+        if _may_have_slowed(work, current):
             slowed.add(name)
         elif _low(now, threshold) and name[0] != NO_OWNER and name[1] != SHARED:
             percent = 100 * _quantile(*_judged(now), _OUTLIER_SHARE) - _MARGIN_PERCENT
             percent = max(math.floor(percent / _ROUND_PERCENT) * _ROUND_PERCENT, 0)
             percents[name] = min(percent, percents.get(name, percent))
+    # Names are quoted, or YAML might read one as a number, a boolean or more YAML.
     lines = [
         "  - {"
-        + (f"namespace: {_quoted(namespace)}, " if namespace else "")
-        + f"workload: {_quoted(workload)}, threshold: {percent}%}}"
+        + (f"namespace: {json.dumps(namespace)}, " if namespace else "")
+        + f"workload: {json.dumps(workload)}, threshold: {percent}%}}"
         for (namespace, workload), percent in percents.items()
         if (namespace, workload) not in slowed
     ]
@@ -80,16 +73,13 @@ def _findings(
 ) -> Iterator[tuple[str, str, bool]]:
     for _, assessment in work.assessments:
         for each in assessment.slowdowns:
-            yield "GpuDecodeSlower", _slowdown_text(each), each in work.live_slowdowns
+            yield "GpuDecodeSlower", wording.slowdown(each), each in assessment.unfixed
         if saturation := assessment.saturation:
             yield "GpuWorkloadSaturated", saturation.reason, True
         for replica in assessment.slow_replicas:
             where = f"{replica.name} on {replica.node}" if replica.node else replica.name
-            yield (
-                "GpuReplicaSlow",
-                f"{where}, beside its siblings: {replica.judgement.reason}",
-                True,
-            )
+            text = f"{where}, beside its siblings: {replica.judgement.reason}"
+            yield "GpuReplicaSlow", text, True
     if _low(work.timeline, threshold):
         ratios, seconds = _judged(work.timeline)
         low = seconds * (ratios < threshold)
@@ -97,17 +87,8 @@ def _findings(
             f"Decode dram% was under {threshold:.0%} for {low.sum() / seconds.sum():.0%} of its "
             f"decode time, at {ratios @ low / low.sum():.0%} on average."
         )
-        remains = max(each.last_seen for each in work.accounts) > end - _LEAST_DECODE_SECONDS
+        remains = work.last_seen > end - _LEAST_DECODE_SECONDS
         yield "GpuDecodeDramLow", text, bool(low[-1] and remains)
-
-
-def _slowdown_text(slowdown: Slowdown) -> str:
-    when = f"since {moment(slowdown.since)} UTC"
-    if slowdown.until and slowdown.ending:
-        ending = _ENDINGS[slowdown.ending]
-        when = f"from {moment(slowdown.since)} until it {ending} at {moment(slowdown.until)} UTC"
-    who = f"Revision {slowdown.revision}" if slowdown.revision else "Slower"
-    return f"{who}, {when}: {slowdown.judgement.reason}"
 
 
 def _threshold(work: WorkloadHistory, settings: Sequence[WorkloadSettings]) -> float:
@@ -135,17 +116,13 @@ def _may_have_slowed(work: WorkloadHistory, current: list[Timeline]) -> bool:
     """By the curve, or by a dram% under its own earlier level, which needs no baseline."""
     for _, assessment in work.assessments:
         outcomes = [x.against_others.outcome for x in assessment.revisions]
-        if assessment.slow_replicas or Outcome.SLOWER in outcomes:
+        if assessment.unfixed or assessment.slow_replicas or Outcome.SLOWER in outcomes:
             return True
-    levels = [_judged(each.timeline) for each in work.revisions.values()]
+    levels = [_judged(each.timeline) for each in work.revisions]
     best = max((_quantile(*x, 1 - _OUTLIER_SHARE) for x in levels if len(x[0])), default=0)
     latest = [ratios[-1] for ratios, _ in map(_judged, current) if len(ratios)]
-    return bool(work.live_slowdowns) or any(SLOWER_RATIO * each < best for each in latest)
+    return any(SLOWER_RATIO * each < best for each in latest)
 
 
 def _quantile(values: Floats, weights: Floats, share: float) -> float:
     return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
-
-
-def _quoted(name: str) -> str:
-    return name if _PLAIN_NAME.fullmatch(name) else json.dumps(name)

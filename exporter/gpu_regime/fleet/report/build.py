@@ -1,6 +1,7 @@
 """Ranks a history's workloads, and adds up the fleet. Every total is the sum of its rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.history.arrays import grouped
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
@@ -18,22 +20,32 @@ from gpu_regime.fleet.history.records import (
     WorkloadId,
 )
 from gpu_regime.fleet.report import alerts
+from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Totals, WorkloadRow
-from gpu_regime.fleet.report.workload import WorkloadHistory, on_one_axis
-from gpu_regime.fleet.report.workload_row import Periods, energy_kwh, hours, row_of
-from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
+from gpu_regime.fleet.report.workload import (
+    Periods,
+    WorkloadHistory,
+    energy_kwh,
+    hours,
+    on_one_axis,
+    row_of,
+)
 
 
 def build_report(
     history: History, prices: Prices, settings: Sequence[WorkloadSettings] = ()
 ) -> FleetReport:
     held = grouped(history.accounts, lambda each: each.holder.workload)
-    workloads = {key: WorkloadHistory(key, some) for key, some in held.items() if key.workload}
-    _assess(workloads, history, settings)
-    several = len({key.cluster for key in held}) > 1
-    pairs = [(x, row_of(x, history, prices, names_cluster=several)) for x in workloads.values()]
+    curves, several = _curves(held, history), len({key.cluster for key in held}) > 1
+    is_one_reading = history.logs and all(each.is_snapshot for each in history.logs)
+    pairs = []
+    for key in filter(lambda each: each.workload, held):
+        work = WorkloadHistory(history, held[key], curves[key], settings)
+        cluster = key.cluster if several else None
+        advice = None if is_one_reading else first_step(work)
+        pairs.append((work, row_of(work, history, prices, cluster, advice)))
     in_money = all(row.saving_cost is not None for _, row in pairs if row.gpu_hours)
     pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
     works, rows = [work for work, _ in pairs], [row for _, row in pairs]
@@ -52,14 +64,11 @@ def build_report(
         cost=prices.cost(free_hours) if models else None,
         reclaimable_gpu_hours=0.0 if models else None,
         reclaimable_cost=prices.cost({}),
-        spare_gpu_hours=None,
-        spare_cost=None,
-        energy_kwh=None,
     )
-    totals = _added_up([*rows, unallocated])
+    totals = added_up([*rows, unallocated])
     totals["energy_kwh"] = energy_kwh(fleet)
     namespaces = (
-        NamespaceRow(cluster=cluster, namespace=name, **_added_up(some))
+        NamespaceRow(cluster=cluster, namespace=name, **added_up(some))
         for (cluster, name), some in grouped(rows, lambda x: (x.cluster, x.namespace)).items()
     )
     return FleetReport(
@@ -90,30 +99,19 @@ def build_report(
     )
 
 
-def _assess(
-    workloads: Mapping[WorkloadId, WorkloadHistory],
-    history: History,
-    settings: Sequence[WorkloadSettings],
-) -> None:
-    # The engines' series may lack the cluster's label that the GPUs' series have.
-    named = grouped(workloads.values(), lambda each: each.key[1:])
+def _curves(names: Iterable[WorkloadId], history: History) -> dict[WorkloadId, list[WorkloadKey]]:
+    """Those of each workload, the busiest first."""
     tokens = {
         key: sum(float(np.nansum(each.load.tokens_per_second)) for each in replicas)
         for key, replicas in history.replicas.items()
     }
-    for curve in sorted(tokens, key=lambda each: -tokens[each]):
-        found = named.get((curve.namespace, curve.workload), [])
-        found = [each for each in found if curve.cluster in (None, each.key.cluster)]
-        if len(found) != 1:
-            continue
-        (work,), replicas = found, history.replicas[curve]
-        work.replicas += replicas
-        if expectations := expectations_of(curve, settings):
-            # A file's last window may end a little after the file does.
-            ends = [each.within.end if each.within else history.end for each in work.accounts]
-            now = max(*ends, *(float(each.load.end[-1]) for each in replicas))
-            assessment = assess_among(curve, history.replicas, now, expectations)
-            work.assessments.append((curve, assessment))
+    named, curves = grouped(names, lambda each: each[1:]), defaultdict(list)
+    for key in sorted(tokens, key=lambda each: -tokens[each]):
+        # The engines' series may lack the cluster's label that the GPUs' series have.
+        found = [x for x in named.get(key[1:3], []) if key.cluster in (None, x.cluster)]
+        if len(found) == 1:
+            curves[found[0]].append(key)
+    return curves
 
 
 def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
@@ -121,7 +119,7 @@ def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
     return tuple(-round(each, 9) for each in (money, row.saving_gpu_hours, row.gpu_hours or 0))
 
 
-def _added_up(rows: Sequence[Totals]) -> dict[str, Any]:
+def added_up(rows: Sequence[Totals]) -> dict[str, Any]:
     """The fields of `Totals`. A cost is known only if all of its hours have a price."""
     totals = {"energy_kwh": _sum(x.energy_kwh for x in rows if x.energy_kwh is not None)}
     for part in ("", "reclaimable_", "spare_"):

@@ -11,21 +11,12 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from gpu_regime.core.regime.records import LatencyCause, Regime
+from gpu_regime.fleet.report.columns import CSV_COLUMNS
 from gpu_regime.fleet.report.records import DECIMALS, FleetReport, WorkloadRow
 from gpu_regime.terminal.printable import printable
 
-# Each is a field of a workload, of its capacity or of the report, or is named after its hours.
-_COLUMNS = (
-    *("cluster", "namespace", "workload", "gpu_hours", "reclaimable_gpu_hours"),
-    *(f"{regime}_hours" for regime in Regime),
-    *(f"latency_{cause}_hours" for cause in LatencyCause),
-    *("gap_gpu_hours", "regime", "cause", "confidence", "cost", "reclaimable_cost"),
-    *("decode_dram_active_ratio", "token_seconds", "tokens_per_gpu_hour", "energy_kwh"),
-    *("sampling_error_ratio", "gpu_models", "models", "first_step", "partial"),
-    *("spare_gpu_hours", "spare_cost", "inter_token_seconds", "first_token_seconds"),
-    *("cost_per_million_tokens", "energy_kwh_per_million_tokens"),
-    *("requests_per_second", "limit", "replicas_needed_at_peak"),
-)
+# Keys that the pages use, and the JSON does not have.
+_NOT_IN_JSON = {"assessments", "burst_margin_ratio", "used_ratio", "replicas_needed", "by_hour"}
 # The last four are the full-width forms, which spreadsheets in East Asian locales also act on.
 _FORMULA_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"
 
@@ -35,14 +26,13 @@ def json_pieces(report: FleetReport) -> Iterator[str]:
     head, tail = _json(replace(report, workloads=())).split('\n  "workloads": []', 1)
     yield f'{head}\n  "workloads": ['
     for number, row in enumerate(report.workloads):
-        text = _json(replace(row, assessments=()), "assessments")
+        text = _json(replace(row, assessments=()))
         yield ("," * bool(number) + f"\n{text}").replace("\n", "\n    ")
     yield f"\n  ]{tail}\n"
 
 
-def _json(record: Struct, left_out: str = "") -> str:
+def _json(record: Struct) -> str:
     fields = _rounded(msgspec.to_builtins(record, enc_hook=_builtin))
-    fields.pop(left_out, None)
     return msgspec.json.format(json.dumps(fields), indent=2)
 
 
@@ -59,10 +49,10 @@ def as_csv(report: FleetReport) -> str:
     }
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_COLUMNS)
+    writer.writerow(CSV_COLUMNS)
     for row in (*map(_fields, report.workloads), unallocated):
         row["partial"] = str(report.partial).lower()
-        writer.writerow(_cell(row.get(name)) for name in _COLUMNS)
+        writer.writerow(_cell(row.get(name)) for name in CSV_COLUMNS)
     return text.getvalue()
 
 
@@ -93,5 +83,6 @@ def _rounded(value: Any) -> Any:
     if isinstance(value, float):
         return round(value, DECIMALS)
     if isinstance(value, dict):
-        return {key: each if key == "periods" else _rounded(each) for key, each in value.items()}
+        kept = (item for item in value.items() if item[0] not in _NOT_IN_JSON)
+        return {key: each if key == "periods" else _rounded(each) for key, each in kept}
     return [_rounded(each) for each in value] if isinstance(value, list | tuple) else value

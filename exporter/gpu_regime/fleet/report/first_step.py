@@ -11,22 +11,23 @@ from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
-from gpu_regime.fleet.history.records import MeanStep, Sum
+from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
+from gpu_regime.fleet.report.wording import counted
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
 # Holding GPUs idle or spare for less of the time than this is ordinary: restarts, lulls, reserve.
 _WORTH_ACTING_SHARE = 0.2
 
 
-def first_step(work: WorkloadHistory, step: MeanStep | None) -> str | None:
+def first_step(work: WorkloadHistory) -> str | None:
     """What users suffer from comes first, then what is wasted, then what could be faster."""
-    return _for_users(work) or _for_waste(work) or _for_speed(work, step)
+    return _for_users(work) or _for_waste(work) or _for_speed(work)
 
 
 def _for_users(work: WorkloadHistory) -> str | None:
-    if work.live_slowdowns:
-        slowdown = work.live_slowdowns[-1]
+    if unfixed := [each for _, found in work.assessments for each in found.unfixed]:
+        slowdown = unfixed[-1]
         if not (slowdown.after_rollout and (good := _last_good_revision(work, slowdown))):
             return slowdown.first_step
         check = slowdown.judgement.first_step
@@ -65,14 +66,14 @@ def _for_waste(work: WorkloadHistory) -> str | None:
     if spare > idle:
         peak = sum(x.capacity.replicas_needed_at_peak for _, x in work.assessments if x.capacity)
         return (
-            f"Scale it with its traffic: it needs {peak} replica{'s' * (peak > 1)} at the peak, "
+            f"Scale it with its traffic: it needs {counted(peak, 'replica')} at the peak, "
             f"and up to {spare / whole:.0%} of its GPU-hours are spare."
         )
     action = "Scale it down when there is no traffic" if work.engine else "Release idle GPUs"
     return f"{action}: they do nothing {idle / whole:.0%} of the time."
 
 
-def _for_speed(work: WorkloadHistory, step: MeanStep | None) -> str | None:
+def _for_speed(work: WorkloadHistory) -> str | None:
     advice = advise(work.verdict, throttled=read.was_held_back(work.sums))
     if advice is None or advice.id == "balanced":
         return None
@@ -85,7 +86,7 @@ def _for_speed(work: WorkloadHistory, step: MeanStep | None) -> str | None:
     low = (work.timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS) or 1) < THRESHOLD_RATIO
     advice = for_serving(ADVICE["memory_below_roof"] if advice.id == "memory" and low else advice)
     general = with_flags(advice, work.engine).helps[0]
-    if step is None:
+    if (step := work.mean_step) is None:
         return f"{general}."
     offered = gains_to_offer(gains(*step), dram_is_low=low)
     advice = advice_with_gains(advice, offered, decode_floor(step.deployment).regime)

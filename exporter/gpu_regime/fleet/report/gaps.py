@@ -6,12 +6,12 @@ from gpu_regime.core.profile.records import Label, LabelSums
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history.records import NO_OWNER, DataGap, Sum, Timeline
+from gpu_regime.fleet.report.wording import listed
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
 # Of the working time. A smaller gap changes no decision.
 _WORTH_TELLING_SHARE = 0.05
 _WORTH_TELLING_OF_ENERGY = 0.005
-_NAMES_SHOWN = 3
 
 
 def data_gaps(
@@ -42,7 +42,7 @@ def data_gaps(
             f"{unmetered / whole:.0%} of GPU-hours have no power figure, so energy omits them.",
             "Collect DCGM_FI_DEV_BOARD_POWER_WATTS (before dcgm-exporter 4.9: _POWER_USAGE).",
         )
-    if names := _listed(sorted(each or "GPUs of no known model" for each in unpriced)):
+    if names := listed(sorted(each or "GPUs of no known model" for each in unpriced)):
         yield DataGap(
             "no_price",
             f"No --price matches {names}, so the costs that include them are left out.",
@@ -78,7 +78,7 @@ def _of_counters(labels: list[tuple[Label, LabelSums]]) -> Iterator[DataGap]:
 
 def _of_engines(workloads: Sequence[WorkloadHistory]) -> Iterator[DataGap]:
     def those(counts: Callable[[WorkloadHistory], bool]) -> str:
-        return _listed(each.key.workload for each in workloads if counts(each))
+        return listed(each.key.workload for each in workloads if counts(each))
 
     if names := those(lambda each: not each.gpu_seconds):
         yield DataGap(
@@ -118,9 +118,3 @@ def _may_serve_unseen(work: WorkloadHistory) -> bool:
 
 def _is_mostly_unjudged(work: WorkloadHistory) -> bool:
     return work.timeline.total(Sum.JUDGED_SECONDS) < work.timeline.total(Sum.DECODE_SECONDS) / 2
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -33,12 +33,8 @@ class Prices:
 
     def cost(self, hours: Mapping[str | None, float]) -> float | None:
         """Of these hours by GPU model. None unless each has a price."""
-        total = 0.0
-        for gpu_model, each in hours.items():
-            if (price := self.per_hour(gpu_model)) is None:
-                return None
-            total += price * each
-        return total if self else None
+        costs = [x * each for name, each in hours.items() if (x := self.per_hour(name)) is not None]
+        return sum(costs, 0.0) if self and len(costs) == len(hours) else None
 
 
 def _parse(text: str) -> tuple[str, float, str]:

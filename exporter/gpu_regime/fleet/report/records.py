@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.gains import Gain
 from gpu_regime.fleet.curve import load
-from gpu_regime.fleet.curve.records import Assessment, Limit, Range
+from gpu_regime.fleet.curve.records import Assessment, Capacity
 from gpu_regime.fleet.history.records import DataGap, Host
 
 JSON_VERSION = 1
@@ -38,32 +38,36 @@ class RevisionRow(Struct, frozen=True):
     current: bool = True  # it held a GPU when the workload was last seen
 
 
-class CapacityRow(Struct, frozen=True):
-    token_time_target_seconds: float
-    target_is_default: bool  # none was given, so it is twice the workload's median
-    requests_per_second: float  # for one replica
-    requests_per_second_range: Range
-    limit: Limit
-    replicas_needed_at_peak: int
-    spare_gpu_hours: float | None
-
-
 class Totals(Struct, frozen=True, kw_only=True):
     """What adds up from workloads to namespaces and to the fleet. Hours need a GPU's series."""
 
     gpu_hours: float | None
     reclaimable_gpu_hours: float | None  # idle hours and gap hours
     # On replicas that the traffic did not need. None of these hours is also reclaimable.
-    spare_gpu_hours: float | None
+    spare_gpu_hours: float | None = None
     cost: float | None
     reclaimable_cost: float | None
-    spare_cost: float | None
-    energy_kwh: float | None
+    spare_cost: float | None = None
+    energy_kwh: float | None = None
+
+    @property
+    def saving_gpu_hours(self) -> float:
+        """An upper bound."""
+        return (self.reclaimable_gpu_hours or 0.0) + (self.spare_gpu_hours or 0.0)
+
+    @property
+    def saving_cost(self) -> float | None:
+        cost = self.reclaimable_cost
+        return None if cost is None else cost + (self.spare_cost or 0.0)
 
 
 class NamespaceRow(Totals, frozen=True, kw_only=True):
     cluster: str | None  # None unless there are several
     namespace: str | None
+
+    @property
+    def title(self) -> str:
+        return "/".join(filter(None, (self.cluster, self.namespace))) or "(none)"
 
 
 class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
@@ -92,20 +96,10 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     first_token_seconds: float | None = None
     cost_per_million_tokens: float | None = None
     energy_kwh_per_million_tokens: float | None = None
-    capacity: CapacityRow | None = None
+    capacity: Capacity | None = None
     no_capacity: str | None = None  # for an engine: why there is no figure, and what is needed
     # One for each model and GPU model, the busiest first. They are left out of the JSON.
     assessments: tuple[tuple[load.WorkloadKey, Assessment], ...] = ()
-
-    @property
-    def saving_gpu_hours(self) -> float:
-        """An upper bound."""
-        return (self.reclaimable_gpu_hours or 0.0) + (self.spare_gpu_hours or 0.0)
-
-    @property
-    def saving_cost(self) -> float | None:
-        cost = self.reclaimable_cost
-        return None if cost is None else cost + (self.spare_cost or 0.0)
 
     @property
     def title(self) -> str:
@@ -167,3 +161,8 @@ class FleetReport(Totals, frozen=True, kw_only=True):
     prices: dict[str, float] = {}  # for an hour of each GPU model that has one
     namespaces: tuple[NamespaceRow, ...] = ()  # the largest first
     logs: tuple[LogRow, ...] = ()  # empty for a server
+
+    @property
+    def is_snapshot(self) -> bool:
+        """It is known from single readings, which hold no duration."""
+        return bool(self.logs) and all(each.snapshot for each in self.logs)

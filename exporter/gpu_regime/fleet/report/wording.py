@@ -1,57 +1,61 @@
 """The figures and sentences that the terminal and the HTML file share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gpu_regime.core.quantities import ABSENT, percent
+from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
+from gpu_regime.fleet.curve.records import LIMITS, Capacity, Ending, Slowdown
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
-RECLAIMABLE = (
-    "Reclaimable hours are those held and idle, plus the time with no kernel running in hours that "
-    "have gaps or recurring waits. Spare hours are those of replicas that the traffic did not "
-    "need. No hour is both, and both are upper bounds."
-)
-_MOSTLY_COVERED = 0.97
+_ENDINGS = {
+    Ending.FIXED: "was fixed",
+    Ending.REMOVED: "stopped serving",
+    Ending.EXPIRED: "came to count as normal",
+}
+_COVERED = 0.97  # a range with data for less of its time than this says how much it has
 _SPANS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": 1}
+_GPU_TIMES = (("hours", "h", 1), ("minutes", "min", 60), ("seconds", "s", 3600))
 _COUNTS = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}
 
 
-def amount(value: float | None) -> str:
+def amount(value: float) -> str:
     """Hours, money or energy: whole numbers when large, and two significant digits when small."""
-    if value is None:
-        return ABSENT
     if value <= 0 or value >= 9.95:
         return f"{value:,.0f}"
     return f"{value:.{min(1 - math.floor(math.log10(value)), 5)}f}"
 
 
-def money(value: float | None, report: FleetReport) -> str:
-    return ABSENT if value is None else _in_currency(amount(value), report)
+def gpu_time(hours: float, *, short: bool = False) -> str:
+    """In a short log, hours would all be zeros."""
+    fitting = (each for each in _GPU_TIMES if hours * each[2] >= 1)
+    name, symbol, per_hour = next(fitting, _GPU_TIMES[-1 if hours else 0])
+    return f"{amount(hours * per_hour)} {symbol if short else f'GPU-{name}'}"
 
 
-def price(per_hour: float, report: FleetReport) -> str:
-    """As it was given, and not rounded."""
-    return _in_currency(f"{per_hour:,.6f}".rstrip("0").ljust(len(f"{per_hour:,.2f}"), "0"), report)
-
-
-def _in_currency(figure: str, report: FleetReport) -> str:
-    currency = report.currency or ""
+def money(value: float, report: FleetReport, *, exact: bool = False) -> str:
+    """A price is shown exactly, as it was given."""
+    figure, currency = amount(value), report.currency or ""
+    if exact:
+        figure = f"{value:,.6f}".rstrip("0").ljust(len(f"{value:,.2f}"), "0")
     return f"{figure} {currency}" if currency.isalpha() else f"{currency}{figure}"
 
 
-def count(value: float | None) -> str:
-    if value is None:
-        return ABSENT
+def count(value: float) -> str:
     unit = next((unit for unit, size in _COUNTS.items() if value >= size), "")
     return amount(value / _COUNTS[unit]) + unit
 
 
-def milliseconds(seconds: float | None) -> str:
-    return ABSENT if seconds is None else f"{seconds * 1000:,.1f}"
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def span(seconds: float) -> str:
@@ -60,27 +64,29 @@ def span(seconds: float) -> str:
 
 
 def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
-    return datetime.fromtimestamp(at, UTC).strftime(pattern) if at >= EARLIEST_DATE else span(at)
+    """In UTC, or from the start of a log that has no dates."""
+    if at >= EARLIEST_DATE:
+        return datetime.fromtimestamp(at, UTC).strftime(pattern)
+    minutes, seconds = divmod(round(at), MINUTE)
+    return f"+{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def time_range(report: FleetReport | LogRow) -> str:
-    seconds = report.end - report.start
-    length = span(seconds)
-    if isinstance(report, LogRow):
-        logs: Sequence[LogRow] = [report]
-    else:
-        logs = report.logs
-        if report.covered_seconds < _MOSTLY_COVERED * seconds:
-            length = f"{span(report.covered_seconds)} of data in {length}"
+def brief_moment(at: float, step_seconds: float = MINUTE) -> str:
+    """As exact as a time that is known to this step can be."""
+    return moment(at, "%b %d %H:%M" + ":%S" * (step_seconds < MINUTE))
+
+
+def time_range(of: FleetReport | LogRow) -> str:
+    length, logs = span(of.end - of.start), of.logs if isinstance(of, FleetReport) else [of]
     if logs and all(each.snapshot for each in logs):
         length = "one reading" if len(logs) == 1 else "one reading each"
-        if report.start >= EARLIEST_DATE and moment(report.start) == moment(logs[-1].start):
-            return f"{moment(report.start)} UTC ({length})"
-    if report.start < EARLIEST_DATE:
+    elif isinstance(of, FleetReport) and of.covered_seconds < _COVERED * (of.end - of.start):
+        length = f"{span(of.covered_seconds)} of data in {length}"
+    if of.start < EARLIEST_DATE:
         return length if len(logs) < 2 else "no dates"
+    times = " to ".join(dict.fromkeys(map(moment, (of.start, of.end))))
     undated = sum(not each.dated for each in logs)
-    others = f", and {undated} with no dates" if undated else ""
-    return f"{moment(report.start)} to {moment(report.end)} UTC ({length}){others}"
+    return f"{times} UTC ({length})" + f", and {undated} with no dates" * bool(undated)
 
 
 def cause_name(cause: LatencyCause) -> str:
@@ -94,8 +100,27 @@ def label(row: WorkloadRow) -> str:
     return f"{row.regime}{cause}{'?' * is_doubted}"
 
 
-def share(hours: float | None, report: FleetReport) -> str:
-    return percent(hours / report.gpu_hours if report.gpu_hours and hours is not None else None)
+def capacity(found: Capacity, *, is_slower: bool) -> str:
+    low, high = map(amount, found.requests_per_second_range)
+    within = f" ({low} to {high})" * (low != high)
+    # What a slowed workload needs is the fix, and not more replicas.
+    who = "At its present speed, a replica" if is_slower else "A replica"
+    peak = "" if is_slower else f"The peak needs {found.replicas_needed_at_peak}. "
+    default = ", twice its median, as none is set" * found.target_is_default
+    return (
+        f"{who} takes {amount(found.requests_per_second)} requests a second{within}, and then "
+        f"{LIMITS[found.limit]}. {peak}The target is "
+        f"{duration(found.token_time_target_seconds)} a token{default}."
+    )
+
+
+def slowdown(page: Slowdown) -> str:
+    when = f"since {moment(page.since)} UTC"
+    if page.until and page.ending:
+        ending = _ENDINGS[page.ending]
+        when = f"from {moment(page.since)} until it {ending} at {moment(page.until)} UTC"
+    who = f"Revision {page.revision}" if page.revision else "Slower"
+    return f"{who}, {when}: {page.judgement.reason}"
 
 
 def sampling(report: FleetReport) -> str | None:
