@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.collectors.kubernetes.attribution import attribute, top_owner
-from gpu_regime.collectors.kubernetes.devices import Claimed, parse_device_id, published, uuid_of
+from gpu_regime.collectors.kubernetes.attribution import attribute, published, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import MOST_PORTS_PROBED, engine_targets
 from gpu_regime.collectors.kubernetes.gpu_operator import dcgm_url
-from gpu_regime.collectors.kubernetes.known_pod import read_pod
+from gpu_regime.collectors.kubernetes.known_pod import KnownPod, top_owner
+from gpu_regime.collectors.kubernetes.kubelet import Claimed, parse_device_id
 from gpu_regime.collectors.kubernetes.objects import Pod, ResourceSlice
 from gpu_regime.core.gpus import Gpu, MigInstance
 from tests.support.cluster import pod
@@ -40,7 +40,7 @@ def ours(**annotations):
 
 def targets(gpus=None, **details):
     each = read(**details)
-    return engine_targets(read_pod(each), gpus or {"main": ("GPU-a",)}, {})
+    return engine_targets(KnownPod(each), gpus or {"main": ("GPU-a",)}, {})
 
 
 def urls(**details):
@@ -340,7 +340,7 @@ BAD_PATHS = [
 )
 def test_a_bad_annotation_is_reported_and_changes_nothing(name, value):
     given = ours(**{name: value})
-    assert list(read_pod(read(annotations=given)).faults) == list(given)
+    assert list(KnownPod(read(annotations=given)).faults) == list(given)
     assert targets(ports=[8000], annotations=given) == targets(ports=[8000])
 
 
@@ -363,13 +363,13 @@ def test_no_annotation_leads_away_from_the_pod_or_to_a_credential(annotations):
 
 @pytest.mark.parametrize(("value", "allowed"), [("true", True), ("False", False), ("flase", False)])
 def test_only_true_leaves_a_pod_in_the_clock_test(value, allowed):
-    assert read_pod(read(annotations=ours(clock_test=value))).allows_clock_test == allowed
+    assert KnownPod(read(annotations=ours(clock_test=value))).allows_clock_test == allowed
 
 
 def test_a_pod_whose_group_spans_nodes_is_clock_tested_only_if_it_asks():
     labels = {"leaderworkerset.sigs.k8s.io/name": "llm"}
-    assert not read_pod(read(labels=labels)).allows_clock_test
-    assert read_pod(read(labels=labels, annotations=ours(clock_test="true"))).allows_clock_test
+    assert not KnownPod(read(labels=labels)).allows_clock_test
+    assert KnownPod(read(labels=labels, annotations=ours(clock_test="true"))).allows_clock_test
 
 
 def test_a_pod_that_only_wears_dcgm_exporters_labels_is_not_believed():
@@ -383,7 +383,7 @@ def test_a_pod_that_only_wears_dcgm_exporters_labels_is_not_believed():
 
 def attributed(devices, **details):
     each = read(**details)
-    pods = {("ml", "p"): read_pod(each)}
+    pods = {("ml", "p"): KnownPod(each)}
     return attribute({("ml", "p"): {"main": devices}}, pods, GPUS, {}, {}, pods_current=True)
 
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.collectors.kubernetes import kubelet as client
-from gpu_regime.collectors.kubernetes.devices import Claimed
-from gpu_regime.collectors.kubernetes.kubelet import fields, list_holdings, parse_holdings
+from gpu_regime.collectors.kubernetes.kubelet import Claimed, fields, list_holdings, parse_holdings
 from gpu_regime.system.http import FetchError
 from tests.standins.kubelet import Claim, FakeKubelet, field, list_reply, varint
 from tests.support.components import recordings

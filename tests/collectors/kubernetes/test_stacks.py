@@ -5,7 +5,7 @@ import pytest
 
 from gpu_regime.collectors.kubernetes.attribution import attribute
 from gpu_regime.collectors.kubernetes.endpoints import MOST_WORKERS, engine_targets
-from gpu_regime.collectors.kubernetes.known_pod import read_pod
+from gpu_regime.collectors.kubernetes.known_pod import KnownPod
 from gpu_regime.collectors.kubernetes.objects import Pod
 from gpu_regime.core.gpus import Gpu
 from tests.support import stacks
@@ -17,8 +17,8 @@ LEADER = ("ml", "big-0")
 def targets(document, gpus=2, leader=None):
     each = msgspec.convert(document, Pod)
     held = {each.spec.containers[0].name: tuple(f"GPU-{n}" for n in range(gpus))}
-    leaders = {LEADER: read_pod(msgspec.convert(leader, Pod))} if leader else {}
-    return engine_targets(read_pod(each), held, leaders)
+    leaders = {LEADER: KnownPod(msgspec.convert(leader, Pod))} if leader else {}
+    return engine_targets(KnownPod(each), held, leaders)
 
 
 def ports(target):
@@ -119,7 +119,7 @@ def test_a_worker_reads_no_pod_but_a_running_leader_of_its_own_set_that_allows_i
 def test_a_monitors_admin_claim_does_not_make_it_an_owner(labels, owns):
     claims = {"resourceClaims": [{"name": "gpus"}]}
     each = msgspec.convert(pod("p", labels=labels, owner=("DaemonSet", "d"), spec=claims), Pod)
-    known = {("ml", "p"): read_pod(each)}
+    known = {("ml", "p"): KnownPod(each)}
     holdings = {("ml", "p"): {"main": ["GPU-0"]}}
     found = attribute(holdings, known, [Gpu("GPU-0", 0)], {}, {}, pods_current=True)
     assert bool(found.workloads) == owns

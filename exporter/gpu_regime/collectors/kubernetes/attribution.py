@@ -1,48 +1,16 @@
 """Joins pods, the devices that they hold and NVML's GPUs into workloads and engines."""
 
-import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_regime.collectors.kubernetes.devices import Claimed, uuid_of
 from gpu_regime.collectors.kubernetes.endpoints import Leaders, engine_targets
-from gpu_regime.collectors.kubernetes.known_pod import DYNAMO_GRAPH, KnownPod
-from gpu_regime.collectors.kubernetes.kubelet import Holding
-from gpu_regime.collectors.kubernetes.objects import (
-    APP_NAME,
-    LEADER_WORKER_SET,
-    Device,
-    OwnerReference,
-    Pod,
-    PodKey,
-)
-from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
+from gpu_regime.collectors.kubernetes.known_pod import KnownPod
+from gpu_regime.collectors.kubernetes.kubelet import Claimed, DeviceFile, DeviceName, Holding
+from gpu_regime.collectors.kubernetes.objects import APP_NAME, Device, Pod, PodKey, ResourceSlice
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineTarget
 from gpu_regime.core.gpus import Gpu
 from gpu_regime.core.selectors import select
-from gpu_regime.core.time_units import DAY
-
-_SET = "disaggregatedset.x-k8s.io"
-_GROUP_REVISION = f"{LEADER_WORKER_SET}/template-revision-hash"
-# These operators make several controllers for one workload, or a new one for each revision. Each
-# row has the labels that together give the name, and those that may hold the revision.
-_OPERATORS: Sequence[tuple[list[str], list[str]]] = (
-    (
-        [DYNAMO_GRAPH, "nvidia.com/dynamo-component"],
-        ["nvidia.com/dynamo-worker-hash", "pod-template-hash", _GROUP_REVISION],
-    ),
-    ([f"{_SET}/name", f"{_SET}/role"], [f"{_SET}/revision"]),
-    ([f"{LEADER_WORKER_SET}/name"], [_GROUP_REVISION]),
-    (["serving.knative.dev/service"], ["serving.knative.dev/revision"]),
-    (["jobset.sigs.k8s.io/jobset-name"], []),
-)
-# A CronJob names each Job for the minute since 1970 at which it was due.
-_CRON_JOB_RUN = re.compile(r"(.+)-(\d{8})", re.ASCII)
-# A run's pods start after that minute: soon, or later when it was queued or is being retried.
-_LATEST_RUN_SECONDS = 7 * DAY
-_CLOCK_SKEW_SECONDS = 60
 
 
 class Attribution(NamedTuple):
@@ -81,7 +49,7 @@ def attribute(
             unplaced.append(key)
         uuids = _in_order(every, gpus)
         if held and known:
-            name, revision = _workload_name(known)
+            name, revision = known.workload_name()
             image = next((each.image for each in known.pod.containers if each.name in held), None)
             role, threshold = known.role, known.threshold_ratio
             workloads.append(Workload(*key, uuids, name, revision, image, role, threshold, allowed))
@@ -91,48 +59,34 @@ def attribute(
     return Attribution(tuple(workloads), tuple(engines), tuple(unplaced))
 
 
-def top_owner(pod: Pod) -> WorkloadName:
-    """From the pod alone, so that we need no right to read ReplicaSets or Jobs."""
-    for naming, revising in _OPERATORS:
-        if all(map(pod.label, naming)):
-            name = "-".join(map(pod.label, naming)).lower()
-            return WorkloadName(name, next(filter(None, map(pod.label, revising)), None))
-    if cluster := pod.label("ray.io/cluster"):
-        return workload_of_controller("RayCluster", cluster)
-    owner = _controller(pod)
-    if owner is None:
-        return WorkloadName(pod.metadata.name)
-    if owner.kind == "RayCluster":
-        return workload_of_controller(owner.kind, owner.name)
-    if owner.kind == "ReplicaSet":
-        revision = pod.label("pod-template-hash") or pod.label("rollouts-pod-template-hash")
-        return WorkloadName(owner.name.removesuffix(f"-{revision}"), revision or None)
-    if owner.kind == "Job":
-        return WorkloadName(_cron_job(owner.name, pod.metadata.creation_timestamp) or owner.name)
-    revision = pod.label("controller-revision-hash").removeprefix(f"{owner.name}-")
-    return WorkloadName(owner.name, revision or None)
+def published(slices: Iterable[ResourceSlice]) -> dict[Claimed, Device]:
+    """While a pool is being replaced, its newest generation counts."""
+    return {
+        Claimed(each.spec.pool.name, device.name): device.basic or device
+        for each in sorted(slices, key=lambda each: each.spec.pool.generation)
+        for device in each.spec.devices or ()
+    }
 
 
-def _workload_name(known: KnownPod) -> WorkloadName:
-    """The top owner, unless the pod's annotations say otherwise."""
-    name, revision = top_owner(known.pod)
-    if known.workload and not revision and _controller(known.pod):
-        revision = name  # such an operator makes a new controller for each rollout
-    return WorkloadName(known.workload or name, known.revision or revision)
-
-
-def _controller(pod: Pod) -> OwnerReference | None:
-    """A static pod names its Node, which is no workload."""
-    owners = pod.metadata.owner_references
-    return next((each for each in owners if each.controller and each.kind != "Node"), None)
-
-
-def _cron_job(job: str, pod_created: str | None) -> str | None:
-    match = _CRON_JOB_RUN.fullmatch(job)
-    if match is None or pod_created is None:
-        return None
-    late_seconds = datetime.fromisoformat(pod_created).timestamp() - 60 * int(match[2])
-    return match[1] if -_CLOCK_SKEW_SECONDS <= late_seconds <= _LATEST_RUN_SECONDS else None
+def uuid_of(
+    device: DeviceName, gpus: Sequence[Gpu], claimable: Mapping[Claimed, Device]
+) -> str | None:
+    """The UUID of the GPU or MIG device, or None while that cannot be told."""
+    if isinstance(device, str):
+        return device
+    instances = [(gpu, each) for gpu in gpus for each in gpu.mig_instances]
+    if isinstance(device, DeviceFile):
+        if device.gpu_instance_id is None:
+            return next((gpu.uuid for gpu in gpus if gpu.minor == device.minor), None)
+        found = [each for gpu, each in instances if (gpu.minor, each.gpu_instance_id) == device]
+    else:
+        given = {key: x.string for key, x in claimable.get(device, Device()).attributes.items()}
+        if uuid := given.get("uuid"):
+            return uuid
+        # A MIG device that is made on demand is published with no UUID.
+        wanted = given.get("parentUUID"), given.get("profile", "")
+        found = [each for gpu, each in instances if (gpu.uuid, each.profile) == wanted]
+    return found[0].uuids[0] if len(found) == 1 and found[0].uuids else None
 
 
 def _only_monitors(pod: Pod) -> bool:

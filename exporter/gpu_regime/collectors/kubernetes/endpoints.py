@@ -12,13 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpu_regime.collectors.kubernetes.known_pod import LLM_D_ROLE, KnownPod, gpu_containers
-from gpu_regime.collectors.kubernetes.objects import (
-    LEADER_WORKER_SET,
-    OBJECT_NAME,
-    Container,
-    Pod,
-    PodKey,
-)
+from gpu_regime.collectors.kubernetes.objects import OBJECT_NAME, Container, Pod, PodKey
 from gpu_regime.core.engines import EngineTarget
 
 MOST_PORTS_PROBED = 8
@@ -48,7 +42,6 @@ _HEADLESS = re.compile(r"--headless\b")
 _NO_PORT = "declares no metrics port: declare it, or annotate the pod with gpu-regime/port"
 # With any of these flags, each pod runs vLLM API servers that report only that pod's ranks.
 _OWN_API_SERVERS = re.compile(r"--data.parallel.(?:hybrid.lb|external.lb|multi.port|rank\b)")
-_SET_NAME = f"{LEADER_WORKER_SET}/name"
 
 # By name, each leader of a worker here, or why it is missing. Absent until the API server answers.
 Leaders = Mapping[PodKey, KnownPod | str]
@@ -63,8 +56,8 @@ class LeaderGroup(NamedTuple):
 def group_of(pod: Pod) -> LeaderGroup | None:
     """None unless the pod shares one engine with other pods."""
     meta = pod.metadata
-    counts = meta.annotations.group_size, pod.label(f"{LEADER_WORKER_SET}/worker-index")
-    if not pod.label(_SET_NAME) or not all(re.fullmatch(r"[0-9]{1,6}", each) for each in counts):
+    counts = meta.annotations.group_size, pod.lws_label("worker-index")
+    if not pod.lws_label("name") or not all(re.fullmatch(r"[0-9]{1,6}", each) for each in counts):
         return None
     if any(map(_rank_ports, pod.spec.containers)) or _OWN_API_SERVERS.search(pod.command_line):
         return None
@@ -157,7 +150,7 @@ def _in_group(
             "if this one only decodes, annotate it with gpu-regime/role and gpu-regime/scrape"
         )
         return replace(own, urls=(), fault=fault)
-    if isinstance(leader, KnownPod) and leader.pod.label(_SET_NAME) != pod.label(_SET_NAME):
+    if isinstance(leader, KnownPod) and leader.pod.lws_label("name") != pod.lws_label("name"):
         leader = "is in another LeaderWorkerSet"
     if isinstance(leader, str):
         fault = f"its leader is missing: pod {group.leader[1]} {leader}"

@@ -1,21 +1,21 @@
-"""What a pod says of itself: its options, and whether it is an inference engine.
+"""What a pod says of itself: its options, its workload, and whether it is an inference engine.
 
 Any tenant writes annotations and labels, so none is trusted. HTTP sent to a training job's
 rendezvous can upset the job, so an engine is told by its spec, before anything is sent to it.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import TypeVar
-
-from msgspec import Struct
 
 from gpu_regime.collectors.engines.readers import ENGINE_WORD, SERVER_COMMAND
 from gpu_regime.collectors.kubernetes.objects import APP_NAME, LEADER_WORKER_SET, Container, Pod
+from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
 from gpu_regime.core.engines import Role
-from gpu_regime.core.roofline.models import Model
 from gpu_regime.core.scalars import Ratio
+from gpu_regime.core.time_units import DAY
 from gpu_regime.roofline.model_config import model_from_text
 
 # Plain segments only: no dot segment, escape, query or anything else that could bend a URL.
@@ -28,8 +28,8 @@ _LAST_PORT = 65535
 # gives that to pods that also compute their own prompts.
 _LLM_D_PREFILL_ROLES = frozenset({"prefill", "encode", "encode-prefill"})
 LLM_D_ROLE = "llm-d.ai/role"
-DYNAMO_GRAPH = "nvidia.com/dynamo-graph-deployment-name"
-_STACK_LABELS = (LLM_D_ROLE, DYNAMO_GRAPH, "serving.kserve.io/inferenceservice", "ray.io/serve")
+_DYNAMO_GRAPH = "nvidia.com/dynamo-graph-deployment-name"
+_STACK_LABELS = (LLM_D_ROLE, _DYNAMO_GRAPH, "serving.kserve.io/inferenceservice", "ray.io/serve")
 # A launcher, or a script or module with "train" in its name. A model's path may have that word too.
 _TRAINING_COMMAND = re.compile(
     r"\b(?:torchrun|deepspeed|mpirun|accelerate\s+launch)\s|torch\.distributed|--rdzv"
@@ -40,32 +40,64 @@ _RENDEZVOUS_VARIABLES = frozenset({"MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPO
 # Many images' entrypoints run their first argument.
 _PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|bash|sh|uv|ray|jupyter|sleep|tail)|.*\.(?:py|sh)")
 _GPU_RESOURCE = re.compile(r"gpu|/mig-")
+_SET = "disaggregatedset.x-k8s.io"
+_GROUP_REVISION = f"{LEADER_WORKER_SET}/template-revision-hash"
+# These operators make several controllers for one workload, or a new one for each revision. Each
+# row has the labels that together give the name, and those that may hold the revision.
+_OPERATORS: Sequence[tuple[list[str], list[str]]] = (
+    (
+        [_DYNAMO_GRAPH, "nvidia.com/dynamo-component"],
+        ["nvidia.com/dynamo-worker-hash", "pod-template-hash", _GROUP_REVISION],
+    ),
+    ([f"{_SET}/name", f"{_SET}/role"], [f"{_SET}/revision"]),
+    ([f"{LEADER_WORKER_SET}/name"], [_GROUP_REVISION]),
+    (["serving.knative.dev/service"], ["serving.knative.dev/revision"]),
+    (["jobset.sigs.k8s.io/jobset-name"], []),
+)
+# A CronJob names each Job for the minute since 1970 at which it was due.
+_CRON_JOB_RUN = re.compile(r"(.+)-(\d{8})", re.ASCII)
+# A run's pods start after that minute: soon, or later when it was queued or is being retried.
+_LATEST_RUN_SECONDS = 7 * DAY
+_CLOCK_SKEW_SECONDS = 60
 
 T = TypeVar("T")
 
 
-class KnownPod(Struct, frozen=True):
-    pod: Pod
-    role: Role | None
-    model: Model | None
-    threshold_ratio: float | None
-    workload: str | None
-    revision: str | None
-    scrape: bool
-    is_engine: bool  # it shows a sign of being one, so its ports may be tried
-    port: int | None
-    path: str
-    hinted_port: int | None  # from KServe's or Prometheus's annotations
-    hinted_path: str
-    allows_clock_test: bool
-    faults: dict[str, str]  # by annotation
+class KnownPod:
+    def __init__(self, pod: Pod) -> None:
+        self.pod = pod
+        self.faults: dict[str, str] = {}  # by annotation
+        given, read = pod.metadata.annotations, self._read
+        llm_d_role = Role.PREFILL if pod.label(LLM_D_ROLE) in _LLM_D_PREFILL_ROLES else None
+        self.role = read("role", given.role, _role) or llm_d_role
+        self.model = read("model", given.model, model_from_text)
+        self.threshold_ratio = read("threshold", given.threshold, lambda v: float(Ratio.parse(v)))
+        self._workload = read("workload", given.workload, _name)
+        self._revision = read("revision", given.revision, _name)
+        self.port = read("port", given.port, lambda value: _port(value, pod))
+        self.path = read("path", given.path, lambda value: _path(value, pod)) or ""
+        scrape = read("scrape", given.scrape, _switch)
+        self.scrape = scrape is not False
+        # Only an engine has a use for these annotations, so any of them is a sign of one.
+        signs = (scrape, given.port, given.path, given.role, given.model, given.threshold)
+        self.is_engine = any(signs) or _is_engine(pod)  # so its ports may be tried
+        hinted_port, self.hinted_path = _hints(pod)
+        self.hinted_port = hinted_port if self.is_engine or not _is_training(pod) else None
+        if given.clock_test is None:
+            # Its group has pods on other nodes, and a test must never slow part of a group.
+            self.allows_clock_test = not pod.lws_label("name")
+        else:
+            # People mostly write this one to opt out, so a misspelt value opts out too.
+            self.allows_clock_test = bool(read("clock-test", given.clock_test, _switch))
 
+    def workload_name(self) -> WorkloadName:
+        """The top owner, unless the pod's annotations say otherwise."""
+        name, revision = top_owner(self.pod)
+        if self._workload and not revision and self.pod.controller:
+            revision = name  # such an operator makes a new controller for each rollout
+        return WorkloadName(self._workload or name, self._revision or revision)
 
-def read_pod(pod: Pod) -> KnownPod:
-    given = pod.metadata.annotations
-    faults: dict[str, str] = {}
-
-    def read(name: str, value: str | None, parse: Callable[[str], T]) -> T | None:
+    def _read(self, name: str, value: str | None, parse: Callable[[str], T]) -> T | None:
         if value is None:
             return None
         try:
@@ -74,37 +106,38 @@ def read_pod(pod: Pod) -> KnownPod:
             return parse(value.strip())
         # Any error, so that one pod's bad value cannot stop the discovery of the others.
         except Exception as error:  # noqa: BLE001
-            faults[f"gpu-regime/{name}"] = str(error)[:_LONGEST_CAUSE_CHARACTERS]
+            self.faults[f"gpu-regime/{name}"] = str(error)[:_LONGEST_CAUSE_CHARACTERS]
             return None
 
-    hinted_port, hinted_path = _hints(pod)
-    llm_d_role = Role.PREFILL if pod.label(LLM_D_ROLE) in _LLM_D_PREFILL_ROLES else None
-    scrape = read("scrape", given.scrape, _switch)
-    # Only an engine has a use for these annotations, so any of them is a sign of one.
-    annotated = scrape or given.port or given.path or given.role or given.model or given.threshold
-    engine = bool(annotated) or _is_engine(pod)
-    return KnownPod(
-        pod,
-        role=read("role", given.role, _role) or llm_d_role,
-        model=read("model", given.model, model_from_text),
-        threshold_ratio=read("threshold", given.threshold, lambda v: float(Ratio.parse(v))),
-        workload=read("workload", given.workload, _name),
-        revision=read("revision", given.revision, _name),
-        scrape=scrape is not False,
-        is_engine=engine,
-        port=read("port", given.port, lambda value: _port(value, pod)),
-        path=read("path", given.path, lambda value: _path(value, pod)) or "",
-        hinted_port=hinted_port if engine or not _is_training(pod) else None,
-        hinted_path=hinted_path,
-        allows_clock_test=(
-            # Its group has pods on other nodes, and a test must never slow part of a group.
-            not pod.label(f"{LEADER_WORKER_SET}/name")
-            if given.clock_test is None
-            # People mostly write this one to opt out, so a misspelt value opts out too.
-            else bool(read("clock-test", given.clock_test, _switch))
-        ),
-        faults=faults,
-    )
+
+def top_owner(pod: Pod) -> WorkloadName:
+    """From the pod alone, so that we need no right to read ReplicaSets or Jobs."""
+    for naming, revising in _OPERATORS:
+        if all(map(pod.label, naming)):
+            name = "-".join(map(pod.label, naming)).lower()
+            return WorkloadName(name, next(filter(None, map(pod.label, revising)), None))
+    if cluster := pod.label("ray.io/cluster"):
+        return workload_of_controller("RayCluster", cluster)
+    owner = pod.controller
+    if owner is None:
+        return WorkloadName(pod.metadata.name)
+    if owner.kind == "RayCluster":
+        return workload_of_controller(owner.kind, owner.name)
+    if owner.kind == "ReplicaSet":
+        revision = pod.label("pod-template-hash") or pod.label("rollouts-pod-template-hash")
+        return WorkloadName(owner.name.removesuffix(f"-{revision}"), revision or None)
+    if owner.kind == "Job":
+        return WorkloadName(_cron_job(owner.name, pod.metadata.creation_timestamp) or owner.name)
+    revision = pod.label("controller-revision-hash").removeprefix(f"{owner.name}-")
+    return WorkloadName(owner.name, revision or None)
+
+
+def _cron_job(job: str, pod_created: str | None) -> str | None:
+    match = _CRON_JOB_RUN.fullmatch(job)
+    if match is None or pod_created is None:
+        return None
+    late_seconds = datetime.fromisoformat(pod_created).timestamp() - 60 * int(match[2])
+    return match[1] if -_CLOCK_SKEW_SECONDS <= late_seconds <= _LATEST_RUN_SECONDS else None
 
 
 def gpu_containers(pod: Pod) -> list[Container]:

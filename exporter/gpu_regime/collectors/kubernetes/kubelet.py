@@ -4,28 +4,47 @@ import asyncio
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from grpclib.client import Channel, UnaryUnaryMethod
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
-from gpu_regime.collectors.kubernetes import devices
 from gpu_regime.collectors.kubernetes.objects import PodKey
 from gpu_regime.system.http import FetchError
 
+DRA_DRIVER = "gpu.nvidia.com"
 ANSWER_SECONDS = 5.0
-# Replies of 5.8 MB occur, from plugins that offer memory as thousands of devices.
+# Replies of 5.8 MB occur, from plugins that offer memory as thousands of
 LARGEST_REPLY_BYTES = 16 << 20
 # Reading a reply larger than this could hold up a tick, so a thread does it.
 _LARGEST_QUICK_REPLY_BYTES = 64 << 10
 _LIST = "/v1.PodResourcesLister/List"
 _MAY_HOLD_GPUS = re.compile(rb"GPU-|MIG-|nvidia")
+# NVIDIA's plugin numbers the replicas of a shared device with ::N, and GKE's with /vgpuN.
+_NVIDIA_ID = re.compile(r"((?:GPU|MIG)-[\w/-]{1,90})(?:::\d+)?", re.ASCII)
+_GKE_ID = re.compile(r"nvidia(\d{1,4})(?:/gi(\d{1,4}))?(?:/vgpu\d+)?", re.ASCII)
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_VARINT_BYTES = 10
 
-Holding: TypeAlias = dict[str, frozenset[devices.DeviceName]]  # by container
+
+class DeviceFile(NamedTuple):
+    """GKE's name for a GPU: the N of /dev/nvidiaN, which need not be its index."""
+
+    minor: int
+    gpu_instance_id: int | None
+
+
+class Claimed(NamedTuple):
+    """DRA's name for a GPU, whose UUID is in a ResourceSlice."""
+
+    pool: str
+    name: str
+
+
+DeviceName: TypeAlias = str | DeviceFile | Claimed
+Holding: TypeAlias = dict[str, frozenset[DeviceName]]  # by container
 
 
 class RawCodec(CodecBase):
@@ -74,16 +93,25 @@ def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
     return holdings
 
 
-def _devices(container: memoryview) -> Iterator[devices.DeviceName]:
+def parse_device_id(device_id: str) -> DeviceName | None:
+    """None for other  The resource name is no guide: nvidia.com/ has network cards too."""
+    if match := _NVIDIA_ID.fullmatch(device_id):
+        return match[1]
+    if match := _GKE_ID.fullmatch(device_id):
+        return DeviceFile(int(match[1]), int(match[2]) if match[2] else None)
+    return None
+
+
+def _devices(container: memoryview) -> Iterator[DeviceName]:
     for resource in _repeated(container, 2):
         for device_id in _repeated(resource, 2):
-            if device := devices.parse_device_id(str(device_id, "utf-8", "replace")):
+            if device := parse_device_id(str(device_id, "utf-8", "replace")):
                 yield device
     for claim in _repeated(container, 5):
         for resource in _repeated(claim, 4):
             driver, pool, name = _strings(resource, 2, 3, 4)
-            if driver == devices.DRA_DRIVER:
-                yield devices.Claimed(pool, name)
+            if driver == DRA_DRIVER:
+                yield Claimed(pool, name)
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:

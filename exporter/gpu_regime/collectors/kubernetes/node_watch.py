@@ -15,11 +15,10 @@ import structlog
 from gpu_regime.collectors.dcgm.series import GpuOwners
 from gpu_regime.collectors.kubernetes import gpu_operator
 from gpu_regime.collectors.kubernetes.api_server import Api
-from gpu_regime.collectors.kubernetes.attribution import Attribution, attribute
-from gpu_regime.collectors.kubernetes.devices import DRA_DRIVER, Claimed, published
+from gpu_regime.collectors.kubernetes.attribution import Attribution, attribute, published
 from gpu_regime.collectors.kubernetes.endpoints import Leaders, group_of
-from gpu_regime.collectors.kubernetes.known_pod import KnownPod, read_pod
-from gpu_regime.collectors.kubernetes.kubelet import Holding, list_holdings
+from gpu_regime.collectors.kubernetes.known_pod import KnownPod
+from gpu_regime.collectors.kubernetes.kubelet import DRA_DRIVER, Claimed, Holding, list_holdings
 from gpu_regime.collectors.kubernetes.mirror import Mirror
 from gpu_regime.collectors.kubernetes.objects import (
     OBJECT_NAME,
@@ -252,7 +251,7 @@ def _by_pod(owners: GpuOwners) -> dict[PodKey, Holding]:
 
 def _known(pod: Pod, before: KnownPod | None) -> KnownPod:
     """A pod is read again only when it has changed, and each fault is logged once."""
-    known = before if before and before.pod is pod else read_pod(pod)
+    known = before if before and before.pod is pod else KnownPod(pod)
     for annotation, cause in known.faults.items():
         if before is None or before.faults.get(annotation) != cause:
             name = f"{pod.metadata.namespace}/{pod.metadata.name}"
@@ -263,7 +262,7 @@ def _known(pod: Pod, before: KnownPod | None) -> KnownPod:
 def _leader(mirror: Mirror[Pod]) -> KnownPod | str | None:
     pod = mirror.only()
     if pod and not pod.finished:
-        return read_pod(pod)
+        return KnownPod(pod)
     if mirror.current:
         return "is gone (check the events of its LeaderWorkerSet)"
     return mirror.fault and f"cannot be looked up ({mirror.fault})"

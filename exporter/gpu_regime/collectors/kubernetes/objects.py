@@ -138,8 +138,17 @@ class Pod(Object, frozen=True):
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
 
+    @property
+    def controller(self) -> OwnerReference | None:
+        """A static pod names its Node, which is no workload."""
+        owners = self.metadata.owner_references
+        return next((each for each in owners if each.controller and each.kind != "Node"), None)
+
     def label(self, key: str) -> str:
         return self.metadata.labels.get(key, "")
+
+    def lws_label(self, name: str) -> str:
+        return self.label(f"{LEADER_WORKER_SET}/{name}")
 
     def owned_by(self, *kinds: str) -> bool:
         return any(owner.kind in kinds for owner in self.metadata.owner_references)
