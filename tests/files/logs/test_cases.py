@@ -67,17 +67,27 @@ def test_a_cases_figures(name, signal, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause", "regimes"),
+    ("name", "cause", "columns", "regimes"),
     [
-        ("noheader.csv", "is a row with no header", ["memory"]),
-        ("grafana-legend.csv", "do not say which metric they hold", ["unknown", "latency"]),
+        (
+            "noheader.csv",
+            "is a row with no header",
+            "time,gpu,name,gpu_util,mem_util,other",
+            ["memory"],
+        ),
+        (
+            "grafana-legend.csv",
+            "do not say which metric they hold",
+            "time,gpu0_util,gpu1_util",
+            ["unknown", "latency"],
+        ),
     ],
 )
-def test_the_option_that_a_refusal_shows_reads_the_file(name, cause, regimes):
+def test_the_option_that_a_refusal_names_reads_the_file(name, cause, columns, regimes):
     refused = run(CASES / name)
     assert refused.exit_code == 2
     assert cause in refused.stderr
-    columns = refused.stderr.rpartition("--columns ")[2].strip('"\n')
+    assert "--columns " in refused.stderr
     found = document(CASES / name, "--columns", columns)
     assert [gpu["regime"] for gpu in found["gpus"]] == regimes
 

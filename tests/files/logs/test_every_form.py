@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import query_json
+from gpu_regime.files.logs import saved_series
 from gpu_regime.files.played import play
 from tests.support import log_forms
 from tests.support.log_forms import FORMS, START, TABLES
@@ -105,7 +105,7 @@ def test_a_querys_answer_may_be_longer_than_a_line(tmp_path):
 
 
 def test_a_long_series_keeps_every_point(tmp_path, monkeypatch):
-    monkeypatch.setattr(query_json, "_CHARACTERS_AT_ONCE", 30)
+    monkeypatch.setattr(saved_series, "_CHARACTERS_AT_ONCE", 30)
     check(log_forms.query_range, tmp_path / "log", text_of(log_forms.query_range))
 
 

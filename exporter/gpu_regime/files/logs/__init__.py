@@ -2,11 +2,9 @@
 
 Every form of log goes through the same stages, each of which streams:
 
-lines.py          drops colours, NUL bytes and a launcher's prefixes
+lines.py          drops colours, NUL bytes and a launcher's prefixes, and follows `date` lines
 forms.py          picks a reader, which gives rows of numbers: each of one GPU at one time
-gathering.py      joins the pieces of a row, where a form gives one metric at a time
-dates.py          times the rows by `date` lines, if they have no times of their own
-order.py          sorts them, if the file is not in time order
+order.py          sorts them if the file is not in time order, and joins those that come in pieces
 signal_values.py  settles what the numbers mean
 pacing.py         finds the sampling interval, and tells apart the GPUs that no column names
 observations.py   makes of the rows what the daemon would have observed
@@ -21,18 +19,15 @@ from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.snapshot import Observation
+from gpu_regime.files.logs import order
 from gpu_regime.files.logs.columns import columns_of
-from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.forms import read_rows
-from gpu_regime.files.logs.gathering import LONGEST_ROUND_SECONDS, gathered, series_key
 from gpu_regime.files.logs.header import Header, header_of
-from gpu_regime.files.logs.lines import cleaned
-from gpu_regime.files.logs.metered_power import with_metered_power
+from gpu_regime.files.logs.lines import FilePass, cleaned
 from gpu_regime.files.logs.observations import observe_rows, tick_seconds
-from gpu_regime.files.logs.order import in_time_order, is_out_of_order, sorted_if_needed
-from gpu_regime.files.logs.pacing import pace
+from gpu_regime.files.logs.pacing import dated_if_usable, pace
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, peeked, quoted
-from gpu_regime.files.logs.signal_values import with_signal_values
+from gpu_regime.files.logs.signal_values import with_metered_power, with_signal_values
 from gpu_regime.system.csv_quoting import join_quoted_lines
 
 # A first pass reads one line in this many. It is a prime, so that it meets every GPU of a round.
@@ -60,9 +55,9 @@ def open_logs(
     given = None if columns is None else _given_header(columns)
     for group in _groups(files, given):
         reading = LogPass(", ".join(name for name, _ in group))
-        parts = [_sorted_rows(lines, given, LogPass(name, reading)) for name, lines in group]
-        merged = heapq.merge(*parts, key=lambda row: row[1] or 0.0)
-        rows = with_signal_values(gathered(merged, reading) if len(parts) > 1 else parts[0])
+        parts = [_sorted_rows(lines, given, FilePass(name, reading)) for name, lines in group]
+        merged = heapq.merge(*parts, key=lambda row: row.time or 0.0)
+        rows = with_signal_values(order.gathered(merged, reading) if len(parts) > 1 else parts[0])
         interval, rows = pace(rows, sample_interval_seconds, reading)
         ticks = observe_rows(with_metered_power(rows), interval, reading)
         yield Log(reading.name, tick_seconds(interval), ticks, reading.notes)
@@ -78,17 +73,17 @@ def _given_header(columns: str) -> Header:
 
 
 def _rows(
-    texts: Iterable[str], given: Header | None, reading: LogPass
+    texts: Iterable[str], given: Header | None, reading: FilePass
 ) -> tuple[Iterator[Row], bool]:
     """A file's whole rows, and whether they are still in the order of its lines."""
-    dates = DateLines(reading)
-    rows, are_whole = read_rows(join_quoted_lines(cleaned(texts, reading)), given, dates, reading)
+    rows, are_whole = read_rows(join_quoted_lines(cleaned(texts, reading)), given, reading)
     if not are_whole:
-        rows = gathered(in_time_order(rows, series_key, reading), reading)
-    return dates.where_usable(rows), are_whole
+        rows = order.gathered(order.in_time_order(rows, order.series_key, reading), reading)
+    first, rows = peeked(rows)
+    return dated_if_usable(first, rows, reading) if reading.needs_dates else rows, are_whole
 
 
-def _sorted_rows(texts: Iterable[str], given: Header | None, reading: LogPass) -> Iterator[Row]:
+def _sorted_rows(texts: Iterable[str], given: Header | None, reading: FilePass) -> Iterator[Row]:
     rows, are_unsorted = _rows(texts, given, reading)
     first, rows = peeked(rows)
     if not first:
@@ -97,16 +92,16 @@ def _sorted_rows(texts: Iterable[str], given: Header | None, reading: LogPass) -
             cause = f"{quoted(reading.unread)} does not say how busy a GPU was, as "
             cause += "DCGM_FI_DEV_GPU_UTIL does, and neither do the metrics after it"
         raise reading.error(None, "; ".join([cause, *reading.notes()]))
-    first_line = first[0][0]
+    first_line = first[0].line
 
     def may_be_out_of_order_later() -> bool:
         if are_unsorted and not isinstance(texts, Iterator):
             with suppress(InputError):
                 thinned = _thinned(iter(texts), first_line + _PROBE_STEP)
-                return is_out_of_order(_rows(thinned, given, LogPass(""))[0])
+                return order.is_out_of_order(_rows(thinned, given, FilePass(""))[0])
         return are_unsorted
 
-    return sorted_if_needed(rows, may_be_out_of_order_later, reading)
+    return order.sorted_if_needed(rows, may_be_out_of_order_later, reading)
 
 
 def _thinned(texts: Iterator[str], kept_whole: int) -> Iterator[str]:
@@ -117,14 +112,14 @@ def _thinned(texts: Iterator[str], kept_whole: int) -> Iterator[str]:
 
 def _groups(files: Sequence[File], given: Header | None) -> list[list[File]]:
     def rows_of(file: File, most: int | None) -> Iterator[Row]:
-        return islice(_rows(file[1], given, LogPass(file[0]))[0], most)
+        return islice(_rows(file[1], given, FilePass(file[0]))[0], most)
 
     groups: list[tuple[list[File], set[Entity], set[str]]] = []
     for file in files:
         can_join = len(files) > 1 and not isinstance(file[1], Iterator)
         first = list(rows_of(file, LOOKAHEAD_ROWS)) if can_join else []
-        gpus = {entity for _, time, entity, _, _ in first if time is not None}
-        signals = {figure.name for row in first for figure in row[3]} - {""}
+        gpus = {row.entity for row in first if row.time is not None}
+        signals = {figure.name for row in first for figure in row.numbers} - {""}
         for group, group_gpus, group_signals in groups:
             # Every host has a GPU 0, so logs of different times need not be of the same GPUs. The
             # first rows mostly show an overlap, which saves a pass over each file.
@@ -144,7 +139,7 @@ def _overlap(*logs: Iterator[Row]) -> bool:
     last_start, first_end = -math.inf, math.inf
     for rows in logs:
         start, end = math.inf, -math.inf
-        for time in (row[1] for row in rows if row[1] is not None):
+        for time in (row.time for row in rows if row.time is not None):
             start, end = min(start, time), max(end, time)
         last_start, first_end = max(last_start, start), min(first_end, end)
-    return last_start <= first_end + LONGEST_ROUND_SECONDS
+    return last_start <= first_end + order.LONGEST_ROUND_SECONDS

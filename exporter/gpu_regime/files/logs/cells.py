@@ -1,11 +1,17 @@
-"""Reads a number as tools, spreadsheets and people write it."""
+"""Reads each cell of a column, or each value of a series, as a number in our units."""
 
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
-from gpu_regime.files.logs.rows import CellError, quoted
+from gpu_regime.collectors.dcgm.units import TWO_UNITS
+from gpu_regime.core.signals import Signal, Unit
+from gpu_regime.files.logs.columns import PERCENT_UNITS, Column
+from gpu_regime.files.logs.rows import COUNTERS, CellError, LogPass, quoted
 
 _ABSENT = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "null", "none", "err!", "error"}
@@ -16,6 +22,31 @@ _ABSENT = frozenset(
 )
 _NUMBER = re.compile(r"([-+]?[0-9.,][0-9.,' ]{0,80}(?:e[-+]?[0-9]+)?) ?(\D{0,12})")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,.][0-9]{3})+")
+# DCGM writes a missing integer as 0x7ffffff0 or more, and a missing float as 2**47 or more.
+_DCGM_BLANK = 0x7FFFFFF0
+# No board draws this much, so it is NVML's own unit, milliwatts, under a title with no unit.
+_LEAST_MILLIWATTS = 5000.0
+_CELLS_REMEMBERED, _FIGURES_KEPT = 1024, 2048
+_HEXADECIMAL = re.compile("0x[0-9a-f]+")
+_FLAGS = {"active": 1.0, "true": 1.0, "yes": 1.0, "not active": 0.0, "false": 0.0, "no": 0.0}
+_RATIO_UNITS = frozenset({"ratio", "frac", "fraction", "0-1"})
+_BYTE_UNITS = {"bytes": 1.0, "b": 1.0, "kb": 1e3, "mb": 1e6, "gb": 1e9}
+_BYTE_UNITS |= {"kib": 2.0**10, "mib": 2.0**20, "gib": 2.0**30}
+_PER_SECOND = ("", "/s", "_s", "/sec", "_sec", "_per_s", "_per_sec", "_per_second")
+# For each of our units: its name, and the factor from each unit that a log may state.
+_UNITS = {
+    Unit.MHZ: ("MHz", {"mhz": 1.0, "ghz": 1e3, "hz": 1e-6, "hertz": 1e-6}),
+    Unit.WATTS: ("watts", {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "kw": 1e3}),
+    Unit.JOULES: (
+        "joules",
+        dict.fromkeys(("j", "joules", "joules_total"), 1.0)
+        | {"mj": 1e-3, "kj": 1e3, "wh": 3600.0, "kwh": 3.6e6},
+    ),
+    Unit.BYTES_PER_SECOND: (
+        "bytes a second",
+        {unit + rate: factor for unit, factor in _BYTE_UNITS.items() for rate in _PER_SECOND},
+    ),
+}
 
 
 def is_absent(cell: str) -> bool:
@@ -55,3 +86,137 @@ def size(cell: str) -> float:
         return (number(cell) or (math.nan,))[0]
     except CellError:
         return math.nan
+
+
+class Bare(float):
+    """A share with no unit, which only its neighbours can show to be percent or a ratio."""
+
+
+@dataclass(eq=False)
+class Scale:
+    """Whether bare shares are percent or ratios."""
+
+    what: str | None  # for a note, if the values go against the usual
+    usual: float
+    full: float | None = None  # 100 or 1, once values have shown which
+
+
+class Figure:
+    """A column or a metric. One that is no signal only helps to read others, and has no name."""
+
+    def __init__(self, column: Column, scale: Scale, reading: LogPass) -> None:
+        self.column, self.title, self.reading = column, column.title, reading
+        self.name = column.meaning.name if isinstance(column.meaning, Signal) else ""
+        self.has_two_units = column.title.upper() == TWO_UNITS
+        self.scale = Scale(None, 100) if self.has_two_units else scale
+        # Logs repeat their cells, and looking one up is several times faster than parsing it.
+        self.read = lru_cache(_CELLS_REMEMBERED)(self.parse)
+
+    def parse(self, cell: str) -> float | None:
+        """None for an absent value. Raises CellError."""
+        return size(cell)
+
+    def number(self, cell: str, *, grouped: bool = False) -> tuple[float, str] | None:
+        try:
+            return number(cell, grouped=grouped)
+        except CellError as error:
+            raise CellError(f"{self.title}: {error}") from None
+
+
+class Share(Figure):
+    @cached_property
+    def stated_full(self) -> float | None:
+        unit = "" if self.has_two_units else self.column.unit
+        # DCGM's device fields hold percent unless their name ends in _RATIO.
+        if unit in PERCENT_UNITS or ("_dev_" in self.title.casefold() and not self.column.unit):
+            return 100.0
+        return 1.0 if unit in _RATIO_UNITS else None
+
+    def parse(self, cell: str) -> float | None:
+        try:
+            share, unit = float(cell), ""
+        except ValueError:
+            if (found := self.number(cell)) is None:
+                return None
+            share, unit = found
+        if unit and unit not in PERCENT_UNITS:
+            raise CellError(f"{self.title}: {quoted(cell)} is not in a share of time")
+        if full := 100.0 if unit else self.stated_full:
+            return share / full if 0 <= share <= full else self.beyond(share, full, cell)
+        full = None if self.has_two_units else self.scale.full
+        return share / full if full and 0 <= share <= full else Bare(share)
+
+    def beyond(self, share: float, full: float, cell: str) -> float | None:
+        """A saturated unit may read a little over 1. Any other share out of range is absent."""
+        if full == 1 and 1 < share <= Unit.RATIO.value:
+            return 1.0
+        if share < _DCGM_BLANK:
+            cause = f"{self.title}: {quoted(cell)} is not from 0 to {'1' if full == 1 else '100%'}"
+            self.reading.note("range", f"{cause} and was left out")
+        return None
+
+
+class _Quantity(Figure):
+    def __init__(self, column: Column, scale: Scale, reading: LogPass) -> None:
+        super().__init__(column, scale, reading)
+        assert isinstance(column.meaning, Signal)
+        self._signal = signal = column.meaning
+        self._wanted, self._factors = _UNITS.get(signal.unit, ("", {}))
+        is_stated = column.unit and self._factors
+        # A bare number is in DCGM's unit.
+        self._factor = self._factors.get(column.unit, math.nan) if is_stated else signal.dcgm_scale
+        self._highest = _LEAST_MILLIWATTS if signal.unit is Unit.WATTS else signal.unit.value
+        self._suffix = " W\n" if signal.unit is Unit.WATTS and self._factor == 1 else ""
+
+    def parse(self, cell: str) -> float | None:
+        # Power and energy differ in every row, so their usual cells skip the general parser.
+        try:
+            if 0 <= (value := float(cell.rstrip(self._suffix)) * self._factor) < self._highest:
+                return value
+        except ValueError:
+            pass
+        kind = self._signal.unit
+        if (found := self.number(cell, grouped=kind is Unit.MHZ)) is None:
+            return None
+        factor = (
+            self._factors.get(found[1], math.nan) if found[1] and self._wanted else self._factor
+        )
+        if math.isnan(factor):
+            if kind in (Unit.MHZ, Unit.WATTS):
+                raise CellError(f"{self.title}: {quoted(cell)} is not in {self._wanted}")
+            title = quoted(self.title)
+            self.reading.note_once(f"{title} is not in {self._wanted} and was left out")
+        value = found[0] * factor
+        is_milliwatts = kind is Unit.WATTS and value >= _LEAST_MILLIWATTS
+        return self._signal.valid(value / 1000 if is_milliwatts else value)
+
+
+class _Throttling(Figure):
+    def parse(self, cell: str) -> float | None:
+        text, bits = cell.strip().casefold(), self.column.throttle_bits
+        if text in _FLAGS:
+            return bits * _FLAGS[text]
+        value = int(text, 16) if _HEXADECIMAL.fullmatch(text) else size(cell)
+        # People also log the reasons in words, and no verdict needs them.
+        if not 0 <= value < _DCGM_BLANK:
+            return None
+        # dmon gives the share of the interval, where other tools give 0 or 1.
+        is_set = value >= 50 if self.title.casefold() == "pviol" else value > 0
+        return float(bits * is_set if bits else value)
+
+
+def new_figures(reading: LogPass) -> Callable[[Column], Figure]:
+    """The figures of one table or exporter, made as they are asked for.
+
+    Counters share one scale and the utilisations another, because a pipe that never passes 1%
+    looks like a ratio by itself.
+    """
+    counters, utilisation = Scale("counters", 1), Scale("utilisation", 100)
+
+    def figure(column: Column) -> Figure:
+        kind = Figure
+        if isinstance(column.meaning, Signal):
+            kind = {Unit.RATIO: Share, Unit.BITS: _Throttling}.get(column.meaning.unit, _Quantity)
+        return kind(column, counters if column.meaning in COUNTERS else utilisation, reading)
+
+    return lru_cache(_FIGURES_KEPT)(figure)

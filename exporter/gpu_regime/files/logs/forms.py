@@ -1,16 +1,17 @@
-"""Finds which form a log has, and hands its lines to that form's reader."""
+"""Finds which form a log has and hands it to that form's reader, or says why it has none."""
 
+import re
 from collections.abc import Callable, Iterator
-from itertools import chain, dropwhile, islice
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple, TypeAlias
 
-from gpu_regime.files.logs import json_lines, nvidia_smi, query_json, scrape
-from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.header import Header, Shape, header_for, read_header, split
-from gpu_regime.files.logs.lines import Prefix, prefix_of, without_prefix
-from gpu_regime.files.logs.refusals import known_form, refusal
-from gpu_regime.files.logs.rows import Line, LogPass, Row
-from gpu_regime.files.logs.table_reader import read_table
+from gpu_regime.core.errors import InputError
+from gpu_regime.files.logs import header as headers
+from gpu_regime.files.logs import nvidia_smi, saved_series, table_reader
+from gpu_regime.files.logs.columns import ColumnRole
+from gpu_regime.files.logs.header import MOST_COLUMNS, Header, Shape, split
+from gpu_regime.files.logs.lines import FilePass, Prefix, prefix_of, without_prefix
+from gpu_regime.files.logs.rows import GOOD_COMMAND, Line, Row, quoted
 from gpu_regime.files.recording.format import is_recording
 
 # Room for title rows, a job's own output, or the Go runtime's series on a metrics page.
@@ -25,54 +26,78 @@ _MARKS_OF_A_LOOP = 8
 # A title such as "GPU utilization" is also the header of a table with one column.
 _LINES_AFTER_A_TITLE = 10
 
+_Reader: TypeAlias = Callable[[Iterator[Line], FilePass], Iterator[Row]]
+# The forms that have no header, by what marks a line as theirs. A new form's reader goes here.
+_FORMS: dict[Callable[[str], object], _Reader] = {
+    saved_series.ANSWER_MARK.search: saved_series.read_answers,
+    table_reader.header_of_object: table_reader.read_objects,
+    saved_series.PAGE_MARK.match: saved_series.read_pages,
+    nvidia_smi.TABLE_MARK.match: nvidia_smi.read_tables,
+    nvidia_smi.REPORT_MARK.match: nvidia_smi.read_reports,
+}
 
-class Form(NamedTuple):
-    """A form that has no header. To add one, write its reader and add it to `_FORMS`."""
-
-    is_marked_by: Callable[[str], object]
-    read: Callable[[Iterator[Line], DateLines, LogPass], Iterator[Row]]
-    may_be_preamble: bool = True
+_LOG_THIS = f"log with: {GOOD_COMMAND}"
+_USE_RECORD = "for an engine's figures beside the GPU's, use gpu-regime record"
+# What people have in place of a log, by a line that only it holds.
+_OTHER_TOOLS = {
+    r'.*\bKernel Name[" ]*[,;\t]|==PROF==|\s*Section: .*Speed Of Light': (
+        "an export of Nsight Compute; give it to gpu-regime kernels"
+    ),
+    r".*<nvidia_smi_log>|.*DOCTYPE nvidia_smi_log": "XML, which is not read; leave out -x",
+    r"\s*#.*\bgpu\s+pid\s+type\s": "nvidia-smi pmon, which logs processes; use nvidia-smi dmon",
+    r".*\bpid,.*\bused_(?:gpu_)?memory": f"nvidia-smi's list of processes; {_LOG_THIS}",
+    r"\[\d+\] .*\| +\d+(?:°|')C,": f"gpustat's output, which is not read; {_LOG_THIS}",
+    r".*\bGR3D_FREQ ": "the output of tegrastats, which is not read",
+    r"=+ ROCm System|.*\bGPU use \(%\)|\| npu-smi ": "another maker's tool; only NVIDIA's are read",
+    r".*\b(?:CUDA GPU Kernel Summary|Total Time \(ns\))": (
+        f"a report of Nsight Systems, which times kernels but has no counters; {_LOG_THIS}"
+    ),
+    r"(?:# \w+ )?(?:vllm:|sglang:|llamacpp:|tgi_|trtllm_)\w": f"an engine's metrics; {_USE_RECORD}",
+    r"(?:# \w+ )?gpu_regime_\w+[ {]": "gpu-regime's own page; use gpu-regime report --prometheus",
+    r"(?i:.{0,60}\bgpu.{0,5}(?:load|util\w*|usage) ?[:=] ?[\d.]+ ?%)": (
+        f"a script's own text, with figures among words, which is not read; {_LOG_THIS}"
+    ),
+    r"\s*(?i:<!doctype html|<html)": "a web page; save the data itself, and check the login",
+    r"PAR1|SQLite format 3|.HDF$|ARROW1": "a binary table; export it as CSV",
+    r"NVIDIA-SMI has failed|.*nvidia-smi: (?:command )?not found|Failed to initialize NVML": (
+        "an error from nvidia-smi, which logged nothing"
+    ),
+}
+_LINES_LOOKED_AT = 500
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:e[-+]?\d+)? ?(?:%|MiB|W|MHz)?|\[?N/A\]?|-")
+_NAME_NO_METRIC = {ColumnRole[each] for each in ("TIME", "ELAPSED", "INDEX", "HOST", "VALUE")}
+_LEGEND = re.compile(r"gpu|cuda|nvidia\d|^\d{1,2}$|^value|\{", re.IGNORECASE)
+_PATTERNS = {re.compile(pattern): text for pattern, text in _OTHER_TOOLS.items()}
 
 
 class _Found(NamedTuple):
-    form: Form | Header
+    form: _Reader | Header
     place: int  # among the lines
     prefix: Prefix | None
 
 
-_ANSWER = Form(query_json.ANSWER_MARK.search, query_json.read_answers)
-_FORMS = (
-    _ANSWER,
-    Form(json_lines.header_in, json_lines.read_objects),
-    Form(scrape.PAGE_MARK.match, scrape.read_pages, may_be_preamble=False),
-    Form(nvidia_smi.TABLE_MARK.match, nvidia_smi.read_tables),
-    Form(nvidia_smi.REPORT_MARK.match, nvidia_smi.read_reports),
-)
-
-
 def read_rows(
-    lines: Iterator[Line], given: Header | None, dates: DateLines, reading: LogPass
+    lines: Iterator[Line], given: Header | None, reading: FilePass
 ) -> tuple[Iterator[Row], bool]:
     """The rows, and whether they are whole. If not, they may be pieces of rows, in any order."""
     seen: list[Line] = []
     form, place, prefix = _find(lines, seen, given, reading)
-    if form is _ANSWER:
-        seen = list(dropwhile(lambda line: line[1].lstrip()[:1] not in ("{", "["), seen)) or seen
-    if isinstance(form, Form):
-        return form.read(without_prefix(chain(seen, lines), prefix), dates, reading), False
-    if prefix is None and not given:
+    if not isinstance(form, Header):
+        return form(without_prefix(chain(seen, lines), prefix), reading), False
+    if prefix is None and not given and len(form.columns) > 1:
+        # A batch script may echo the header itself, and have `srun --label` write the rows.
         seen += islice(lines, _LINES_AFTER_A_TITLE)
-        prefix = _prefix_of_rows(form, seen[place + 1 :])
-    number = seen[place][0]
-    titles = sum(not dates.read(text) for _, text, _ in without_prefix(iter(seen[:place]), prefix))
-    if titles > _MOST_TITLE_LINES:
+        rows = (_recognised(text, place, form) for _, text, _ in seen[place + 1 :])
+        prefix = next((row.prefix for row in rows if row and row.prefix and row.prefix.host), None)
+    number, above = seen[place][0], without_prefix(iter(seen[:place]), prefix)
+    if sum(not reading.read_date(text) for _, text, _ in above) > _MOST_TITLE_LINES:
         reading.note("title", f"the {number - 1:,} lines above the header were left out")
     below = without_prefix(chain(seen[place + (not given) :], lines), prefix)
-    return read_table(form, number, below, dates, reading), form.shape is Shape.PLAIN
+    return table_reader.read_table(form, number, below, reading), form.shape is Shape.PLAIN
 
 
 def _find(
-    lines: Iterator[Line], seen: list[Line], given: Header | None, reading: LogPass
+    lines: Iterator[Line], seen: list[Line], given: Header | None, reading: FilePass
 ) -> _Found:
     """Adds each line that it reads to `seen`."""
     title: _Found | None = None
@@ -83,7 +108,7 @@ def _find(
         if is_recording(line[1]):
             raise reading.error(line[0], "a recording starts here; delete the lines above it")
         found = _recognised(line[1], place, given)
-        if found and isinstance(found.form, Form):
+        if found and not isinstance(found.form, Header):
             marks.append(found)
         if found and (_is_sure(found.form) or len(marks) == _MARKS_OF_A_LOOP):
             return found
@@ -96,9 +121,9 @@ def _find(
             break
     if marks:
         return marks[0]
-    if title and not any(known_form(text) for _, text, _ in seen[: title.place]):
+    if title and not any(_other_tool(text) for _, text, _ in seen[: title.place]):
         return title
-    raise refusal(seen, given, limit, reading)
+    raise _refusal(seen, given, limit, reading)
 
 
 def _recognised(text: str, place: int, given: Header | None) -> _Found | None:
@@ -107,32 +132,96 @@ def _recognised(text: str, place: int, given: Header | None) -> _Found | None:
         # With no header to compare, a time at the start of a row is its first cell.
         readings.insert(bool(given and prefixed[0].host is None), prefixed)
     for prefix, rest in readings:
-        if form := header_for(given, rest) if given else _form_of(rest):
+        if form := headers.header_for(given, rest) if given else _form_of(rest):
             return _Found(form, place, prefix)
     return None
 
 
-def _form_of(text: str) -> Form | Header | None:
-    if form := next((each for each in _FORMS if each.is_marked_by(text)), None):
-        return form
-    header = read_header(text)
-    return None if header and known_form(text) else header
+def _form_of(text: str) -> _Reader | Header | None:
+    if reader := next((each for is_marked, each in _FORMS.items() if is_marked(text)), None):
+        return reader
+    header = headers.read_header(text)
+    return None if header and _other_tool(text) else header
 
 
-def _is_sure(form: Form | Header) -> bool:
+def _is_sure(form: _Reader | Header) -> bool:
     """Whether the line that shows this form is more than a title, or something a job printed."""
-    if isinstance(form, Form):
-        return not form.may_be_preamble
+    if not isinstance(form, Header):
+        return form is saved_series.read_pages
     if form.is_given or (form.shape is Shape.WIDE and len(form.columns) > 1):
         return True
     return form.known > (2 if form.shape is Shape.LONG or not form.delimiter else 1)
 
 
-def _prefix_of_rows(header: Header, below: list[Line]) -> Prefix | None:
-    """A batch script may echo the header itself, and have `srun --label` write the rows."""
-    for _, text, _ in below:
-        if (found := prefix_of(text)) and found[0].host:
-            cells = split(found[1], header.delimiter)
-            if len(cells) == len(header.columns) > 1 and cells[0].strip()[:1].isdigit():
-                return found[0]
-    return None
+def _other_tool(text: str) -> str | None:
+    return next((what for pattern, what in _PATTERNS.items() if pattern.match(text[:2000])), None)
+
+
+def _refusal(
+    lines: list[Line], given: Header | None, limit: str | None, reading: FilePass
+) -> InputError:
+    """`lines` are the file's first, and `limit` is the one that ended the search, if any did."""
+    if given:
+        row = next((text for _, text, _ in lines if any(map(str.isdigit, text))), None)
+        example = f", such as {quoted(row)}," if row else ""
+        lack = f"no line{example} has the {len(given.columns)} cells that --columns names"
+        return reading.error(None, f"{lack}, with numbers where it expects them")
+    filled = [line for line in lines if line[1].strip()][:_LINES_LOOKED_AT]
+    if not filled:
+        lack = f"no text within the limit of {limit}" if limit else "the file is empty"
+        return reading.error(None, lack)
+    for number, text, _ in filled:
+        if what := _other_tool(text):
+            return reading.error(number, f"this is {what}")
+    if filled[0][1].lstrip().startswith(("{", "[{", "[\n")):
+        return reading.error(
+            filled[0][0],
+            "this JSON is neither the answer of Prometheus's query_range nor an object on each "
+            "line with a key such as gpu_util",
+        )
+    for number, text, _ in filled:
+        if cause := _fault_of_header(text) or _missing_header(text):
+            return reading.error(number, cause)
+    number, text, _ = filled[0]
+    where = f"within the limit of {limit}" if limit else "below"
+    return reading.error(
+        number, f"{quoted(text)} is not a header of a GPU log, nor is any line {where}; {_LOG_THIS}"
+    )
+
+
+def _fault_of_header(text: str) -> str | None:
+    count = max(map(text.count, headers.DELIMITERS)) + 1
+    if count > MOST_COLUMNS:
+        return f"{count:,} columns are over the limit of {MOST_COLUMNS:,}; keep those of the GPUs"
+    columns = headers.candidates(text)[0].columns
+    meanings = {each.meaning for each in columns if not each.title[:1].isdigit()} - {None}
+    if len(columns) < 2 or not meanings:
+        return None
+    unnamed = [each for each in columns if each.meaning in (None, ColumnRole.VALUE)]
+    if meanings <= _NAME_NO_METRIC and unnamed and all(_is_legend(each.title) for each in unnamed):
+        return (
+            f"columns such as {quoted(unnamed[0].title)} do not say which metric they hold; put "
+            "{{__name__}} in Grafana's legend, or name every column, as in "
+            "--columns time,gpu0_util,gpu1_util"
+        )
+    titles = [each.title for each in columns if each.title]
+    return f"no column says how busy a GPU was, among {quoted(', '.join(titles))}; {_LOG_THIS}"
+
+
+def _is_legend(title: str) -> bool:
+    """A GPU's number or name alone, and no word for what was measured."""
+    return bool(_LEGEND.search(title)) and not re.search("mem|temp|pow|clock|fan", title.casefold())
+
+
+def _missing_header(text: str) -> str | None:
+    text = found[1] if (found := prefix_of(text)) and found[0].host else text
+    cells = [cell.strip() for cell in split(text, next(iter(headers.delimiters_in(text)), None))]
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    if 2 * numbers < len(cells) or not re.search(r"\d", text):
+        return None
+    if len(cells) == 1 and not re.fullmatch(r"\d{1,3}(?: %)?", cells[0]):
+        return None
+    return (
+        f"{quoted(text)} is a row with no header above it; name its columns ({len(cells)}) as they "
+        "were given to --query-gpu, as in --columns timestamp,index,utilization.gpu"
+    )

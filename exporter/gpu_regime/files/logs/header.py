@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gpu_regime.files.logs.cells import is_number
 from gpu_regime.files.logs.columns import Column, ColumnRole, columns_of
+from gpu_regime.files.logs.entities import wide_titles
 from gpu_regime.files.logs.rows import COUNTERS, SHARES
-from gpu_regime.files.logs.series_labels import wide_titles
 
 MOST_COLUMNS = 10_000
 

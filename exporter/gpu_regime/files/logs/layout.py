@@ -1,17 +1,18 @@
 """Which of a line's cells are the time, name the GPUs, and hold each GPU's figures."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import TypeAlias
 
 from gpu_regime.core.signals import Signal
-from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, is_from_dmon
-from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.entities import identify, is_index, numbers_rows
+from gpu_regime.files.logs import entities
+from gpu_regime.files.logs.cells import Figure, new_figures
+from gpu_regime.files.logs.columns import IDENTITY, Column, ColumnRole, column_of, is_from_dmon
+from gpu_regime.files.logs.entities import LogSeries, is_index, numbers_rows
 from gpu_regime.files.logs.header import Header, Shape
-from gpu_regime.files.logs.row_figures import Figure, new_figures
-from gpu_regime.files.logs.rows import CellError, Entity, LogPass, Memo, Owners, Row, quoted
-from gpu_regime.files.logs.series_labels import LogSeries, named_in, on_host, wide_titles
+from gpu_regime.files.logs.lines import FilePass
+from gpu_regime.files.logs.rows import CellError, Entity, Owners, Row, quoted
 from gpu_regime.files.logs.timestamps import TimeParser, are_dated
 
 # A figure, the place of its cell, and how to read that.
@@ -29,13 +30,11 @@ _GPUS_KEPT = 1 << 14
 class Layout:
     """The lines under one header. This and `rows` raise CellError."""
 
-    def __init__(
-        self, header: Header, first_rows: list[list[str]], dates: DateLines, reading: LogPass
-    ) -> None:
+    def __init__(self, header: Header, first_rows: list[list[str]], reading: FilePass) -> None:
         self._columns = columns = header.columns
-        self._shape, self._dates, self._reading = header.shape, dates, reading
+        self._shape, self._reading = header.shape, reading
         self._is_wide = header.shape is Shape.WIDE
-        self._figures = new_figures(reading)
+        self._figure_of = new_figures(reading)
         self._series = _series_by_place(header)
         by_place = enumerate(zip(*first_rows, strict=True))
         self._varied = {at for at, cells in by_place if len(set(cells)) > _MOST_CELLS_REMEMBERED}
@@ -56,7 +55,7 @@ class Layout:
             and not numbers_rows(column, [row[place] for row in first_rows])
         ]
         self._pick_key = _picker(self._key)
-        self._gpus = Memo(self._gpus_of, _GPUS_KEPT)
+        self._gpus = lru_cache(_GPUS_KEPT)(self._gpus_of)
         self._is_numbered = any(
             columns[at].meaning is ColumnRole.INDEX
             and 2 * sum(is_index(row[at]) for row in first_rows) > len(first_rows)
@@ -64,9 +63,11 @@ class Layout:
         )
 
     def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
-        if not (gpus := self._gpus[self._pick_key(cells), host]):
+        if not (gpus := self._gpus(self._pick_key(cells), host)):
             return []
-        time = self._times.parse(self._stamp(cells)) if self.has_times else self._dates.latest()
+        time = (
+            self._times.parse(self._stamp(cells)) if self.has_times else self._reading.latest_date()
+        )
         rows = []
         for entity, owners, places in gpus:
             numbers = {}
@@ -74,28 +75,26 @@ class Layout:
                 if not (self._is_wide and cells[at].strip() in _PADDING):
                     numbers[figure] = read(cells[at])
             if numbers:
-                rows.append((line, time, entity, numbers, owners))
+                rows.append(Row(line, time, entity, numbers, owners))
         return rows
 
-    def _gpus_of(self, key: tuple[Sequence[str], str]) -> list[_Gpu]:
+    def _gpus_of(self, key: Sequence[str], host: str) -> list[_Gpu]:
         """From the cells that name something, and the line's prefix."""
         self._times.clock.may_start_again = True
-        cells, host = [*zip((self._columns[at] for at in self._key), key[0], strict=True)], key[1]
+        cells = [*zip((self._columns[at] for at in self._key), key, strict=True)]
         gpus: dict[tuple[Entity, Owners], list[_Cell]] = {}
         for place, (entity, owners, column) in self._series_of(cells, host).items():
-            figure = self._figures[column]
-            read = figure.parse if place in self._varied else figure.read.__getitem__
+            figure = self._figure_of(column)
+            read = figure.parse if place in self._varied else figure.read
             gpus.setdefault((entity, owners), []).append((figure, place, read))
         return [(*gpu, places) for gpu, places in gpus.items()]
 
     def _series_of(self, cells: list[tuple[Column, str]], host: str) -> dict[int, LogSeries]:
         if self._shape is Shape.LONG:
-            value = [each.meaning for each in self._columns].index(ColumnRole.VALUE)
-            series = named_in(cells, host, self._reading)
-            return {value: series} if series else {}
-        found = identify(cells, host)
+            return self._named_in(cells, host)
+        found = entities.identify(cells, host)
         if self._is_wide:
-            return {at: on_host(each, found) for at, each in self._series.items()}
+            return {at: entities.on_host(each, found) for at, each in self._series.items()}
         if found is None:
             return {}
         entity, owners = found
@@ -105,11 +104,23 @@ class Layout:
         entity = entity._replace(from_gpm=is_from_dmon(self._columns))
         return {at: LogSeries(entity, owners, each.column) for at, each in self._series.items()}
 
+    def _named_in(self, cells: list[tuple[Column, str]], host: str) -> dict[int, LogSeries]:
+        """The one series of a row that names its metric."""
+        given = {column.meaning: cell.strip() for column, cell in reversed(cells)}
+        labels = entities.labels_in(given.get(ColumnRole.LABELS, ""))
+        name = given.get(ColumnRole.METRIC) or labels.get("__name__", "")
+        if (series := entities.series_of(name, labels, host, cells)) is None:
+            self._reading.unread = self._reading.unread or name
+            return {}
+        if not series.column.unit and (unit := given.get(ColumnRole.UNIT)):
+            series = series._replace(column=column_of(f"{series.column.title} [{unit}]"))
+        return {[each.meaning for each in self._columns].index(ColumnRole.VALUE): series}
+
 
 def _series_by_place(header: Header) -> dict[int, LogSeries]:
     columns = header.columns
     if header.shape is Shape.WIDE:
-        series = wide_titles(columns)
+        series = entities.wide_titles(columns)
     else:
         series = {at: LogSeries(Entity(), (), c) for at, c in enumerate(columns) if c.is_figure}
     firsts: dict[LogSeries, int] = {}

@@ -1,10 +1,11 @@
-"""Removes what terminals, crashes and job launchers add to a log's lines."""
+"""Deals with what terminals, crashes, launchers and loops with `date` add to a log's lines."""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpu_regime.files.logs.rows import Line, LogPass
+from gpu_regime.files.logs.rows import CellError, Line, LogPass
+from gpu_regime.files.logs.timestamps import TimeParser, is_calendar_word
 from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
@@ -12,6 +13,17 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _NUL_RUN = "\0" * 4
 # A file has an end however many NUL bytes it holds, but a pipe need not.
 _MOST_NULS_IN_A_PIPE = 1 << 27
+
+_DATE_LINE = re.compile(
+    r"[\s=#*>\[\"'-]*+(?:(?:current |system )?(?:time ?stamp|time|date)\s*+[:=]?\s*+)?"
+    r"([^=#*<\]\"'\n]{8,60}?)(?:[\s=#*<\]\"',;:-]*+)",
+    re.IGNORECASE,
+)
+_TIME = re.compile(r"\d:\d\d(?::\d\d| [AP]M)|^1\d{9}(?:\.\d+|\d{3})?$")
+_DATE = re.compile(r"\d[-/.]\d+[-/.]\d|[A-Za-z]{3} +\d|\d{4}\D")
+_WORD = re.compile(r"[A-Za-z]+")
+_ZONE = re.compile(r"[A-Z]{1,4}T|UTC|MSK|WIB|[TZ]|[APap][Mm]")
+_LONGEST_DATE_LINE = 200
 
 
 class Prefix(NamedTuple):
@@ -40,6 +52,41 @@ _PREFIXES = (
         None,
     ),
 )
+
+
+class FilePass(LogPass):
+    """A pass over one file's lines, which follows the dates among them."""
+
+    def __init__(self, name: str, log: LogPass | None = None) -> None:
+        super().__init__(name, log)
+        self._parser = TimeParser(None, [], self)
+        self._fullness = 0
+        self._time: float | None = None
+        self.needs_dates = False
+
+    def latest_date(self) -> float | None:
+        """For a row that has no time of its own."""
+        self.needs_dates = True
+        return self._time
+
+    def read_date(self, text: str) -> bool:
+        """Whether the line holds a time and nothing else."""
+        found = _DATE_LINE.fullmatch(text) if len(text) < _LONGEST_DATE_LINE else None
+        if not found or not _TIME.search(found[1]):
+            return False
+        words = _WORD.findall(found[1])
+        if not all(is_calendar_word(word) or _ZONE.fullmatch(word) for word in words):
+            return False
+        # A job may print a time of day or a long number, which is no date beside real ones.
+        fullness = 1 if ":" not in found[1] else 2 if _DATE.search(found[1]) else 0
+        if fullness < self._fullness:
+            return False
+        self._fullness = fullness
+        try:
+            self._time = self._parser.parse(found[1])
+        except CellError:
+            return False
+        return True
 
 
 def cleaned(texts: Iterable[str], reading: LogPass) -> Iterator[Line]:

@@ -4,13 +4,12 @@ Either may come once or in a loop, and the lines of several hosts may interleave
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from gpu_regime.files.logs.cells import is_absent
+from gpu_regime.files.logs.cells import Figure, is_absent, new_figures
 from gpu_regime.files.logs.columns import Column, column_of
-from gpu_regime.files.logs.dates import DateLines
-from gpu_regime.files.logs.row_figures import Figure, new_figures
-from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Line, LogPass, Row, quoted
+from gpu_regime.files.logs.lines import FilePass
+from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Line, Row, quoted
 
 TABLE_MARK = re.compile(r"\s*\|\s*(?:NVIDIA-SMI \d|GPU\s+Name\s)")
 # A GPU takes two lines. The first has its index, name, mode and PCI address.
@@ -46,17 +45,17 @@ _SECTIONS = {
 }
 
 
-def read_tables(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> Iterator[Row]:
+def read_tables(lines: Iterator[Line], reading: FilePass) -> Iterator[Row]:
     reading.note_once(
         "nvidia-smi's table does not show memory traffic, so it cannot tell compute-bound from "
         f"memory-bound; this does: {GOOD_COMMAND}"
     )
-    figures = [*map(new_figures(reading).__getitem__, map(column_of, _TABLE_TITLES))]
+    figures = [*map(new_figures(reading), map(column_of, _TABLE_TITLES))]
     named: dict[str, tuple[str, Entity]] = {}  # by host, with a note in case no figures come
     for line, text, host in lines:
         if "|" not in text:
             if not text.startswith("+-"):
-                dates.read(text)
+                reading.read_date(text)
         elif found := _NAME_LINE.match(text):
             reading.limit_gpus(len(named), line)
             if host in named:
@@ -65,62 +64,57 @@ def read_tables(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> It
             named[host] = f"no figures follow line {line}: {quoted(text)}", entity
         elif host in named and (found := _FIGURES_LINE.match(text)):
             try:
-                numbers = {each: each.read[found[at]] for at, each in enumerate(figures, 1)}
+                numbers = {each: each.read(found[at]) for at, each in enumerate(figures, 1)}
             except CellError as error:
                 raise reading.error(line, str(error)) from None
-            yield line, dates.latest(), named.pop(host)[1], numbers, ()
+            yield Row(line, reading.latest_date(), named.pop(host)[1], numbers)
     for note, _ in named.values():
         reading.note("damaged", note)
 
 
-def read_reports(lines: Iterator[Line], dates: DateLines, reading: LogPass) -> Iterator[Row]:
-    figures = new_figures(reading)
+def read_reports(lines: Iterator[Line], reading: FilePass) -> Iterator[Row]:
+    figure_of = new_figures(reading)
     reports: dict[str, _Report] = {}  # by host
     for line, text, host in lines:
         stripped = text.strip()
         if found := _GPU.fullmatch(stripped):
-            if host in reports:
-                yield from reports[host].rows()
+            if host in reports and reports[host].row.numbers:
+                yield reports[host].row
             reading.limit_gpus(len(reports), line)
-            reports[host] = _Report(line, dates.latest(), Entity(host=host or None, label=found[1]))
+            entity = Entity(host=host or None, label=found[1])
+            reports[host] = _Report(Row(line, reading.latest_date(), entity, {}))
         elif stripped.startswith("Timestamp") or not text[:1].isspace():
-            dates.read(stripped)
+            reading.read_date(stripped)
         elif stripped and host in reports:
             try:
-                reports[host].add(text, figures)
+                reports[host].add(text, figure_of)
             except CellError:
                 words = " ".join(text.split())
                 reading.note("damaged", f"line {line} was left out: {quoted(words)}")
-    for report in reports.values():
-        yield from report.rows()
+    yield from (each.row for each in reports.values() if each.row.numbers)
 
 
 class _Report:
-    """The lines of one GPU."""
+    """Fills a row from the lines of one GPU."""
 
-    def __init__(self, line: int, time: float | None, entity: Entity) -> None:
-        self._line, self._time, self._entity = line, time, entity
-        self._numbers: dict[Figure, float | None] = {}
+    def __init__(self, row: Row) -> None:
+        self.row = row
         self._titles: dict[str, str] = {}  # of the section that the lines are in
         self._indent = 0  # of its heading
 
-    def add(self, text: str, figures: dict[Column, Figure]) -> None:
+    def add(self, text: str, figure_of: Callable[[Column], Figure]) -> None:
         name, _, value = text.partition(":")
         indent = len(name) - len(name.lstrip())
         name, value = name.strip().casefold(), value.strip()
         if not self._titles or indent <= self._indent:
             self._titles, self._indent = _SECTIONS.get(name, {}), indent
             if name == "product name":
-                self._entity = self._entity._replace(name=value[:200])
+                self.row.entity = self.row.entity._replace(name=value[:200])
             elif name == "gpu uuid" and value.startswith("GPU-") and value.strip("GPU-0"):
-                self._entity = self._entity._replace(uuid=value[:200])
+                self.row.entity = self.row.entity._replace(uuid=value[:200])
         elif name in self._titles:
             # Each figure has a unit, unless the file ends inside it.
             if value[-1:] in "0123456789." and not is_absent(value):
                 raise CellError(value)
-            figure = figures[column_of(self._titles[name])]
-            self._numbers[figure] = figure.read[value]
-
-    def rows(self) -> Iterator[Row]:
-        if self._numbers:
-            yield self._line, self._time, self._entity, self._numbers, ()
+            figure = figure_of(column_of(self._titles[name]))
+            self.row.numbers[figure] = figure.read(value)

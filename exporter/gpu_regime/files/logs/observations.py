@@ -42,10 +42,11 @@ def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iter
     set_back = max(2 * interval, LEAST_SET_BACK_SECONDS)
     tick: dict[_Tracked, list[Values]] = {}
     start, at = math.nan, 0.0
-    for line, time, entity, values, owners in rows:
+    for row in rows:
+        line, time = row.line, row.time
         if time is None:
             raise reading.error(line, NO_TIME)
-        gpu = node.known.get(entity)
+        gpu = node.known.get(row.entity)
         if not -set_back <= time - start < (next_round if gpu in tick else seconds):
             if tick:
                 yield node.observe(at, start, tick)
@@ -53,13 +54,13 @@ def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iter
                     reading.note("back", f"line {line} goes back in time; taken as what came next")
                 at += time - start if time > start else seconds
             tick, start = {}, time
-        gpu = gpu or node.add(entity, line)
-        if owners != gpu.owners:
-            gpu.owners, node.cluster = owners, None
+        gpu = gpu or node.add(row.entity, line)
+        if row.owners != gpu.owners:
+            gpu.owners, node.cluster = row.owners, None
         if gpu not in tick:
-            tick[gpu] = [values]
+            tick[gpu] = [row.numbers]
         elif len(tick[gpu]) < _MOST_SAMPLES_A_TICK:
-            tick[gpu].append(values)
+            tick[gpu].append(row.numbers)
         else:
             reading.note("crowded", f"line {line} was left out: too many rows share its time")
     yield node.observe(at, start, tick)

@@ -1,8 +1,10 @@
 """What every form of log becomes: rows of figures, each of one GPU at one time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
 from gpu_regime.core.errors import InputError
@@ -22,8 +24,6 @@ GOOD_COMMAND = (
 NO_TIME = "this row has no time, though those before it have"
 
 _LONGEST_QUOTE = 60
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 
 THROTTLE = SIGNAL_NAMED["throttle_mask"]
 GPU_BUSY = SIGNAL_NAMED["gpu_busy_ratio"]
@@ -54,27 +54,21 @@ class Entity(NamedTuple):
 # Its number, its text, and the task or host that a launcher such as `srun -l` put before it.
 Line: TypeAlias = tuple[int, str, str]
 Owners: TypeAlias = tuple[DcgmOwner, ...]
-# The line, the time in seconds if the log has one, the GPU, its numbers, and who holds it. A reader
-# gives the numbers by their Figure, and from signal_values.py on they are by the signal's name.
-Row: TypeAlias = tuple[int, float | None, Entity, dict[Any, float | None], Owners]
+
+
+class Row(Struct, gc=False):
+    """One GPU at one time. Where the log gives no time or no GPU, pacing.py fills it in."""
+
+    line: int
+    time: float | None
+    entity: Entity
+    # A reader gives them by their Figure. From signal_values.py on they are by the signal's name.
+    numbers: dict[Any, float | None]
+    owners: Owners = ()
 
 
 class CellError(ValueError):
     """A cell cannot be read. The text is the cause, without the file and line."""
-
-
-class Memo(dict[_Key, _Value]):
-    """Logs repeat their cells, and a dict look-up is several times faster than any parser."""
-
-    def __init__(self, parse: Callable[[_Key], _Value], size: int = 2048) -> None:
-        self._parse = parse
-        self._size = size
-
-    def __missing__(self, key: _Key) -> _Value:
-        if len(self) >= self._size:
-            self.clear()
-        value = self[key] = self._parse(key)
-        return value
 
 
 class LogPass:

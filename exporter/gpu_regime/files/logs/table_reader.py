@@ -1,5 +1,6 @@
-"""Reads a table of any dialect: `nvidia-smi` CSV and dmon, `dcgmi dmon`, or an export."""
+"""Reads a table of any dialect: `nvidia-smi` CSV and dmon, `dcgmi dmon`, an export, or JSON."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -7,19 +8,17 @@ from itertools import chain, islice
 
 from gpu_regime.files.logs.cells import is_number
 from gpu_regime.files.logs.columns import ColumnRole
-from gpu_regime.files.logs.dates import DateLines
 from gpu_regime.files.logs.entities import under_their_gpus
-from gpu_regime.files.logs.gathering import gathered
 from gpu_regime.files.logs.header import Header, Shape, is_unit_row, read_header, split, with_units
 from gpu_regime.files.logs.layout import Layout
-from gpu_regime.files.logs.lines import taken
+from gpu_regime.files.logs.lines import FilePass, taken
+from gpu_regime.files.logs.order import gathered
 from gpu_regime.files.logs.pacing import numbered
 from gpu_regime.files.logs.rows import (
     LOOKAHEAD_ROWS,
     MOST_GPUS_A_NODE,
     CellError,
     Line,
-    LogPass,
     Row,
     quoted,
 )
@@ -48,10 +47,11 @@ _DIGITS = re.compile(r"\d+")
 # Several words, or a word that runs into a number.
 _PROSE = re.compile(r"[A-Za-z]{3}\W{1,3}\w{1,20}\W{1,3}\w|[\d%][A-Za-z\[]{4}")
 _LONGEST_CELL = 80
+_SEPARATORS = str.maketrans('\t\n"', "   ")
 
 
 def read_table(
-    header: Header, number: int, lines: Iterator[Line], dates: DateLines, reading: LogPass
+    header: Header, number: int, lines: Iterator[Line], reading: FilePass
 ) -> Iterator[Row]:
     """The rows under the header, which is at line `number`, and under each different one after."""
     have_times = set()
@@ -59,7 +59,7 @@ def read_table(
         ahead = taken(islice(lines, LOOKAHEAD_ROWS), _LOOKAHEAD_CHARACTERS)
         lines = chain(iter(ahead), lines)
         try:
-            section = _Section(header, ahead, dates, reading)
+            section = _Section(header, ahead, reading)
         except CellError as error:
             raise reading.error(number, str(error)) from None
         if section.has_rows:
@@ -74,21 +74,59 @@ def read_table(
     raise reading.error(number, f"the columns change over {MOST_HEADERS} times")
 
 
+def read_objects(lines: Iterator[Line], reading: FilePass) -> Iterator[Row]:
+    """A JSON object on each line, such as the system metrics of Weights & Biases."""
+    table = _as_table(lines, reading)
+    for number, text, _ in table:
+        if header := read_header(text):
+            yield from read_table(header, number, table, reading)
+
+
+def header_of_object(text: str) -> Header | None:
+    return read_header("\t".join(_cells_in(text) or ()))
+
+
+def _as_table(lines: Iterator[Line], reading: FilePass) -> Iterator[Line]:
+    """Tab-separated lines, with a new header whenever an object brings a new key."""
+    blank: dict[str, str] = {}
+    for number, text, host in lines:
+        if (cells := _cells_in(text)) is None:
+            if text.strip("[], \t\n"):
+                reading.note("other", f"line {number} is not a sample: {quoted(text)}")
+        elif not blank or blank.keys() & cells.keys():
+            if not cells.keys() <= blank.keys():
+                blank |= dict.fromkeys(cells, "")
+                yield number, "\t".join(blank) + "\n", host
+            yield number, "\t".join((blank | cells).values()) + "\n", host
+
+
+def _cells_in(text: str) -> dict[str, str] | None:
+    """The numbers and strings of the object that this line is."""
+    text = text.strip().removesuffix(",")
+    if not text.startswith("{"):
+        return None
+    try:
+        found = json.loads(text, parse_float=str, parse_int=str, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
+    return {
+        key.translate(_SEPARATORS): (value or "").translate(_SEPARATORS)
+        for key, value in found.items()
+        if value is None or isinstance(value, str)
+    }
+
+
 class _Section:
     """The lines under one header. Raises CellError if that cannot be used."""
 
-    def __init__(
-        self, header: Header, ahead: list[Line], dates: DateLines, reading: LogPass
-    ) -> None:
-        self._reading, self._dates = reading, dates
+    def __init__(self, header: Header, ahead: list[Line], reading: FilePass) -> None:
+        self._reading = reading
         filled = [line for line in ahead if line[1].strip(_FILLER)]
         self._not_rows = {text for _, text, _ in filled[:1] if is_unit_row(header, text)}
         self._header = with_units(header, filled[0][1]) if self._not_rows else header
         first_rows, self._round_size = self._look_ahead(filled)
-        self.layout = Layout(self._header, first_rows, dates, reading)
-        samples = [number for number, text, _ in filled if not _MESSAGE.match(text)]
-        last_line = samples[-1] if samples and len(ahead) < LOOKAHEAD_ROWS else 0
-        self._other_output = _OtherOutput(first_rows, len(header.columns), last_line, reading)
+        self.layout = Layout(self._header, first_rows, reading)
+        self._other_output = _OtherOutput(first_rows, len(header.columns), reading)
         self.has_rows = bool(first_rows)
         self.following: tuple[int, Header] | None = None
 
@@ -181,7 +219,7 @@ class _Section:
 
     def _is_part_of_the_log(self, text: str) -> bool:
         """Dates, rules, comments and repeated headers, which need no note."""
-        if self._dates.read(text):
+        if self._reading.read_date(text):
             return True
         is_blank = not text.strip(_FILLER) or _COMMENT.match(text)
         if not (is_blank or is_unit_row(self._header, text) or self._is_repeat(read_header(text))):
@@ -198,11 +236,8 @@ class _OtherOutput:
     the header probably does not fit them, and the rows that could be read may be wrong too.
     """
 
-    def __init__(
-        self, first_rows: list[list[str]], width: int, last_line: int, reading: LogPass
-    ) -> None:
-        self._reading, self._width, self._last_line = reading, width, last_line
-        self._rows_ahead = len(first_rows)
+    def __init__(self, first_rows: list[list[str]], width: int, reading: FilePass) -> None:
+        self._reading, self._width, self._rows_ahead = reading, width, len(first_rows)
         rows = [cells for cells in first_rows[:100] if _is_mostly_numbers(cells)]
         # A job's lines can have as many commas as a row, but are rarer.
         shapes = Counter(_shape(cells[0]) for cells in rows or first_rows[:1])
@@ -217,7 +252,7 @@ class _OtherOutput:
             self._is_like_a_row(cells) or (has_no_end and len(cells) > 1)
         ):
             self._reading.note("other", f"line {line} is not a sample: {quoted(text)}")
-        elif rows_read and (has_no_end or (line == self._last_line and len(cells) < self._width)):
+        elif rows_read and has_no_end:
             # A logger that is stopped or still running leaves its last line unfinished.
             self._reading.note("cut", f"line {line}, the last, is incomplete and was left out")
         else:

@@ -2,15 +2,18 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, date, datetime
+from functools import lru_cache
 from itertools import pairwise
 from statistics import median
 
+from dateutil import parser
+
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
-from gpu_regime.files.logs import days
 from gpu_regime.files.logs.cells import number, size
 from gpu_regime.files.logs.columns import Column
-from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, Memo, quoted
+from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, quoted
 
 LOCAL_TIME_NOTE = "the times give no offset from UTC, and were read as local time; TZ sets its zone"
 
@@ -19,7 +22,12 @@ _ZONE_STEP_SECONDS = 900
 # Dates that are not known start here, which is too early for a GPU's log and so marks it undated.
 _UNDATED_DAY = 10_000
 # The ways to read a time that lacks its year, date or hour, and how soon each comes round again.
-_PERIODS = {way: count * DAY for way, count in days.YEAR_DAYS.items()} | {"day": DAY, "hour": HOUR}
+# With no year, as syslog and `ts` write a date, the day after 28 February may be either of two.
+_PERIODS = {"leap year": 366 * DAY, "common year": 365 * DAY, "day": DAY, "hour": HOUR}
+# A spreadsheet counts days from 1899-12-30. These are the years 2009 to 2064, and 1970-01-01.
+_SERIAL_DAYS, _SERIAL_UNIX_DAY = range(40000, 60000), 25569
+_UNIX_DAY = date(1970, 1, 1).toordinal()
+_WORDS = parser.parserinfo()
 _UNIT_SECONDS = {
     **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
     **dict.fromkeys(("us", "\u03bcs", "usec", "microseconds"), 1e-6),
@@ -110,7 +118,7 @@ class TimeParser:
             raise ValueError
         value, unit = found
         if self._are_serial_days:
-            return self.clock.from_local(round((value - days.SERIAL_UNIX_DAY) * DAY, 3))
+            return self.clock.from_local(round((value - _SERIAL_UNIX_DAY) * DAY, 3))
         value = unix_seconds(value * (_UNIT_SECONDS.get(unit) or self._unit or 1.0))
         if abs(value) > _MOST_UNIX_SECONDS or (unit and unit not in _UNIT_SECONDS):
             raise ValueError
@@ -128,7 +136,7 @@ class Clock:
         self._is_utc = bool(re.search("utc|gmt", title.casefold()))
         clocks = (_CLOCK.search(cell[:_LONGEST_TIME].casefold()) for cell in first_cells)
         self._first_dates = list(dict.fromkeys(_date_in(each) for each in clocks if each))
-        self._offsets = Memo(_local_offsets)
+        self._offsets = lru_cache(64)(_local_offsets)
         self._is_dated = False
         # The seconds shown by each way of reading, and the time, of the latest row and the first.
         self._latest: tuple[dict[str, int], int] = ({}, 0)
@@ -142,7 +150,7 @@ class Clock:
             raise ValueError
         seconds, fraction, period = _time_of_day(match)
         date_text = _date_in(match)
-        ways = days.days_of(date_text) if date_text else {period: 0}
+        ways = _days_of(date_text) if date_text else {period: 0}
         if not (shown := {way: day * DAY + seconds for way, day in ways.items()}):
             raise ValueError
         step, before = _step(self._latest[0], shown), self._latest[1]
@@ -155,13 +163,13 @@ class Clock:
         if not self._is_dated or match["utc"] or match["sign"]:
             return now + fraction
         for name in _ZONE_NAME.findall(cell) if step is None else ():
-            if name not in time.tzname and not days.is_calendar_word(name):
+            if name not in time.tzname and not is_calendar_word(name):
                 self._reading.note_once(f"times in {name} were read as local time; set TZ to match")
         return self.from_local(now) + fraction
 
     def from_local(self, seconds: float) -> float:
         """nvidia-smi and spreadsheets write local time, and `report --since` takes it too."""
-        offsets = (0.0,) if self._is_utc else self._offsets[seconds // _ZONE_STEP_SECONDS]
+        offsets = (0.0,) if self._is_utc else self._offsets(seconds // _ZONE_STEP_SECONDS)
         if any(offsets):
             self._reading.note_once(LOCAL_TIME_NOTE)
         # When summer time ends, an hour comes twice. The one nearer to the row above is meant.
@@ -170,19 +178,68 @@ class Clock:
         return self._universal
 
     def _first_day(self, text: str) -> int:
+        """Read in the ways that fit the log's other dates, and best take it on a day at a time."""
         self._is_dated = False
-        if not text or days.days_of(text).keys() & days.YEAR_DAYS:
+        if not text or (days := _days_of(text)).keys() & _PERIODS:
             return _UNDATED_DAY if text else 0
-        first, *others = likeliest = days.likeliest_days(text, self._first_dates)
-        if others:
-            either = " or ".join(str(date.fromordinal(each + days.UNIX_DAY)) for each in likeliest)
+        others = [*filter(None, map(_days_of, self._first_dates))]
+        ways = [way for way in days if all(way in each for each in others)]
+        daily = [way for way in ways if all(abs(b[way] - a[way]) <= 1 for a, b in pairwise(others))]
+        likeliest = sorted({days[way] for way in daily or ways or days})
+        if len(likeliest) > 1:
+            either = " or ".join(str(date.fromordinal(each + _UNIX_DAY)) for each in likeliest)
             self._reading.note_once(
                 f"the date {quoted(text)} may be {either}, so the log is taken as undated; "
                 "write the year first, with four digits"
             )
             return _UNDATED_DAY
         self._is_dated = True
-        return first
+        return likeliest[0]
+
+
+@lru_cache(64)
+def _days_of(text: str) -> dict[str, int]:
+    """Counted from 1970, by each way in which the date can be read."""
+    is_in_words = any(_WORDS.month(word[:3]) for word in re.findall(r"[a-z]+", text))
+    dates = _in_words(text) if is_in_words else _in_numbers(text)
+    return {way: each.toordinal() - _UNIX_DAY for way, each in dates.items()}
+
+
+def is_calendar_word(word: str) -> bool:
+    return _WORDS.month(word[:3]) is not None or _WORDS.weekday(word[:3]) is not None
+
+
+def _in_words(text: str) -> dict[str, date]:
+    # Most languages share the first three letters of most months.
+    text = re.sub(r"(?<=[a-z]{3})[a-z]+", "", text)
+    dates: dict[str, date] = {}
+    with suppress(ValueError, ArithmeticError):
+        # What the text lacks comes from the default, and so differs between the two.
+        one, other = (
+            parser.parse(text, default=datetime(year, 1, day), fuzzy=True, ignoretz=True)  # noqa: DTZ001
+            for year, day in ((2000, 1), (2004, 2))
+        )
+        if one == other:
+            return {"words": one}
+        if one.day == other.day:
+            dates["leap year"] = one
+            dates["common year"] = one.replace(year=2001)
+    return dates
+
+
+def _in_numbers(text: str) -> dict[str, date]:
+    parts = re.findall(r"[0-9]+", text)
+    if len(parts) == 1 and int(parts[0]) in _SERIAL_DAYS:
+        return {"serial": date.fromordinal(int(parts[0]) - _SERIAL_UNIX_DAY + _UNIX_DAY)}
+    if len(parts) == 1 and len(parts[0]) == len("YYYYMMDD"):
+        parts = [parts[0][:4], parts[0][4:6], parts[0][6:]]
+    dates = {}
+    for order in ("mdy", "dmy", "ymd") if len(parts) == len("ymd") else ():
+        year, month, day = (int(parts[order.index(letter)]) for letter in "ymd")
+        with suppress(ValueError, OverflowError):
+            dates[order] = date(year + 2000 if year < 100 else year, month, day)
+    # Where dates are written with points, the day comes before the month.
+    return {"dmy": dates["dmy"]} if "dmy" in dates and text.count(".") == 2 else dates
 
 
 def _step(before: dict[str, int], after: dict[str, int]) -> int | None:
@@ -263,4 +320,4 @@ def _are_bare_clocks(cells: list[str]) -> bool:
 def _are_serial_days(cells: list[str]) -> bool:
     first, last = (size(cells[0]), size(cells[-1])) if cells else (0.0, 0.0)
     step = abs(last - first) / max(len(set(cells)) - 1, 1)
-    return 0 < step < _MOST_SERIAL_STEP_DAYS and int(first) in days.SERIAL_DAYS
+    return 0 < step < _MOST_SERIAL_STEP_DAYS and int(first) in _SERIAL_DAYS
