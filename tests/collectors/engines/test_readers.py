@@ -169,7 +169,7 @@ def test_only_a_dynamo_prefill_worker_goes_without_the_decode_metric(component, 
     assert (tracked.judged_seconds > 0) == (blindness is None)
 
 
-NAMES = [name for reader in READERS for name in reader.series()]
+NAMES = [name for reader in READERS for each in reader.figures().values() for name in each.names]
 
 
 @given(

@@ -78,7 +78,8 @@ def test_247_real_gpus_fit_one_screen(monkeypatch):
 
 def test_a_real_vllms_pages_give_its_own_step_logs_figures(tmp_path):
     """Scraped every 5 s, since the captures are short. The GPU's readings are assumed."""
-    series, actual, picker = new_series(), {}, Picker(READERS[0].series())
+    series, actual = new_series(), {}
+    picker = Picker(name for each in READERS[0].figures().values() for name in each.names)
     for name in TRAFFIC:
         pages, ranks = captures.load(name)
         pod, before = (("namespace", "ml"), ("pod", f"{name}-0")), -1

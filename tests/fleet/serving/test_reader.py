@@ -122,6 +122,22 @@ def test_an_engine_counts_once_however_many_series_show_it(read):
 
 
 @case
+def two_addresses(series):
+    twin = Simulated(MODELS["speculative"], seed=3).run(20, 4).load()
+    for space, pod in (("prod", POD), (None, None)):
+        for host, load, phase in (("a", LOAD, 0), ("b", twin, 4), ("[a]", LOAD, 8)):
+            vllm(series, load, pod, phase=phase, namespace=space, instance=f"{host}{space}:8000")
+
+
+def test_one_job_finds_an_engine_at_two_addresses_once_and_its_equally_busy_twin_too(read):
+    found = read(two_addresses)
+    assert [len(each) for each in found.values()] == [2, 2]
+    for replicas in found.values():
+        rates = [each.load.tokens_per_second.mean() for each in replicas]
+        assert rates == pytest.approx([LOAD.tokens_per_second.mean()] * 2, rel=0.1)
+
+
+@case
 def ours_alone(series):
     daemon(series, LOAD, "chat-0", "chat", "r1", gpus=4)
 

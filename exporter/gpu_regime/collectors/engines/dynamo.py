@@ -1,27 +1,30 @@
 """A Dynamo worker. Its page holds its engine's own metrics, which that engine's reader reads."""
 
-from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, live
 from gpu_regime.core.engines import Role
 
-# Of the endpoints that this worker itself serves. Its router's series may name other components.
-_SIGNS = ("dynamo_component_requests_total", "dynamo_component_inflight_requests")
 _NO_ENGINE = (
     "This Dynamo worker passes on none of its engine's metrics: "
     "switch them on in the engine, as with SGLang's --enable-metrics."
 )
 
 
-def role(page: Page, engine_signs: tuple[str, ...]) -> Role | None:
+class Dynamo:
+    # Of the endpoints that this worker serves. Its router's series may name other components.
+    requests = live("dynamo_component_requests_total", "dynamo_component_inflight_requests")
+
+
+def role(page: Page, engine: Page, reader: Reader) -> Role | None:
     """Decode workers and those that do both phases share a name, so only prefill can be told."""
-    names = (*engine_signs, *_SIGNS)
-    component = next(filter(None, (page.label(name, "dynamo_component") for name in names)), None)
+    label = "dynamo_component"
+    component = engine.label(label, *reader.signs) or page.label(label, Dynamo.requests)
     return Role.PREFILL if component == "prefill" else None
 
 
 READER = Reader(
     "dynamo",
-    _SIGNS,
-    (),
+    Dynamo,
+    (Dynamo.requests,),
     lambda _: PageReading((), no_phase=_NO_ENGINE),
     command=r"dynamo\.(?:vllm|sglang|trtllm)",
     words="ai-dynamo",

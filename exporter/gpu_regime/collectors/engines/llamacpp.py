@@ -1,16 +1,7 @@
 """llama.cpp's server. Only its steps move as they happen, and they count a prompt's batches too."""
 
-from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, counter, gauge, live
 from gpu_regime.core.engines import RankReading, UpdateTiming, When
-
-RUNNING = "llamacpp:requests_processing"
-WAITING = "llamacpp:requests_deferred"
-STEPS = "llamacpp:n_decode_total"
-PROMPT_TOKENS = "llamacpp:prompt_tokens_total"
-CACHED_TOKENS = "llamacpp:prompt_tokens_cached_total"
-PROMPT_SECONDS = "llamacpp:prompt_seconds_total"
-PREDICTED = "llamacpp:tokens_predicted_total"
-PREDICTED_SECONDS = "llamacpp:tokens_predicted_seconds_total"
 
 _TIMING = UpdateTiming(prompts=When.AT_FIRST_TOKEN, token_gaps=When.AT_REQUEST_END)
 _FLAGS = {
@@ -29,29 +20,39 @@ _NO_STEPS = (
 )
 
 
+class LlamaCpp:
+    running = gauge("llamacpp:requests_processing")
+    waiting = gauge("llamacpp:requests_deferred")
+    steps = counter("llamacpp:n_decode_total")
+    tokens = counter("llamacpp:tokens_predicted_total")
+    inter_token_seconds = counter("llamacpp:tokens_predicted_seconds_total")
+    prompt_tokens = counter("llamacpp:prompt_tokens_total")
+    prefill_seconds = counter("llamacpp:prompt_seconds_total")
+    prefix_hit_tokens = live("llamacpp:prompt_tokens_cached_total")
+
+
 def _read(page: Page) -> PageReading:
-    computed, hits = page.total(PROMPT_TOKENS), page.optional(CACHED_TOKENS)
+    computed, hits = page.total(LlamaCpp.prompt_tokens), page.optional(LlamaCpp.prefix_hit_tokens)
     rank = RankReading(
-        running=page.total(RUNNING),
-        waiting=page.optional(WAITING),
-        steps_total=page.total(STEPS),
+        running=page.total(LlamaCpp.running),
+        waiting=page.optional(LlamaCpp.waiting),
+        steps_total=page.total(LlamaCpp.steps),
         prefill_tokens_total=computed,
-        prefill_seconds_total=page.total(PROMPT_SECONDS),
-        token_gap_seconds_total=page.optional(PREDICTED_SECONDS),
-        token_gaps_total=page.optional(PREDICTED),
+        prefill_seconds_total=page.total(LlamaCpp.prefill_seconds),
+        token_gap_seconds_total=page.optional(LlamaCpp.inter_token_seconds),
+        token_gaps_total=page.optional(LlamaCpp.tokens),
         timing=_TIMING,
         prefix_hit_tokens_total=hits,
         prefix_query_tokens_total=None if hits is None else hits + (computed or 0.0),
     )
-    return PageReading(
-        (rank,), no_phase=None if page.has(STEPS) and page.has(RUNNING) else _NO_STEPS
-    )
+    is_counted = page.has(LlamaCpp.steps) and page.has(LlamaCpp.running)
+    return PageReading((rank,), no_phase=None if is_counted else _NO_STEPS)
 
 
 READER = Reader(
     "llamacpp",
-    (RUNNING, PROMPT_TOKENS),
-    (WAITING, STEPS, CACHED_TOKENS, PROMPT_SECONDS, PREDICTED, PREDICTED_SECONDS),
+    LlamaCpp,
+    (LlamaCpp.running, LlamaCpp.prompt_tokens),
     _read,
     flags=_FLAGS,
     command="llama-server",

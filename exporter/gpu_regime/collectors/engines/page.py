@@ -1,4 +1,4 @@
-"""The series picked from an engine's page, and what a reader makes of them."""
+"""An engine's figures, the series picked from its page, and what a reader makes of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -13,17 +13,43 @@ _LARGEST_VALUE = 2.0**63
 _LONGEST_LABEL_CHARACTERS = 200
 
 
+class Figure(NamedTuple):
+    """One figure and the series that show it, on a live page and in Prometheus alike."""
+
+    names: tuple[str, ...]  # where there are several of these, the first is taken
+    labels: Mapping[str, str] = {}
+    # The rest is for Prometheus, where a figure is read window by window.
+    is_stored: bool = True  # and otherwise only the daemon reads it
+    over: str | None = None  # the function that sums up a gauge's samples; a counter has none
+    matchers: tuple[str, ...] = ()
+    summed: str = ""  # labels that the server can add up, to keep its reply small
+    of_labels: Callable[[Mapping[str, str]], float | None] | None = None  # an info series' value
+
+
+def counter(*names: str, **labels: str) -> Figure:
+    return Figure(names, labels)
+
+
+def gauge(*names: str, **labels: str) -> Figure:
+    return Figure(names, labels, over="avg_over_time")
+
+
+def live(*names: str, **labels: str) -> Figure:
+    return Figure(names, labels, is_stored=False)
+
+
 class Page:
     def __init__(self, series: Mapping[str, list[Series]], ignored: set[str] | None = None) -> None:
         self._series = series
         self.ignored = set() if ignored is None else ignored  # why, for each bad figure
 
-    def has(self, *names: str) -> bool:
-        return any(name in self._series for name in names)
+    def has(self, *figures: Figure) -> bool:
+        return any(name in self._series for each in figures for name in each.names)
 
-    def total(self, *names: str, **labels: str) -> float | None:
-        """The sum over the series that have these labels, of the first name that has any."""
-        for name in names:
+    def total(self, figure: Figure, **labels: str) -> float | None:
+        """The sum over the series that also have these labels, of the first name that has any."""
+        labels.update(figure.labels)
+        for name in figure.names:
             total = None
             for each in self._series.get(name, ()):
                 if not labels or labels.items() <= each.labels.items():
@@ -34,30 +60,29 @@ class Page:
                 return total
         return None
 
-    def optional(self, *names: str, **labels: str) -> float | None:
+    def optional(self, figure: Figure, **labels: str) -> float | None:
         """As `total`, for a figure that we can do without: a bad value makes it absent."""
         try:
-            return self.total(*names, **labels)
+            return self.total(figure, **labels)
         except PageError as error:
             self.ignored.add(str(error))
             return None
 
-    def sum_of(self, *names: str) -> float | None:
-        """The sum over all of these names, each of which may have no series until it moves."""
-        return sum(self.total(name) or 0.0 for name in names) if self.has(*names) else None
-
-    def label_sets(self, name: str) -> list[Mapping[str, str]]:
-        return [each.labels for each in self._series.get(name, ())]
-
-    def label(self, name: str, label: str) -> str | None:
-        for each in self._series.get(name, ()):
-            if value := each.labels.get(label):
-                return value[:_LONGEST_LABEL_CHARACTERS]
-        return None
-
-    def fraction(self, *names: str, **labels: str) -> float | None:
-        value = self.optional(*names, **labels)
+    def fraction(self, figure: Figure, **labels: str) -> float | None:
+        value = self.optional(figure, **labels)
         return value if value is None or value <= 1 else None
+
+    def sum_of(self, *figures: Figure) -> float | None:
+        """Each of them may have no series until it moves."""
+        return sum(self.total(each) or 0.0 for each in figures) if self.has(*figures) else None
+
+    def label_sets(self, *figures: Figure) -> list[Mapping[str, str]]:
+        names = (name for each in figures for name in each.names)
+        return [each.labels for name in names for each in self._series.get(name, ())]
+
+    def label(self, label: str, *figures: Figure) -> str | None:
+        values = (each.get(label, "") for each in self.label_sets(*figures))
+        return next((each[:_LONGEST_LABEL_CHARACTERS] for each in values if each), None)
 
     def without_prefix(self, prefix: str) -> "Page":
         """The series whose names begin with this, under the rest of their names."""
@@ -66,25 +91,25 @@ class Page:
         return Page(kept, self.ignored)
 
     def ranks(
-        self, name: str, replica: str, rank: str
+        self, figure: Figure, replica: str, rank: str
     ) -> Iterator[tuple[str | None, "Page", "Page", int]]:
         """For a page that may hold several replicas, each with ranks of its own.
 
         Gives each rank's name, its own series, its replica's, and how many ranks share those.
         """
-        replicas = self.split(name, replica)
+        replicas = self.split(figure, replica)
         for which, whole in replicas.items():
-            parts = whole.split(name, rank)
+            parts = whole.split(figure, rank)
             for number, part in parts.items():
                 yield f"{which}/{number}" if len(replicas) > 1 else number, part, whole, len(parts)
 
-    def split(self, name: str, label: str) -> dict[str | None, "Page"]:
-        """A page for each value of the label on `name`."""
-        values = {each.labels.get(label) for each in self._series.get(name, ())}
+    def split(self, figure: Figure, label: str) -> dict[str | None, "Page"]:
+        """A page for each value of the label on the figure's series."""
+        values = {each.get(label) for each in self.label_sets(figure)}
         if len(values) <= 1:
             return {values.pop() if values else None: self}
         if len(values) > MOST_RANKS:
-            raise PageError(f"{name} has over {MOST_RANKS} values of {label}")
+            raise PageError(f"{figure.names[0]} has over {MOST_RANKS} values of {label}")
         parts: dict[str | None, dict[str, list[Series]]] = {value: {} for value in values}
         for key, series in self._series.items():
             for each in series:
@@ -102,14 +127,20 @@ class PageReading(NamedTuple):
 
 class Reader(NamedTuple):
     kind: str
-    signs: tuple[str, ...]  # any of these series on a page shows that it is this engine's
-    names: tuple[str, ...]  # the others that `read` looks at
+    # A class with each Figure that is read. The fleet knows the stored ones by their names there.
+    shown: type
+    signs: tuple[Figure, ...]  # any of these on a page shows that it is this engine's
     read: Callable[[Page], PageReading]
-    prefix: str = ""  # of every name on the page; `signs`, `names` and `read` do without it
+    prefix: str = ""  # of every name on the page; `shown`, `signs` and `read` do without it
     flags: Mapping[str, str] = {}  # for the advice, by the keys of SETTINGS in tips.py
     # Regular expressions by which discovery knows its pods. Training images may hold the words too.
     command: str = ""  # that starts its server
     words: str = ""  # in the name of a pod or an image, or in a command
 
-    def series(self) -> tuple[str, ...]:
-        return tuple(self.prefix + name for name in (*self.signs, *self.names))
+    def figures(self) -> dict[str, Figure]:
+        """With their names in full."""
+        return {
+            name: each._replace(names=tuple(self.prefix + x for x in each.names))
+            for name, each in vars(self.shown).items()
+            if isinstance(each, Figure)
+        }

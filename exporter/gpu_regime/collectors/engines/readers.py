@@ -34,16 +34,16 @@ def read_page(body: bytes, at: float) -> EngineSample:
         raise EmptyPageError("the page is empty, as some engines' are until their first request")
     page = Page(_picker().pick(body))
     for reader in READERS:
-        signs = tuple(reader.prefix + name for name in reader.signs)
-        if page.has(*signs):
-            reading = reader.read(page.without_prefix(reader.prefix))
+        own = page.without_prefix(reader.prefix)
+        if own.has(*reader.signs):
+            reading = reader.read(own)
             return EngineSample(
                 "",
                 at,
                 reader.kind,
                 reading.model_name,
                 reading.ranks,
-                role=dynamo.role(page, signs) or reading.role,
+                role=dynamo.role(page, own, reader) or reading.role,
                 no_phase=reading.no_phase,
                 closed_requests_total=vllm.closed_requests(page) if reader.kind == "vllm" else None,
                 ignored=tuple(sorted(page.ignored)),
@@ -53,5 +53,5 @@ def read_page(body: bytes, at: float) -> EngineSample:
 
 @functools.cache
 def _picker() -> Picker:
-    names = (name for reader in READERS for name in reader.series())
-    return Picker((*names, vllm.HTTP_REQUESTS), finite_only=False)
+    figures = (vllm.HTTP_REQUESTS, *(x for reader in READERS for x in reader.figures().values()))
+    return Picker((name for each in figures for name in each.names), finite_only=False)

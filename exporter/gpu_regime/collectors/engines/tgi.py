@@ -1,18 +1,10 @@
 """Text Generation Inference. Its router times each call to the model, by phase, when it returns."""
 
-from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, counter, gauge, live
 from gpu_regime.core.engines import RankReading, UpdateTiming, When
 
-RUNNING = "tgi_batch_current_size"
-WAITING = "tgi_queue_size"
-REQUESTS = "tgi_request_count"
-SUCCEEDED = "tgi_request_success"
-FAILED = "tgi_request_failure"
-LENGTHS = ("tgi_request_input_length_sum", "tgi_request_generated_tokens_sum")
-CALLS = ("tgi_batch_inference_success", "tgi_batch_inference_count")
 # The first is the whole call, and so holds the host's work around the forward pass.
-SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
-
+_SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
 _TIMING = UpdateTiming(prompts=When.LATE)
 _FLAGS = {  # of TGI 3
     "cuda_graphs": "--cuda-graphs, up to the largest batch",
@@ -30,30 +22,44 @@ _NO_TIMINGS = (
 )
 
 
+class Tgi:
+    running = gauge("tgi_batch_current_size")
+    waiting = gauge("tgi_queue_size")
+    arrived = live("tgi_request_count")
+    requests = counter("tgi_request_success")
+    failed = live("tgi_request_failure")
+    prompt_tokens = counter("tgi_request_input_length_sum")
+    outputs = counter("tgi_request_generated_tokens_sum")
+    steps = counter("tgi_batch_inference_success", "tgi_batch_inference_count", method="decode")
+    prefill_steps = live(*steps.names, method="prefill")
+    decode_seconds = counter(*_SECONDS, method="decode")
+    prefill_seconds = counter(*_SECONDS, method="prefill")
+
+
 def _read(page: Page) -> PageReading:
     # A prompt is counted when it arrives. Over a few requests' time, that makes no difference.
-    prompts, outputs = map(page.optional, LENGTHS)
+    prompts, outputs = page.optional(Tgi.prompt_tokens), page.optional(Tgi.outputs)
     # No series exists until it first moves.
     rank = RankReading(
-        running=page.total(RUNNING) or 0.0,
-        waiting=page.optional(WAITING) or 0.0,
-        steps_total=page.total(*CALLS, method="decode") or 0.0,
-        finished_total=page.sum_of(SUCCEEDED, FAILED),
-        prefill_seconds_total=page.total(*SECONDS, method="prefill") or 0.0,
-        decode_seconds_total=page.total(*SECONDS, method="decode") or 0.0,
+        running=page.total(Tgi.running) or 0.0,
+        waiting=page.optional(Tgi.waiting) or 0.0,
+        steps_total=page.total(Tgi.steps) or 0.0,
+        finished_total=page.sum_of(Tgi.requests, Tgi.failed),
+        prefill_seconds_total=page.total(Tgi.prefill_seconds) or 0.0,
+        decode_seconds_total=page.total(Tgi.decode_seconds) or 0.0,
         timing=_TIMING,
-        prefill_steps_total=page.total(*CALLS, method="prefill") or 0.0,
+        prefill_steps_total=page.total(Tgi.prefill_steps) or 0.0,
         finished_prompt_tokens_total=prompts,
         finished_output_tokens_total=outputs,
     )
-    untimed = (page.total(SUCCEEDED) or rank.steps_total) and not page.has(*SECONDS)
+    untimed = (page.total(Tgi.requests) or rank.steps_total) and not page.has(Tgi.decode_seconds)
     return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)
 
 
 READER = Reader(
     "tgi",
-    (RUNNING, WAITING, REQUESTS, *CALLS),
-    (SUCCEEDED, FAILED, *SECONDS, *LENGTHS),
+    Tgi,
+    (Tgi.running, Tgi.waiting, Tgi.arrived, Tgi.steps),
     _read,
     flags=_FLAGS,
     command="text-generation-launcher",

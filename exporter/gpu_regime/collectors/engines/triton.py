@@ -1,13 +1,7 @@
 """Triton's TensorRT-LLM backend. Gauges of the latest step, one of which is that step's number."""
 
-from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, counter, gauge, live
 from gpu_regime.core.engines import RankReading, UpdateTiming, When
-
-REQUESTS = "nv_trt_llm_request_metrics"
-GENERAL = "nv_trt_llm_general_metrics"
-KV_BLOCKS = "nv_trt_llm_kv_cache_block_metrics"
-INPUT_TOKENS = "nv_llm_input_token_len_sum"
-FINISHED = ("nv_inference_request_success", "nv_inference_request_failure")
 
 _TIMING = UpdateTiming(prompts=When.AT_REQUEST_END)
 _NO_COUNTERS = (
@@ -16,39 +10,50 @@ _NO_COUNTERS = (
 )
 
 
+class Triton:
+    running = gauge("nv_trt_llm_request_metrics", request_type="active")
+    fewest_running = running._replace(over="min_over_time")
+    prefilling = live(*running.names, request_type="context")
+    steps = counter("nv_trt_llm_general_metrics", general_type="iteration_counter")
+    kv_blocks = gauge("nv_trt_llm_kv_cache_block_metrics", kv_cache_block_type="used")
+    block_tokens = gauge(*kv_blocks.names, kv_cache_block_type="tokens_per")
+    kv_usage = live(*kv_blocks.names, kv_cache_block_type="fraction")
+    prompt_tokens = counter("nv_llm_input_token_len_sum")
+    requests = counter("nv_inference_request_success")
+    failed = live("nv_inference_request_failure")
+
+
 def _read(page: Page) -> PageReading:
     # Several models on one server have no GPU identity, just as data-parallel ranks have none.
-    models = page.split(REQUESTS, "model")
+    models = page.split(Triton.running, "model")
     ranks = tuple(_rank(model, part, several=len(models) > 1) for model, part in models.items())
     shown = all(None not in (each.steps_total, each.finished_total) for each in ranks)
-    return PageReading(ranks, page.label(REQUESTS, "model"), None if shown else _NO_COUNTERS)
+    return PageReading(ranks, page.label("model", Triton.running), None if shown else _NO_COUNTERS)
 
 
 def _rank(model: str | None, page: Page, *, several: bool) -> RankReading:
     # The tokeniser and the ensemble around the model count the same requests under their own names.
     own = {"model": model} if model else {}
-    succeeded, failed = (page.total(name, **own) for name in FINISHED)
-    used, size = (
-        page.optional(KV_BLOCKS, kv_cache_block_type=kind) for kind in ("used", "tokens_per")
-    )
+    succeeded, failed = (page.total(each, **own) for each in (Triton.requests, Triton.failed))
+    used, size = page.optional(Triton.kv_blocks), page.optional(Triton.block_tokens)
     # "waiting" is active less scheduled, which goes negative when a step finishes a request.
     return RankReading(
         rank=model if several else None,
-        running=page.total(REQUESTS, request_type="active"),
-        steps_total=page.total(GENERAL, general_type="iteration_counter"),
-        prefill_tokens_total=page.total(INPUT_TOKENS, **own),
-        kv_usage_ratio=page.fraction(KV_BLOCKS, kv_cache_block_type="fraction"),
+        running=page.total(Triton.running),
+        steps_total=page.total(Triton.steps),
+        prefill_tokens_total=page.total(Triton.prompt_tokens, **own),
+        kv_usage_ratio=page.fraction(Triton.kv_usage),
         kv_used_tokens=used * size if used is not None and size else None,
         finished_total=None if succeeded is None else succeeded + (failed or 0.0),
-        prefilling=page.total(REQUESTS, request_type="context"),
+        prefilling=page.total(Triton.prefilling),
         timing=_TIMING,
     )
 
 
 READER = Reader(
     "triton",
-    (REQUESTS,),
-    (GENERAL, KV_BLOCKS, INPUT_TOKENS, *FINISHED),
+    Triton,
+    (Triton.running,),
     _read,
     command="tritonserver",
     words="triton.?(?:server|inference)",

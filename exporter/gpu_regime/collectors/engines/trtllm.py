@@ -1,28 +1,7 @@
 """trtllm-serve. It counts no steps, and publishes those that it made when a request ends."""
 
-from gpu_regime.collectors.engines.page import Page, PageReading, Reader
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, counter, gauge, live
 from gpu_regime.core.engines import RankReading, UpdateTiming, When
-
-RUNNING = "trtllm_num_requests_running"
-WAITING = "trtllm_num_requests_waiting"
-PREFILLING = "trtllm_num_context_requests"
-DECODING = "trtllm_num_generation_requests"
-STEP_SECONDS = "trtllm_iteration_latency_seconds"
-PREFILL_TOKENS = "trtllm_prefill_batch_tokens_sum"
-TOKENS_PER_STEP = "trtllm_avg_decoded_tokens_per_iter"
-KV_BLOCKS = "trtllm_kv_cache_used_blocks"
-BLOCK_TOKENS = "trtllm_kv_cache_tokens_per_block"
-FINISHED = "trtllm_request_success_total"
-REUSED_BLOCKS = "trtllm_kv_cache_reused_blocks_total"
-MISSED_BLOCKS = "trtllm_kv_cache_missed_blocks_total"
-CONFIG = "trtllm_model_config_info"
-KV_USAGE = "trtllm_kv_cache_utilization"
-# These are of finished requests, and of all ranks together.
-FIRST_TOKEN_SECONDS = "trtllm_time_to_first_token_seconds_sum"
-FIRST_TOKENS = "trtllm_time_to_first_token_seconds_count"
-DECODE_SECONDS = "trtllm_request_decode_time_seconds_sum"
-PROMPT_LENGTHS = "trtllm_prompt_tokens_total"
-OUTPUT_LENGTHS = "trtllm_generation_tokens_total"
 
 _TIMING = UpdateTiming(prompts=When.LATE, gauges=When.AT_REQUEST_END)
 _FLAGS = {
@@ -36,53 +15,72 @@ _NO_STEPS = (
 )
 
 
+class TrtLlm:
+    running = gauge("trtllm_num_generation_requests")
+    prefilling = live("trtllm_num_context_requests")
+    active = live("trtllm_num_requests_running")
+    waiting = gauge("trtllm_num_requests_waiting")
+    step_seconds = gauge("trtllm_iteration_latency_seconds")
+    tokens_per_step = gauge("trtllm_avg_decoded_tokens_per_iter")
+    prompt_tokens = counter("trtllm_prefill_batch_tokens_sum")
+    kv_usage = gauge("trtllm_kv_cache_utilization")
+    kv_blocks = gauge("trtllm_kv_cache_used_blocks")
+    block_tokens = gauge("trtllm_kv_cache_tokens_per_block")
+    reused = live("trtllm_kv_cache_reused_blocks_total")
+    missed = live("trtllm_kv_cache_missed_blocks_total")
+    config = live("trtllm_model_config_info")
+    # These are of finished requests, and of all ranks together.
+    requests = counter("trtllm_request_success_total")
+    first_tokens = counter("trtllm_time_to_first_token_seconds_count")
+    first_token_seconds = counter("trtllm_time_to_first_token_seconds_sum")
+    inter_token_seconds = counter("trtllm_request_decode_time_seconds_sum")
+    prompt_lengths = live("trtllm_prompt_tokens_total")
+    outputs = counter("trtllm_generation_tokens_total")
+
+
 def _read(page: Page) -> PageReading:
-    parts = page.split(DECODING, "dp_rank")
+    parts = page.split(TrtLlm.running, "dp_rank")
     return PageReading(
         tuple(_rank(rank, part, page, 1 / len(parts)) for rank, part in parts.items()),
-        page.label(DECODING, "model_name") or page.label(FINISHED, "model_name"),
-        None if page.has(DECODING) and page.has(STEP_SECONDS) else _NO_STEPS,
+        page.label("model_name", TrtLlm.running, TrtLlm.requests),
+        None if page.has(TrtLlm.running) and page.has(TrtLlm.step_seconds) else _NO_STEPS,
     )
 
 
 def _rank(rank: str | None, part: Page, page: Page, share: float) -> RankReading:
-    prefilling = part.total(PREFILLING) or 0.0
-    running = prefilling + (part.total(DECODING) or 0.0)
+    prefilling = part.total(TrtLlm.prefilling) or 0.0
+    running = prefilling + (part.total(TrtLlm.running) or 0.0)
     # The step's own counts still hold the requests that it finished. Ranks do not have this one.
-    active = part.total(RUNNING)
-    waiting, block = page.optional(WAITING), part.optional(BLOCK_TOKENS) or 0.0
-    hits, misses = (block * (part.optional(name) or 0.0) for name in (REUSED_BLOCKS, MISSED_BLOCKS))
+    active = part.total(TrtLlm.active)
+    waiting, block = page.optional(TrtLlm.waiting), part.optional(TrtLlm.block_tokens) or 0.0
+    hits, misses = (block * (part.optional(x) or 0.0) for x in (TrtLlm.reused, TrtLlm.missed))
     return RankReading(
         rank=rank,
         running=running if active is None else min(running, active),
         waiting=waiting and share * waiting,
-        prefill_tokens_total=part.total(PREFILL_TOKENS) or 0.0,
-        kv_used_tokens=(part.optional(KV_BLOCKS) or 0.0) * block if block else None,
-        kv_usage_ratio=part.fraction(KV_USAGE),
-        finished_total=page.total(FINISHED) or 0.0,
+        prefill_tokens_total=part.total(TrtLlm.prompt_tokens) or 0.0,
+        kv_used_tokens=(part.optional(TrtLlm.kv_blocks) or 0.0) * block if block else None,
+        kv_usage_ratio=part.fraction(TrtLlm.kv_usage),
+        finished_total=page.total(TrtLlm.requests) or 0.0,
         prefilling=prefilling,
-        latest_step_seconds=page.total(STEP_SECONDS),
-        tokens_per_request_step=max(1.0, page.optional(TOKENS_PER_STEP) or 1.0),
+        latest_step_seconds=page.total(TrtLlm.step_seconds),
+        tokens_per_request_step=max(1.0, page.optional(TrtLlm.tokens_per_step) or 1.0),
         timing=_TIMING,
-        first_tokens_total=page.optional(FIRST_TOKENS),
-        first_token_seconds_total=page.optional(FIRST_TOKEN_SECONDS),
+        first_tokens_total=page.optional(TrtLlm.first_tokens),
+        first_token_seconds_total=page.optional(TrtLlm.first_token_seconds),
         prefix_hit_tokens_total=hits if block else None,
         prefix_query_tokens_total=hits + misses if block else None,
-        finished_prompt_tokens_total=page.optional(PROMPT_LENGTHS),
-        finished_output_tokens_total=page.optional(OUTPUT_LENGTHS),
-        finished_decode_seconds_total=page.optional(DECODE_SECONDS),
+        finished_prompt_tokens_total=page.optional(TrtLlm.prompt_lengths),
+        finished_output_tokens_total=page.optional(TrtLlm.outputs),
+        finished_decode_seconds_total=page.optional(TrtLlm.inter_token_seconds),
         front_end_share=share,
     )
 
 
 READER = Reader(
     "trtllm",
-    (DECODING, FINISHED, CONFIG, KV_USAGE),
-    (
-        *(RUNNING, WAITING, PREFILLING, STEP_SECONDS, PREFILL_TOKENS, TOKENS_PER_STEP),
-        *(KV_BLOCKS, BLOCK_TOKENS, REUSED_BLOCKS, MISSED_BLOCKS, FIRST_TOKEN_SECONDS),
-        *(FIRST_TOKENS, DECODE_SECONDS, PROMPT_LENGTHS, OUTPUT_LENGTHS),
-    ),
+    TrtLlm,
+    (TrtLlm.running, TrtLlm.requests, TrtLlm.config, TrtLlm.kv_usage),
     _read,
     flags=_FLAGS,
     command="trtllm-serve",

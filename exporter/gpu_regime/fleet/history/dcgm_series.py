@@ -13,8 +13,8 @@ import numpy as np
 from gpu_regime.collectors.pod_names import workload_of_pod
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
+from gpu_regime.fleet.arrays import Floats, Mask, over
 from gpu_regime.fleet.history import gpu_figures
-from gpu_regime.fleet.history.arrays import Floats, Mask, over
 from gpu_regime.fleet.history.gpu_figures import POWER, Figures, Readings, Tables, busy_of
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.piece import Piece, gpu_matchers, window

@@ -8,14 +8,13 @@ from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
+from gpu_regime.fleet.arrays import Floats, Groups, first_known, grouped, over
 from gpu_regime.fleet.curve.load import Load, Replica
-from gpu_regime.fleet.history.arrays import Floats, Groups, grouped, over
 from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, of_pod
-from gpu_regime.fleet.serving.load_columns import first_known
 from gpu_regime.fleet.serving.replicas import Workloads
 
 # An engine that had requests for this share of a window had them throughout.

@@ -22,7 +22,7 @@ from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import scaled
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
-from gpu_regime.fleet.history.arrays import grouped
+from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
     Account,

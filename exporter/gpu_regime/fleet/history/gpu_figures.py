@@ -17,11 +17,10 @@ from gpu_regime.core.regime.power_limits import stock_limit_watts
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_OF_DCGM_NAME, Unit
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.history.arrays import Floats, Mask, over
+from gpu_regime.fleet.arrays import Floats, Mask, first_known, over
 from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, Holdings
 from gpu_regime.fleet.prometheus.labels import PodKey, located
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
-from gpu_regime.fleet.serving.load_columns import first_known
 
 POWER = "power_watts"
 # What shows best whether an owner's own kernels ran, in this order.

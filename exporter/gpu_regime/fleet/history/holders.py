@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_regime.core.profile.profiler import mig_share
 from gpu_regime.core.profile.records import ProfileKey
-from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask, over
+from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, over
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
 from gpu_regime.fleet.prometheus.matrix import Labels, Table

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
-from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask, over
+from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, over
 from gpu_regime.fleet.history.holders import Claims, GpuId, Holdings, once
 from gpu_regime.fleet.history.records import (
     COLUMNS,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.history.arrays import Mask
+from gpu_regime.fleet.arrays import Mask
 from gpu_regime.fleet.history.holders import Claims
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of

@@ -17,7 +17,7 @@ from gpu_regime.core.regime.verdict import label_of
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.history.arrays import Floats, Groups, Index, Mask
+from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask
 from gpu_regime.fleet.history.engine_work import IN_FLIGHT_RATIO, PodEngines
 from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.holders import Claims, GpuId

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.history import own_series
+from gpu_regime.fleet.history import own_counters
 from gpu_regime.fleet.history.dcgm_series import read_dcgm
 from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Clusters
@@ -111,11 +111,11 @@ class _Reader:
         dcgm, own = (Piece(self._client, held, steps, each) for each in intervals)
         names = signs_among(held) if dcgm.intervals else []
         counts = await all_of(dcgm.over_shared("count_over_time", name) for name in names)
-        signs = [await own.over("count_over_time", own_series.SIGN)] if own.intervals else []
+        signs = [await own.over("count_over_time", own_counters.SIGN)] if own.intervals else []
         clusters = Clusters(labels for table in (*counts, *signs) for labels in table.labels)
         counted = readings = None
         if signs and signs[0].labels:
-            counted = await own_series.read_own(own, signs[0], clusters)
+            counted = await own_counters.read_own(own, signs[0], clusters)
         if counts:
             named = dict(zip(names, counts, strict=True))
             readings = await read_dcgm(dcgm, named, clusters, self._owners)

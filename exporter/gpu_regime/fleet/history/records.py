@@ -14,8 +14,8 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.sums import total
 from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.arrays import Floats
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
-from gpu_regime.fleet.history.arrays import Floats
 from gpu_regime.fleet.prometheus.target import TimeRange
 
 # In the namespace's place, where the workload's is taken by a node or a file.

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
-from gpu_regime.fleet.history import own_series
-from gpu_regime.fleet.history.arrays import Groups
+from gpu_regime.fleet.arrays import Groups
+from gpu_regime.fleet.history import own_counters
 from gpu_regime.fleet.history.dcgm_series import SLOT_LABELS
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
@@ -48,12 +48,12 @@ class _Seen(NamedTuple):
 
 async def survey(client: Client, span: TimeRange, step_seconds: float | None) -> Plan:
     """Raises InputError if there is nothing to read."""
-    wanted = [*SIGNAL_OF_DCGM_NAME, *own_series.NAMES, *RUNNING_NAMES]
+    wanted = [*SIGNAL_OF_DCGM_NAME, *own_counters.NAMES, *RUNNING_NAMES]
     names = await client.held(wanted, *span)
     # Some servers list only recent names, whatever the range.
-    if not (signs_among(names) or own_series.SIGN in names):
+    if not (signs_among(names) or own_counters.SIGN in names):
         names |= await client.held(wanted)
-    dcgm_signs, own_signs = signs_among(names), [*names & {own_series.SIGN}]
+    dcgm_signs, own_signs = signs_among(names), [*names & {own_counters.SIGN}]
     start, end = math.floor(span.start), math.floor(span.end)
     seen = await _seen(client, [*dcgm_signs, *own_signs], start, end)
     seen = seen or await _seen(client, sorted(names.intersection(RUNNING_NAMES)), start, end)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.fleet.history.arrays import Floats
+from gpu_regime.fleet.arrays import Floats
 
 # The time that a report takes follows the number of points, so a larger fleet gets fewer for each
 # GPU. Even the fewest leave a regime's share within 7 points, for a GPU that changes all the time.

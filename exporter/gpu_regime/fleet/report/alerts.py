@@ -9,9 +9,9 @@ import numpy as np
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
+from gpu_regime.fleet.arrays import Floats
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from gpu_regime.fleet.curve.records import Outcome
-from gpu_regime.fleet.history.arrays import Floats
 from gpu_regime.fleet.history.records import NO_OWNER, Sum, Timeline
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import Alert, WorkloadRow

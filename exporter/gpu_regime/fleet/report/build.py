@@ -9,8 +9,8 @@ import numpy as np
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
-from gpu_regime.fleet.history.arrays import grouped
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
     Account,

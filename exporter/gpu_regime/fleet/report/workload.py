@@ -12,9 +12,9 @@ from gpu_regime.core.regime.records import Confidence, Regime, Verdict
 from gpu_regime.core.roofline.gains import gains
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.arrays import Floats, grouped, over
 from gpu_regime.fleet.curve.load import Column, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.history.arrays import Floats, grouped, over
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
     Account,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from gpu_regime.fleet.arrays import quotient
 from gpu_regime.fleet.curve.load import Load
-from gpu_regime.fleet.serving.load_columns import quotient
 from gpu_regime.fleet.serving.tracks import FROM_DAEMON, Place, Scheduler, Track
 
 # Two scrapers of one engine see token rates within this share of each other, window by window.

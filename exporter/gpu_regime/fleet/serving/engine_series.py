@@ -2,24 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 
 import numpy as np
 
-from gpu_regime.fleet.curve.load import Column
+from gpu_regime.collectors.engines.readers import READERS
+from gpu_regime.fleet.arrays import Floats, Mask, added_up, grouped
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of, pod_of
 from gpu_regime.fleet.prometheus.matrix import Table
-from gpu_regime.fleet.serving.engine_formulas import ENGINES
-from gpu_regime.fleet.serving.figures import Windows
-from gpu_regime.fleet.serving.load_columns import added_up, columns_of, first_known, padded
+from gpu_regime.fleet.serving.load_columns import columns_of, totals_of
 from gpu_regime.fleet.serving.tracks import Place, Scheduler, Track, Tracks
+from gpu_regime.fleet.serving.window_queries import Windows
 
+# By the number of each reader whose engine decodes. "running" has one series for each scheduler.
+ENGINES = {
+    source: {name: each for name, each in reader.figures().items() if each.is_stored}
+    for source, reader in enumerate(READERS)
+    if "running" in reader.figures()
+}
 _RANK_LABELS = ("WorkerId", "worker_addr", "engine", "dp_rank")
 # These tell the schedulers on one page apart. A series that lacks one is about all of them.
 _SCHEDULER_LABELS = ("model_name", "model", *_RANK_LABELS, "tp_rank", "pp_rank", "moe_ep_rank")
 _NOT_THE_TARGETS = {"__name__", "request_type", "engine_type", *_SCHEDULER_LABELS}
 _ROLE_LABELS = ("engine_type", "dynamo_component", "llm_d_ai_role")
 _NODE_LABELS = ("node", "kubernetes_node", "k8s_node_name")
+# The sum of these counters, over this many seconds, tells one engine from another.
+_TELLING = ("prompts", "prompt_tokens", "generated", "tokens", "steps", "first_token_seconds")
+_TELLING_SECONDS = 190
+# A page may show the counters of this long after its scrape's time.
+_SLOW_PAGE_SECONDS = 2
 
 
 class _Schedulers:
@@ -29,7 +41,7 @@ class _Schedulers:
         # The scraper's labels are those that the simplest series has, less the engine's own.
         self._target_labels = sorted({name for each in found for name in each} - _NOT_THE_TARGETS)
         self._of_target: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
-        self.labels: list[dict[str, str]] = []
+        self._labels: list[dict[str, str]] = []
         self.keys: list[Scheduler] = []
         seen = set()
         # Every GPU of a tensor-parallel group may report the same work. The first one is read.
@@ -40,19 +52,14 @@ class _Schedulers:
                 seen.add(key)
                 self._of_target[target].append(len(self.keys))
                 self.keys.append(key)
-                self.labels.append(labels)
+                self._labels.append(labels)
 
-    def gathered(self, table: Table, *, adds_up: bool) -> Column:
+    def gathered(self, table: Table, *, adds_up: bool) -> Floats:
         """By scheduler. A figure that adds up is summed over series, and shared among ranks."""
         gathered = np.full((len(self.keys), table.values.shape[1]), np.nan, dtype=np.float32)
         filled = set()
         for labels, row in zip(*table, strict=True):
-            own = [(name, labels[name]) for name in _SCHEDULER_LABELS if name in labels]
-            places = [
-                place
-                for place in self._of_target.get(self._target(labels), ())
-                if all(self.labels[place].get(name, value) == value for name, value in own)
-            ]
+            places = self._rows_of(labels)
             share = row / len(places) if adds_up and len(places) > 1 else row
             for place in places:
                 join = added_up if adds_up else np.fmax
@@ -60,8 +67,44 @@ class _Schedulers:
                 filled.add(place)
         return gathered
 
+    async def join_addresses(self, windows: Windows, source: int, seen: Mask) -> None:
+        """An engine that is scraped at several addresses gets the first of them for all."""
+        keys = self.keys
+        alike = [(key.place._replace(address=None), key.model, key.rank) for key in keys]
+        groups = grouped(range(len(keys)), alike.__getitem__).values()
+        rivals = [rows for rows in groups if len({keys[n].instance for n in rows}) > 1]
+        together = (row for rows in rivals for row in seen[rows] & (seen[rows].sum(axis=0) > 1))
+        figures = [each for name, each in ENGINES[source].items() if name in _TELLING]
+        for end in sorted({windows.ends[np.flatnonzero(x)[-1]] for x in together if x.any()}):
+            sums: dict[int, dict[float, float]] = defaultdict(dict)
+            for figure in figures:
+                for labels, points in await windows.at_least(_TELLING_SECONDS).samples(figure, end):
+                    for own in (sums[row] for row in self._rows_of(labels)):
+                        own.update((at, own.get(at, 0) + value) for at, value in points)
+            for rows in rivals:
+                for row, first in _copies({n: sums[n] for n in rows if len(sums[n]) > 1}).items():
+                    keys[row] = keys[first]._replace(copy=keys[row].copy)
+
+    def _rows_of(self, labels: Mapping[str, str]) -> list[int]:
+        own = [(name, labels[name]) for name in _SCHEDULER_LABELS if name in labels]
+        rows = self._of_target.get(self._target(labels), ())
+        return [n for n in rows if all(self._labels[n].get(k, v) == v for k, v in own)]
+
     def _target(self, labels: Mapping[str, str]) -> tuple[str | None, ...]:
         return tuple(map(labels.get, self._target_labels))
+
+
+def _copies(samples: dict[int, dict[float, float]]) -> dict[int, int]:
+    """For each counter, the first earlier one that is the same: together they never fall."""
+    rows, found = [*samples], {}
+    least, most = (np.array([f(x.values()) for x in samples.values()]) for f in (min, max))
+    for n, row in enumerate(rows):
+        for near in np.flatnonzero((least[:n] <= most[n]) & (most[:n] >= least[n]) & (most[n] > 0)):
+            pairs = permutations([*samples[row].items(), *samples[rows[near]].items()], 2)
+            if all(x <= y for (at, x), (then, y) in pairs if at + _SLOW_PAGE_SECONDS < then):
+                found[row] = rows[near]
+                break
+    return found
 
 
 def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
@@ -74,7 +117,7 @@ def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
         place,
         labels.get("model_name") or labels.get("model"),
         "/".join(labels[name] for name in _RANK_LABELS if name in labels) or None,
-        ENGINES[source].kind,
+        READERS[source].kind,
         labels.get("exported_job") or labels.get("job"),
         instance,
         next(filter(None, map(labels.get, _NODE_LABELS)), None),
@@ -82,14 +125,16 @@ def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
 
 
 async def read_engine(windows: Windows, source: int) -> Tracks:
-    engine = ENGINES[source]
-    spans = await windows.spans(engine.figures["running"])
+    figures = ENGINES[source]
+    spans = await windows.spans(figures["running"])
     schedulers = _Schedulers(spans.labels, source)
+    if not schedulers.keys:
+        return {}
     seconds = schedulers.gathered(spans, adds_up=False)
+    await schedulers.join_addresses(windows, source, seconds > 0)
 
-    async def gathered(name: str) -> tuple[str, Column]:
-        figure = engine.figures[name]
-        labels, values = await windows.read(figure)
+    async def gathered(name: str) -> tuple[str, Floats]:
+        labels, values = await windows.read(figure := figures[name])
         # No engine counts down. It was restarted, and the window holds only a part of its work.
         values = np.where(values < 0, -np.inf, np.where(np.isinf(values), np.nan, values))
         adds_up = not figure.over or name == "waiting"
@@ -98,15 +143,7 @@ async def read_engine(windows: Windows, source: int) -> Tracks:
             seconds[own < 0] = np.nan
         return name, np.where(own < 0, np.nan, own)
 
-    names = engine.figures if schedulers.keys else ()
-    read = padded({"seconds": seconds, **dict(await all_of(map(gathered, names)))})
-    totals = padded(read | engine.derive(read))
-    for name in ("running", "waiting", "kv_usage"):
-        totals[f"{name}_seconds"] = read[name] * seconds
-    totals["cached_token_seconds"] = totals["cached"] * seconds
-    # Where an engine times no tokens, a running request is between two of them nearly throughout.
-    untimed = np.where(totals["tokens"] == 0, 0, totals["running_seconds"])
-    totals["inter_token_seconds"] = first_known(totals["inter_token_seconds"], untimed)
+    totals = totals_of({"seconds": seconds, **dict(await all_of(map(gathered, figures)))})
     columns = columns_of(totals)
     kept = (seconds > 0) & (totals["tokens"] >= 0)
     guessed = np.isnan(totals["cached_token_seconds"])

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_regime.collectors.dcgm.series import DcgmGpu, owner_of
+from gpu_regime.collectors.engines.page import Figure
 from gpu_regime.core.gpus import THROTTLE_FAULTS
 from gpu_regime.core.profile.profiler import mig_share
 from gpu_regime.core.signals import Unit
-from gpu_regime.fleet.curve.load import Column, Mask
+from gpu_regime.fleet.arrays import Floats, Mask, quotient
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of, located, names_of, signs_among
-from gpu_regime.fleet.serving.figures import Figure, Windows
-from gpu_regime.fleet.serving.load_columns import quotient
 from gpu_regime.fleet.serving.tracks import Gpus, Place, Track, Tracks
+from gpu_regime.fleet.serving.window_queries import Windows
 
 # dcgm-exporter may be scraped only once a minute, and be slow to answer.
 _LEAST_SECONDS = 85
@@ -27,14 +27,14 @@ class Hold(NamedTuple):
     owner: Gpus
     gpu: Hashable
     windows: Mask
-    share: Column  # a MIG instance or a time slice is a part of a GPU
-    dram: Column
-    throttled: Column
+    share: Floats  # a MIG instance or a time slice is a part of a GPU
+    dram: Floats
+    throttled: Floats
 
 
 def gpu_tracks(ends: range, holds: list[Hold]) -> Tracks:
     """For each owner, a track for each number of GPUs that it had."""
-    of_owner: dict[Gpus, dict[Hashable, Column]] = defaultdict(dict)
+    of_owner: dict[Gpus, dict[Hashable, Floats]] = defaultdict(dict)
     for owner, gpu, held, share, dram, throttled in holds:
         rows = np.where(held, (held, share, dram, throttled), np.nan)
         of_owner[owner][gpu] = np.fmax(of_owner[owner].get(gpu, rows), rows)
@@ -57,11 +57,11 @@ async def dcgm_holds(windows: Windows) -> list[Hold]:
     # The DRAM counter shows a MIG instance too, so only the whole GPUs' sign is needed beside it.
     signs = [x for x in signs_among(windows.held) if not (drams and "_PROF_" in x)]
     samples, dram, mask = await all_of(
-        windows.rows(Figure(tuple(names), (), f"{over}_over_time", _LEAST_SECONDS), _holder)
+        windows.at_least(_LEAST_SECONDS).rows(Figure((*names,), over=f"{over}_over_time"), _holder)
         for names, over in ((signs, "count"), (drams, "avg"), (masks, "last"))
     )
     seen = {key: (samples[key] > 0) | (dram[key] >= 0) for key in [*samples, *dram] if key}
-    tenants: dict[tuple[str | None, DcgmGpu], Column] = {}
+    tenants: dict[tuple[str | None, DcgmGpu], Floats] = {}
     for (place, gpu), held in seen.items():
         tenants[place.cluster, gpu] = tenants.get((place.cluster, gpu), 0.0) + held
     instances = Counter(gpu.uuid for _, gpu in tenants)

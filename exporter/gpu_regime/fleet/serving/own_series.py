@@ -6,15 +6,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpu_regime.collectors.engines.page import Figure, counter, gauge
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.traffic_totals import TrafficTotals
-from gpu_regime.fleet.curve.load import Mask
+from gpu_regime.fleet.arrays import Mask, quotient
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
-from gpu_regime.fleet.serving.figures import Figure, Windows, counter
 from gpu_regime.fleet.serving.gpu_holds import Hold, gpu_tracks
-from gpu_regime.fleet.serving.load_columns import Totals, columns_of, quotient
+from gpu_regime.fleet.serving.load_columns import Totals, columns_of
 from gpu_regime.fleet.serving.tracks import (
     DECODE_ONLY,
     FROM_DAEMON,
@@ -25,28 +25,27 @@ from gpu_regime.fleet.serving.tracks import (
     Tracks,
     extend,
 )
+from gpu_regime.fleet.serving.window_queries import Windows
 
 _Gpu: TypeAlias = tuple[str | None, str, str, str]  # cluster, node, UUID and MIG instance
 _Info: TypeAlias = dict[_Gpu, dict[tuple[str, ...], Mask]]
 
-
-def _of_gpus(name: str, over: str = "count_over_time") -> Figure:
-    """The daemon may be scraped less often than the engines, but at least once a minute."""
-    return Figure((f"gpu_regime_{name}",), over=over, least_seconds=60)
-
-
-OWNERS = _of_gpus("workload_info")
+# The daemon may be scraped less often than the engines, but at least once a minute.
+_LEAST_SECONDS = 60
+# Each info series, and the labels that it is read for.
 _INFO = {
-    OWNERS: ("workload_namespace", "workload", "revision", "engine", "model", "instance"),
-    _of_gpus("pod_info"): ("workload_namespace", "workload_pod"),
-    _of_gpus("engine_info"): ("engine_id",),
-    _of_gpus("gpu_info"): ("name",),
+    "workload": ("workload_namespace", "workload", "revision", "engine", "model", "instance"),
+    "pod": ("workload_namespace", "workload_pod"),
+    "engine": ("engine_id",),
+    "gpu": ("name",),
 }
-_DRAM = _of_gpus("dram_active_ratio", "avg_over_time")
+_SAMPLES = {name: Figure((f"gpu_regime_{name}_info",), over="count_over_time") for name in _INFO}
+OWNERS = _SAMPLES["workload"]
+_DRAM = gauge("gpu_regime_dram_active_ratio")
 _FAULTS = "|".join(name for name, bits in THROTTLE_REASONS.items() if bits & THROTTLE_FAULTS)
 # A rough share will do, and a rate costs half as much as reading both ends. It needs two samples.
-_THROTTLED = _of_gpus("throttled_seconds_total", "rate")._replace(
-    matchers=(f'reason=~"{_FAULTS}"',), least_seconds=120, summed="reason"
+_THROTTLED = counter("gpu_regime_throttled_seconds_total")._replace(
+    over="rate", matchers=(f'reason=~"{_FAULTS}"',), summed="reason"
 )
 _TRAFFIC = {
     name: counter(f"gpu_regime_traffic_{name}_total")
@@ -55,7 +54,7 @@ _TRAFFIC = {
 }
 # A daemon before 0.3 shows an engine only by these, on each of its GPUs. They leave prefill out.
 _DECODE = {
-    name: counter(f"gpu_regime_{metric}_total", summed="batch")
+    name: counter(f"gpu_regime_{metric}_total")._replace(summed="batch")
     for name, metric in {
         "seconds": "engine_decode_seconds",
         "inter_token_seconds": "engine_decode_request_seconds",
@@ -66,7 +65,7 @@ _DECODE = {
         "dram_seconds": "decode_dram_active_seconds",
     }.items()
 }
-FIGURES = (*_INFO, _DRAM, _THROTTLED, *_TRAFFIC.values(), *_DECODE.values())
+FIGURES = (*_SAMPLES.values(), _DRAM, _THROTTLED, *_TRAFFIC.values(), *_DECODE.values())
 
 
 class _Watched(NamedTuple):
@@ -80,10 +79,11 @@ class _Watched(NamedTuple):
 
 async def read_own(windows: Windows, engines: Tracks) -> Tracks:
     """An engine's traffic is read only where `engines`, its own series, leave a window out."""
-    if not windows.has(OWNERS):
+    if windows.held.isdisjoint(OWNERS.names):
         return {}
-    info = await all_of(_info(windows, *each) for each in _INFO.items())
-    dram, throttled = await all_of(windows.rows(each, _gpu_of) for each in (_DRAM, _THROTTLED))
+    info = await all_of(_info(windows.at_least(_LEAST_SECONDS), name) for name in _INFO)
+    dram = await windows.at_least(_LEAST_SECONDS).rows(_DRAM, _gpu_of)
+    throttled = await windows.at_least(2 * _LEAST_SECONDS).rows(_THROTTLED, _gpu_of)
     holds, watched = [], []
     for gpu in info[0]:
         # How much of a GPU a MIG instance is, these series do not say.
@@ -112,11 +112,11 @@ def _gpu_of(labels: Mapping[str, str]) -> _Gpu:
     return cluster_of(labels), node, labels.get("uuid", ""), labels.get("gpu_instance_id", "")
 
 
-async def _info(windows: Windows, figure: Figure, names: tuple[str, ...]) -> _Info:
+async def _info(windows: Windows, name: str) -> _Info:
     found: _Info = defaultdict(dict)
-    labels, samples = await windows.read(figure)
+    labels, samples = await windows.read(_SAMPLES[name])
     for each, seen in zip(labels, samples > 0, strict=True):
-        of_gpu, own = found[_gpu_of(each)], tuple(each.get(name, "") for name in names)
+        of_gpu, own = found[_gpu_of(each)], tuple(each.get(x, "") for x in _INFO[name])
         of_gpu[own] = of_gpu[own] | seen if own in of_gpu else seen
     return found
 

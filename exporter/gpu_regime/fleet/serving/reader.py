@@ -8,12 +8,11 @@ from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
-from gpu_regime.fleet.serving.engine_formulas import ENGINES
-from gpu_regime.fleet.serving.engine_series import read_engine
-from gpu_regime.fleet.serving.figures import Windows, cut
+from gpu_regime.fleet.serving.engine_series import ENGINES, read_engine
 from gpu_regime.fleet.serving.gpu_holds import dcgm_holds, gpu_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
 from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, merged
+from gpu_regime.fleet.serving.window_queries import Windows, cut
 
 WINDOW_SECONDS = 60
 # Up to each age, the seconds from one window that is read to the next. Each step divides the
@@ -21,9 +20,9 @@ WINDOW_SECONDS = 60
 _STEPS = ((2 * HOUR, WINDOW_SECONDS), (36 * HOUR, 300), (math.inf, HOUR))
 # For 2,500 engines this many windows make replies of a few megabytes.
 _WINDOWS_AT_ONCE = 75
-_FIGURES = (*own_series.FIGURES, *(x for engine in ENGINES for x in engine.figures.values()))
+_FIGURES = (*own_series.FIGURES, *(x for engine in ENGINES.values() for x in engine.values()))
 _NAMES = {name for figure in _FIGURES for name in figure.names} | SIGNAL_OF_DCGM_NAME.keys()
-RUNNING_NAMES = {name for engine in ENGINES for name in engine.figures["running"].names}
+RUNNING_NAMES = {name for engine in ENGINES.values() for name in engine["running"].names}
 
 
 def history_times(start: float, end: float) -> list[range]:
@@ -58,7 +57,7 @@ async def read_tracks(
     windows = await windows_of(client, ends, seconds)
     chosen = windows.of_instances(instances)
     tracks: Tracks = {}
-    for source in range(len(ENGINES)):
+    for source in ENGINES:
         tracks |= await read_engine(chosen, source)
     tracks |= await own_series.read_own(chosen, tracks)
     places = {key.place for key in tracks if isinstance(key, Scheduler)}

@@ -12,8 +12,9 @@ from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import increase
 from gpu_regime.core.traffic_totals import TrafficTotals
+from gpu_regime.fleet.arrays import added_up, quotient
 from gpu_regime.fleet.curve.load import Column, Load, Replica, WorkloadKey
-from gpu_regime.fleet.serving.load_columns import added_up, columns_of, quotient
+from gpu_regime.fleet.serving.load_columns import columns_of
 from gpu_regime.fleet.serving.replicas import Workloads
 
 _SUMS = (*TrafficTotals.__struct_fields__, "dram", "dram_readings", "throttled", "readings")

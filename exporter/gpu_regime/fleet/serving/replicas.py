@@ -9,10 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.collectors.pod_names import WorkloadName
+from gpu_regime.fleet.arrays import first_known
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.serving.copies import Served, distinct
-from gpu_regime.fleet.serving.load_columns import first_known
 from gpu_regime.fleet.serving.tracks import DECODE_ONLY, Gpus, Place, Scheduler, Track, Tracks
 
 Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]

@@ -10,8 +10,7 @@ from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, pod_of
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import TimeRange
-from gpu_regime.fleet.serving.engine_formulas import ENGINES
-from gpu_regime.fleet.serving.engine_series import scheduler_of
+from gpu_regime.fleet.serving.engine_series import ENGINES, scheduler_of
 from gpu_regime.fleet.serving.own_series import OWNERS
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, windows_of
 from gpu_regime.fleet.serving.replicas import guessed_name
@@ -39,14 +38,14 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
         ends = range(times.start, times.stop + times.step - WINDOW_SECONDS, times.step)
         windows = await windows_of(client, ends, ends.step)
         rows = []
-        for source, engine in enumerate(ENGINES):
-            table = await windows.read(engine.figures["running"]._replace(over="count_over_time"))
+        for source, engine in ENGINES.items():
+            table = await windows.read(engine["running"]._replace(over="count_over_time"))
             await owners.look_up(client, filter(None, map(pod_of, table.labels)), *within)
             for labels, samples in zip(*table, strict=True):
                 key = scheduler_of(labels, source)
                 name = guessed_name(key, key.place, owners.name_of)
                 rows.append((labels, key.place.namespace, *name, False, samples))
-        if windows.has(OWNERS):
+        if windows.held.issuperset(OWNERS.names):
             owned = client.select(*OWNERS.names, 'workload!=""')
             query = f"max by ({_OWNER_LABELS}) (count_over_time({owned}[{ends.step}s]))"
             for labels, samples in zip(*await client.table(query, ends), strict=True):

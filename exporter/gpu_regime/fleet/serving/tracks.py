@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gpu_regime.fleet.curve.load import Column, Load, Mask
 from gpu_regime.fleet.prometheus.labels import PodKey
 
-# A source under the first of these is an engine's own series, by its place in `ENGINES`.
+# A source under the first of these is an engine's own series, by its number in `ENGINES`.
 FROM_DAEMON, DECODE_ONLY = 100, 101
 
 

@@ -1,14 +1,16 @@
 """Grouping, and the few other operations on tables that NumPy lacks."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Index = NDArray[np.intp]
-Mask = NDArray[np.bool_]
+from gpu_regime.fleet.curve import load
+
+Floats: TypeAlias = load.Column
+Mask: TypeAlias = load.Mask
+Index: TypeAlias = NDArray[np.intp]
 
 _Key = TypeVar("_Key", bound=Hashable)
 _T = TypeVar("_T")
@@ -43,3 +45,21 @@ class Groups(Generic[_Key]):
 def over(above: Floats, below: Floats) -> Floats:
     """The ratio, or 0 where there is nothing to divide by."""
     return np.divide(above, below, out=np.zeros(np.broadcast(above, below).shape), where=below > 0)
+
+
+def quotient(above: Floats, below: Floats) -> Floats:
+    """The ratio, or NaN where there is nothing to divide by."""
+    return above / np.where(below > 0, below, np.nan)
+
+
+def added_up(one: Floats, other: Floats) -> Floats:
+    """A term that is absent counts as 0, unless both are."""
+    both = one + other
+    return np.where(np.isnan(both), np.fmax(one, other), both)
+
+
+def first_known(*choices: Floats | float) -> Floats:
+    known = np.asarray(choices[0])
+    for choice in choices[1:]:
+        known = np.where(np.isnan(known), choice, known)
+    return known

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_regime.core.profile.records import Label, ProfileKey
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
-from gpu_regime.fleet.history.arrays import Floats, over
+from gpu_regime.fleet.arrays import Floats, over
 from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, GpuId, settle
 from gpu_regime.fleet.history.ledger import Kind, Usage
 from gpu_regime.fleet.history.piece import Piece, gpu_matchers, window
