@@ -242,15 +242,32 @@ def test_with_no_driver_the_command_runs_and_one_line_says_why(driver, tmp_path)
 def test_a_failure_of_our_own_does_not_reach_the_command(driver):
     script = """
 from gpu_regime.core.pipeline import Pipeline
-Pipeline.advance = lambda *_: open("failed", "w").close() or 1 / 0
+Pipeline.advance = lambda *_: 1 / 0
 from gpu_regime.cli import main
 main()"""
-    waits = "until [ -e failed ]; do sleep 0.1; done; echo done"
-    result = run("--", "sh", "-c", waits, launcher=(sys.executable, "-c", script))
+    waits = "until grep -q failed out.json; do sleep 0.1; done; echo done"
+    launcher = (sys.executable, "-c", script)
+    result = run("--json-file", "out.json", "--", "sh", "-c", waits, launcher=launcher)
     assert (result.returncode, result.stdout) == (0, "done\n")
     assert result.stderr.splitlines() == [
         "gpu-regime: no verdict: sampling failed: ZeroDivisionError: division by zero"
     ]
+
+
+def test_the_last_word_waits_neither_for_the_sampler_to_load_nor_for_the_driver(driver):
+    script = f"""
+import sys, threading
+class NeverLoads:
+    def find_spec(self, name, *_):
+        if name.endswith("run.sampling"):
+            threading.Event().wait({2 * LIMIT_SECONDS})
+sys.meta_path.insert(0, NeverLoads())
+from gpu_regime.cli import main
+main()"""
+    command = [sys.executable, "-c", script, "run", "--", "true"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert select.select([process.stderr], [], [], LIMIT_SECONDS)[0]
+        assert "ended before its GPUs were sampled" in process.stderr.readline()
 
 
 def test_a_hung_driver_does_not_hold_up_the_exit(driver):

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import signal
 import sys
+from collections.abc import AsyncGenerator
+
+from msgspec.structs import replace
 
 from gpu_regime.clock_test.journal import OthersLocks
-from gpu_regime.core.loop import Tick, watch
+from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.recording.format import TickEncoder, header_line
-from gpu_regime.server.config.config_file import load
+from gpu_regime.server.config.config_file import Configuration, load
 from gpu_regime.server.logs import command_logs
 from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock
@@ -16,36 +19,36 @@ from gpu_regime.system.faults import FaultLog
 from gpu_regime.system.output_file import OutputFile
 
 
+async def live_observations(configuration: Configuration) -> AsyncGenerator[Observation, None]:
+    """The node as a daemon would see it. Close this to stop reading the driver."""
+    node = LiveNode(lambda: configuration, Clock())
+    locks = OthersLocks(configuration.settings.state_dir)
+    try:
+        async for observation, _ in node.observations():
+            yield replace(observation, under_test=locks.under_test())
+    finally:
+        await node.close()
+
+
 async def record(file: str, config_path: str | None, seconds: float) -> tuple[int, bool]:
     """How many ticks were saved, and whether a GPU answered in any."""
-    configuration, clock, encoder = load(config_path), Clock(), TickEncoder()
-    settings, faults = configuration.settings, FaultLog("source")
-    count, heard, ends_at = 0, False, clock.monotonic() + seconds
-
-    async def save(tick: Tick) -> None:
-        nonlocal count, heard
-        faults.report_all(tick.observation.source_faults)
-        count, heard = count + 1, heard or bool(tick.observation.nvml.samples)
-        await output.write(encoder.line(tick.observation))
-
+    configuration, encoder, faults = load(config_path), TickEncoder(), FaultLog("source")
+    count, heard, ends_at = 0, False, Clock().monotonic() + seconds
     task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    with command_logs(settings.log), contextlib.suppress(asyncio.CancelledError):
-        node, locks = LiveNode(lambda: configuration, clock), OthersLocks(settings.state_dir)
-        try:
-            async with OutputFile(file) as output:
-                await output.write(header_line(settings))
-                sys.stderr.write("recording; stop with Ctrl-C\n")
-                await watch(
-                    node.observations(),
-                    save,
-                    locked=locks.under_test,
-                    until=lambda tick: tick.observation.at >= ends_at,
-                )
-        finally:
-            await node.close()
+    observations = live_observations(configuration)
+    with command_logs(configuration.settings.log), contextlib.suppress(asyncio.CancelledError):
+        async with OutputFile(file) as output, contextlib.aclosing(observations):
+            await output.write(header_line(configuration.settings))
+            sys.stderr.write("recording; stop with Ctrl-C\n")
+            async for observation in observations:
+                faults.report_all(observation.source_faults)
+                count, heard = count + 1, heard or bool(observation.nvml.samples)
+                await output.write(encoder.line(observation))
+                if observation.at >= ends_at:
+                    break
     return count, heard

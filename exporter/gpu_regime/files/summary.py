@@ -40,9 +40,9 @@ class WorkloadSummary(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    span_seconds: float  # from the first sample to the last, with any gaps
-    gpus: tuple[GpuSummary, ...]
-    workloads: tuple[WorkloadSummary, ...]
+    span_seconds: float = 0.0  # from the first sample to the last, with any gaps
+    gpus: tuple[GpuSummary, ...] = ()
+    workloads: tuple[WorkloadSummary, ...] = ()
 
 
 def summarize(profiler: Profiler) -> Summary:

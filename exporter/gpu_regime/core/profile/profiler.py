@@ -58,10 +58,6 @@ class Profiler:
 
     def add(self, observation: Observation, settings: Settings) -> None:
         self.pipeline.advance(observation, settings)
-        self.add_judged(observation, settings)
-
-    def add_judged(self, observation: Observation, settings: Settings) -> None:
-        """In place of `add`, where something else has just advanced `pipeline` by this tick."""
         pipeline, period = self.pipeline, None
         if self.period_seconds and self.span_seconds > self._most_periods * self.period_seconds:
             self.period_seconds *= 2

@@ -2,9 +2,10 @@
 
 Whoever waits for the command does not wait for us. A script goes on to read the JSON file, and
 Slurm kills what a job leaves behind. So the file is kept up to date while the command runs, and
-the text is drawn beforehand and needs only one write.
+the text is drawn beforehand. At the end there is one write, which waits for nothing else.
 """
 
+import asyncio
 import contextlib
 import os
 import shlex
@@ -16,13 +17,13 @@ from gpu_regime.files.analyze.json_output import as_json
 from gpu_regime.files.summary import Summary
 from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.system.output_file import OutputFile
-from gpu_regime.system.textfiles import file_version
 from gpu_regime.system.whole_file import check_writable, is_stream, write_whole
 from gpu_regime.terminal.printable import printable
 
-_NOTHING = Summary(0.0, (), ())
 _TOO_SHORT = "the command ended before its GPUs were sampled"
 _LONGEST_TITLE = 72
+# The longest that we outlive the command, behind a hung driver or a stuck disk.
+_STOP_SECONDS = 3.0
 
 
 class Outcome:
@@ -38,35 +39,30 @@ class Outcome:
             check_writable(json_file)
         if json_file and is_stream(json_file):  # It can be written only once, at the end.
             self._json_file, self._stream = None, _opened(json_file)
-        self.update(_NOTHING, [])
+        self.update(Summary(), [_TOO_SHORT])
         if self._failure:
             raise InputError(self._failure)
 
     def update(self, summary: Summary, notes: list[str]) -> None:
-        """With no GPU in the summary, the first note says why."""
-        notes = notes if summary.gpus else notes or [_TOO_SHORT]
-        self._json = as_json(summary, notes) + "\n"
+        """With no GPU in the summary, the last note says why."""
+        self.summary, self.notes, self._json = summary, notes, as_json(summary, notes) + "\n"
+        self._text = self._drawn() if summary.gpus else _said(f"no verdict: {notes[-1]}")
         # Once the command has ended, the file is its owner's to move or to change.
-        if self._json_file and not (
-            self.ended.is_set() and file_version(self._json_file) != self._version
-        ):
+        if self._json_file and not self.ended.is_set():
             try:
                 write_whole(self._json_file, self._json)
                 self._failure = ""
             except InputError as error:
                 self._failure = str(error)
-        self._version: object = file_version(self._json_file)
-        self._text = (
-            self._drawn(summary, notes) if summary.gpus else _said(f"no verdict: {notes[0]}")
-        )
 
-    def _drawn(self, summary: Summary, notes: list[str]) -> str:
+    def _drawn(self) -> str:
         from gpu_regime.files.analyze.text_output import text_parts
         from gpu_regime.terminal.drawing import console, drawn
 
-        return "\n" + drawn(text_parts(self._title, summary, notes), console(stderr=True))
+        return "\n" + drawn(text_parts(self._title, self.summary, self.notes), console(stderr=True))
 
     def tell(self) -> None:
+        self.ended.set()
         _write_error(self._text + (self._failure and _said(self._failure)))
         if self._stream is not None:
             with contextlib.suppress(OSError), open(self._stream, "w") as stream:  # noqa: PTH123
@@ -79,19 +75,22 @@ def watch_command(
     outcome: Outcome,
     wait_for_end: Callable[[], None],
 ) -> None:
-    try:
-        # The command has started by now, and does not wait for these imports.
-        from gpu_regime.files.run.sampling import Sampling
+    def sample() -> None:
+        try:
+            # The command has started by now, and does not wait for these imports.
+            from gpu_regime.files.run.sampling import Sampling
 
-        sampling = Sampling(configuration, recording, outcome.update)
-    except Exception as error:  # noqa: BLE001 - whatever it is, it gets one line and no traceback
-        outcome.update(_NOTHING, [f"sampling failed: {type(error).__name__}: {error}"])
-        wait_for_end()
-        outcome.tell()
-        return
+            asyncio.run(Sampling(configuration, recording).run(outcome.update, outcome.ended))
+        except Exception as error:  # noqa: BLE001 - whatever it is, it gets a note and no traceback
+            notes = outcome.notes if outcome.summary.gpus else []
+            failure = f"sampling failed: {type(error).__name__}: {error}"
+            outcome.update(outcome.summary, [*notes, failure])
+
+    sampler = threading.Thread(target=sample, name="sampling", daemon=True)
+    sampler.start()
     wait_for_end()
-    outcome.ended.set()
-    sampling.stop(outcome.tell)
+    outcome.tell()
+    sampler.join(_STOP_SECONDS)
 
 
 def say(message: str) -> None:

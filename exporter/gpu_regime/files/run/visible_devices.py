@@ -6,7 +6,6 @@ than the verdict of somebody else's GPU in place of one's own.
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,14 +26,12 @@ _UNKNOWN_ORDER = (
 _UNKNOWN_MIG = f"all GPUs are shown: the driver does not list the MIG device in {VARIABLE}"
 
 
-class Visible(NamedTuple):
-    observation: Observation  # with only what the program can see
-    note: str | None = None
-
-
-def visible_part(observation: Observation, environment: Mapping[str, str]) -> Visible:
+def visible_part(
+    observation: Observation, environment: Mapping[str, str]
+) -> tuple[Observation, str | None]:
+    """The observation with only what the program can see, and a note if that cannot be told."""
     if VARIABLE not in environment:
-        return Visible(observation)
+        return observation, None
     nvml = observation.nvml
     gpus = [with_instances_from_dcgm(gpu, observation.dcgm) for gpu in nvml.gpus]
     # NVML numbers GPUs in PCI order, as CUDA does among GPUs of one model. But CUDA counts only
@@ -53,14 +50,14 @@ def visible_part(observation: Observation, environment: Mapping[str, str]) -> Vi
         else:
             found = _named(entry, gpus)
         if not found and entry.startswith("mig-") and any(map(_hides_instances, gpus)):
-            return Visible(observation, _UNKNOWN_MIG)
+            return observation, _UNKNOWN_MIG
         # CUDA ignores everything from the first entry that names no device.
         if not found and complete:
             break
         keys.update(found)
     if by_index and not ordered and 0 < len({key.uuid for key in keys}) < len(gpus):
-        return Visible(observation, _UNKNOWN_ORDER)
-    return Visible(_only(observation, gpus, keys))
+        return observation, _UNKNOWN_ORDER
+    return _only(observation, gpus, keys), None
 
 
 def _hides_instances(gpu: Gpu) -> bool:
