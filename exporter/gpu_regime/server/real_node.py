@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import closing
 from typing import Protocol
 
 from msgspec import structs
@@ -118,14 +119,8 @@ class LiveNode(GpuSource):
         settings, view = configuration.settings, self._owners()
         engines = (*map(self._placed, configuration.engines), *view.engines)
         await self._follow_dcgm(settings.dcgm.url or view.dcgm_url, settings.dcgm.refresh)
-        wait_seconds = settings.interval * _ENGINE_WAIT
-        if engines:
-            both = self._sample(view, settings), self._poller.poll(engines, wait_seconds)
-            nvml, engine_samples = await asyncio.gather(*both)
-        else:
-            # Two tasks would be a tenth of a plain node's CPU. This poll only forgets old engines.
-            nvml = await self._sample(view, settings)
-            engine_samples = await self._poller.poll(engines, wait_seconds)
+        with closing(self._poller.poll(engines, settings.interval * _ENGINE_WAIT)) as scrapes:
+            nvml, engine_samples = await self._sample(view, settings), await scrapes
         faults = {"nvml": nvml.fault, **view.source_faults}
         if self._dcgm and self._dcgm.tried:
             faults["dcgm"] = self._dcgm.fault(nvml.gpus)

@@ -4,8 +4,6 @@ It measures and does not judge. Whether tokens are slower than the load explains
 the workload's curve, which needs more history than a node has.
 """
 
-import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -91,22 +89,18 @@ class Change(NamedTuple):
 
 
 class Trend(Struct, frozen=True):
-    packed_points: bytes
+    points: tuple[Point, ...]
     revision: str | None
     since: float  # when the present state began, or else when this revision was first seen here
     before: State | None
 
     @property
-    def points(self) -> list[Point]:
-        return _unpacked(self.packed_points)
-
-    @property
     def change(self) -> Change | None:
         """None unless an earlier state is known, and there has been decode in the last minute."""
-        if self.before is None or not (points := self.points):
+        if self.before is None or not self.points:
             return None
-        start = max(self.since, points[-1].time - _NOW_SECONDS)
-        recent = [each for each in points if each.time > start and each.has_decode]
+        start = max(self.since, self.points[-1].time - _NOW_SECONDS)
+        recent = [each for each in self.points if each.time > start and each.has_decode]
         return Change(self.since, self.before, _state_of(self.revision, recent)) if recent else None
 
 
@@ -122,9 +116,9 @@ class _Tenure(Struct):
     start: float
     earlier: State | None  # the usual state of the revision before
     counters: dict[str, float]
-    points: bytes  # with those of the revisions before
+    points: tuple[Point, ...]  # with those of the revisions before
     usual: State | None = None
-    _usual_points: bytes = b""
+    _usual_points: tuple[Point, ...] = ()
     _changed_at: float | None = None
     _recovered_points: int = 0
 
@@ -136,7 +130,7 @@ class _Tenure(Struct):
             self._recovered_points += 1
         else:
             if self._changed_at and not reference:
-                self.usual, self._usual_points = None, b""
+                self.usual, self._usual_points = None, ()
             self._changed_at = None
             self._add_usual(point)
 
@@ -159,8 +153,8 @@ class _Tenure(Struct):
         usual = self.usual
         is_young = usual is None or usual.points < _USUAL_FIRST_POINTS
         if is_young or (usual and point.time - usual.figures.time >= _USUAL_EVERY_SECONDS):
-            self._usual_points = _appended(self._usual_points, point, _USUAL_MOST_POINTS)
-            self.usual = _state_of(self.revision.name, _unpacked(self._usual_points))
+            self._usual_points = (*self._usual_points, point)[-_USUAL_MOST_POINTS:]
+            self.usual = _state_of(self.revision.name, self._usual_points)
 
 
 class Trends:
@@ -182,7 +176,7 @@ class Trends:
         for key, slot in pipeline.slots.items():
             tenure, revision = before.get(key), _revision_on(slot, pipeline)
             if revision and (tenure is None or tenure.revision != revision):
-                counters, points = _counters(slot, pipeline), tenure.points if tenure else b""
+                counters, points = _counters(slot, pipeline), tenure.points if tenure else ()
                 tenure = _Tenure(revision, wall_time, self._earlier(revision), counters, points)
             elif tenure and due:
                 # Also with no pod, whose time is then a gap in the charts.
@@ -199,7 +193,7 @@ class Trends:
         # A counter that has fallen has started again from 0.
         grown = {key: new - before[key] * (new >= before[key]) for key, new in counters.items()}
         point, tenure.counters = _point(now, grown), counters
-        tenure.points = _appended(tenure.points, point, _MOST_POINTS)
+        tenure.points = (*tenure.points, point)[-_MOST_POINTS:]
         if not point.has_decode:
             return
         tenure.add(point, self._wall_time, slot.assignment.threshold_ratio)
@@ -274,19 +268,3 @@ def _median(column: Sequence[float | None]) -> float | None:
     """Not the standard library's, whose imports would cost the daemon memory."""
     known = sorted(each for each in column if each is not None)
     return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2 if known else None
-
-
-# Packed, a point takes a tenth of the memory that its tuple would.
-_POINT = struct.Struct("d" + "f" * (len(Point._fields) - 1))
-
-
-def _appended(packed: bytes, point: Point, most: int) -> bytes:
-    added = _POINT.pack(*(math.nan if each is None else each for each in point))
-    return (packed + added)[-most * _POINT.size :]
-
-
-def _unpacked(packed: bytes) -> list[Point]:
-    return [
-        Point(time, *(None if math.isnan(each) else each for each in figures))
-        for time, *figures in _POINT.iter_unpack(packed)
-    ]

@@ -6,7 +6,7 @@ import io
 import os
 import ssl
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urljoin, urlsplit
@@ -92,7 +92,7 @@ class Fetcher:
 
 
 def new_session(accept: str, *, compress: bool = True) -> "aiohttp.ClientSession":
-    """It keeps no cookie, and uses no proxy unless a request names one."""
+    """It keeps no cookie, and has no proxy and no deadline but those that a request brings."""
     import aiohttp
 
     headers = {"Accept": accept, "User-Agent": f"gpu-regime/{__version__}"}
@@ -101,6 +101,7 @@ def new_session(accept: str, *, compress: bool = True) -> "aiohttp.ClientSession
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=headers if compress else headers | {"Accept-Encoding": "identity"},
         auto_decompress=compress,
+        timeout=aiohttp.ClientTimeout(total=None),
     )
 
 
@@ -118,18 +119,18 @@ def cause_of(error: Exception) -> str:
     return f"broken HTTP exchange ({type(error).__name__})"
 
 
-def check_size(body: bytes | bytearray, limit_bytes: int) -> None:
+def check_size(body: Sized, limit_bytes: int) -> None:
     if len(body) > limit_bytes:
         raise TooLargeError(f"the answer is over the limit of {limit_bytes / 2**20:g} MiB")
 
 
 async def bounded_body(response: "aiohttp.ClientResponse", limit_bytes: int) -> bytes:
     """Raises TooLargeError as soon as the limit is passed."""
-    body = bytearray()
+    body = io.BytesIO()
     while chunk := await response.content.readany():
-        body += chunk
-        check_size(body, limit_bytes)
-    return bytes(body)
+        body.write(chunk)
+        check_size(body.getbuffer(), limit_bytes)
+    return body.getvalue()
 
 
 async def tls_context(tls: ClientTls) -> ssl.SSLContext:

@@ -30,8 +30,9 @@ def supervise(name: str, run: Callable[[], Awaitable[None]], clock: Clock) -> as
     return asyncio.create_task(keep_running(), name=name)
 
 
-async def cancel(*tasks: asyncio.Task[None] | None) -> None:
+async def cancel(*tasks: asyncio.Task[object] | None) -> None:
     running = [task for task in tasks if task]
     for task in running:
         task.cancel()
-    await asyncio.gather(*running, return_exceptions=True)
+    if running:
+        await asyncio.gather(*running, return_exceptions=True)

@@ -1,7 +1,8 @@
 """Scrapes every engine once a tick, so that a slow one holds up nothing else."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Coroutine, Sequence
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from gpu_regime.collectors.engines.endpoint import Address, Endpoint
 from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.system.clock import Clock
 from gpu_regime.system.http import Fetcher
+from gpu_regime.system.supervision import cancel
 
 
 class EnginePoller:
@@ -20,12 +22,13 @@ class EnginePoller:
         self._endpoints: dict[Address, Endpoint] = {}
         self._reported: set[str] = set()  # ids of the targets that have had a sample
 
-    async def poll(
+    def poll(
         self, targets: Sequence[EngineTarget], wait_seconds: float
-    ) -> tuple[EngineSample, ...]:
-        """The scrapes that have finished since the call before, oldest first for each target."""
-        if not (targets or self._endpoints or self._reported):
-            return ()
+    ) -> Coroutine[None, None, tuple[EngineSample, ...]]:
+        """Starts the scrapes that are due, so that the caller can read the driver meanwhile.
+
+        Await it for those that have finished since the call before, oldest first for each target.
+        """
         wanted: dict[Address, list[EngineTarget]] = {}
         for target in targets:
             if target.fault is None:
@@ -33,7 +36,7 @@ class EnginePoller:
                     target.urls, target.bearer_token_file, target.tls, target.tentative
                 )
                 wanted.setdefault(address, []).append(target)
-        await self._forget([address for address in self._endpoints if address not in wanted])
+        gone = [self._endpoints.pop(each).task for each in self._endpoints.keys() - wanted.keys()]
         samples = self._collect(wanted)
         now = self._clock.monotonic()
         samples += (
@@ -50,12 +53,18 @@ class EnginePoller:
                 endpoint.due_at = now + min(each.scrape_seconds for each in sharers)
                 endpoint.task = asyncio.create_task(endpoint.scrape(sharers[0].id))
                 awaited.append(endpoint.task)
-        if awaited:
-            await asyncio.wait(awaited, timeout=wait_seconds)
-        samples += self._collect(wanted)
-        self._reported &= {each.id for each in targets}
-        self._reported |= {each.engine_id for each in samples}
-        return tuple(samples)
+        deadline = time.monotonic() + wait_seconds
+
+        async def finished() -> tuple[EngineSample, ...]:
+            await cancel(*gone)
+            if under_way := [task for task in awaited if not task.done()]:
+                await asyncio.wait(under_way, timeout=deadline - time.monotonic())
+            samples.extend(self._collect(wanted))
+            self._reported &= {each.id for each in targets}
+            self._reported |= {each.engine_id for each in samples}
+            return tuple(samples)
+
+        return finished()
 
     def slowest_scrape_seconds(self) -> float | None:
         """Among the latest scrapes of the addresses that have answered as an engine."""
@@ -63,17 +72,11 @@ class EnginePoller:
         return max(filter(None, times), default=None)
 
     async def close(self) -> None:
-        await self._forget(list(self._endpoints))
+        await cancel(*(each.task for each in self._endpoints.values()))
 
     def _is_engine(self, target: EngineTarget) -> bool:
         """Declared as one, or reported as one before, perhaps at another address."""
         return not target.tentative or target.id in self._reported
-
-    async def _forget(self, addresses: list[Address]) -> None:
-        tasks = [task for each in addresses if (task := self._endpoints.pop(each).task)]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _collect(self, wanted: dict[Address, list[EngineTarget]]) -> list[EngineSample]:
         samples: list[EngineSample] = []

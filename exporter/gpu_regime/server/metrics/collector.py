@@ -1,5 +1,6 @@
 """The node's metrics, collected afresh from a report so that no dead series can linger."""
 
+import functools
 from collections.abc import Iterator
 
 import prometheus_client
@@ -8,12 +9,12 @@ from gpu_regime import __version__
 from gpu_regime.clock_test import metrics as clock_test
 from gpu_regime.core import device_metrics
 from gpu_regime.core.advice.guidance import current_advice
-from gpu_regime.core.metric_specs import Metric, Reading, by_label, of_gpu, of_node
+from gpu_regime.core.metric_specs import Metric, Reading, Subject, by_label, of_gpu, of_node
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.metrics import decode
-from gpu_regime.server.metrics.exposition import Series, family
+from gpu_regime.server.metrics.exposition import NO_LABELS, Labels, Series, bounded, family
 from gpu_regime.server.node_report import NodeReport
 
 
@@ -152,21 +153,23 @@ CATALOGUE = [metric for group in GROUPS.values() for metric in group]
 
 
 def families(report: NodeReport) -> list[prometheus_client.Metric]:
-    return [family(each.name, each.help, _series(each, report)) for each in CATALOGUE]
+    labels_of = functools.cache(_labels_of)  # Each GPU has dozens of series.
+
+    def series(metric: Metric[NodeReport]) -> Iterator[Series]:
+        for subject, reading in metric.read(report):
+            shared = labels_of(subject)
+            if isinstance(reading, dict):
+                for values, value in reading.items():
+                    yield bounded(zip(metric.labels, values, strict=True), shared), value
+            else:
+                yield shared, reading
+
+    return [family(each.name, each.help, series(each)) for each in CATALOGUE]
 
 
-def _series(metric: Metric[NodeReport], report: NodeReport) -> Iterator[Series]:
-    for subject, reading in metric.read(report):
-        if reading is None:
-            continue
-        labels: dict[str, str | None] = {}
-        if subject:
-            (uuid, instance), index = subject
-            labels = {"uuid": uuid, "gpu": None if index is None else str(index)}
-            if instance is not None:
-                labels["gpu_instance_id"] = str(instance)
-        if isinstance(reading, dict):
-            for values, value in reading.items():
-                yield labels | dict(zip(metric.labels, values, strict=True)), value
-        else:
-            yield labels, reading
+def _labels_of(subject: Subject) -> Labels:
+    if subject is None:
+        return NO_LABELS
+    (uuid, instance), index = subject
+    of_instance = [] if instance is None else [("gpu_instance_id", str(instance))]
+    return bounded([("uuid", uuid), ("gpu", None if index is None else str(index)), *of_instance])

@@ -1,12 +1,14 @@
 """Metrics as prometheus_client writes them, for the node's daemon and for the fleet's service."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NewType, TypeAlias
 
 from prometheus_client import Metric, exposition
 from prometheus_client.openmetrics import exposition as openmetrics
+from prometheus_client.samples import Sample
 
 from gpu_regime.terminal.printable import printable
 
@@ -18,18 +20,33 @@ _DECIMALS = 6
 LONGEST_LABEL_CHARACTERS = 512
 _HASH_CHARACTERS = 12
 
-# A label of None is written as empty, and a value of None leaves the series out.
-Series: TypeAlias = tuple[Mapping[str, str | None], float | None]
+# Only `bounded` makes these. A value of None leaves the series out.
+Labels = NewType("Labels", dict[str, str])
+Series: TypeAlias = tuple[Labels, float | None]
+NO_LABELS = Labels({})
+
+# The library checks every name again for each series, which is a third of the cost of writing.
+for _check in ("escape_metric_name", "escape_label_name"):
+    setattr(openmetrics, _check, functools.cache(getattr(openmetrics, _check)))
+
+
+def bounded(pairs: Iterable[tuple[str, str | None]], shared: Labels = NO_LABELS) -> Labels:
+    """These labels, and the shared ones. A value of None is written as empty."""
+    labels = shared.copy()
+    for name, value in pairs:
+        labels[name] = _bounded(value or "")
+    return Labels(labels)
 
 
 def family(name: str, text: str, series: Iterable[Series]) -> Metric:
     """A name that ends in _total is a counter, and any other is a gauge."""
     kind = "counter" if name.endswith("_total") else "gauge"
     metric = Metric(name.removesuffix("_total"), text, kind)
-    for labels, value in series:
-        if value is not None:
-            bounded = {label: _bounded(each or "") for label, each in labels.items()}
-            metric.add_sample(name, bounded, round(value, _DECIMALS))
+    metric.samples = [
+        Sample(name, labels, round(value, _DECIMALS))
+        for labels, value in series
+        if value is not None
+    ]
     return metric
 
 
