@@ -13,8 +13,7 @@ import numpy as np
 
 from gpu_regime.fleet.curve.assess import assess
 from gpu_regime.fleet.curve.fit import Curve
-from gpu_regime.fleet.curve.load import Expectations, Load, Replica
-from gpu_regime.fleet.curve.mean_step import steps_of
+from gpu_regime.fleet.curve.load import Expectations, Load, Replica, steps_of
 from gpu_regime.fleet.curve.steady import DECODING, mix_of, sweep
 from tests.support import serving_recordings, traces
 from tests.support.serving_simulator import MODELS, START, Simulated

@@ -11,6 +11,9 @@ from gpu_regime.cli.prometheus_options import range_options, server_options, tim
 from gpu_regime.core.scalars import Ratio
 from gpu_regime.core.time_units import DAY
 from gpu_regime.files.played import play_recording
+from gpu_regime.fleet.compare.output import document, markdown
+from gpu_regime.fleet.compare.recordings import compare_recordings, recording_of
+from gpu_regime.fleet.compare.revisions import Question, compare_revisions
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.progress import reading_progress
@@ -57,11 +60,6 @@ def command(
 
     Exits with 0 for same or faster, 1 for slower, and 3 for inconclusive.
     """
-    # Imported here so that `gpu-regime --help` does not load NumPy and the HTTP stack.
-    from gpu_regime.fleet.compare.output import document, markdown
-    from gpu_regime.fleet.compare.recordings import compare_recordings, recording_of
-    from gpu_regime.fleet.compare.revisions import Question, compare_revisions
-
     if server and workload and not paths:
         longest = math.inf if since else _USUAL_SPAN_SECONDS
         question = Question(workload, revisions, time_range(since, until), longest, tolerance)

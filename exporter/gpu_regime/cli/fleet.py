@@ -1,7 +1,6 @@
 """gpu-regime fleet"""
 
 import asyncio
-import contextlib
 import signal
 
 import click
@@ -31,26 +30,7 @@ def command(
         raise click.UsageError("give either --prometheus URL or --demo")
     # A reload asked for during start-up must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    asyncio.run(_run(server, config_path, listen or _LISTEN))
+    # Imported only now, since a signal may come while NumPy and the HTTP stack load.
+    from gpu_regime.fleet.service.app import serve
 
-
-async def _run(server: Server | None, config_path: str | None, listen: ListenAddress) -> None:
-    # Imported here so that `gpu-regime --help` does not load NumPy and the HTTP stack.
-    from gpu_regime.fleet.pages.live_views import LiveFleet
-    from gpu_regime.fleet.prometheus.client import Client
-    from gpu_regime.fleet.service.app import Service
-    from gpu_regime.fleet.service.demo import read_demo
-    from gpu_regime.fleet.service.history import History
-    from gpu_regime.server.config.config_file import read_config
-    from gpu_regime.server.config.reload import Reloader
-    from gpu_regime.server.logs import command_logs
-    from gpu_regime.system.clock import Clock
-
-    reloader, clock = Reloader(config_path, read_config), Clock()
-    source = server.url if server else "a simulated fleet"
-    fleet = LiveFleet(source=source, assessments={}, read_at=None, simulated=not server)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(command_logs(reloader.configuration.settings.log))
-        client = await stack.enter_async_context(Client(server)) if server else None
-        read = History(client).read if client else read_demo
-        await Service(read, fleet, reloader, clock).run(listen)
+    asyncio.run(serve(server, config_path, listen or _LISTEN))

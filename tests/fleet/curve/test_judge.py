@@ -8,8 +8,7 @@ from msgspec import structs
 
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.judge import judge
-from gpu_regime.fleet.curve.load import Load
-from gpu_regime.fleet.curve.mean_step import steps_of
+from gpu_regime.fleet.curve.load import Load, steps_of
 from tests.support import serving_recordings
 from tests.support.serving_simulator import MODELS, Simulated, slowed
 

@@ -3,23 +3,17 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.fleet.compare.by_name import listed, quoted
-from gpu_regime.fleet.compare.sides import (
-    Figures,
-    Side,
-    decode_seconds,
-    figures_of,
-    length,
-    load_of,
-)
+from gpu_regime.fleet.compare.choosing import listed, quoted
+from gpu_regime.fleet.compare.sides import Figures, Side, decode_seconds, figures_of, load_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, is_surely_slower, judge
 from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.curve.records import Judgement, Outcome, Range
+from gpu_regime.fleet.report.wording import span
 
 # From best to worst.
 VERDICTS = {
@@ -37,13 +31,16 @@ _NO_LIMIT = {Regime.IDLE, Regime.UNKNOWN}
 
 
 class Comparison(Struct, frozen=True):
-    outcome: Outcome
+    """The field names are the keys of `compare --json`, where no other is given."""
+
+    outcome: Outcome = field(name="verdict")
     reason: str
     before: Figures
     after: Figures
     notes: tuple[str, ...] = ()
-    ratio: float | None = None  # inter-token latency, after over before, at like load
-    ratio_range: Range | None = None
+    # Inter-token latency, after over before, at like load.
+    ratio: float | None = field(default=None, name="token_time_ratio")
+    ratio_range: Range | None = field(default=None, name="token_time_ratio_range")
     like_load: bool | None = None  # False if the curve was used beyond the loads seen before
     causes: tuple[str, ...] = ()  # of a slowdown: the curve's, and then regime_change
 
@@ -96,8 +93,8 @@ def _badness(found: Judgement | Comparison) -> tuple[int, float]:
 
 def _differences(*sides: Figures) -> Iterator[str]:
     """What else is not alike, or is mixed within a side."""
-    for field, what in (("model", "models"), ("gpu_model", "GPU models"), ("revision", "")):
-        old, new = (sorted({x[field] or "" for x in side.workloads} - {""}) for side in sides)
+    for key, what in (("model", "models"), ("gpu_model", "GPU models"), ("revision", "")):
+        old, new = (sorted({x[key] or "" for x in side.workloads} - {""}) for side in sides)
         both = f"{listed(old)} before, and {listed(new)} after"
         if what and old and new and old != new:
             yield f"The {what} differ: {both}."
@@ -117,8 +114,8 @@ def _what_is_missing(old: Load, new: Load) -> str | None:
         return None
     needed = max(_ADVISED_SECONDS, (FEWEST_WINDOWS + 1) * float(np.median(old.seconds)))
     return (
-        f"The data is too short: {length(had['before'])} of decode before, and "
-        f"{length(had['after'])} after. Measure at least {length(needed)} on each side."
+        f"The data is too short: {span(had['before'])} of decode before, and "
+        f"{span(had['after'])} after. Measure at least {span(needed)} on each side."
     )
 
 

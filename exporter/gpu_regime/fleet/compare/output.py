@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled
-from gpu_regime.fleet.compare.by_name import quoted
+from gpu_regime.fleet.compare.choosing import quoted
 from gpu_regime.fleet.compare.outcome import VERDICTS, Comparison
-from gpu_regime.fleet.compare.sides import Figures, length
+from gpu_regime.fleet.compare.sides import Figures
 from gpu_regime.fleet.curve.records import Outcome
+from gpu_regime.fleet.report.wording import span
 from gpu_regime.terminal.printable import printable
 
 JSON_VERSION = 1
-_PLAIN_KEYS = ("like_load", "reason", "causes", "before", "after", "notes")
 
 # A regime with less of the time than this is not named.
 _LEAST_REGIME_SHARE = 0.05
@@ -63,7 +63,7 @@ def _rows(before: Figures, after: Figures) -> Iterator[tuple[str, str, str, str]
         yield "throttled", percent(before.throttled_ratio), percent(after.throttled_ratio), ""
     if any((*before.seconds.values(), *after.seconds.values())):
         yield "regime", _regimes(before), _regimes(after), ""
-    yield "decode measured", length(before.decode_seconds), length(after.decode_seconds), ""
+    yield "decode measured", span(before.decode_seconds), span(after.decode_seconds), ""
 
 
 def _row(
@@ -88,13 +88,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def document(result: Comparison, tolerance: float) -> dict[str, Any]:
-    whole = {
-        "version": JSON_VERSION,
-        "verdict": VERDICTS[result.outcome],
-        "token_time_ratio": result.ratio,
-        "token_time_ratio_range": result.ratio_range,
-        "tolerance": tolerance,
-        **{name: getattr(result, name) for name in _PLAIN_KEYS},
-    }
-    text = msgspec.json.encode(whole, enc_hook=float)
-    return dict(json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}")))
+    text = msgspec.json.encode(result, enc_hook=float)
+    fields = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
+    verdict = VERDICTS[result.outcome]
+    return {"version": JSON_VERSION, **fields, "verdict": verdict, "tolerance": tolerance}

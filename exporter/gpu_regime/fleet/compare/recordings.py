@@ -9,7 +9,7 @@ from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.compare.by_name import among, listed, workload_name
+from gpu_regime.fleet.compare.choosing import among, listed, workload_name
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.sides import Side, decode_seconds, load_of
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS

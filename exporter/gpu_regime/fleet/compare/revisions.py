@@ -1,6 +1,5 @@
 """Compares two revisions of a workload in Prometheus, in each cluster that runs it."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +7,24 @@ import numpy as np
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.compare.by_name import among, listed, quoted, workload_name
+from gpu_regime.fleet.arrays import grouped
+from gpu_regime.fleet.compare.choosing import (
+    among,
+    listed,
+    pair_of,
+    quoted,
+    stints_of,
+    workload_name,
+)
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.own_sums import read_profile
-from gpu_regime.fleet.compare.sides import Side, length, load_of
-from gpu_regime.fleet.compare.succession import pair_of, stints_of
+from gpu_regime.fleet.compare.sides import Side, load_of
 from gpu_regime.fleet.curve.baseline import SHORT
 from gpu_regime.fleet.curve.load import Column
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
+from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
 from gpu_regime.fleet.serving.replicas import Workloads
 from gpu_regime.fleet.serving.sightings import Sighting, sightings
@@ -82,7 +89,7 @@ class _Cluster:
         is_new, name = start == began > question.within.start + step, quoted(revision)
         if is_new and last - first > 2 * _WARM_UP_SECONDS:
             start = first + _WARM_UP_SECONDS
-            warm_up = length(_WARM_UP_SECONDS)
+            warm_up = wording.span(_WARM_UP_SECONDS)
             notes.append(f"The first {warm_up} of {name} are left out, as its warm-up.")
         elif is_new:
             notes.append(f"{name} has run too briefly for its warm-up to be left out.")
@@ -133,10 +140,8 @@ async def _compare_clusters(client: Client, question: Question) -> Comparison:
     if last < question.within.end - HOUR:
         # Only the last hours are searched by the minute, and this workload stopped before them.
         seen = await sightings(client, question.within._replace(end=last), owners)
-    by_cluster: dict[str, list[Sighting]] = defaultdict(list)
-    for each in seen:
-        if workload_name(each.key) == name:
-            by_cluster[each.key.cluster or ""].append(each)
+    own = (each for each in seen if workload_name(each.key) == name)
+    by_cluster = grouped(own, lambda each: each.key.cluster or "")
     clusters = {x: _Cluster(client, owners, by_cluster[x]) for x in sorted(by_cluster)}
     firsts = [(times[0], x) for each in clusters.values() for x, times in each.times.items()]
     revisions, place = [x for _, x in sorted(firsts)], f"in this time range, {quoted(name)}"

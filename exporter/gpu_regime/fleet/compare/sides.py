@@ -11,8 +11,7 @@ from gpu_regime.core.profile.records import Profile, ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import ratio
-from gpu_regime.fleet.curve.load import Load
-from gpu_regime.fleet.curve.mean_step import mean_of
+from gpu_regime.fleet.curve.load import Load, mean_of
 from gpu_regime.fleet.serving.replicas import Workloads
 
 
@@ -89,9 +88,3 @@ def figures_of(side: Side) -> Figures:
         throttled_ratio=mean_of(load.throttled_ratio, np.minimum(waited, load.seconds)),
         token_seconds_by_batch={x: time for x in BATCH_BUCKETS if (time := by_batch.get(x))},
     )
-
-
-def length(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

@@ -11,8 +11,7 @@ from gpu_regime.fleet.curve import baseline, records
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference, slower_than_siblings
-from gpu_regime.fleet.curve.load import Expectations, Load, Replica
-from gpu_regime.fleet.curve.mean_step import Steps, mean_of, steps_of
+from gpu_regime.fleet.curve.load import Expectations, Load, Replica, Steps, mean_of, steps_of
 from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
 from gpu_regime.fleet.curve.steady import mix_of, plot_of

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.curve import judge
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
-from gpu_regime.fleet.curve.load import Column, Mask, Replica
-from gpu_regime.fleet.curve.mean_step import Steps
+from gpu_regime.fleet.curve.load import Column, Mask, Replica, Steps
 from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
 
 # A little under an hour, as an hour of history has its first and last window inside it.

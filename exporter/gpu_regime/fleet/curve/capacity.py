@@ -11,8 +11,15 @@ from gpu_regime.core.queueing import is_queueing
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
-from gpu_regime.fleet.curve.load import Column, Load, Replica
-from gpu_regime.fleet.curve.mean_step import mean_of, quantile, steps_of, sums_over
+from gpu_regime.fleet.curve.load import (
+    Column,
+    Load,
+    Replica,
+    mean_of,
+    quantile,
+    steps_of,
+    sums_over,
+)
 from gpu_regime.fleet.curve.records import Capacity, HourlyNeed, Limit
 from gpu_regime.fleet.curve.steady import Mix, decoding_at, mix_of, sweep, token_rate
 

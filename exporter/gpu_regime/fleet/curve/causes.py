@@ -5,8 +5,7 @@ from enum import StrEnum
 import numpy as np
 
 from gpu_regime.fleet.curve.fit import PROMPT, Curve, fit_terms
-from gpu_regime.fleet.curve.load import Column
-from gpu_regime.fleet.curve.mean_step import Steps, quantile
+from gpu_regime.fleet.curve.load import Column, Steps, quantile
 
 
 class Cause(StrEnum):

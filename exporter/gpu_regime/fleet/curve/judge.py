@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from gpu_regime.core.quantities import duration, percent
 from gpu_regime.fleet.curve.causes import CAUSES, Cause, cause_of
 from gpu_regime.fleet.curve.fit import Curve
-from gpu_regime.fleet.curve.load import Column, Load, Table
-from gpu_regime.fleet.curve.mean_step import Steps, quantile, steps_of
+from gpu_regime.fleet.curve.load import Column, Load, Steps, Table, quantile, steps_of
 from gpu_regime.fleet.curve.records import Judgement, Outcome
 
 # Unchanged real servers stay under 1.1, and a fifth slower is worth a page.

@@ -8,8 +8,7 @@ from gpu_regime.collectors.engines.tips import queue_advice
 from gpu_regime.core import queueing
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.fleet.curve.capacity import Model, is_stalled
-from gpu_regime.fleet.curve.load import Load, Replica
-from gpu_regime.fleet.curve.mean_step import quantile
+from gpu_regime.fleet.curve.load import Load, Replica, quantile
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
 from gpu_regime.fleet.curve.steady import decoding_at, mix_of, sweep
 

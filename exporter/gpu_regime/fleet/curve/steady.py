@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 
 from gpu_regime.fleet.curve.fit import ADDED_POWER, Curve
 from gpu_regime.fleet.curve.judge import Reference
-from gpu_regime.fleet.curve.load import Column, Load
-from gpu_regime.fleet.curve.mean_step import Steps, sums_over
+from gpu_regime.fleet.curve.load import Column, Load, Steps, sums_over
 from gpu_regime.fleet.curve.records import Plot, Point
 
 # The mean numbers of decoding requests that are tried, each a fifth more than the one before.

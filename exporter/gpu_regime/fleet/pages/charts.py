@@ -163,10 +163,8 @@ def waste_by_hour(waste: Waste) -> Chart | None:
         left, top = x.at(start % DAY), start // DAY * DAY
         paths[step] += f"M{left} {y.at(top)}H{x.at(start % DAY + HOUR)}V{y.at(top + DAY)}H{left}Z"
     marks = [Mark(f"area {k}", paths[k] or "M0 0", key) for k, (_, key) in _WASTE_STEPS.items()]
-    borders = [f"M{x.at(hour * HOUR)} 0V{SIZE}" for hour in range(1, 24)]
-    borders += [f"M0 {y.at(each)}H{SIZE}" for each in days[1:]]
     title = "Share of its GPUs that was idle, waiting or spare, by the hour (UTC)"
-    return Chart(title, [*marks, Mark("borders", "".join(borders))], x, y, "hours")
+    return Chart(title, marks, x, y, "hours")
 
 
 def latency_by_load(assessment: Assessment) -> Chart | None:

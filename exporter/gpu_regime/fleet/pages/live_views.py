@@ -5,24 +5,22 @@ A page is one reply, and its links hold only a query, so it works behind any pat
 
 import base64
 import hashlib
-from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
-from importlib.resources import files
 from urllib.parse import urlencode
 
 from msgspec import Struct
 
+from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.pages.rendering import render
+from gpu_regime.fleet.pages.rendering import SCRIPT, render
 from gpu_regime.fleet.pages.workload_view import Workload
 
 # The service makes a pass each minute, so by this time two have been missed.
 _STALE_AFTER_SECONDS = 180.0
 _QUERY_KEYS = ("cluster", "namespace", "workload")
-_SCRIPT = files(__package__).joinpath("templates/refresh.js").read_text("utf-8")
-_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -38,8 +36,8 @@ class LiveFleet(Struct, frozen=True, kw_only=True):
     """What the service knows after its latest pass."""
 
     source: str  # for people, and with no secret
-    assessments: Mapping[WorkloadKey, Assessment]
-    read_at: float | None  # Unix time of the latest pass that succeeded
+    assessments: Mapping[WorkloadKey, Assessment] = {}
+    read_at: float | None = None  # Unix time of the latest pass that succeeded
     fault: str | None = None  # one sentence, if the latest pass failed or was partial
     simulated: bool = False
     end: float = 0  # of the newest window that it read
@@ -55,32 +53,22 @@ def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[H
     """The fleet view, or the view of the workload that the query names."""
     is_stale = fleet.is_stale or now - (fleet.read_at or 0) > _STALE_AFTER_SECONDS
     wanted = tuple(query.get(key, "") for key in _QUERY_KEYS)
-    is_fleet_view = not wanted[-1]
-    curves: dict[tuple[str, ...], list[tuple[WorkloadKey, Assessment]]] = defaultdict(list)
-    for key, found in fleet.assessments.items():
-        curves[key.cluster or "", key.namespace or "", key.workload].append((key, found))
+    curves = grouped(fleet.assessments.items(), lambda pair: tuple(x or "" for x in pair[0][:3]))
     # An alert's link may lack the cluster or the namespace.
     names = [wanted] if wanted in curves else [x for x in curves if _fits(x, wanted)]
     shown = [
         Workload(
             "/".join(filter(None, name)),
             "?" + urlencode([pair for pair in zip(_QUERY_KEYS, name, strict=True) if pair[1]]),
-            tuple(curves[name]),
+            curves[name],
             is_stale=is_stale or any(now - x.at > _STALE_AFTER_SECONDS for _, x in curves[name]),
         )
         for name in names
     ]
-    page = render(
-        "live.html",
-        sorted(shown, key=_by_saving),
-        fleet=fleet,
-        now=now,
-        is_stale=is_stale,
-        wanted=None if is_fleet_view else "/".join(filter(None, wanted)),
-        script=_SCRIPT,
-        report=None,
-    )
-    return HTTPStatus.OK if shown or is_fleet_view else HTTPStatus.NOT_FOUND, page
+    title = "/".join(filter(None, wanted)) if wanted[-1] else None  # None for the fleet view
+    shown.sort(key=_by_saving)
+    page = render("live.html", shown, None, fleet=fleet, now=now, wanted=title, is_stale=is_stale)
+    return HTTPStatus.OK if shown or not title else HTTPStatus.NOT_FOUND, page
 
 
 def _by_saving(workload: Workload) -> tuple[float, int, str]:

@@ -1,6 +1,7 @@
 """Fills the templates, which escape every value, so that names stay text."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from itertools import islice
 from urllib.parse import quote
 
@@ -18,6 +19,7 @@ from gpu_regime.fleet.report.columns import COLUMNS
 from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
 from gpu_regime.terminal.printable import printable
 
+SCRIPT = files(__package__).joinpath("templates/refresh.js").read_text("utf-8")
 _ACTIONS = 3
 # Charts make up most of the file. Later workloads have only figures, unless they have a problem.
 _MOST_CHARTED = 300
@@ -58,16 +60,20 @@ _TEMPLATES.globals |= {
     "COLUMNS": COLUMNS,
     "MOST_CHARTED": _MOST_CHARTED,
     "REGIME_COLOURS": REGIME_COLOURS,
+    "SCRIPT": SCRIPT,
     "VERSION": __version__,
 }
 
 
-def render(template: str, workloads: Sequence[Workload], **values: object) -> str:
+def render(
+    template: str, workloads: Sequence[Workload], report: FleetReport | None, **values: object
+) -> str:
     """`workloads` has the largest saving first."""
     problems = [(each, each.problems[0]) for each in workloads if each.problems]
     actions = ((each, action) for each in workloads if (action := Waste(each).action))
     return _TEMPLATES.get_template(template).render(
         workloads=workloads,
+        report=report,
         problems=sorted(problems, key=lambda pair: pair[1].rank),
         actions=list(islice(actions, _ACTIONS)),
         **values,
@@ -78,7 +84,7 @@ def as_html(report: FleetReport) -> str:
     """One file with no script and nothing to fetch, so that it survives email."""
     workloads = [Workload(row.title, _link(row), row.assessments, row) for row in report.workloads]
     by_title = {each.title: each for each in workloads}
-    return render("report.html", workloads, report=report, by_title=by_title, is_stale=False)
+    return render("report.html", workloads, report, by_title=by_title, is_stale=False)
 
 
 def _link(row: WorkloadRow) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpu_regime.core.quantities import duration, percent
-from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Outcome, Slowdown
-from gpu_regime.fleet.report.records import WorkloadRow
-from gpu_regime.fleet.report.wording import brief_moment, span
+from gpu_regime.fleet.report import wording
+from gpu_regime.fleet.report.records import Curves, WorkloadRow
 
 
 class Problem(NamedTuple):
@@ -32,15 +31,12 @@ class Workload:
         self,
         title: str,
         link: str,
-        curves: tuple[tuple[WorkloadKey, Assessment], ...],
+        curves: Curves,
         row: WorkloadRow | None = None,
         *,
         is_stale: bool = False,
     ) -> None:
-        self.title = title
-        self.link = link
-        self.curves = curves  # one for each model and GPU model
-        self.row = row
+        self.title, self.link, self.curves, self.row = title, link, curves, row
         self.gpu_row = row if row and row.gpu_hours else None  # where its GPUs' time is known
         self.is_stale = is_stale
         self.assessments = found = [each for _, each in curves]
@@ -91,7 +87,7 @@ def _known(figures: Iterable[float | None]) -> list[float]:
 
 
 def _problems(assessment: Assessment) -> Iterator[Problem]:
-    yield from (_slower(each, assessment.at) for each in assessment.unfixed)
+    yield from map(_slower, assessment.unfixed)
     is_slower = any(each.slowdown for each in assessment.revisions)
     capacity = assessment.capacity
     if queue := assessment.saturation:
@@ -99,43 +95,28 @@ def _problems(assessment: Assessment) -> Iterator[Problem]:
         wait = f"Answers start after {duration(late)}" if late else "Users wait"
         summary = f"{wait}, with {queue.waiting:,.0f} requests in the queue."
         yield Problem("Queueing", summary, queue.reason, queue.first_step, weight=math.inf)
-    elif capacity and (capacity.used_ratio or 0) > 1 and not is_slower:
+    elif capacity and (used := capacity.used_ratio or 0) > 1 and not is_slower:
         # Under a slowdown, the cure is to fix that and not to add replicas.
-        yield Problem(
-            "Over capacity",
-            f"It has {percent(capacity.used_ratio)} of the traffic that it can take.",
-            "Past its capacity, tokens take longer than the target, or requests start to queue.",
-            f"Add replicas: it needs {capacity.replicas_needed}.",
-            weight=capacity.used_ratio or 0,
-        )
+        summary = f"It has {percent(used)} of the traffic that it can take."
+        reason = "Past its capacity, tokens take longer than the target, or requests queue."
+        advice = f"Add replicas: it needs {capacity.replicas_needed}."
+        yield Problem("Over capacity", summary, reason, advice, weight=used)
     for replica in assessment.slow_replicas:
         ratio = replica.judgement.ratio or 1.0
-        node = f" on {replica.node}" if replica.node else ""
-        yield Problem(
-            "Slow replica",
-            f"One replica's answers take {_times(ratio)} as long as the others'.",
-            f"Replica {replica.name}{node}. {replica.judgement.reason}",
-            replica.first_step,
-            weight=ratio,
-        )
+        summary = f"One replica's answers take {_times(ratio)} as long as the others'."
+        reason = wording.slow_replica(replica)
+        yield Problem("Slow replica", summary, reason, replica.first_step, weight=ratio)
 
 
-def _slower(slowdown: Slowdown, now: float) -> Problem:
-    ratio, since = slowdown.judgement.ratio or 1.0, f"{brief_moment(slowdown.since)} UTC"
+def _slower(slowdown: Slowdown) -> Problem:
+    ratio, since = slowdown.judgement.ratio or 1.0, wording.brief_moment(slowdown.since)
+    label, severity = "Slower", "critical"
+    summary = f"Answers take {_times(ratio)} as long as they should, since {since} UTC."
     if slowdown.ending:
         # The alert has ended, as a slowdown counts as usual after a day, but nobody fixed it.
         label, severity = "Got slower", "warning"
-        summary = f"Answers began to take {_times(ratio)} as long on {since}."
-        story = "had not recovered a day later, when that speed became its baseline and the "
-        story += "alert ended"
-    else:
-        label, severity = "Slower", "critical"
-        summary = f"Answers take {_times(ratio)} as long as they should, since {since}."
-        start = "from its start" if slowdown.after_rollout else "with no rollout"
-        story = f"has been slower for {span(now - slowdown.since)}, {start}"
-    revision = f"Revision {slowdown.revision}" if slowdown.revision else "It"
-    reason = f"{revision} {story}. {slowdown.judgement.reason}"
-    return Problem(label, summary, reason, slowdown.first_step, severity, ratio)
+        summary = f"Answers began to take {_times(ratio)} as long on {since} UTC."
+    return Problem(label, summary, wording.slowdown(slowdown), slowdown.first_step, severity, ratio)
 
 
 def _times(ratio: float) -> str:

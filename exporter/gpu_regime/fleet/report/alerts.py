@@ -77,9 +77,7 @@ def _findings(
         if saturation := assessment.saturation:
             yield "GpuWorkloadSaturated", saturation.reason, True
         for replica in assessment.slow_replicas:
-            where = f"{replica.name} on {replica.node}" if replica.node else replica.name
-            text = f"{where}, beside its siblings: {replica.judgement.reason}"
-            yield "GpuReplicaSlow", text, True
+            yield "GpuReplicaSlow", wording.slow_replica(replica), True
     if _low(work.timeline, threshold):
         ratios, seconds = _judged(work.timeline)
         low = seconds * (ratios < threshold)

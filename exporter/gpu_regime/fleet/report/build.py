@@ -19,19 +19,11 @@ from gpu_regime.fleet.history.records import (
     Timeline,
     WorkloadId,
 )
-from gpu_regime.fleet.report import alerts
+from gpu_regime.fleet.report import alerts, workload
 from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Totals, WorkloadRow
-from gpu_regime.fleet.report.workload import (
-    Periods,
-    WorkloadHistory,
-    energy_kwh,
-    hours,
-    on_one_axis,
-    row_of,
-)
 
 
 def build_report(
@@ -42,19 +34,16 @@ def build_report(
     is_one_reading = history.logs and all(each.is_snapshot for each in history.logs)
     pairs = []
     for key in filter(lambda each: each.workload, held):
-        work = WorkloadHistory(history, held[key], curves[key], settings)
+        work = workload.WorkloadHistory(history, held[key], curves[key], settings)
         cluster = key.cluster if several else None
         advice = None if is_one_reading else first_step(work)
-        pairs.append((work, row_of(work, history, prices, cluster, advice)))
+        pairs.append((work, workload.row_of(work, history, prices, cluster, advice)))
     in_money = all(row.saving_cost is not None for _, row in pairs if row.gpu_hours)
     pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
     works, rows = [work for work, _ in pairs], [row for _, row in pairs]
 
-    free = [each for each in history.accounts if each.holder.key.workload is None]
-    free_hours = {
-        model: sum(hours(each.timeline.seconds.sum()) for each in some)
-        for model, some in grouped(free, lambda each: each.holder.key.gpu_model).items()
-    }
+    free = workload.by_gpu_model(x for x in history.accounts if x.holder.key.workload is None)
+    free_hours = {model: float(each.seconds.sum()) / HOUR for model, each in free.items()}
     fleet = Timeline.joined(each.timeline for each in history.accounts)
     models = {each.holder.key.gpu_model for each in history.accounts if each.labels}
     per_hour = {model: prices.per_hour(model) for model in sorted(models, key=str)}
@@ -66,7 +55,7 @@ def build_report(
         reclaimable_cost=prices.cost({}),
     )
     totals = added_up([*rows, unallocated])
-    totals["energy_kwh"] = energy_kwh(fleet)
+    totals["energy_kwh"] = workload.energy_kwh(fleet)
     namespaces = (
         NamespaceRow(cluster=cluster, namespace=name, **added_up(some))
         for (cluster, name), some in grouped(rows, lambda x: (x.cluster, x.namespace)).items()
@@ -88,7 +77,7 @@ def build_report(
         would_have_fired=alerts.would_have_fired(pairs, settings),
         quiet_values=alerts.quiet_values(works, settings),
         data_gaps=(*history.gaps, *data_gaps(works, fleet, unpriced)),
-        periods=_periods(on_one_axis(history.accounts), history.period_seconds),
+        periods=_periods(workload.on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,
         gpus=history.gpus or None,
         currency=prices.currency,
@@ -129,12 +118,13 @@ def added_up(rows: Sequence[Totals]) -> dict[str, Any]:
     return totals
 
 
-def _periods(accounts: Sequence[Account], period_seconds: float) -> Periods:
+def _periods(accounts: Sequence[Account], period_seconds: float) -> workload.Periods:
     """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
     whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
     owned = (each.timeline for each in accounts if each.holder.key.workload is not None)
     held = Timeline.joined([Timeline.empty(whole.starts, whole.period_seconds), *owned])
-    return Periods(held, unallocated_gpu_hours=np.maximum(whole.seconds - held.seconds, 0) / HOUR)
+    free_hours = np.maximum(whole.seconds - held.seconds, 0) / HOUR
+    return workload.Periods(held, unallocated_gpu_hours=free_hours)
 
 
 def _log(log: Log) -> LogRow:

@@ -9,6 +9,7 @@ from gpu_regime.core.profile import totals as read
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
+from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
 from gpu_regime.fleet.history.records import Sum
@@ -60,7 +61,7 @@ def _last_good_revision(work: WorkloadHistory, slowdown: Slowdown) -> str | None
 
 def _for_waste(work: WorkloadHistory) -> str | None:
     idle, gaps = work.timeline.total(Regime.IDLE), work.timeline.total(Sum.GAP_SECONDS)
-    spare, whole = sum(work.spare_seconds.values()), work.gpu_seconds
+    spare, whole = sum(work.spare_hours.values()) * HOUR, work.gpu_seconds
     if max(idle, spare) <= max(_WORTH_ACTING_SHARE * whole, gaps):
         return None
     if spare > idle:

@@ -1,17 +1,19 @@
 """Where a fleet's GPU-hours went. The field names are the keys of `report --json`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.gains import Gain
-from gpu_regime.fleet.curve import load
+from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Capacity
 from gpu_regime.fleet.history.records import DataGap, Host
 
 JSON_VERSION = 1
 DECIMALS = 6  # in the JSON and the CSV
+
+Curves = Sequence[tuple[WorkloadKey, Assessment]]  # for each model and GPU model, the busiest first
 
 
 class Period(Struct, frozen=True, gc=False):
@@ -98,8 +100,7 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     energy_kwh_per_million_tokens: float | None = None
     capacity: Capacity | None = None
     no_capacity: str | None = None  # for an engine: why there is no figure, and what is needed
-    # One for each model and GPU model, the busiest first. They are left out of the JSON.
-    assessments: tuple[tuple[load.WorkloadKey, Assessment], ...] = ()
+    assessments: Curves = ()  # they are left out of the JSON
 
     @property
     def title(self) -> str:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
-from gpu_regime.fleet.curve.records import LIMITS, Capacity, Ending, Slowdown
+from gpu_regime.fleet.curve.records import LIMITS, Capacity, Ending, Slowdown, SlowReplica
 from gpu_regime.fleet.history.records import EARLIEST_DATE
 from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
 
@@ -121,6 +121,11 @@ def slowdown(page: Slowdown) -> str:
         when = f"from {moment(page.since)} until it {ending} at {moment(page.until)} UTC"
     who = f"Revision {page.revision}" if page.revision else "Slower"
     return f"{who}, {when}: {page.judgement.reason}"
+
+
+def slow_replica(replica: SlowReplica) -> str:
+    where = f"{replica.name} on {replica.node}" if replica.node else replica.name
+    return f"{where}, beside its siblings: {replica.judgement.reason}"
 
 
 def sampling(report: FleetReport) -> str | None:

@@ -15,14 +15,7 @@ from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats, grouped, over
 from gpu_regime.fleet.curve.load import Column, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.history.records import (
-    EARLIEST_DATE,
-    Account,
-    History,
-    Presence,
-    Sum,
-    Timeline,
-)
+from gpu_regime.fleet.history.records import EARLIEST_DATE, Account, History, Sum, Timeline
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import DECIMALS, Period, RevisionRow, WorkloadRow
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
@@ -39,6 +32,11 @@ def on_one_axis(accounts: Sequence[Account]) -> Sequence[Account]:
     return [each for each in accounts if each.first_seen >= EARLIEST_DATE] or accounts
 
 
+def by_gpu_model(accounts: Iterable[Account]) -> dict[str | None, Timeline]:
+    groups = grouped((x for x in accounts if x.labels), lambda x: x.holder.key.gpu_model)
+    return {model: Timeline.joined(x.timeline for x in some) for model, some in groups.items()}
+
+
 class WorkloadHistory:
     def __init__(
         self,
@@ -52,8 +50,7 @@ class WorkloadHistory:
         self.key, self.accounts, self.last_seen = whole.holder.workload, accounts, whole.last_seen
         self.sums, self.timeline, self.verdict = whole.sums, whole.timeline, _verdict(whole)
         self.gpu_seconds = float(self.timeline.seconds.sum())
-        models = grouped((x for x in accounts if x.labels), lambda x: x.holder.key.gpu_model)
-        self.by_gpu_model = {model: Account.joined(x).timeline for model, x in models.items()}
+        self.by_gpu_model = by_gpu_model(accounts)
         revisions = map(Account.joined, grouped(accounts, lambda x: x.holder.key.revision).values())
         self.revisions = sorted(revisions, key=lambda x: (self.is_current(x), x.first_seen))
 
@@ -68,7 +65,7 @@ class WorkloadHistory:
                 now = max(end, *(float(each.load.end[-1]) for each in history.replicas[curve]))
                 found = assess_among(curve, history.replicas, now, expected)
                 self.assessments.append((curve, found))
-        self.spare_seconds = self._spare_seconds()
+        self.spare_hours = dict(self._spare_hours())
 
         # The mean step is that of the newest revision, on the GPU model that decodes most.
         newest = self.revisions[-1].holder.key.revision
@@ -80,23 +77,17 @@ class WorkloadHistory:
     def is_current(self, revision: Account) -> bool:
         return revision.last_seen > self.last_seen - _SAME_TIME_SECONDS
 
-    def _spare_seconds(self) -> dict[str | None, float]:
+    def _spare_hours(self) -> Iterator[tuple[str | None, float]]:
         """By GPU model, where the curve knows. What is idle in an hour is not spare as well."""
-        needs: dict[str | None, list[tuple[float, float]]] = {}
-        for key, assessment in self.assessments:
-            if assessment.capacity and assessment.capacity.spare_gpu_hours is not None:
-                only = next(iter(self.by_gpu_model)) if len(self.by_gpu_model) == 1 else None
-                needs.setdefault(only or key.gpu_model, []).extend(
-                    (hour.start, (hour.spare_gpu_hours or 0.0) * HOUR)
-                    for hour in assessment.capacity.by_hour
-                )
-        spare = {}
-        for model in needs.keys() & self.by_gpu_model.keys():
-            held = Timeline.joined([self.by_gpu_model[model]], HOUR)
-            unneeded = held.by_period(*np.array(needs[model]).reshape(-1, 2).T)
-            left = np.minimum(unneeded, held.seconds) - held.reclaimable_seconds
-            spare[model] = float(np.maximum(left, 0).sum())
-        return spare
+        is_mixed = len(self.by_gpu_model) > 1
+        for model, timeline in self.by_gpu_model.items():
+            own = (x for key, x in self.assessments if key.gpu_model == model or not is_mixed)
+            needs = (hour for x in own if x.capacity for hour in x.capacity.by_hour)
+            spare = [(x.start, x.spare_gpu_hours) for x in needs if x.spare_gpu_hours is not None]
+            if spare:
+                held = Timeline.joined([timeline], HOUR)
+                unneeded = np.minimum(held.by_period(*np.array(spare).T) * HOUR, held.seconds)
+                yield model, hours(np.maximum(unneeded - held.reclaimable_seconds, 0).sum())
 
 
 def _verdict(whole: Account) -> Verdict:
@@ -129,11 +120,10 @@ def row_of(
         return prices.cost(by_model) if by_model else None
 
     gpu_hours, cost = hours(work.gpu_seconds), cost_of(lambda each: each.seconds)
-    spare = {model: hours(seconds) for model, seconds in work.spare_seconds.items()}
-    spare_hours = sum(spare.values()) if spare else None
+    spare_hours = sum(work.spare_hours.values()) if work.spare_hours else None
     causes = read.seconds_by(work.sums, lambda label: label.cause)
-    presence = history.presence.get(key, Presence())
-    points = presence.points if history.step_seconds else 0
+    presence = history.presence.get(key)
+    points = presence.points if presence and history.step_seconds else 0
     tokens, watts = _tokens_per_gpu_hour(timeline), timeline.ratio(Sum.JOULES, Sum.METERED_SECONDS)
     traffic = _Traffic(work.replicas, history)
     plotted = on_one_axis(work.accounts)
@@ -175,9 +165,9 @@ def row_of(
         period_seconds=axis.period_seconds,
         start=min(start for start, _ in spans),
         end=max(end for _, end in spans),
-        gpus=work.gpu_seconds / presence.seconds if presence.seconds else None,
+        gpus=work.gpu_seconds / presence.seconds if presence and presence.seconds else None,
         spare_gpu_hours=spare_hours,
-        spare_cost=prices.cost(spare) if spare else None,
+        spare_cost=prices.cost(work.spare_hours) if work.spare_hours else None,
         inter_token_seconds=traffic.inter_token_seconds,
         first_token_seconds=traffic.first_token_seconds,
         cost_per_million_tokens=cost / gpu_hours / tokens * 1e6 if tokens and cost else None,

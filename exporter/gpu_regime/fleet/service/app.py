@@ -17,12 +17,15 @@ from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
 from gpu_regime.fleet.pages.live_views import HEADERS, LiveFleet, live_page
-from gpu_regime.fleet.service.history import Reading
+from gpu_regime.fleet.prometheus.client import Client
+from gpu_regime.fleet.prometheus.target import Server
+from gpu_regime.fleet.service.history import History, Reading, read_demo
 from gpu_regime.fleet.service.metrics import families
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
+from gpu_regime.server.config.config_file import read_config
 from gpu_regime.server.config.reload import Reloader
-from gpu_regime.server.logs import configure_logs
+from gpu_regime.server.logs import command_logs, configure_logs
 from gpu_regime.server.web.responses import Pages, Route, text_response
 from gpu_regime.server.web.server import HttpServer
 from gpu_regime.system.clock import Clock
@@ -131,3 +134,13 @@ class Service:
             succeeded = await self.make_a_pass()
             wait = WINDOW_SECONDS - (self._clock.wall() - _DELAY_SECONDS) % WINDOW_SECONDS
             await self._clock.sleep(wait if succeeded else min(wait, _RETRY_SECONDS))
+
+
+async def serve(server: Server | None, config_path: str | None, listen: ListenAddress) -> None:
+    """With no server it judges the simulated fleet. Raises InputError."""
+    reloader = Reloader(config_path, read_config)
+    fleet = LiveFleet(source=server.url if server else "a simulated fleet", simulated=not server)
+    with command_logs(reloader.configuration.settings.log):
+        async with Client(server) if server else contextlib.nullcontext() as client:
+            read = History(client).read if client else read_demo
+            await Service(read, fleet, reloader, Clock()).run(listen)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.core.time_units import DAY
+from gpu_regime.core.time_units import DAY, HOUR
+from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
+from gpu_regime.fleet.history.demo import demo_replicas
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
@@ -21,12 +23,14 @@ from gpu_regime.fleet.serving.reader import history_times, in_pieces, look_up_ow
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend, keep_only
 
-HISTORY_SECONDS = 7 * DAY
+_HISTORY_SECONDS = 7 * DAY
 # Samples may arrive this late by remote write, so the newest windows are read again.
 _SETTLING_SECONDS = 240
 # A workload is gone once Prometheus has scraped its cluster without it in this many windows. A
 # large model takes about that many minutes to load again.
 _GONE_WINDOWS = 20
+# The demo's story is told anew this often, as its page would end once it was a day old.
+_STORY_SECONDS = 6 * HOUR
 _SCRAPED = f"group by ({','.join(CLUSTER_LABELS)}) (count_over_time(up[90s]))"
 
 
@@ -51,7 +55,7 @@ class History:
         if self._owners_day != end // DAY:
             self._owners, self._owners_day = PodOwners(), end // DAY
         workloads = await self._workloads(end)
-        known = {key: known_until(each, end) for key, each in workloads.items()}
+        known = {key: _known_until(each, end) for key, each in workloads.items()}
         # A store that catches up after an outage fills in windows that were empty when read.
         if back := [at for key, at in self._late.items() if known.get(key) == end]:
             self._settled, self._late = {at for at in self._settled if at <= min(back)}, {}
@@ -70,7 +74,7 @@ class History:
         return Reading(workloads, serving, fault)
 
     async def _workloads(self, end: int) -> Workloads:
-        times = history_times(end - HISTORY_SECONDS, end)
+        times = history_times(end - _HISTORY_SECONDS, end)
         wanted = {at for ends in times for at in ends}
         self._settled &= wanted
         # A window stays until it is read anew, so a store that loses its last samples ends no page.
@@ -111,7 +115,16 @@ def _is_gone(last: float, scraped: set[float]) -> bool:
     return sum(at > last for at in scraped) >= _GONE_WINDOWS
 
 
-def known_until(replicas: list[Replica], end: float) -> float:
+def _known_until(replicas: list[Replica], end: float) -> float:
     """The workload's last window if its series have stopped, and otherwise `end`."""
     last = max(float(each.load.end[-1]) for each in replicas)
     return last if end - last >= GONE_SECONDS else end
+
+
+async def read_demo(end: int) -> Reading:
+    """The simulated fleet, in place of Prometheus."""
+    told_at = end // _STORY_SECONDS * _STORY_SECONDS
+    fleet = Fleet(told_at - _HISTORY_SECONDS, told_at)
+    workloads = demo_replicas(fleet, history_times(end - _HISTORY_SECONDS, end))
+    serving = (key for key, each in workloads.items() if _known_until(each, end) == end)
+    return Reading(workloads, dict.fromkeys(serving, end))
