@@ -286,7 +286,8 @@ async def test_a_containers_first_process_does_not_end_before_the_unlock(tmp_pat
     async with rig:
         await rig.until_locked()
         rig.control.unlock_fault = "NVML: Timeout"
-        asyncio.get_running_loop().call_later(0.1, setattr, rig.control, "unlock_fault", None)
+        waiting = asyncio.create_task(rig.clock.sleep(10))
+        waiting.add_done_callback(lambda _: setattr(rig.control, "unlock_fault", None))
     assert rig.card.lock_mhz is None
     assert not (rig.state / JOURNAL).exists()
 

@@ -16,7 +16,7 @@ from tests.support.clock import FakeClock
 async def demo(settings, seconds):
     """The verdicts by GPU index, the skips, and the GPUs that were ever locked."""
     clock, node, pipeline, locked = FakeClock(), SimulatedNode(), Pipeline(), set()
-    tester = DemoTester(settings, clock, node)
+    tester = DemoTester(settings, clock, node.clock_limits_mhz)
     task = asyncio.create_task(tester.run())
     for second in range(seconds):
         if second % settings.interval == 0:

@@ -213,7 +213,7 @@ class Rig:
 
     async def __aexit__(self, *_):
         closing = asyncio.create_task(self.tester.close())
-        while self.tester.experiment:
+        while self.tester.experiment or not closing.done():
             await self.clock.advance(0.05)
         await closing
         self._task.cancel()

@@ -36,15 +36,14 @@ class _Serve(click.Command):
 
 def _restore_clocks(context: click.Context) -> None:
     if not (context.params.get("demo") or context.params.get("replay")):
-        from gpu_regime.clock_test.recovery import has_journal, restore
+        from gpu_regime.clock_test.recovery import restore
         from gpu_regime.core.settings import LogSettings
         from gpu_regime.server.config.config_file import lenient_settings
         from gpu_regime.server.logs import command_logs
 
         settings, _ = lenient_settings(context.params.get("config_path"))
-        if has_journal(settings.state_dir):
-            with command_logs(LogSettings()):
-                asyncio.run(restore(settings.state_dir, interrupt=False))
+        with command_logs(LogSettings()):
+            asyncio.run(restore(settings.state_dir, interrupt=False))
 
 
 @click.command(cls=_Serve)

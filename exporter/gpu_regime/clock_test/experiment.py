@@ -82,12 +82,6 @@ class Experiment:
 
     def check_start(self) -> None:
         self._check_node()
-        self._locks.step()
-        if self._locks.held_elsewhere:
-            raise StopError(Reason.OTHER_TEST, "another clock test is running on this node")
-        if self._locks.fault or self._locks.pending() or self._snapshot.restore_pending:
-            detail = self._locks.fault or "an earlier lock is not known to be restored"
-            raise StopError(Reason.RESTORE_PENDING, detail)
         for status in () if self._command else self._members():
             if status.verdict and status.verdict.regime is Regime.IDLE:
                 raise StopError(Reason.IDLE, f"GPU {status.gpu.index} is idle")
@@ -104,8 +98,15 @@ class Experiment:
             await self._lock(chosen)
             low = await self._phase("low")
         finally:
-            await self._unlock()
-        self._check_unlocked()
+            self._release()
+            # Until the clocks are restored, or that is overdue.
+            await self._locks.step_while(
+                lambda: self._locks.locked() and not self.is_shutting_down()
+            )
+        if cause := next(iter(self._locks.pending().values()), None):
+            raise StopError(Reason.RESTORE_PENDING, f"the clock is not restored yet: {cause}")
+        if any(each.state is GuardState.REPLACED for each in self._locks.outcomes.values()):
+            raise StopError(Reason.LOCK_LOST, plan.CLOCK_CHANGED)
         recovery = await self._phase("recovery")
 
         now, dry_run = self._clock.wall(), self._options.dry_run
@@ -169,20 +170,6 @@ class Experiment:
     def _release(self) -> None:
         self.holds_lock = False
         self._locks.release()
-
-    async def _unlock(self) -> None:
-        """Waits until the clocks are restored, or that is overdue."""
-        self._release()
-        self._locks.step()
-        while self._locks.locked() and not self.is_shutting_down():
-            await self._clock.sleep(_POLL_SECONDS)
-            self._locks.step()
-
-    def _check_unlocked(self) -> None:
-        if cause := next(iter(self._locks.pending().values()), None):
-            raise StopError(Reason.RESTORE_PENDING, f"the clock is not restored yet: {cause}")
-        if any(each.state is GuardState.REPLACED for each in self._locks.outcomes.values()):
-            raise StopError(Reason.LOCK_LOST, plan.CLOCK_CHANGED)
 
     async def _phase(self, name: str) -> Phase:
         self.phase, self._ticks = name, []

@@ -5,7 +5,8 @@
 3. Only GPUs in a journal of this boot are ever reset, and none that has a guard's receipt.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import structlog
@@ -35,6 +36,7 @@ _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 # Starting a guard takes 7 at once, beside the directory's and the pipes of earlier guards.
 _RESERVED_DESCRIPTORS = 16
+_POLL_SECONDS = 0.02
 _SAFE = (GuardState.RESTORED, GuardState.REPLACED, GuardState.UNTOUCHED)
 
 
@@ -167,6 +169,19 @@ class ClockLocks:
             if self.journal is None:  # there is one, and we could not even begin on it
                 self.fault = f"the journal in {self.state.path} cannot be acted on: {error}"
         self._faults.report_all({"journal": fault} | self._causes)
+
+    async def step_while(
+        self,
+        busy: Callable[[], object],
+        limit_seconds: float = math.inf,
+        *,
+        interrupt: bool = False,
+    ) -> None:
+        give_up_at = self.clock.monotonic() + limit_seconds
+        self.step(interrupt=interrupt)
+        while busy() and self.clock.monotonic() < give_up_at:
+            await self.clock.sleep(_POLL_SECONDS)
+            self.step(interrupt=interrupt)
 
     def clear_record(self, only: frozenset[str] | None = None) -> None:
         """Clear the cluster's record of locks that this very directory shows to be restored.

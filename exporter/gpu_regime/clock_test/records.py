@@ -6,7 +6,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from gpu_regime.core.snapshot import Snapshot
+from gpu_regime.core.metric_specs import Report
 
 # As wide as what the sampler lets through, so that no result of ours is ever refused.
 _Mhz = Annotated[float, Meta(ge=0, le=50_000)]
@@ -107,11 +107,8 @@ class ClockTestStatus(Struct, frozen=True):
     dry_run: bool = False
 
 
-class ClockTestReport(Protocol):
+class ClockTestReport(Report, Protocol):
     """The part of the daemon's report that the clock test's metrics and sentences come from."""
-
-    @property
-    def snapshot(self) -> Snapshot: ...
 
     @property
     def clock_test(self) -> ClockTestStatus: ...

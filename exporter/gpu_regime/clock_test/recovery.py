@@ -1,12 +1,10 @@
 """Restoring clocks from a process that is about to end, such as `restore-clocks`."""
 
-import os
 from contextlib import suppress
 
 import click
 
 from gpu_regime.clock_test.driver.control import GuardProcess, GuardState
-from gpu_regime.clock_test.journal import JOURNAL
 from gpu_regime.clock_test.locks import ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory
 from gpu_regime.clock_test.records import Permit
@@ -19,11 +17,6 @@ from gpu_regime.terminal.printable import printable
 
 # Time for a guard to start on a busy node and try a few times. A Job or a daemon tries again.
 _RESTORE_SECONDS = 15.0
-_POLL_SECONDS = 0.02
-
-
-def has_journal(state_dir: str) -> bool:
-    return os.access(StateDir(state_dir).path / JOURNAL, os.F_OK)
 
 
 async def restore(state_dir: str, *, interrupt: bool) -> ClockLocks:
@@ -37,12 +30,7 @@ async def restore(state_dir: str, *, interrupt: bool) -> ClockLocks:
 
 
 async def wait_for_restore(locks: ClockLocks, *, interrupt: bool) -> None:
-    give_up_at = locks.clock.monotonic() + _RESTORE_SECONDS
-    while locks.clock.monotonic() < give_up_at:
-        locks.step(interrupt=interrupt)
-        if not locks.must_restore():
-            return
-        await locks.clock.sleep(_POLL_SECONDS)
+    await locks.step_while(locks.must_restore, _RESTORE_SECONDS, interrupt=interrupt)
 
 
 def describe_pending(locks: ClockLocks) -> list[str]:

@@ -2,7 +2,6 @@
 
 import tempfile
 from functools import partial
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -29,19 +28,15 @@ _DEMO = ClockTestSettings(
 _SHARED_MEMORY = "/dev/shm"
 
 
-class _Node(Protocol):
-    clock_limits_mhz: dict[str, float]
-
-
 class DemoTester(Tester):
     """Takes only its pace from the config, so every demo shows a test and touches no real state."""
 
-    def __init__(self, settings: Settings, clock: Clock, node: _Node) -> None:
+    def __init__(self, settings: Settings, clock: Clock, limits_mhz: dict[str, float]) -> None:
         try:
             self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-demo-")
         except OSError:
             self._folder = tempfile.TemporaryDirectory(prefix="gpu-regime-", dir=_SHARED_MEMORY)
-        super().__init__(self._own(settings), clock, partial(_Guard, node.clock_limits_mhz), None)
+        super().__init__(self._own(settings), clock, partial(_Guard, limits_mhz), None)
 
     def configure(self, settings: Settings) -> None:
         super().configure(self._own(settings))

@@ -3,8 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import structlog
@@ -35,7 +34,6 @@ log = structlog.get_logger()
 # These can only come before a lock, so they have no series among the aborts.
 _ONLY_SKIPS = ("idle", "unsteady", "no_permission", "no_rate", "pinned", "other_test")
 _LONGEST_SLEEP_SECONDS = 1.0
-_POLL_SECONDS = 0.02
 # Together under the second that a shutdown gives us. A slot that is not given back expires.
 _CLOSE_UNLOCK_SECONDS = 0.6
 _CLOSE_CLUSTER_SECONDS = 0.3
@@ -142,19 +140,18 @@ class Tester:
         experiment = Experiment(self.locks, uuids, self._settings, self.snapshot, command)
         self.experiment = experiment
         try:
-            self._history.refresh()
-            if slow := self._history.slow_mhz():
-                detail = f"the clock of {min(slow)} stayed low after its unlock"
-                raise StopError(Reason.RESTORE_PENDING, detail)
-            experiment.check_start()
             results = await self._run_alone(experiment)
         except StopError as error:
             self._count(uuids, error, aborted=experiment.was_locked)
             raise
         finally:
             self.experiment = None
-        for uuid in uuids:
+        for uuid, result in results.items():
             self._stops.pop(uuid, None)
+            found = {"verdict": result.verdict, "reason": result.reason}
+            if trade := energy.describe(result):
+                found["energy"] = trade
+            log.info("clock test finished", uuid=uuid, **found)
         return results
 
     async def close(self) -> None:
@@ -164,9 +161,9 @@ class Tester:
             self.experiment.stop(Reason.SHUTDOWN, "the process is ending")
         self._follow_settings()
         slow = self.locks.must_restore
-        await self._step_while(lambda: bool(self.experiment) or slow(), _CLOSE_UNLOCK_SECONDS)
+        await self.locks.step_while(lambda: self.experiment or slow(), _CLOSE_UNLOCK_SECONDS)
         if self.guard_dies_with_us:
-            await self._step_while(slow, _LINGER_SECONDS)
+            await self.locks.step_while(slow, _LINGER_SECONDS)
         self.locks.abandon()
         await self._permit.flush(_CLOSE_CLUSTER_SECONDS)
 
@@ -177,6 +174,8 @@ class Tester:
             with self.locks.state.ownership() as owned:
                 if not owned:
                     raise StopError(Reason.OTHER_TEST, "another clock test is running on this node")
+                self._check_restored()
+                experiment.check_start()
                 self._has_slot = True  # Even a request that fails may have taken one.
                 try:
                     await self._permit.acquire()
@@ -189,18 +188,19 @@ class Tester:
         except (OSError, StateFileError) as error:
             raise StopError(Reason.STATE_DIR, f"no journal can be kept: {error}") from None
 
+    def _check_restored(self) -> None:
+        self._refresh()
+        if self.locks.fault:
+            raise StopError(Reason.RESTORE_PENDING, self.locks.fault)
+        if slow := self._left_slow() | self.snapshot.restore_pending:
+            detail = f"an earlier lock on {min(slow)} is not known to be restored"
+            raise StopError(Reason.RESTORE_PENDING, detail)
+
     async def _give_back_slot(self, *, hurried: bool = False) -> None:
         # What made an unlock fail here, such as a new driver, may well be on the next node too.
         if self._has_slot and not self._left_slow():
             self._has_slot = False
             await self._permit.release(_CLOSE_CLUSTER_SECONDS if hurried else None)
-
-    async def _step_while(self, busy: Callable[[], bool], limit_seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limit_seconds):
-                while busy():
-                    await asyncio.sleep(_POLL_SECONDS)
-                    self.locks.step()
 
     def _has_work(self) -> bool:
         return bool(self.locks.journal or self.locks.fault or self._has_slot or self._open_window())
@@ -256,11 +256,7 @@ class Tester:
     async def _run_scheduled(self, schedule: "Schedule", uuids: groups.Group) -> None:
         reason = None
         try:
-            for uuid, result in (await self.test(uuids)).items():
-                found = {"verdict": result.verdict, "reason": result.reason}
-                if trade := energy.describe(result):
-                    found["energy"] = trade
-                log.info("clock test finished", uuid=uuid, **found)
+            await self.test(uuids)
         except StopError as error:
             reason = error.reason
         finally:

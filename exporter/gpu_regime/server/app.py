@@ -65,7 +65,8 @@ def demo_feed(reloader: Reloader, clock: Clock) -> Feed:
                 yield self.observe(clock.monotonic(), clock.wall()), reloader.configuration.settings
 
     node = Demo()
-    return Feed(Mode.DEMO, node, DemoTester(reloader.configuration.settings, clock, node))
+    tester = DemoTester(reloader.configuration.settings, clock, node.clock_limits_mhz)
+    return Feed(Mode.DEMO, node, tester)
 
 
 class App:
