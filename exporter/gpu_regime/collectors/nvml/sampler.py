@@ -8,7 +8,7 @@ living worker is never simply killed, since it may be reading seven GPUs of eigh
 could hang its successor's start. If a hung call holds a lock of the library, the GPU that has been
 stuck longest is the suspect, and the candidate skips it.
 
-These must stay true, and tests/collectors/nvml/test_client.py has a test for each fault:
+These must stay true, and tests/collectors/nvml/test_sampler.py has a test for each fault:
 
 - `sample` never raises, and returns within half an interval.
 - A GPU has at most one read under way in a worker, which bounds the threads.
