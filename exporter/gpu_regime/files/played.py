@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings, paced
@@ -28,16 +28,12 @@ class Played(NamedTuple):
         return [note for note in self.notes() if note != LOCAL_TIME_NOTE]
 
 
-def play(path: str, *how: Any, **options: Any) -> Played:
-    return next(play_all([path], *how, **options))
-
-
 def play_all(
     paths: Sequence[str],
-    settings: Callable[[], Settings] = lambda: _DEFAULTS,
     sample_interval_seconds: float | None = None,
     progress: Progress | None = None,
     columns: str | None = None,
+    settings: Callable[[], Settings] = lambda: _DEFAULTS,
 ) -> Iterator[Played]:
     """Each file in turn, but logs that hold different metrics of the same GPUs are played as one.
 

@@ -1,6 +1,7 @@
 """Plays a GPU log or a recording at its own pace, over and over."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
+from itertools import chain
 from pathlib import Path
 
 import structlog
@@ -9,7 +10,7 @@ from msgspec import structs
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.files.played import play
+from gpu_regime.files.played import Ticks, play_all
 from gpu_regime.server.config.reload import Reloader
 from gpu_regime.server.real_node import GpuSource
 from gpu_regime.system.clock import Clock
@@ -35,7 +36,7 @@ class Replay(GpuSource):
         self._file_notes: Callable[[], list[str]] = list
         self._round_seconds: float | None = None
         # So that a file that is no log is refused before anything listens.
-        next(self._play_once())
+        self._play_once()
 
     def notes(self) -> tuple[str, ...]:
         length = f", every {self._round_seconds:,.0f} s" if self._round_seconds else ""
@@ -64,14 +65,12 @@ class Replay(GpuSource):
             self._round_seconds = due - began
             log.debug("the replay starts over")
 
-    def _play_once(self) -> Iterator[tuple[Observation, Settings]]:
-        played = play(self._path, lambda: self._reloader.configuration.settings)
+    def _play_once(self) -> Ticks:
+        (played,) = play_all([self._path], settings=lambda: self._reloader.configuration.settings)
         self._file_notes = played.notes_on_samples
-        head = next(played.ticks, None)
-        if head is None:
+        if (head := next(played.ticks, None)) is None:
             raise InputError(f"{self._path}: holds no samples")
-        yield head
-        yield from played.ticks
+        return chain([head], played.ticks)
 
 
 def _moved(observation: Observation, at: float, wall_time: float) -> Observation:

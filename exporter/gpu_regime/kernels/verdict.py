@@ -19,17 +19,18 @@ SAME_FIGURE_RATIO = 0.005
 FEWEST_SMS = 14
 LOW_OCCUPANCY_RATIO = 0.50
 
-_STALLS = {
-    "long_scoreboard": "loads from global memory",
-    "short_scoreboard": "shared memory or special functions",
-    "barrier": "other warps at a barrier",
-    "membar": "a memory fence",
-    "lg_throttle": "room in the queue of global loads and stores",
-    "mio_throttle": "room in the queue of shared-memory and special instructions",
-    "math_pipe_throttle": "a busy arithmetic pipe",
-    "wait": "the result of the instruction before",
-    "imc_miss": "constants that missed their cache",
-    "no_instruction": "their next instruction",
+# By a stall's name: the words for it in Nsight Compute's advice, and what the warps wait for.
+STALLS = {
+    "long_scoreboard": ("dependency on a l1tex", "loads from global memory"),
+    "short_scoreboard": ("dependency on a mio", "shared memory or special functions"),
+    "membar": ("memory barrier", "a memory fence"),
+    "barrier": ("cta barrier", "other warps at a barrier"),
+    "lg_throttle": ("(lg)", "room in the queue of global loads and stores"),
+    "mio_throttle": ("mio", "room in the queue of shared-memory and special instructions"),
+    "math_pipe_throttle": ("execution pipe", "a busy arithmetic pipe"),
+    "wait": ("fixed latency", "the result of the instruction before"),
+    "imc_miss": ("(imc)", "constants that missed their cache"),
+    "no_instruction": ("fetch an instruction", "their next instruction"),
 }
 
 
@@ -114,8 +115,8 @@ def _latency(figures: KernelFigures, stall: str | None) -> tuple[LatencyCause | 
         cap = f": registers, shared memory or block size cap it at {percent(most)}"
         limit = cap if most and most < LOW_OCCUPANCY_RATIO else ""
         findings.append(f"Occupancy is {percent(occupancy)}{limit}.")
-    if stall in _STALLS:
-        findings.append(f"Warps most often wait for {_STALLS[stall]} ({stall}).")
+    if stall in STALLS:
+        findings.append(f"Warps most often wait for {STALLS[stall][1]} ({stall}).")
     elif stall:
         findings.append(f"The commonest stall is: {stall}.")
     return (LatencyCause.STALLS if findings else None), findings

@@ -7,8 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_regime.cli import main
-from gpu_regime.files.played import play, play_all
+from gpu_regime.files.played import play_all
 from tests.support.components import recordings
+from tests.support.logs import play
 
 CASES = Path(__file__).with_name("cases")
 

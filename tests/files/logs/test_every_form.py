@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs import saved_series
-from gpu_regime.files.played import play
 from tests.support import log_forms
 from tests.support.log_forms import FORMS, START, TABLES
-from tests.support.logs import open_log, summary_of
+from tests.support.logs import open_log, play, summary_of
 
 SECONDS, GPUS = 6, 2
 

@@ -11,9 +11,9 @@ from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.collectors.metrics_parser import Picker
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.signals import SIGNAL_NAMED
-from gpu_regime.files.played import play
 from tests.support.components import recordings
 from tests.support.history import START, holding, new_series, report_on, rows_of, run_report
+from tests.support.logs import play
 from tests.vllm import captures, truth
 
 pytestmark = pytest.mark.xdist_group("telemetry")

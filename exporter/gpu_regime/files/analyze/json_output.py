@@ -5,17 +5,8 @@ from typing import Any
 
 import msgspec
 
+from gpu_regime.core.profile import totals
 from gpu_regime.core.profile.records import Sums
-from gpu_regime.core.profile.totals import (
-    decode_dram_ratio,
-    decode_totals,
-    gap_seconds,
-    regime_seconds,
-    seconds_by,
-    step_seconds,
-    token_seconds,
-    token_totals,
-)
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.summary import GpuSummary, Summary, WorkloadSummary
 
@@ -49,8 +40,8 @@ def _gpu_document(summary: GpuSummary) -> dict[str, Any]:
         "cause": verdict.cause,
         "straggler": summary.straggler,
         "below_roof": verdict.below_roof,
-        "compute_active_ratio": _ratio(verdict.compute_ratio),
-        "dram_active_ratio": _ratio(verdict.dram_ratio),
+        "compute_active_ratio": _rounded(verdict.compute_ratio, 4),
+        "dram_active_ratio": _rounded(verdict.dram_ratio, 4),
         **_sums_document(sums),
         "throttled_seconds": {
             reason: round(each, 3) for reason, each in sums.device.throttled_seconds.items()
@@ -68,27 +59,28 @@ def _gpu_document(summary: GpuSummary) -> dict[str, Any]:
 
 
 def _workload_document(summary: WorkloadSummary) -> dict[str, Any]:
-    tokens = token_totals(summary.sums)
+    tokens = totals.token_totals(summary.sums)
     return {
         **summary.key._asdict(),
         "gpus": summary.gpus,
         "regime": summary.verdict.regime,
         "cause": summary.verdict.cause,
         **_sums_document(summary.sums),
-        "step_seconds": _rounded(step_seconds(tokens), 6),
-        "token_seconds": _rounded(token_seconds(tokens), 6),
+        "step_seconds": _rounded(totals.step_seconds(tokens), 6),
+        "token_seconds": _rounded(totals.token_seconds(tokens), 6),
         "tokens_per_second": _rounded(summary.tokens_per_second, 3),
     }
 
 
 def _sums_document(sums: Sums) -> dict[str, Any]:
-    causes = seconds_by(sums, lambda label: label.cause)
+    regimes = totals.regime_seconds(sums)
+    causes = totals.seconds_by(sums, lambda label: label.cause)
     return {
-        "decode_dram_active_ratio": _ratio(decode_dram_ratio(sums)),
-        "decode_seconds": round(decode_totals(sums).seconds, 3),
-        "seconds": {regime: round(each, 3) for regime, each in regime_seconds(sums).items()},
+        "decode_dram_active_ratio": _rounded(totals.decode_dram_ratio(sums), 4),
+        "decode_seconds": round(totals.decode_totals(sums).seconds, 3),
+        "seconds": {regime: round(each, 3) for regime, each in regimes.items()},
         "cause_seconds": {cause: round(each, 3) for cause, each in causes.items() if cause},
-        "gap_seconds": round(gap_seconds(sums), 3),
+        "gap_seconds": round(totals.gap_seconds(sums), 3),
         "energy_joules": _rounded(sums.device.joules, 1),
         "link_bytes": {name: round(each) for name, each in sums.device.link_bytes.items()},
     }
@@ -96,7 +88,3 @@ def _sums_document(sums: Sums) -> dict[str, Any]:
 
 def _rounded(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits)
-
-
-def _ratio(ratio: float | None) -> float | None:
-    return _rounded(ratio, 4)

@@ -7,15 +7,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gpu_regime.core.advice.by_regime import Advice
+from gpu_regime.core.profile import totals
 from gpu_regime.core.profile.records import ProfileKey, Sums
-from gpu_regime.core.profile.totals import (
-    decode_dram_ratio,
-    decode_totals,
-    regime_seconds,
-    step_seconds,
-    token_seconds,
-    token_totals,
-)
 from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
@@ -88,8 +81,9 @@ def _workload_heading(summary: WorkloadSummary) -> Text:
 
 def _workload_fields(summary: WorkloadSummary) -> Iterator[tuple[str, str]]:
     yield from _sums(summary.sums)
-    tokens = token_totals(summary.sums)
-    step, token, rate = step_seconds(tokens), token_seconds(tokens), summary.tokens_per_second
+    tokens = totals.token_totals(summary.sums)
+    step, token = totals.step_seconds(tokens), totals.token_seconds(tokens)
+    rate = summary.tokens_per_second
     speeds = (
         step and f"{step * 1000:.1f} ms a step",
         token and f"{token * 1000:.1f} ms a token",
@@ -99,14 +93,14 @@ def _workload_fields(summary: WorkloadSummary) -> Iterator[tuple[str, str]]:
 
 
 def _sums(sums: Sums) -> Iterator[tuple[str, str]]:
-    seconds = regime_seconds(sums)
+    seconds = totals.regime_seconds(sums)
     if not (total := sum(seconds.values())):
         return
     longest_first = sorted(seconds.items(), key=lambda each: -each[1])
     shares = (f"{key} {_duration(s)} ({percent(s / total)})" for key, s in longest_first if s)
     yield "time", ", ".join(shares)
-    if (dram := decode_dram_ratio(sums)) is not None:
-        judged = _duration(decode_totals(sums).seconds)
+    if (dram := totals.decode_dram_ratio(sums)) is not None:
+        judged = _duration(totals.decode_totals(sums).seconds)
         yield "decode", f"DRAM at {percent(dram)} over {judged} judged"
     links = (
         f"{name.replace('_', ' ')} {each / total / 1e9:.3g} GB/s"

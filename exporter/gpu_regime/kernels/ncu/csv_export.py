@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ncu.launches import RawLaunch
-from gpu_regime.kernels.ncu.metric_names import field_of, stall_in
+from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 
 # The rows of a launch come together, unless a spreadsheet has sorted them.
 MOST_OPEN_LAUNCHES = 4096

@@ -1,17 +1,66 @@
-"""From the cells of one launch to numbers. ncu writes them in the locale that it runs in."""
+"""From the cells of one launch to its figures, under any of their names and in any locale."""
 
 import math
 import re
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ncu.metric_names import STALL_PREFIX
 from gpu_regime.kernels.ranking import Launch
-from gpu_regime.kernels.verdict import KernelFigures
+from gpu_regime.kernels.verdict import STALLS, KernelFigures
 
 # Counters from different replay passes can add up to a little over the peak, but not to this.
 HIGHEST_RATIO = 1.25
 # Longer names are cut. The longest templates in PyTorch reach about 2,000 characters.
 LONGEST_NAME_CHARACTERS = 4096
+
+_PEAK = "avg.pct_of_peak_sustained_elapsed"
+# The names of raw metrics, then the labels of the details page, then its labels before 2021.
+_NAMES = {
+    "seconds": ("gpu__time_duration.sum", "gpu__time_duration.avg", "duration"),
+    "sm_ratio": (
+        f"sm__throughput.{_PEAK}",
+        "compute (sm) throughput",
+        "compute (sm) [%]",
+        "sm [%]",
+        "sol sm",
+    ),
+    "dram_ratio": (
+        f"dram__throughput.{_PEAK}",
+        f"gpu__dram_throughput.{_PEAK}",
+        "dram throughput",
+        "sol dram",
+        "sol fb",
+    ),
+    "memory_ratio": (f"gpu__compute_memory_throughput.{_PEAK}", "memory throughput", "memory [%]"),
+    "l1_ratio": (
+        f"l1tex__throughput.{_PEAK}",
+        "l1tex__throughput.avg.pct_of_peak_sustained_active",
+        "l1/tex cache throughput",
+        "sol l1/tex cache",
+        "sol tex",
+    ),
+    "l2_ratio": (f"lts__throughput.{_PEAK}", "l2 cache throughput", "sol l2 cache", "sol l2"),
+    "load_store_ratio": (f"sm__memory_throughput.{_PEAK}", "mem pipes busy"),
+    "sm_active_ratio": (f"sm__cycles_active.{_PEAK}",),
+    "active_cycles": ("sm__cycles_active.avg", "sm active cycles"),
+    "elapsed_cycles": ("gpc__cycles_elapsed.max", "elapsed cycles"),
+    "occupancy_ratio": ("sm__warps_active.avg.pct_of_peak_sustained_active", "achieved occupancy"),
+    "theoretical_occupancy_ratio": (
+        "sm__maximum_warps_per_active_cycle_pct",
+        "theoretical occupancy",
+    ),
+    "blocks": ("launch__grid_size", "grid size"),
+    "sm_count": ("launch__sm_count", "device__attribute_multiprocessor_count", "# sms"),
+    "waves": ("launch__waves_per_multiprocessor", "waves per sm"),
+}
+_FIELDS = {name: field for field, names in _NAMES.items() for name in names}
+
+# A stall's field is this prefix, then the kind of figure, a colon and the reason.
+_STALL_PREFIX = "stall:"
+_STALL_METRIC = re.compile(
+    r"smsp__(?:average_warps|warp)_issue_stalled_(\w{1,40})_per_(?:issue|warp)_active\.(ratio|pct)"
+)
+# The details page has no stall metrics. Its advice names the reason in words.
+_STALL_SENTENCE = re.compile(r"spends (\d[\d.,]{0,12}) cycles being stalled ([^.]{1,200})")
 
 _PREFIX_SECONDS = {"n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "\u03bc": 1e-6, "m": 1e-3, "": 1.0}
 _UNIT_SECONDS = {
@@ -30,6 +79,27 @@ _VALUE = re.compile(
     r"([-+]?[\d.,]{1,40})(e[-+]?\d{1,3})? ?(%|[^\W\d]{0,12})(?: ?\{\d+\})?", re.IGNORECASE
 )
 _GRID = re.compile(r"\(? *(\d{1,10}), +(\d{1,10}), +(\d{1,10}) *\)?|\((\d+),(\d+),(\d+)\)")
+
+
+def field_of(metric: str, unit: str = "") -> str | None:
+    """Our name for a metric, or None for one that we do not use."""
+    name = metric.strip().lower()
+    if field := _FIELDS.get(name):
+        # "Memory Throughput" is a share of peak in one section and bytes a second in another.
+        return None if field.endswith("_ratio") and "/" in unit else field
+    stall = _STALL_METRIC.fullmatch(name)
+    # A warp that was chosen to issue, or could have been, is not stalled.
+    if stall and stall[1] not in ("selected", "not_selected"):
+        return f"{_STALL_PREFIX}{stall[2]}:{stall[1]}"
+    return None
+
+
+def stall_in(prose: str) -> tuple[str, str] | None:
+    """The field and the cycles of a stall that a rule's description reports."""
+    if match := _STALL_SENTENCE.search(" ".join(prose.lower().split())):
+        reason = next((name for name, (words, _) in STALLS.items() if words in match[2]), match[2])
+        return f"{_STALL_PREFIX}ratio:{reason}", match[1]
+    return None
 
 
 class RawLaunch:
@@ -57,7 +127,7 @@ class RawLaunch:
                 raise InputError(f'line {line}: "{text[:40]}" is not a number') from None
         if "active_cycles" in good and good.get("elapsed_cycles", 0) >= 1:
             good.setdefault("sm_active_ratio", good["active_cycles"] / good["elapsed_cycles"])
-        stalls = [field for field in good if field.startswith(STALL_PREFIX) and good[field]]
+        stalls = [field for field in good if field.startswith(_STALL_PREFIX) and good[field]]
         # Cycles and percentages cannot be compared, so cycles come first.
         stall = max(stalls, key=lambda field: (":ratio:" in field, good[field]), default=None)
         return Launch(

@@ -7,8 +7,7 @@ minimum, maximum and average.
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from gpu_regime.kernels.ncu.launches import RawLaunch
-from gpu_regime.kernels.ncu.metric_names import field_of, stall_in
+from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 
 _SIZES = r" (?P<grid>\([\d, ]{5,40}\))x\([\d, ]{5,40}\)"
 _COUNT = r"\d+(?:[,.]\d{3})*"
