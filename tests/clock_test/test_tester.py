@@ -191,10 +191,17 @@ async def test_the_cluster_knows_of_a_lock_for_all_of_its_life(tmp_path):
     assert [call[0] for call in rig.control.calls] == order
 
 
+async def test_the_cluster_is_told_how_long_a_lock_may_last(tmp_path):
+    async with Rig(tmp_path, permit=True, phase=Duration(300)) as rig:
+        await rig.until_locked()
+        until_deadline = rig.tester.locks.journal.deadline_monotonic - rig.clock.monotonic()
+        assert 300 < until_deadline <= rig.permit.longest_seconds
+
+
 async def test_a_lock_that_is_given_up_while_the_cluster_is_asked_leaves_no_record(tmp_path):
     async with Rig(tmp_path, permit=True) as rig:
 
-        async def answer_after_a_reload_and_a_tick(uuids):
+        async def answer_after_a_reload_and_a_tick(*_):
             rig.reload(enabled=False)
             rig.tester.under_test()
             rig.control.calls.append(("record_lock",))

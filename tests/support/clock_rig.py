@@ -171,7 +171,8 @@ class ScriptedPermit:
         self.holds = False
         self._call("release")
 
-    async def record_lock(self, uuids):
+    async def record_lock(self, uuids, longest_seconds):
+        self.longest_seconds = longest_seconds
         self._call("record_lock")
 
     def record_unlock(self, uuids):

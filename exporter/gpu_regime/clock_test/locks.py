@@ -108,7 +108,7 @@ class ClockLocks:
             self._unrestored, self._holding, self.outcomes = set(), True, {}
             if not journal.uuids:  # a dry run, which proves only that the journal can be written
                 return
-            await self.permit.record_lock(journal.uuids)
+            await self.permit.record_lock(journal.uuids, LOCK_WAIT_SECONDS + seconds)
             if not self._holding:  # released while the cluster was being asked
                 self.permit.record_unlock(journal.uuids)  # An earlier call came before the record.
                 return

@@ -141,7 +141,7 @@ class Permit:
     async def release(self, limit_seconds: float | None = None) -> None:
         """Give the slot back. Never raises: a slot that is not renewed expires."""
 
-    async def record_lock(self, uuids: Sequence[str]) -> None:
+    async def record_lock(self, uuids: Sequence[str], longest_seconds: float) -> None:
         """Put the lock on record before it is set. Raises PermitError: then do not lock."""
 
     def record_unlock(self, uuids: Sequence[str]) -> None:

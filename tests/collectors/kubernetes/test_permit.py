@@ -49,7 +49,7 @@ def events(api):
 
 async def lock(node, *uuids):
     await node.permit.acquire()
-    await node.permit.record_lock(uuids)
+    await node.permit.record_lock(uuids, 44)
 
 
 @pytest.mark.parametrize("limit", [1, 2])
@@ -75,12 +75,10 @@ async def test_a_dead_holders_slot_passes_on_when_it_expires_by_the_servers_cloc
     assert await granted(other)
 
 
-async def test_a_long_test_keeps_its_slot_for_as_long_as_its_lock_may_last(api, join, monkeypatch):
-    monkeypatch.setattr(permit, "TRUSTED_SECONDS", 1000)
+async def test_a_long_test_keeps_its_slot_for_as_long_as_its_lock_may_last(api, join):
     node = await join()
     await node.permit.acquire()
-    node.clock.skew_seconds = 300
-    await node.permit.record_lock(["GPU-0"])
+    await node.permit.record_lock(["GPU-0"], 600.5)
     assert api.must("GET", SLOT)["spec"]["leaseDurationSeconds"] > 600
 
 
@@ -110,7 +108,7 @@ async def test_a_permit_that_cannot_be_renewed_lapses_for_good(join):
     node.clock.skew_seconds = 0
     assert not node.permit.held()
     with pytest.raises(PermitError, match="holds no test slot"):
-        await node.permit.record_lock(["GPU-0"])
+        await node.permit.record_lock(["GPU-0"], 44)
 
 
 async def test_one_command_stops_the_fleet_and_one_lets_it_go_on(api, join):

@@ -110,7 +110,7 @@ class LockRecord(Permit):
         locks = live_locks(self._mirror.only(), self._boot_id)
         return frozenset(locks.keys() - self._ended(locks) - self._locked)
 
-    async def record_lock(self, uuids: Sequence[str]) -> None:
+    async def record_lock(self, uuids: Sequence[str], longest_seconds: float) -> None:
         async with answered(), self._writing:
             self._locked.update(uuids)
             try:

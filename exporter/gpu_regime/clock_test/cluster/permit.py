@@ -4,6 +4,7 @@ Times on these Leases are the API server's, so a node with a wrong clock cannot 
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -28,10 +29,6 @@ RENEW_SECONDS = 2.0
 TRUSTED_SECONDS = 15.0
 # How long a slot outlives its last renewal, unless the holder asks for longer.
 _SLOT_SECONDS = 60
-# If we freeze, the slot must stay ours until the guard unlocks by itself. It holds a lock for at
-# most twice the baseline that came before, and is given 20 s to set it.
-_LOCK_PER_BASELINE = 2
-_LOCK_MARGIN_SECONDS = 25
 _LABEL = "gpu-regime/test-slot"
 
 
@@ -40,7 +37,6 @@ class LeasePermit(LockRecord):
         super().__init__(cluster)
         self._stop_path = f"/api/v1/namespaces/{cluster.namespace}/configmaps/{STOP_NAME}"
         self._slot: str | None = None  # set first: a write that times out may still take effect
-        self._acquired_at = 0.0
         self._renewed_at: float | None = None  # None once lost: a permit never comes back
         self._renewing: asyncio.Task[None] | None = None
         self._extending = asyncio.Lock()
@@ -54,7 +50,7 @@ class LeasePermit(LockRecord):
             if await self._api.find(self._stop_path, Object):
                 raise PermitError(f"the fleet is stopped: the ConfigMap {STOP_NAME} exists")
             await self._take_slot()
-        self._acquired_at = self._renewed_at = asked_at
+        self._renewed_at = asked_at
         self._renewing = asyncio.create_task(self._keep_renewing())
 
     def held(self) -> bool:
@@ -73,15 +69,14 @@ class LeasePermit(LockRecord):
                     await self._api.patch(self._path, lease, {"holderIdentity": None})
                 self._slot = None
 
-    async def record_lock(self, uuids: Sequence[str]) -> None:
+    async def record_lock(self, uuids: Sequence[str], longest_seconds: float) -> None:
         if not self.held():
             raise PermitError("this node holds no test slot")
-        baseline_seconds = self._clock.monotonic() - self._acquired_at
-        lock_seconds = round(_LOCK_PER_BASELINE * baseline_seconds) + _LOCK_MARGIN_SECONDS
         async with answered():
-            if not await self._renew(lock_seconds):
+            # If we freeze, the slot must stay ours until the guard unlocks by itself.
+            if not await self._renew(math.ceil(longest_seconds)):
                 raise PermitError("the test slot was taken away")
-            await super().record_lock(uuids)
+            await super().record_lock(uuids, longest_seconds)
 
     async def close(self) -> None:
         self._renewed_at = None
