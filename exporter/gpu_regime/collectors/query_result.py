@@ -1,9 +1,11 @@
 """Parses what Prometheus's `query` and `query_range` routes answer, live or saved in a file."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
+
+_T = TypeVar("_T")
 
 
 class ReplyError(Exception):
@@ -30,39 +32,42 @@ class _Series(Struct, gc=False):
     value: tuple[float, str | float] | None = None
 
 
-class _Data(Struct):
-    result: list[_Series] | None
+class Result(Struct, Generic[_T]):
+    result: list[_T] | None
 
 
-class _Body(Struct):
+class Body(Struct, Generic[_T]):
     status: str = "success"
-    data: _Data | None = None
+    data: _T | UnsetType | None = UNSET
     error: str = ""
     warnings: list[str] | None = None
     partial: bool = field(default=False, name="isPartial")  # VictoriaMetrics's cluster version
 
 
-_DECODER = msgspec.json.Decoder(_Body)
-
-
-def parse_reply(text: bytes | str) -> Reply:
-    """A matrix, or a vector as series of one point. Raises ReplyError."""
+def unwrap(
+    text: bytes | str, shape: type[Body[_T]], null: _T | UnsetType = UNSET
+) -> tuple[_T, tuple[str, ...]]:
+    """Any route's data, and why it may be incomplete. Raises ReplyError."""
     try:
-        body = _DECODER.decode(text)
+        body = msgspec.json.decode(text, type=shape)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ReplyError(f"not the JSON of a Prometheus query: {error}") from None
     if body.status != "success":
         raise QueryError(body.error or f"the query's status is {body.status}")
-    if body.data is None:
+    if (data := null if body.data is None else body.data) is UNSET:
         raise ReplyError("not the JSON of a Prometheus query: it has no data.result")
+    return data, (
+        *(body.warnings or ()),
+        *["some storage nodes did not answer"] * body.partial,
+    )
+
+
+def parse_reply(text: bytes | str) -> Reply:
+    """A matrix, or a vector as series of one point. Raises ReplyError."""
+    data, warnings = unwrap(text, Body[Result[_Series]])
+    pairs = ((x.metric, [x.value] if x.value else x.values) for x in data.result or ())
     try:
-        series = [TimeSeries(each.metric, _points(each)) for each in body.data.result or ()]
+        series = [TimeSeries(labels, [(at, float(x)) for at, x in own]) for labels, own in pairs]
     except ValueError as error:
         raise ReplyError(f"a value is not a number: {error}") from None
-    unreached = ["some storage nodes did not answer"] if body.partial else []
-    return Reply(series, (*(body.warnings or ()), *unreached))
-
-
-def _points(series: _Series) -> list[tuple[float, float]]:
-    pairs = [series.value] if series.value else series.values
-    return [(at, float(value)) for at, value in pairs]
+    return Reply(series, warnings)

@@ -71,6 +71,14 @@ def compare(request, tmp_path_factory):
             pod = f"{name}-{revision}-x2k9{'qz'[first > 0]}"
             vllm(series, load, pod, namespace="more", cluster=next(iter(cluster), None))
 
+    # Every target has the label `env`, and only these pods have `track`.
+    for name, label in (("envs", "env"), ("tracks", "track")):
+        for revision, first, pace, value in ((A, 0, 1, "one"), (B, 30, 1.3, "two")):
+            load, pod = steady_load(first, 60, pace), f"{name}-{revision}-x2k9q"
+            vllm(series, load, pod, namespace="other", **{label: value})
+    for name, labels in [key for key in series if key[0] == "up"]:
+        series[name, (*labels, ("env", "one"))] = series.pop((name, labels))
+
     def run(workload, *arguments):
         flags = ["--prometheus", url, "--workload", workload, "--until", str(START + END * 60)]
         command = ["compare", *flags, "--json", *arguments]
@@ -101,6 +109,15 @@ def test_what_serves_now_is_held_to_what_serves_beside_it_or_served_before_it(co
     assert found == HISTORIES[name][1], result["reason"]
     assert ("`staging`" in str(result["notes"])) == (name == "clusters")
     assert (result["after"]["regime"], result["after"]["token_seconds"]) == ("unknown", None)
+
+
+def test_clusters_that_differ_by_an_unlisted_label_are_not_joined_unasked(compare):
+    status, error = compare("envs")
+    assert status == 2
+    assert "differ by the label `env`" in error
+    assert "label `env`" in str(compare("envs", "--revisions", A, B)[1]["notes"])
+    status, result = compare("tracks")
+    assert (status, "label" in str(result["notes"])) == (1, False)
 
 
 def test_a_short_revision_of_days_ago_is_read_whole(compare):

@@ -286,6 +286,21 @@ def the_exporter_has_another_name(lab):
 
 
 @case
+def nothing_tells_the_exporters_pod_from_an_idle_job(lab):
+    job = {"job": "odd", "namespace": "ml"}
+    lab.gpu(TRAIN, 0, **job, pod="train-bcdfg")
+    lab.gpu(IDLE, 1, **job, pod="nb-0")
+    lab.gpu(IDLE, 2, **job, pod="telemetry-bcdfg")
+    # The second job gives a free GPU no pod, so each of its pods is an owner.
+    lab.gpu(IDLE, 3, job="plain")
+    lab.gpu(IDLE, 4, job="plain", namespace="ml", pod="stuck-bcdfg")
+    rows, whole = yield
+    assert rows.keys() == {"train", "nb", "stuck"}
+    assert whole()["unallocated_gpu_hours"] == near(4)
+    assert "Idle pods of ml/telemetry count" in gaps(whole())["exporter_pod"]
+
+
+@case
 def owners_have_older_or_half_renamed_labels(lab):
     lab.gpu(IDLE, 0, pod_name="old-0", pod_namespace="ml")
     lab.gpu(CHAT, 1, namespace="gpu-operator", exported_namespace="prod", pod=POD)

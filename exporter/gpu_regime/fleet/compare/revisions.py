@@ -27,7 +27,7 @@ from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
 from gpu_regime.fleet.serving.replicas import Workloads
-from gpu_regime.fleet.serving.sightings import Sighting, sightings
+from gpu_regime.fleet.serving.sightings import Sighting, sightings, unlisted_cluster_label
 
 # A new server compiles kernels and fills its caches for about this long.
 _WARM_UP_SECONDS = 300.0
@@ -59,6 +59,11 @@ class _Cluster:
         stints = self.times if question.revisions else stints_of(self.times)
         before, after = question.revisions or pair_of(stints)
         notes = []
+        if label := await unlisted_cluster_label(self._client, self._seen):
+            doubt = f"The replicas differ by the label {quoted(label)}, as clusters would."
+            if not question.revisions:
+                raise InputError(f"{doubt} Choose one with --selector, or else give --revisions")
+            notes.append(f"{doubt} They are compared as one: choose one with --selector.")
         if before and not question.revisions and stints[before][0] == stints[after][0]:
             notes.append("The two revisions are first seen together. Order them with --revisions.")
         other = before or next(each for each in reversed(stints) if each != after)
@@ -108,7 +113,7 @@ class _Cluster:
             # The last hours are read whole, in windows of any length.
             since = times[-1].start - WINDOW_SECONDS + seconds
             times[-1] = range(since, int(end) + 1, seconds)
-        instances = {each.instance for each in self._seen if each.revision in (revision, None)}
+        instances = {x.labels.get("instance") for x in self._seen if x.revision in (revision, None)}
         found = await read_replicas(self._client, times, seconds, self._owners, instances)
         return {
             key: own

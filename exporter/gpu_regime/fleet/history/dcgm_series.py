@@ -4,9 +4,10 @@ Every array has a row for each claim and a column for each step.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 
@@ -44,6 +45,9 @@ _POD = ",".join((*CLUSTER_LABELS, "namespace", "exported_namespace", "pod", "exp
 _SHORTEST_PHASE_SECONDS = 90
 # A pod's name and its container's, as NVIDIA's charts give them to the exporter's DaemonSet.
 _NAMED_LIKE_THE_EXPORTER = re.compile(r"/(nvidia-)?dcgm-exporter$|(gpu|dcgm).*-\w{5}/exporter$")
+_RENAMED_LABELS = ("exported_pod", "exported_namespace")
+
+_Pod = tuple[str, str]  # its namespace and its name
 
 
 async def read_dcgm(
@@ -51,9 +55,10 @@ async def read_dcgm(
 ) -> Readings | None:
     """`counts` has those of the metrics that show every GPU. None if no GPU was seen."""
     points = await _points(piece, counts)
-    exporters = await _exporters_among(piece, [x for each in counts.values() for x in each.labels])
+    found = [labels for each in counts.values() for labels in each.labels]
+    exporters, unsure = await _exporters_among(piece, found)
     claim_of = partial(gpu_figures.claim_of, clusters=clusters, exporters=exporters)
-    if not any(claim_of(labels) for each in counts.values() for labels in each.labels):
+    if not any(map(claim_of, found)):
         return None
     claims = Claims([*counts.values()], claim_of)
     names, is_ratio = [name for name, _ in points], gpu_figures.holds_ratio(claims, points)
@@ -95,10 +100,15 @@ async def read_dcgm(
     watts = gpu_figures.plausible(claims, figures, watts, highest, has_power)
     gpu_figures.for_each_tenant(claims, figures)
     read = Readings(claims, holdings, figures, watts, resting, frozen)
-    if piece.client.server == piece.client.server.for_any_owner():
-        return read
-    chosen = await all_of(piece.over("count_over_time", name) for name in counts)
-    return read._replace(chosen=claims.once_each(chosen) > 0)
+    if piece.client.server != piece.client.server.for_any_owner():
+        chosen = await all_of(piece.over("count_over_time", name) for name in counts)
+        read = read._replace(chosen=claims.once_each(chosen) > 0)
+    # The exporter runs no kernel, so a pod that works is not its own.
+    works = map(np.any, busy_of(figures) >= WORKING_BUSY_RATIO)
+    pods = {x.owner for x in claims if isinstance(x.owner, PodKey) and x.owner[1:] in unsure}
+    pods -= {each.owner for each in compress(claims, works)}
+    claims[:] = (each._replace(owner=None) if each.owner in pods else each for each in claims)
+    return read._replace(unsure=pods)
 
 
 async def _points(piece: Piece, counts: dict[str, Table]) -> Tables:
@@ -203,17 +213,20 @@ class _WithinSteps:
         return (still | near[:, :-2] | near[:, 2:]) * (1 - over(rate, rate.max(axis=1)[:, None]))
 
 
-async def _exporters_among(piece: Piece, found: list[Labels]) -> set[tuple[str | None, str]]:
-    """The namespaces and pods of the exporter itself, which a GPU's series name while it is free.
+async def _exporters_among(piece: Piece, found: list[Labels]) -> tuple[set[_Pod], set[_Pod]]:
+    """The exporter's own pods, which a GPU's series name while it is free, and those that may be.
 
     `up` has the labels of what was scraped. Where the store lacks it, the GPUs' series must tell.
     """
     renamed = {_target(each) for each in found if each.get("exported_pod")}
-    plain = [
-        x for x in found if x.get("pod") and not {"exported_pod", "exported_namespace"} & x.keys()
-    ]
-    unsure = {each.get("instance", "") for each in plain if _target(each) not in renamed}
-    scraped = await _scraped_pods(piece, unsure)
+    plain = [x for x in found if x.get("pod") and x.keys().isdisjoint(_RENAMED_LABELS)]
+    (start, end, _), scraped = piece.steps, defaultdict[str | None, set[str]](set)
+    instances = (each.get("instance", "") for each in plain if _target(each) not in renamed)
+    for some in matchers_for("instance", instances):
+        up = piece.client.select_for_any_owner("up", some, 'pod!=""')
+        query = f"group by (instance, pod) (count_over_time({up}[{end - start}s]))"
+        for labels, _ in await piece.client.instant(query, end):
+            scraped[labels["instance"]].add(labels["pod"])
 
     def is_exporter(labels: Labels) -> bool:
         if pods := scraped.get(labels.get("instance")):
@@ -225,24 +238,23 @@ async def _exporters_among(piece: Piece, found: list[Labels]) -> set[tuple[str |
             or bool(_NAMED_LIKE_THE_EXPORTER.search(f"{labels['pod']}/{labels.get('container')}"))
         )
 
-    return {(each.get("namespace"), each["pod"]) for each in plain if is_exporter(each)}
+    own = [*filter(is_exporter, plain)]
+    # A job is settled once it shows what a free GPU is labelled with. Until then, any pod that is
+    # named as a DaemonSet names them may be the exporter's.
+    settled = {x.get("job") for x in found if not x.get("pod") or x.get("exported_pod")}
+    settled |= {each.get("job") for each in own}
+    unsure = (x for x in plain if x.get("job") not in settled and x.get("instance") not in scraped)
+    daemons = (x for x in unsure if workload_of_pod(x["pod"]) == (x["pod"][:-6], None))
+    return {*map(_pod, own)}, {*map(_pod, daemons)}
+
+
+def _pod(labels: Labels) -> _Pod:
+    return labels.get("namespace", ""), labels["pod"]
 
 
 def _target(labels: Labels) -> tuple[str | None, ...]:
     """Where the owner's labels were renamed, these are the exporter's own."""
     return labels.get("job"), labels.get("namespace"), labels.get("container")
-
-
-async def _scraped_pods(piece: Piece, instances: Iterable[str]) -> dict[str | None, set[str]]:
-    """By each target's address."""
-    start, end, _ = piece.steps
-    pods: dict[str | None, set[str]] = {}
-    for some in matchers_for("instance", instances):
-        up = piece.client.select_for_any_owner("up", some, 'pod!=""')
-        query = f"group by (instance, pod) (count_over_time({up}[{end - start}s]))"
-        for labels, _ in await piece.client.instant(query, end):
-            pods.setdefault(labels["instance"], set()).add(labels["pod"])
-    return pods
 
 
 async def _seconds_lived(piece: Piece, pods: Collection[PodKey]) -> dict[PodKey, Floats]:

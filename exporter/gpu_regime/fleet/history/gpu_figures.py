@@ -44,10 +44,11 @@ class Readings(NamedTuple):
     resting: Floats  # the share of its seconds that was idle, beside what the figures describe
     frozen: Floats  # the share of its seconds in which the readings were not being taken
     chosen: Mask | np.bool_ = np.True_  # where --selector includes the claim
+    unsure: Collection[PodKey] = ()  # taken for the exporter's own pods, which they may not be
 
 
 def claim_of(
-    labels: Labels, clusters: Clusters, exporters: Collection[tuple[str | None, str]] = ()
+    labels: Labels, clusters: Clusters, exporters: Collection[tuple[str, str]] = ()
 ) -> Claim | None:
     """A Slurm job counts before the pod that it runs in."""
     if (gpu := located(labels)) is None:
@@ -57,7 +58,7 @@ def claim_of(
     if named and named.job:
         job = job_workload(named.job, ())
         owner = ProfileKey(job.namespace, job.name)
-    elif named and named.pod and (named.namespace, named.pod) not in exporters:
+    elif named and named.pod and (named.namespace or "", named.pod) not in exporters:
         owner = PodKey(where.cluster, named.namespace or "", named.pod)
     instance = None if gpu.instance is None else (str(gpu.instance), gpu.mig_profile)
     return Claim(where, instance, owner, gpu.name, gpu.node, "vgpu" in labels)

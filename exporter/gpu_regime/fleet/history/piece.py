@@ -19,7 +19,7 @@ class Piece(NamedTuple):
     client: Client
     held: set[str]  # the metrics that the server has
     steps: Steps
-    intervals: tuple[float, ...]  # each scrape interval that is in use, the shortest first
+    intervals: tuple[float, ...]  # each scrape interval that its series have, the shortest first
 
     async def ask(self, query: Callable[[float], str]) -> Table:
         """`query` is given a step's length, and is asked at the step's end."""

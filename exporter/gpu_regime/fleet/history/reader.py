@@ -1,33 +1,33 @@
 """Reads a range of history a piece at a time, so that memory does not grow with its length."""
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import UTC, datetime
-from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.time_units import HOUR
-from gpu_regime.fleet.history import own_counters
 from gpu_regime.fleet.history.dcgm_series import read_dcgm
 from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Clusters
 from gpu_regime.fleet.history.ledger import Ledger
+from gpu_regime.fleet.history.own_counters import SIGN, read_own
 from gpu_regime.fleet.history.piece import Piece
 from gpu_regime.fleet.history.points import usage_of
 from gpu_regime.fleet.history.records import DataGap, History, Progress
-from gpu_regime.fleet.history.survey import Plan, survey
+from gpu_regime.fleet.history.survey import survey
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import UnansweredError
-from gpu_regime.fleet.prometheus.labels import signs_among
+from gpu_regime.fleet.prometheus.labels import PodKey, signs_among
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend
+from gpu_regime.fleet.serving.window_queries import cut
 
 _GPU_POINTS_IN_A_PIECE = 260_000
 _STEPS_IN_A_PIECE = (8, 1000)
@@ -35,8 +35,8 @@ _STEPS_IN_A_PIECE = (8, 1000)
 _WINDOWS_FOR_A_STEP = 4
 # After this many pieces in a row have failed, the server is left alone.
 _MOST_FAILURES = 2
-# The engines' series take about this share of the time.
-_ENGINES_SHARE = 0.4
+# The share of the work that is done before and after each kind of series is read.
+_PROGRESS = {"engine": (0, 0.4), "GPU": (0.4, 1)}
 _SHORT_RANGE_SECONDS = 600
 _SHORT_WINDOW_SECONDS = 15
 # The curve wants every window of the last two hours.
@@ -44,7 +44,9 @@ _DENSE_SECONDS = 2 * HOUR
 # Data for less of the range than this is worth a remark, and so is a larger loss than this.
 _MOST_OF_THE_RANGE = 0.9
 _NOTABLE_SHARE = 0.005
-_HOLES_NAMED = 3
+_MOST_NAMED = 3
+
+_Part = TypeVar("_Part")
 
 
 async def read_server(
@@ -52,7 +54,7 @@ async def read_server(
 ) -> History:
     """Raises InputError if nothing could be read."""
     async with Client(server) as client:
-        reader = _Reader(client, await survey(client, span, step_seconds), progress)
+        reader = _Reader(*await survey(client, span, step_seconds), progress)
         return reader.history(await reader.read_gpus(await reader.read_engines()), span)
 
 
@@ -70,20 +72,16 @@ def engine_times(steps: Steps) -> tuple[list[range], int]:
 
 
 class _Reader:
-    def __init__(self, client: Client, plan: Plan, progress: Progress) -> None:
-        self._client, self._plan, self._progress = client, plan, progress
-        self._owners = PodOwners()
+    def __init__(self, dcgm: Piece, own: Piece, gpus: int, progress: Progress) -> None:
+        self._client, self._steps, self._dcgm, self._own = dcgm.client, dcgm.steps, dcgm, own
+        self._owners, self._progress = PodOwners(), progress
         fewest, most = _STEPS_IN_A_PIECE
-        self._steps_in_a_piece = min(max(_GPU_POINTS_IN_A_PIECE // plan.gpus, fewest), most)
+        self._steps_in_a_piece = min(max(_GPU_POINTS_IN_A_PIECE // gpus, fewest), most)
         # By the kind of series: the seconds that could not be read, and the last cause.
         self._missed: dict[str, tuple[float, UnansweredError]] = {}
-        self._failures_in_a_row: Counter[str] = Counter()
+        self._unsure: set[PodKey] = set()
 
     async def read_engines(self) -> Workloads:
-        times, seconds = engine_times(self._plan.steps)
-        size = self._steps_in_a_piece * _WINDOWS_FOR_A_STEP
-        pieces = [ends[n : n + size] for ends in times for n in range(0, len(ends), size)]
-
         tracks: Tracks = {}
 
         async def read(ends: range) -> None:
@@ -91,53 +89,53 @@ class _Reader:
             await look_up_owners(self._client, self._owners, found)
             extend(tracks, found)
 
-        for number, ends in enumerate(pieces):
-            self._progress(_ENGINES_SHARE * number / len(pieces))
-            await self._attempt("engine", len(ends) * ends.step, partial(read, ends))
+        (times, seconds), size = engine_times(self._steps), self._steps_in_a_piece
+        pieces = (ends for each in times for ends in cut(each, size * _WINDOWS_FOR_A_STEP))
+        await self._read_each("engine", {ends: len(ends) * ends.step for ends in pieces}, read)
         return workloads_of(tracks, self._owners.name_of)
 
     async def read_gpus(self, replicas: Workloads) -> Ledger:
-        _, whole, _, dcgm, own = self._plan
-        ledger = Ledger(whole, (*dcgm, *own) or (WINDOW_SECONDS / 2,), replicas)
-        add = partial(self._add, ledger, PodEngines(replicas, self._owners))
-        pieces = [*whole.pieces(self._steps_in_a_piece)]
-        for number, steps in enumerate(pieces):
-            self._progress(_ENGINES_SHARE + (1 - _ENGINES_SHARE) * number / len(pieces))
-            await self._attempt("GPU", steps.end - steps.start, partial(add, steps))
+        intervals = (*self._dcgm.intervals, *self._own.intervals) or (WINDOW_SECONDS / 2,)
+        ledger, engines = (
+            Ledger(self._steps, intervals, replicas),
+            PodEngines(replicas, self._owners),
+        )
+
+        async def read(steps: Steps) -> None:
+            dcgm, own = self._dcgm._replace(steps=steps), self._own._replace(steps=steps)
+            names = signs_among(dcgm.held) if dcgm.intervals else []
+            counts = await all_of(dcgm.over_shared("count_over_time", name) for name in names)
+            signs = [await own.over("count_over_time", SIGN)] if own.intervals else []
+            clusters = Clusters(labels for table in (*counts, *signs) for labels in table.labels)
+            counted = await read_own(own, signs[0], clusters) if signs and signs[0].labels else None
+            named = dict(zip(names, counts, strict=True))
+            readings = await read_dcgm(dcgm, named, clusters, self._owners) if counts else None
+            ledger.add(steps, counted, readings and usage_of(readings, engines, steps))
+            self._unsure.update(readings.unsure if readings else ())
+
+        pieces = self._steps.pieces(self._steps_in_a_piece)
+        await self._read_each("GPU", {steps: steps.end - steps.start for steps in pieces}, read)
         return ledger
 
-    async def _add(self, ledger: Ledger, engines: PodEngines, steps: Steps) -> None:
-        held, intervals = self._plan.names, (self._plan.dcgm_intervals, self._plan.own_intervals)
-        dcgm, own = (Piece(self._client, held, steps, each) for each in intervals)
-        names = signs_among(held) if dcgm.intervals else []
-        counts = await all_of(dcgm.over_shared("count_over_time", name) for name in names)
-        signs = [await own.over("count_over_time", own_counters.SIGN)] if own.intervals else []
-        clusters = Clusters(labels for table in (*counts, *signs) for labels in table.labels)
-        counted = readings = None
-        if signs and signs[0].labels:
-            counted = await own_counters.read_own(own, signs[0], clusters)
-        if counts:
-            named = dict(zip(names, counts, strict=True))
-            readings = await read_dcgm(dcgm, named, clusters, self._owners)
-        ledger.add(steps, counted, readings and usage_of(readings, engines, steps))
-
-    async def _attempt(
-        self, what: str, seconds: float, read: Callable[[], Awaitable[None]]
+    async def _read_each(
+        self, what: str, pieces: Mapping[_Part, int], read: Callable[[_Part], Awaitable[None]]
     ) -> None:
         """With one field missing the figures would be wrong, so such a piece is left out whole."""
-        try:
-            if self._failures_in_a_row[what] >= _MOST_FAILURES:
-                raise self._missed[what][1]
-            await read()
-        except UnansweredError as error:
-            self._failures_in_a_row[what] += 1
-            self._missed[what] = self._missed.get(what, (0.0,))[0] + seconds, error
-        else:
-            self._failures_in_a_row[what] = 0
+        (first, last), failures = _PROGRESS[what], 0
+        for number, (piece, seconds) in enumerate(pieces.items()):
+            self._progress(first + (last - first) * number / len(pieces))
+            try:
+                if failures >= _MOST_FAILURES:
+                    raise self._missed[what][1]
+                await read(piece)
+                failures = 0
+            except UnansweredError as error:
+                failures += 1
+                self._missed[what] = self._missed.get(what, (0.0,))[0] + seconds, error
 
     def history(self, ledger: Ledger, asked: TimeRange) -> History:
-        server, (start, end, _) = self._client.server, self._plan.steps
-        has_gpus = bool(self._plan.dcgm_intervals or self._plan.own_intervals)
+        server, (start, end, _) = self._client.server, self._steps
+        has_gpus = bool(self._dcgm.intervals or self._own.intervals)
         # Under a selector that picks owners, an engine or a GPU may be left out on purpose.
         is_for_all = server == server.for_any_owner()
         if not has_gpus or (is_for_all and ledger.accounts and "GPU" not in self._missed):
@@ -170,6 +168,12 @@ class _Reader:
             hours = f"{lapsed_seconds / HOUR:,.1f} GPU-hours"
             text = f"Some GPUs were not scraped for a time, so {hours} are in no figure."
             gaps.append(DataGap("unscraped", text))
+        if names := sorted({"/".join(pod[1:]).rpartition("-")[0] for pod in self._unsure}):
+            text = (
+                f"Idle pods of {', '.join(names[:_MOST_NAMED])} count as unallocated, since "
+                "nothing tells them from dcgm-exporter's own pod. They may be workloads."
+            )
+            gaps.append(DataGap("exporter_pod", text, "Keep the series `up` of dcgm-exporter."))
         return replace(history, partial=bool(failures), gaps=(*failures, *gaps))
 
 
@@ -183,7 +187,7 @@ def _holes(
         yield DataGap("short_history", text)
     if (lost := 1 - history.covered_seconds / length) > _NOTABLE_SHARE:
         holes = [TimeRange(before.end, after.start) for before, after in pairwise(stretches)]
-        longest = sorted(holes, key=lambda each: each.start - each.end)[:_HOLES_NAMED]
+        longest = sorted(holes, key=lambda each: each.start - each.end)[:_MOST_NAMED]
         more = len(holes) - len(longest)
         yield DataGap(
             "hole",

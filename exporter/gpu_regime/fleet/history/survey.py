@@ -12,6 +12,7 @@ from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
 from gpu_regime.fleet.arrays import Groups
 from gpu_regime.fleet.history import own_counters
 from gpu_regime.fleet.history.dcgm_series import SLOT_LABELS
+from gpu_regime.fleet.history.piece import Piece
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client, all_of
 from gpu_regime.fleet.prometheus.failures import TooLargeError
@@ -30,15 +31,6 @@ _FEWEST_SAMPLES = 3
 _ALIKE_INTERVALS, _ALIKE_COUNTS = 1.1, 1.4
 
 
-class Plan(NamedTuple):
-    names: set[str]  # the metrics that the server holds
-    steps: Steps
-    gpus: int  # about the most at any one time, or else the engines
-    # Each scrape interval that is in use, the shortest first. There are none without series.
-    dcgm_intervals: tuple[float, ...]
-    own_intervals: tuple[float, ...]
-
-
 class _Seen(NamedTuple):
     start: int
     end: int
@@ -46,8 +38,13 @@ class _Seen(NamedTuple):
     moments: dict[str, set[int]]  # by metric, times that between them show each scrape interval
 
 
-async def survey(client: Client, span: TimeRange, step_seconds: float | None) -> Plan:
-    """Raises InputError if there is nothing to read."""
+async def survey(
+    client: Client, span: TimeRange, step_seconds: float | None
+) -> tuple[Piece, Piece, int]:
+    """All of dcgm-exporter's series, all of our own, and about the most GPUs at any one time.
+
+    Raises InputError if there is nothing to read.
+    """
     wanted = [*SIGNAL_OF_DCGM_NAME, *own_counters.NAMES, *RUNNING_NAMES]
     names = await client.held(wanted, *span)
     # Some servers list only recent names, whatever the range.
@@ -69,7 +66,8 @@ async def survey(client: Client, span: TimeRange, step_seconds: float | None) ->
     dcgm, own = await all_of(_intervals(client, each, seen) for each in (dcgm_signs, own_signs))
     step = step_seconds or step_for(seen.end - seen.start, seen.most)
     step = usable_step(step, max((*dcgm, *own), default=_USUAL_SCRAPE_SECONDS))
-    return Plan(names, Steps(seen.start, seen.end, step), seen.most, dcgm, own)
+    steps = Steps(seen.start, seen.end, step)
+    return Piece(client, names, steps, dcgm), Piece(client, names, steps, own), seen.most
 
 
 async def _seen(client: Client, signs: list[str], start: int, end: int) -> _Seen | None:

@@ -2,27 +2,21 @@
 
 import asyncio
 import urllib.request
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Self, TypeVar
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import aiohttp
-import msgspec
 import numpy as np
 
-from gpu_regime.collectors.query_result import QueryError, ReplyError, TimeSeries, parse_reply
+from gpu_regime.collectors import query_result as replies
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.prometheus import failures
-from gpu_regime.fleet.prometheus.failures import (
-    RefusedError,
-    TimedOutError,
-    TooLargeError,
-    UnansweredError,
-    UnreachableError,
-)
+from gpu_regime.fleet.prometheus.failures import RefusedError, TooLargeError, UnansweredError
 from gpu_regime.fleet.prometheus.labels import matchers_for
-from gpu_regime.fleet.prometheus.matrix import Reply, Table, parse_table, side_by_side
+from gpu_regime.fleet.prometheus.matrix import Table, parse_table, side_by_side
 from gpu_regime.fleet.prometheus.redaction import without_secrets
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.system import http
@@ -46,11 +40,13 @@ _LONGEST_QUOTE = 300
 _LONGEST_TEXT_SEARCHED = 20_000
 # Thanos would answer a long step from downsampled blocks, which hold no single samples. Other
 # servers ignore this parameter.
-_RAW_SAMPLES = {"max_source_resolution": "0s"}
+_RESOLUTION = "max_source_resolution"
 _OF_GPUS = ("DCGM_", "gpu_regime_")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_NAMES = partial(replies.unwrap, shape=replies.Body[list[str]], null=[])
 
 _T = TypeVar("_T")
+_Parse = Callable[[bytes], tuple[_T, Sequence[str]]]  # into the data and the server's warnings
 
 
 class Client:
@@ -66,7 +62,7 @@ class Client:
         self._answered = False
         self._spellings: dict[str, tuple[str, Server]] = {}  # of a metric, and of --selector for it
         # A resolution in the user's own URL stands.
-        self._given = _RAW_SAMPLES.keys() & parse_qs(server.parameters).keys()
+        self._raw = {} if _RESOLUTION in parse_qs(server.parameters) else {_RESOLUTION: "0s"}
 
     async def __aenter__(self) -> Self:
         client_context(self._tls)  # so that a bad file is refused before any request
@@ -105,7 +101,7 @@ class Client:
             for choice in matchers_for("__name__", asked):
                 query = span | {"match[]": server.select("", choice)}
                 try:
-                    listed = await self._get("label/__name__/values", query, self._names)
+                    listed = await self._get("label/__name__/values", query, _NAMES)
                 except TooLargeError:
                     # A store too large to list still answers quickly for a metric that it lacks.
                     await self.instant("vector(1)", end or 0)
@@ -123,30 +119,20 @@ class Client:
         spelled, server = self._spellings.get(name, (name, self.server))
         return server.for_any_owner().select(spelled, *matchers)
 
-    async def instant(self, query: str, at: float) -> list[TimeSeries]:
-        return await self._get("query", {"query": query, "time": at, **_RAW_SAMPLES}, self._series)
+    async def instant(self, query: str, at: float) -> list[replies.TimeSeries]:
+        return await self._get("query", {"query": query, "time": at}, replies.parse_reply)
 
     async def table(self, query: str, times: range) -> Table:
         """The query at each of these Unix times, in as many requests as the server needs.
 
         Make the times multiples of their step, or a caching front end will move them.
         """
-
-        def read(body: bytes) -> Table:
-            try:
-                table, warnings = parse_table(body, times)
-            except (ValueError, RecursionError):
-                self._series(body)
-                raise failures.from_wrong_body(body) from None
-            self.note(warnings)
-            return table
-
         if not times:
             return Table([], np.empty((0, 0)))
         if len(times) <= MOST_POINTS:
             span = {"query": query, "start": times[0], "end": times[-1], "step": times.step}
             try:
-                return await self._get("query_range", span | _RAW_SAMPLES, read, len(times) > 1)
+                return await self._get("query_range", span, lambda body: parse_table(body, times))
             except TooLargeError:
                 if len(times) == 1:
                     raise
@@ -154,21 +140,15 @@ class Client:
         # One half after the other, so that a query which fails at any size gives up soon.
         return side_by_side([await self.table(query, x) for x in (times[:half], times[half:])])
 
-    async def _get(
-        self,
-        route: str,
-        query: Mapping[str, object],
-        read: Callable[[bytes], _T],
-        can_split: bool = False,
-    ) -> _T:
-        backoff = Backoff(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS)
-        attempts = 0
+    async def _get(self, route: str, query: Mapping[str, object], parse: _Parse[_T]) -> _T:
+        backoff, attempts = Backoff(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS), 0
+        can_split = route == "query_range" and query["start"] != query["end"]
         # The slot is kept through the waits, so that a struggling server gets fewer requests.
         async with self._slots:
             while True:
                 attempts += 1
                 try:
-                    answer = read(await self._request(route, query))
+                    return self._parsed(await self._request(route, query), parse)
                 except InputError as failure:
                     # The address and the login have worked, so the fault may pass.
                     passing = self._answered and isinstance(failure, RefusedError)
@@ -178,23 +158,19 @@ class Client:
                     asked = getattr(error, "retry_after_seconds", 0.0)
                     wait = min(max(backoff.next_seconds(), asked), _LONGEST_WAIT_SECONDS)
                     await self._clock.sleep(wait)
-                else:
-                    self._answered = True
-                    return answer
 
     def _is_worth_retrying(self, error: InputError, attempts: int, can_split: bool) -> bool:
         if not isinstance(error, UnansweredError):
             return False
-        if isinstance(error, TooLargeError) and (can_split or not isinstance(error, TimedOutError)):
+        may_be_busy = isinstance(error, failures.TimedOutError) and not can_split
+        if isinstance(error, TooLargeError) and not may_be_busy:
             return False
-        if self._answered:
-            return attempts < _ATTEMPTS
-        return attempts < _FIRST_CONTACT_ATTEMPTS and not isinstance(error, UnreachableError)
+        first = 0 if isinstance(error, failures.UnreachableError) else _FIRST_CONTACT_ATTEMPTS
+        return attempts < (_ATTEMPTS if self._answered else first)
 
     async def _request(self, route: str, query: Mapping[str, object]) -> bytes:
         server, seconds = self.server, self.server.timeout_seconds
-        own = {name: value for name, value in query.items() if name not in self._given}
-        parameters = "&".join(filter(None, (server.parameters, urlencode(own))))
+        parameters = "&".join(filter(None, (server.parameters, urlencode({**query, **self._raw}))))
         try:
             async with self._session.get(
                 f"{server.url}/api/v1/{route}?{parameters}",
@@ -235,23 +211,16 @@ class Client:
         self._secrets.add(token)
         return [("Authorization", f"Bearer {token}")]
 
-    def _names(self, body: bytes) -> list[str]:
+    def _parsed(self, body: bytes, parse: _Parse[_T]) -> _T:
         try:
-            reply = msgspec.json.decode(body, type=Reply[list[str] | None])
-        except (ValueError, RecursionError):
-            raise failures.from_wrong_body(body) from None
-        self.note(reply.remarks)
-        return reply.data or []
-
-    def _series(self, body: bytes) -> list[TimeSeries]:
-        try:
-            reply = parse_reply(body)
-        except QueryError as error:
+            data, warnings = parse(body)
+        except replies.QueryError as error:
             raise UnansweredError(f"failed a query: {self._quoted(str(error))}") from None
-        except ReplyError:
+        except (replies.ReplyError, ValueError):
             raise failures.from_wrong_body(body) from None
-        self.note(reply.warnings)
-        return reply.series
+        self._answered = True
+        self.note(warnings)
+        return data
 
     def note(self, warnings: Iterable[str]) -> None:
         # Prometheus's remarks on a query's style do not mean that data is missing.

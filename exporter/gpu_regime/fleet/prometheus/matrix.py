@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from sys import intern
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 from numpy.typing import NDArray
 
-_T = TypeVar("_T")
+from gpu_regime.collectors.query_result import Body, Result, unwrap
 
 
 class Labels(dict[str, str]):
@@ -38,23 +38,6 @@ class _Series(Struct, gc=False):
     values: Raw = Raw(b"[]")
 
 
-class _Data(Struct):
-    result: list[_Series] | None
-
-
-class Reply(Struct, Generic[_T]):
-    data: _T
-    status: str = "success"
-    warnings: list[str] | None = None
-    partial: bool = field(default=False, name="isPartial")  # VictoriaMetrics's cluster version
-
-    @property
-    def remarks(self) -> list[str]:
-        """Why the answer may be incomplete."""
-        return (self.warnings or []) + ["some storage nodes did not answer"] * self.partial
-
-
-_BODY = msgspec.json.Decoder(Reply[_Data])
 _NUMBERS = msgspec.json.Decoder(list[float])
 _NAME = re.compile(rb'"__name__":\s*"[^"]*"\s*,\s*')
 _SERIES_AT_ONCE = 200
@@ -65,12 +48,10 @@ _NOT_FINITE = (b"NaN", b"+Inf", b"-Inf", b"Inf")
 _STAND_IN = -1e308
 
 
-def parse_table(body: bytes, times: range) -> tuple[Table, list[str]]:
-    """The table and the server's warnings. Raises ValueError for anything but a good answer."""
-    reply = _BODY.decode(body)
-    if reply.status != "success":
-        raise ValueError(reply.status)
-    found = reply.data.result or []
+def parse_table(body: bytes, times: range) -> tuple[Table, Sequence[str]]:
+    """The table and the server's warnings. Raises ReplyError or ValueError."""
+    data, warnings = unwrap(body, Body[Result[_Series]])
+    found = data.result or []
     values = np.full((len(found), len(times)), np.nan)
     for first in range(0, len(found), _SERIES_AT_ONCE):
         texts = [bytes(each.values) for each in found[first : first + _SERIES_AT_ONCE]]
@@ -86,7 +67,7 @@ def parse_table(body: bytes, times: range) -> tuple[Table, list[str]]:
         kept = (places >= 0) & (places < len(times)) & (value != _STAND_IN)
         values[rows[kept], places[kept]] = value[kept]
     labels = [_labels(_NAME.sub(b"", bytes(each.metric), 1)) for each in found]
-    return Table(labels, values), reply.remarks
+    return Table(labels, values), warnings
 
 
 @lru_cache(_LABELS_KEPT)

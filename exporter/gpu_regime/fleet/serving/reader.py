@@ -11,7 +11,7 @@ from gpu_regime.fleet.serving import own_series
 from gpu_regime.fleet.serving.engine_series import ENGINES, read_engine
 from gpu_regime.fleet.serving.gpu_holds import dcgm_holds, gpu_tracks
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
-from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, merged
+from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, extend
 from gpu_regime.fleet.serving.window_queries import Windows, cut
 
 WINDOW_SECONDS = 60
@@ -82,7 +82,9 @@ async def read_replicas(
     instances: Collection[str | None] = (None,),
 ) -> Workloads:
     """The windows that end at these times, such as `history_times` gives. Raises InputError."""
-    parts = [await read_tracks(client, ends, seconds, instances) for ends in in_pieces(times)]
-    tracks, owners = merged(parts), owners or PodOwners()
+    tracks: Tracks = {}
+    for ends in in_pieces(times):
+        extend(tracks, await read_tracks(client, ends, seconds, instances))
+    owners = owners or PodOwners()
     await look_up_owners(client, owners, tracks)
     return workloads_of(tracks, owners.name_of)

@@ -1,5 +1,7 @@
 """When each revision of each workload served. It costs far less than reading their load."""
 
+import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -7,23 +9,25 @@ import numpy as np
 from gpu_regime.collectors.pod_names import WorkloadName
 from gpu_regime.fleet.curve.load import Column, WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client
-from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of, pod_of
+from gpu_regime.fleet.prometheus.labels import cluster_of, pod_of
+from gpu_regime.fleet.prometheus.matrix import Labels
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.target import TimeRange
+from gpu_regime.fleet.prometheus.target import TimeRange, matcher
 from gpu_regime.fleet.serving.engine_series import ENGINES, scheduler_of
 from gpu_regime.fleet.serving.own_series import OWNERS
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, windows_of
 from gpu_regime.fleet.serving.replicas import guessed_name
 
-_OWNER_LABELS = ",".join(
-    (*CLUSTER_LABELS, "instance", "workload_namespace", "workload", "revision")
-)
+# Labels that differ between the replicas of one cluster, by a word in their names.
+_OF_A_REPLICA = "instance|job|pod|node|host|namespace|container|service|endpoint|model|revision"
+# A cluster's label is on all of its targets, and at least this share of a store's lack a pod's.
+_LACKING_SHARE = 0.1
 
 
 class Sighting(NamedTuple):
     key: WorkloadKey  # without a model or a GPU model
     revision: str | None
-    instance: str | None  # the address of the engine or of the daemon
+    labels: Labels  # of the engine's series or of the daemon's
     by_daemon: bool
     ends: Column  # of the stretches in which it had a sample
     step: int  # their length in seconds
@@ -47,7 +51,9 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
                 rows.append((labels, key.place.namespace, *name, False, samples))
         if windows.held.issuperset(OWNERS.names):
             owned = client.select(*OWNERS.names, 'workload!=""')
-            query = f"max by ({_OWNER_LABELS}) (count_over_time({owned}[{ends.step}s]))"
+            query = (
+                f"max without (gpu,uuid,gpu_instance_id) (count_over_time({owned}[{ends.step}s]))"
+            )
             for labels, samples in zip(*await client.table(query, ends), strict=True):
                 name = WorkloadName(labels["workload"], labels.get("revision"))
                 rows.append((labels, labels.get("workload_namespace"), *name, True, samples))
@@ -55,5 +61,23 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
             if len(seen := np.array(ends, dtype=np.float64)[samples > 0]):
                 owner = WorkloadKey(cluster_of(labels), namespace, workload, None, None), revision
                 when = seen, ends.step, ends.step / np.nanmax(samples)
-                found.append(Sighting(*owner, labels.get("instance"), by_daemon, *when))
+                found.append(Sighting(*owner, labels, by_daemon, *when))
     return found
+
+
+async def unlisted_cluster_label(client: Client, seen: list[Sighting]) -> str | None:
+    """A label that may tell clusters apart, among a workload's series of one listed cluster."""
+    replicas: dict[tuple[str, bool], dict[str, set[object]]] = defaultdict(lambda: defaultdict(set))
+    for each in seen:
+        for name, value in each.labels.items():
+            replicas[name, each.by_daemon][value].add((each.labels.get("instance"), each.revision))
+    for (name, _), by_value in replicas.items():
+        # Where a label tells copies or ranks apart, one of its values has every replica.
+        is_shared = set().union(*by_value.values()) in by_value.values()
+        if is_shared or re.search(_OF_A_REPLICA, name.lower()):
+            continue
+        lacking, every = (client.select_for_any_owner("up", x) for x in (matcher(name, ""), ""))
+        query = f"count({lacking}) / count({every}) > {_LACKING_SHARE}"
+        if not await client.instant(query, max(each.ends[-1] - each.step for each in seen)):
+            return name
+    return None

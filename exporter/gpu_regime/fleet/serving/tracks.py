@@ -88,13 +88,6 @@ def extend(tracks: Tracks, more: Tracks) -> None:
             tracks[key] = Track(shared.setdefault(end.tobytes(), end), new.names, rows)
 
 
-def merged(parts: Iterable[Tracks]) -> Tracks:
-    tracks: Tracks = {}
-    for part in parts:
-        extend(tracks, part)
-    return tracks
-
-
 def keep_only(tracks: Tracks, ends: Iterable[float]) -> None:
     """Drops the other windows, in place."""
     wanted = np.array([*ends], dtype=np.float64)
