@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 import structlog
-from msgspec import structs
+from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings
@@ -75,17 +75,9 @@ class Replay(GpuSource):
 
 def _moved(observation: Observation, at: float, wall_time: float) -> Observation:
     shift = at - observation.at
-    return structs.replace(
-        observation,
-        at=at,
-        wall_time=wall_time,
-        engine_samples=tuple(
-            structs.replace(each, at=each.at + shift) for each in observation.engine_samples
-        ),
-        dcgm=tuple(
-            each
-            if each.changed_at is None
-            else structs.replace(each, changed_at=each.changed_at + shift)
-            for each in observation.dcgm
-        ),
+    engines = tuple(replace(each, at=each.at + shift) for each in observation.engine_samples)
+    dcgm = tuple(
+        each if each.changed_at is None else replace(each, changed_at=each.changed_at + shift)
+        for each in observation.dcgm
     )
+    return replace(observation, at=at, wall_time=wall_time, engine_samples=engines, dcgm=dcgm)

@@ -26,7 +26,7 @@ _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,.][0-9]{3})+")
 _DCGM_BLANK = 0x7FFFFFF0
 # No board draws this much, so it is NVML's own unit, milliwatts, under a title with no unit.
 _LEAST_MILLIWATTS = 5000.0
-_CELLS_REMEMBERED, _FIGURES_KEPT = 1024, 2048
+_MOST_REMEMBERED = 2048
 _HEXADECIMAL = re.compile("0x[0-9a-f]+")
 _FLAGS = {"active": 1.0, "true": 1.0, "yes": 1.0, "not active": 0.0, "false": 0.0, "no": 0.0}
 _RATIO_UNITS = frozenset({"ratio", "frac", "fraction", "0-1"})
@@ -110,7 +110,7 @@ class Figure:
         self.has_two_units = column.title.upper() == TWO_UNITS
         self.scale = Scale(None, 100) if self.has_two_units else scale
         # Logs repeat their cells, and looking one up is several times faster than parsing it.
-        self.read = lru_cache(_CELLS_REMEMBERED)(self.parse)
+        self.read = lru_cache(_MOST_REMEMBERED)(self.parse)
 
     def parse(self, cell: str) -> float | None:
         """None for an absent value. Raises CellError."""
@@ -219,4 +219,4 @@ def new_figures(reading: LogPass) -> Callable[[Column], Figure]:
             kind = {Unit.RATIO: Share, Unit.BITS: _Throttling}.get(column.meaning.unit, _Quantity)
         return kind(column, counters if column.meaning in COUNTERS else utilisation, reading)
 
-    return lru_cache(_FIGURES_KEPT)(figure)
+    return lru_cache(_MOST_REMEMBERED)(figure)

@@ -6,9 +6,7 @@ from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import header as headers
-from gpu_regime.files.logs import nvidia_smi, saved_series, table_reader
-from gpu_regime.files.logs.columns import ColumnRole
+from gpu_regime.files.logs import header, nvidia_smi, saved_series, table_reader
 from gpu_regime.files.logs.header import MOST_COLUMNS, Header, Shape, split
 from gpu_regime.files.logs.lines import FilePass, Prefix, prefix_of, without_prefix
 from gpu_regime.files.logs.rows import GOOD_COMMAND, Line, Row, quoted
@@ -18,6 +16,7 @@ from gpu_regime.files.recording.format import is_recording
 MOST_LINES_BEFORE_HEADER = 20_000
 # Each title of each line is looked at, so a wide table of something else takes a second or two.
 MOST_CHARACTERS_BEFORE_HEADER = 2 << 20
+_LIMIT = f"{MOST_LINES_BEFORE_HEADER:,} lines and {MOST_CHARACTERS_BEFORE_HEADER:,} characters"
 
 _MOST_TITLE_LINES = 5
 # A job often prints nvidia-smi's table or some JSON, and starts its real log further down. A form
@@ -65,8 +64,6 @@ _OTHER_TOOLS = {
 }
 _LINES_LOOKED_AT = 500
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:e[-+]?\d+)? ?(?:%|MiB|W|MHz)?|\[?N/A\]?|-")
-_NAME_NO_METRIC = {ColumnRole[each] for each in ("TIME", "ELAPSED", "INDEX", "HOST", "VALUE")}
-_LEGEND = re.compile(r"gpu|cuda|nvidia\d|^\d{1,2}$|^value|\{", re.IGNORECASE)
 _PATTERNS = {re.compile(pattern): text for pattern, text in _OTHER_TOOLS.items()}
 
 
@@ -116,8 +113,7 @@ def _find(
         if title and not marks and place - title.place >= _LINES_AFTER_A_TITLE:
             break
         if (room := room - len(line[1])) < 0 or place >= MOST_LINES_BEFORE_HEADER:
-            limit = f"{MOST_LINES_BEFORE_HEADER:,} lines and "
-            limit += f"{MOST_CHARACTERS_BEFORE_HEADER:,} characters"
+            limit = _LIMIT
             break
     if marks:
         return marks[0]
@@ -132,7 +128,7 @@ def _recognised(text: str, place: int, given: Header | None) -> _Found | None:
         # With no header to compare, a time at the start of a row is its first cell.
         readings.insert(bool(given and prefixed[0].host is None), prefixed)
     for prefix, rest in readings:
-        if form := headers.header_for(given, rest) if given else _form_of(rest):
+        if form := header.header_for(given, rest) if given else _form_of(rest):
             return _Found(form, place, prefix)
     return None
 
@@ -140,8 +136,8 @@ def _recognised(text: str, place: int, given: Header | None) -> _Found | None:
 def _form_of(text: str) -> _Reader | Header | None:
     if reader := next((each for is_marked, each in _FORMS.items() if is_marked(text)), None):
         return reader
-    header = headers.read_header(text)
-    return None if header and _other_tool(text) else header
+    found = header.read_header(text)
+    return None if found and _other_tool(text) else found
 
 
 def _is_sure(form: _Reader | Header) -> bool:
@@ -190,32 +186,22 @@ def _refusal(
 
 
 def _fault_of_header(text: str) -> str | None:
-    count = max(map(text.count, headers.DELIMITERS)) + 1
+    count = max(map(text.count, header.DELIMITERS)) + 1
     if count > MOST_COLUMNS:
         return f"{count:,} columns are over the limit of {MOST_COLUMNS:,}; keep those of the GPUs"
-    columns = headers.candidates(text)[0].columns
-    meanings = {each.meaning for each in columns if not each.title[:1].isdigit()} - {None}
-    if len(columns) < 2 or not meanings:
+    columns = header.candidates(text)[0].columns
+    if len(columns) < 2 or not any(c.meaning and not c.title[:1].isdigit() for c in columns):
         return None
-    unnamed = [each for each in columns if each.meaning in (None, ColumnRole.VALUE)]
-    if meanings <= _NAME_NO_METRIC and unnamed and all(_is_legend(each.title) for each in unnamed):
-        return (
-            f"columns such as {quoted(unnamed[0].title)} do not say which metric they hold; put "
-            "{{__name__}} in Grafana's legend, or name every column, as in "
-            "--columns time,gpu0_util,gpu1_util"
-        )
-    titles = [each.title for each in columns if each.title]
-    return f"no column says how busy a GPU was, among {quoted(', '.join(titles))}; {_LOG_THIS}"
-
-
-def _is_legend(title: str) -> bool:
-    """A GPU's number or name alone, and no word for what was measured."""
-    return bool(_LEGEND.search(title)) and not re.search("mem|temp|pow|clock|fan", title.casefold())
+    titles = quoted(", ".join(each.title for each in columns if each.title))
+    return (
+        f"no column says how busy a GPU was, among {titles}. If the titles do not say which metric "
+        f"they hold, name every column, as in --columns time,gpu0_util,gpu1_util; or {_LOG_THIS}"
+    )
 
 
 def _missing_header(text: str) -> str | None:
     text = found[1] if (found := prefix_of(text)) and found[0].host else text
-    cells = [cell.strip() for cell in split(text, next(iter(headers.delimiters_in(text)), None))]
+    cells = [cell.strip() for cell in split(text, next(iter(header.delimiters_in(text)), None))]
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     if 2 * numbers < len(cells) or not re.search(r"\d", text):
         return None

@@ -65,9 +65,7 @@ class Layout:
     def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
         if not (gpus := self._gpus(self._pick_key(cells), host)):
             return []
-        time = (
-            self._times.parse(self._stamp(cells)) if self.has_times else self._reading.latest_date()
-        )
+        time = self._times.parse(self._stamp(cells)) if self.has_times else self._reading.date()
         rows = []
         for entity, owners, places in gpus:
             numbers = {}

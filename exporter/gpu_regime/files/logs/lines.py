@@ -64,8 +64,8 @@ class FilePass(LogPass):
         self._time: float | None = None
         self.needs_dates = False
 
-    def latest_date(self) -> float | None:
-        """For a row that has no time of its own."""
+    def date(self) -> float | None:
+        """The latest, for a row that has no time of its own."""
         self.needs_dates = True
         return self._time
 

@@ -67,7 +67,7 @@ def read_tables(lines: Iterator[Line], reading: FilePass) -> Iterator[Row]:
                 numbers = {each: each.read(found[at]) for at, each in enumerate(figures, 1)}
             except CellError as error:
                 raise reading.error(line, str(error)) from None
-            yield Row(line, reading.latest_date(), named.pop(host)[1], numbers)
+            yield Row(line, reading.date(), named.pop(host)[1], numbers)
     for note, _ in named.values():
         reading.note("damaged", note)
 
@@ -82,7 +82,7 @@ def read_reports(lines: Iterator[Line], reading: FilePass) -> Iterator[Row]:
                 yield reports[host].row
             reading.limit_gpus(len(reports), line)
             entity = Entity(host=host or None, label=found[1])
-            reports[host] = _Report(Row(line, reading.latest_date(), entity, {}))
+            reports[host] = _Report(Row(line, reading.date(), entity, {}))
         elif stripped.startswith("Timestamp") or not text[:1].isspace():
             reading.read_date(stripped)
         elif stripped and host in reports:

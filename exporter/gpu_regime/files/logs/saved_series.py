@@ -93,7 +93,7 @@ class _Exporter:
                 self._page.clear()
             self._page[series] = start[2]
         entity, owners, figure = series
-        at = self._reading.latest_date() if self._time is None else self._time
+        at = self._reading.date() if self._time is None else self._time
         return Row(line, at, entity, {figure: figure.read(found[1])}, owners)
 
     def _series_in(self, name: str, labels: str, host: str) -> _Series | None:
