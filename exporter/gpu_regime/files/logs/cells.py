@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 
 from gpu_regime.collectors.dcgm.units import TWO_UNITS
 from gpu_regime.core.signals import Signal, Unit
-from gpu_regime.files.logs.columns import PERCENT_UNITS, Column
-from gpu_regime.files.logs.rows import COUNTERS, CellError, LogPass, quoted
+from gpu_regime.files.logs.columns import COUNTERS, PERCENT_UNITS, Column
+from gpu_regime.files.logs.rows import CellError, LogPass, quoted
 
 _ABSENT = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "null", "none", "err!", "error"}

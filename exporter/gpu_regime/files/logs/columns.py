@@ -6,8 +6,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_regime.core.gpus import THROTTLE_REASONS
-from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, SIGNALS, Signal, Unit
-from gpu_regime.files.logs.rows import GPU_BUSY, MEMORY_BUSY, THROTTLE
+from gpu_regime.core.signals import SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, SIGNALS, Group, Signal, Unit
+
+THROTTLE = SIGNAL_NAMED["throttle_mask"]
+GPU_BUSY = SIGNAL_NAMED["gpu_busy_ratio"]
+MEMORY_BUSY = SIGNAL_NAMED["memory_busy_ratio"]
+COUNTERS = frozenset(signal for signal in SIGNALS if signal.group is Group.COUNTERS)
+# A log needs one of these to be judged.
+SHARES = COUNTERS | {GPU_BUSY, MEMORY_BUSY}
 
 # dcgm-exporter's label for each title that names a GPU's owner.
 OWNER_LABELS = {

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs import header, nvidia_smi, saved_series, table_reader
 from gpu_regime.files.logs.header import MOST_COLUMNS, Header, Shape, split
-from gpu_regime.files.logs.lines import FilePass, Prefix, prefix_of, without_prefix
-from gpu_regime.files.logs.rows import GOOD_COMMAND, Line, Row, quoted
+from gpu_regime.files.logs.lines import FilePass, Line, Prefix, prefix_of, without_prefix
+from gpu_regime.files.logs.rows import GOOD_COMMAND, Row, quoted
 from gpu_regime.files.recording.format import is_recording
 
 # Room for title rows, a job's own output, or the Go runtime's series on a metrics page.

@@ -7,9 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_regime.files.logs.cells import is_number
-from gpu_regime.files.logs.columns import Column, ColumnRole, columns_of
+from gpu_regime.files.logs.columns import COUNTERS, SHARES, Column, ColumnRole, columns_of
 from gpu_regime.files.logs.entities import wide_titles
-from gpu_regime.files.logs.rows import COUNTERS, SHARES
 
 MOST_COLUMNS = 10_000
 

@@ -66,11 +66,11 @@ class Layout:
         if not (gpus := self._gpus(self._pick_key(cells), host)):
             return []
         time = self._times.parse(self._stamp(cells)) if self.has_times else self._reading.date()
-        rows = []
+        rows, is_wide = [], self._is_wide
         for entity, owners, places in gpus:
             numbers = {}
             for figure, at, read in places:
-                if not (self._is_wide and cells[at].strip() in _PADDING):
+                if not (is_wide and cells[at].strip() in _PADDING):
                     numbers[figure] = read(cells[at])
             if numbers:
                 rows.append(Row(line, time, entity, numbers, owners))

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from gpu_regime.files.logs.rows import CellError, Line, LogPass
+from gpu_regime.files.logs.rows import CellError, LogPass
 from gpu_regime.files.logs.timestamps import TimeParser, is_calendar_word
 from gpu_regime.system.textfiles import LONGEST_LINE_CHARACTERS
+
+# Its number, its text, and the task or host that a launcher such as `srun -l` put before it.
+Line: TypeAlias = tuple[int, str, str]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 # Shorter runs come from text in UTF-16 that was appended to the file.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 from gpu_regime.files.logs.cells import Figure, is_absent, new_figures
 from gpu_regime.files.logs.columns import Column, column_of
-from gpu_regime.files.logs.lines import FilePass
-from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Line, Row, quoted
+from gpu_regime.files.logs.lines import FilePass, Line
+from gpu_regime.files.logs.rows import GOOD_COMMAND, CellError, Entity, Row, quoted
 
 TABLE_MARK = re.compile(r"\s*\|\s*(?:NVIDIA-SMI \d|GPU\s+Name\s)")
 # A GPU takes two lines. The first has its index, name, mode and PCI address.

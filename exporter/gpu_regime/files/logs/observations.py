@@ -14,8 +14,9 @@ from gpu_regime.core.readings import Values, counters_of, sample_of
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
+from gpu_regime.files.logs.columns import SHARES
 from gpu_regime.files.logs.order import LEAST_SET_BACK_SECONDS
-from gpu_regime.files.logs.rows import GOOD_COMMAND, NO_TIME, SHARES, Entity, LogPass, Owners, Row
+from gpu_regime.files.logs.rows import GOOD_COMMAND, NO_TIME, Entity, LogPass, Owners, Row
 
 # Faster logs are averaged to the daemon's own pace: at 50 ms every launch gap looks like idleness.
 TICK_SECONDS = 1.0

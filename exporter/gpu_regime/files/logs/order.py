@@ -78,6 +78,7 @@ def in_time_order(rows: Iterator[Row], series_key: _Key, reading: LogPass) -> It
         yield from rows
         return
     set_back = _set_back_seconds(first, series_key, reading)
+    del first
     latest: dict[object, tuple[int, float]] = {}
     places: dict[_Series, int] = {}
 

@@ -12,14 +12,8 @@ from statistics import fmean, median_low
 
 from msgspec.structs import replace
 
-from gpu_regime.files.logs.rows import (
-    LOOKAHEAD_ROWS,
-    MOST_GPUS_A_NODE,
-    SHARES,
-    LogPass,
-    Row,
-    peeked,
-)
+from gpu_regime.files.logs.columns import SHARES
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, LogPass, Row, peeked
 
 # What `nvidia-smi dmon` and `dcgmi dmon` do unless told otherwise.
 DEFAULT_INTERVAL_SECONDS = 1.0
@@ -65,7 +59,7 @@ def dated_if_usable(first: list[Row], rows: Iterator[Row], reading: LogPass) -> 
             return dated  # several rounds a second
         if not is_named and len(times) > 2 and repeats <= MOST_GPUS_A_NODE:
             return numbered(dated, repeats, reading, apart_seconds=0)
-    return (replace(row, time=None) for row in rows)
+    return (row if row.time is None else replace(row, time=None) for row in rows)
 
 
 def pace(rows: Iterator[Row], given: float | None, reading: LogPass) -> tuple[float, Iterator[Row]]:

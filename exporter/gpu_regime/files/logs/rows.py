@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.signals import SIGNAL_NAMED, SIGNALS, Group
 
 # A log of a whole cluster should be split by node first.
 MOST_GPUS = 1024
@@ -24,13 +23,6 @@ GOOD_COMMAND = (
 NO_TIME = "this row has no time, though those before it have"
 
 _LONGEST_QUOTE = 60
-
-THROTTLE = SIGNAL_NAMED["throttle_mask"]
-GPU_BUSY = SIGNAL_NAMED["gpu_busy_ratio"]
-MEMORY_BUSY = SIGNAL_NAMED["memory_busy_ratio"]
-COUNTERS = frozenset(signal for signal in SIGNALS if signal.group is Group.COUNTERS)
-# A log needs one of these to be judged.
-SHARES = COUNTERS | {GPU_BUSY, MEMORY_BUSY}
 
 
 class Entity(NamedTuple):
@@ -51,8 +43,6 @@ class Entity(NamedTuple):
         return self.number is not None or bool(self.uuid or self.label)
 
 
-# Its number, its text, and the task or host that a launcher such as `srun -l` put before it.
-Line: TypeAlias = tuple[int, str, str]
 Owners: TypeAlias = tuple[DcgmOwner, ...]
 
 

@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 from gpu_regime.collectors.query_result import QueryError, ReplyError, TimeSeries, parse_reply
 from gpu_regime.files.logs.cells import Figure, new_figures
+from gpu_regime.files.logs.columns import COUNTERS
 from gpu_regime.files.logs.entities import LogSeries, labels_in, series_of
-from gpu_regime.files.logs.lines import FilePass, taken
-from gpu_regime.files.logs.rows import COUNTERS, CellError, Entity, Line, Owners, Row, quoted
+from gpu_regime.files.logs.lines import FilePass, Line, taken
+from gpu_regime.files.logs.rows import CellError, Entity, Owners, Row, quoted
 from gpu_regime.files.logs.timestamps import unix_seconds
 
 # `promtool tsdb dump` has the name among the labels.

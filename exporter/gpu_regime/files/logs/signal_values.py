@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, busy_ratio_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.files.logs.cells import Bare, Figure, Scale, Share
-from gpu_regime.files.logs.columns import PERCENT_UNITS, ColumnRole
-from gpu_regime.files.logs.rows import COUNTERS, GPU_BUSY, LOOKAHEAD_ROWS, Row, peeked, quoted
+from gpu_regime.files.logs.columns import COUNTERS, GPU_BUSY, PERCENT_UNITS, ColumnRole
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Row, peeked, quoted
 
 _POWER = SIGNAL_NAMED["power_watts"]
 _MOST_RATIO = Unit.RATIO.value

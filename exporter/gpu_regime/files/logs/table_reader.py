@@ -11,17 +11,10 @@ from gpu_regime.files.logs.columns import ColumnRole
 from gpu_regime.files.logs.entities import under_their_gpus
 from gpu_regime.files.logs.header import Header, Shape, is_unit_row, read_header, split, with_units
 from gpu_regime.files.logs.layout import Layout
-from gpu_regime.files.logs.lines import FilePass, taken
+from gpu_regime.files.logs.lines import FilePass, Line, taken
 from gpu_regime.files.logs.order import gathered
 from gpu_regime.files.logs.pacing import numbered
-from gpu_regime.files.logs.rows import (
-    LOOKAHEAD_ROWS,
-    MOST_GPUS_A_NODE,
-    CellError,
-    Line,
-    Row,
-    quoted,
-)
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, MOST_GPUS_A_NODE, CellError, Row, quoted
 
 # Joined logs may have different columns, and each change costs a fresh look ahead.
 MOST_HEADERS = 100

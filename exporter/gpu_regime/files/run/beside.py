@@ -73,7 +73,7 @@ def watch_command(
     configuration: Configuration,
     recording: OutputFile | None,
     outcome: Outcome,
-    wait_for_end: Callable[[], None],
+    wait_for_end: Callable[[], object],
 ) -> None:
     def sample() -> None:
         try:

@@ -49,7 +49,7 @@ def become(arguments: Sequence[str]) -> NoReturn:
     os.execve("/bin/sh", ["/bin/sh", script, *arguments[1:]], _first_environment())
 
 
-def start_beside(work: Callable[[Callable[[], None]], None]) -> None:
+def start_beside(work: Callable[[Callable[[], object]], None]) -> None:
     """Calls `work` in a new process, with a function that waits for this one to end.
 
     The new process is no child of this one, and has a session of its own. Of the descriptors that
@@ -74,7 +74,7 @@ def start_beside(work: Callable[[Callable[[], None]], None]) -> None:
         os._exit(0)
 
 
-def _waiter(pid: int) -> Callable[[], None]:
+def _waiter(pid: int) -> Callable[[], object]:
     """Call it in the process itself, while its pid cannot be another's."""
 
     def poll() -> None:
@@ -82,15 +82,12 @@ def _waiter(pid: int) -> Callable[[], None]:
             while Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z":
                 time.sleep(_POLL_SECONDS)
 
-    def sleep() -> None:
-        ending.poll()
-
     ending = select.poll()
     try:
         ending.register(os.pidfd_open(pid))
     except (OSError, AttributeError):  # Linux before 5.3, which clusters still run, has no pidfd.
         return poll
-    return sleep
+    return ending.poll
 
 
 def _leave_an_init_behind() -> None:

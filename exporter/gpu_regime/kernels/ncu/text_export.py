@@ -12,8 +12,11 @@ from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 _SIZES = r" (?P<grid>\([\d, ]{5,40}\))x\([\d, ]{5,40}\)"
 _COUNT = r"\d+(?:[,.]\d{3})*"
 HEADING_END = re.compile(
-    rf", (?:Context \d+, Stream \d+|Invocations ({_COUNT})\s*$|({_COUNT}) invocations\s*$)",
+    rf", (?:Context \d+, Stream \d+|Invocations {_COUNT}\s*$|{_COUNT} invocations\s*$)",
     re.IGNORECASE,
+)
+_INVOCATIONS = re.compile(
+    rf", (?:Invocations ({_COUNT})|({_COUNT}) invocations)\s*$", re.IGNORECASE
 )
 # After the name come the grid and block sizes or, before 2022, the date or the count of blocks.
 _AFTER_NAME = re.compile(
@@ -62,7 +65,7 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
             yield body.launch
             body = None
         if heading:
-            body = _Body(heading, number)
+            body = _Body(line, heading.start(), number)
         elif body:
             body.add(line, number, warn)
     if body:
@@ -70,15 +73,16 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
 
 
 class _Body:
-    """Reads a heading, from the match of its end, and the lines under it."""
+    """Reads a heading, whose name and sizes stop at `end`, and the lines under it."""
 
-    def __init__(self, end: re.Match[str], number: int) -> None:
-        heading, invocations = end.string[: end.start()].strip(), end[1] or end[2]
+    def __init__(self, line: str, end: int, number: int) -> None:
+        heading = line[:end].strip()
         after = _AFTER_NAME.search(heading, max(len(heading) - _LONGEST_AFTER_NAME_CHARACTERS, 0))
         assert after is not None  # all of its parts are optional
         self.launch = RawLaunch(heading[: after.start()])
         self.launch.add("blocks", after["grid"] or after["blocks"] or "", "", number)
-        self.launch.add("count", invocations or "", "", number)
+        if invocations := _INVOCATIONS.search(line, end):
+            self.launch.add("count", invocations[1] or invocations[2], "", number)
         self._row = _SUMMARY_ROW if invocations else _ROW
         self.sections: set[str] = set()
         self._sentence: list[str] = []
