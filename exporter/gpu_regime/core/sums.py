@@ -18,12 +18,12 @@ def added(first: _Sums, second: _Sums) -> _Sums:
     other: Any = second
     if one is None or other is None:
         return second if one is None else first
-    if isinstance(one, dict):
-        result: Any = one | {key: added(one.get(key), value) for key, value in other.items()}
-    elif isinstance(one, Struct):
-        result = type(one)(*map(added, astuple(one), astuple(other)))
+    if isinstance(one, (float, int)):
+        result: Any = one + other
+    elif isinstance(one, dict):
+        result = one | {key: added(one.get(key), value) for key, value in other.items()}
     else:
-        result = one + other
+        result = type(one)(*map(added, astuple(one), astuple(other)))
     return result  # type: ignore[no-any-return]
 
 

@@ -8,6 +8,6 @@ between two samples of a GPU. Every period is divided in three:
     prefill = prefill cost x prompt tokens, or the engine's own timing of it
 
 Start at tracker.py. Each tick it steps every engine_watch.py, whose rank.py turns deltas.py into
-periods.py. Then work.py cuts those to each interval, and gpu.py counts them with dram.py's reading.
+periods.py. Then work.py cuts those to each interval, and a GPU counts them with dram.py's reading.
 No module here knows an engine by name: a reading says when each of its figures moves.
 """

@@ -5,11 +5,12 @@ mostly arithmetic, and an idle GPU moves no memory. So a reading, less the littl
 sure to move, is divided by the share of its time that went to steps. That errs on the high side.
 """
 
+import math
 from collections import deque
 
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.records import DecodeInput
-from gpu_regime.core.decode.work import IntervalWork
+from gpu_regime.core.decode.work import Interval, IntervalWork
 from gpu_regime.core.gpus import DcgmSample
 from gpu_regime.core.regime.records import Source
 
@@ -30,36 +31,34 @@ class DecodeDram:
     """Each source's reading looks back some way, and counts only if all of that time is known."""
 
     def __init__(self) -> None:
-        self._gpm_read_at: float | None = None
-        self._judged_since: float | None = None  # and busy throughout
+        self._gpm_read_at = math.inf
+        self._judged_since = math.inf  # and busy throughout
         # The start, end and work of the busy intervals in a row that a DCGM value can cover.
         self._busy: deque[tuple[float, float, IntervalWork]] = deque()
         self._dcgm_share: tuple[float, float | None] | None = None  # of the value taken then
         self._excess_seconds = 0.0
 
     def add(
-        self, start: float, end: float, slack_seconds: float, gpu: DecodeInput, work: IntervalWork
+        self, interval: Interval, gpu: DecodeInput, work: IntervalWork
     ) -> tuple[float, Source] | None:
         """Decode's DRAM activity in this interval, or None if the interval cannot be judged."""
-        gpm_start = start if self._gpm_read_at is None else self._gpm_read_at
+        start, end, slack_seconds = interval
+        gpm_start = min(start, self._gpm_read_at)
         if gpu.gpm_dram_ratio is not None:
             self._gpm_read_at = end
         self._remember(start, end, work, gpu)
         if gpu.under_test or not work.judged:
             return None
         # The shares of the reading's time that were busy, and that went to steps.
-        busy, steps = (
-            work.busy_seconds / work.known_seconds,
-            work.reading_seconds / work.known_seconds,
-        )
+        busy = work.busy_seconds / work.known_seconds
+        steps = work.reading_seconds / work.known_seconds
         since, dcgm = self._judged_since, gpu.dcgm
-        if gpu.gpm_dram_ratio is not None and (start if since is None else since) <= gpm_start:
+        nvml_start = end - _NVML_PERIOD_SECONDS + slack_seconds
+        if gpu.gpm_dram_ratio is not None and min(start, since) <= gpm_start:
             ratio, source = gpu.gpm_dram_ratio, Source.GPM
         elif dcgm and dcgm.counters.dram is not None and (share := self._share_of(dcgm, end)):
             ratio, source, busy, steps = dcgm.counters.dram, Source.DCGM, 1.0, share
-        elif gpu.estimated_dram_ratio is None or since is None:
-            return None
-        elif since <= end - _NVML_PERIOD_SECONDS + slack_seconds:
+        elif gpu.estimated_dram_ratio is not None and since <= nvml_start:
             ratio, source = gpu.estimated_dram_ratio, Source.NVML
         else:
             return None
@@ -77,10 +76,7 @@ class DecodeDram:
 
     def _remember(self, start: float, end: float, work: IntervalWork, gpu: DecodeInput) -> None:
         whole = work.whole and not gpu.under_test
-        if not (whole and work.judged):
-            self._judged_since = None
-        elif self._judged_since is None:
-            self._judged_since = start
+        self._judged_since = min(self._judged_since, start) if whole and work.judged else math.inf
         if not whole:
             self._busy.clear()
             self._dcgm_share = None
@@ -111,6 +107,6 @@ class DecodeDram:
                 seconds += overlap
                 judged += overlap * work.judged
                 decode += overlap * work.reading_seconds / work.known_seconds
-        if not seconds or judged < _LEAST_DCGM_JUDGED_SHARE * seconds:
-            return None
-        return decode / seconds
+        return (
+            decode / seconds if seconds and judged >= _LEAST_DCGM_JUDGED_SHARE * seconds else None
+        )

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpu_regime.core.decode import work
 from gpu_regime.core.decode.aborts import AbortWatch
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
-from gpu_regime.core.decode.rank import Limits, Rank
+from gpu_regime.core.decode.rank import LONGEST_WAIT_SECONDS, Limits, Rank
 from gpu_regime.core.decode.records import DecodeInput
+from gpu_regime.core.decode.work import Interval, IntervalWork, of_ranks
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import TrafficTotals, ratio
@@ -29,24 +29,18 @@ _MOST_PREFILL_WITH_ROOM = 2 / 3
 
 class Engine:
     def __init__(self) -> None:
-        self.latest: EngineSample | None = None
-        self.good: EngineSample | None = None
         self.role: Role | None = None
-        self.up = False
-        self.contradictory = False
+        self.up = self.contradictory = self.in_flight = False
+        self.fault: str | None = None  # of the latest scrape
+        self.no_phase: str | None = None
         self.stalled: bool | None = None
-        self.in_flight = False
         self.requests_ratio: float | None = None
-        self.final_until = 0.0
         self.new_tokens_per_gpu = 0.0  # since the tick before
+        self._good: EngineSample | None = None
+        self._final_until = self._steps_total = 0.0
         self._ranks: dict[str | None, Rank] = {}
-        self._work: dict[tuple[float, float], work.IntervalWork] = {}  # of this tick
+        self._work: dict[Interval, IntervalWork] = {}  # of this tick
         self._aborts = AbortWatch()
-        self._steps_total = 0.0
-
-    @property
-    def no_phase(self) -> str | None:
-        return self.good.no_phase if self.good else None
 
     def step(
         self,
@@ -58,20 +52,17 @@ class Engine:
     ) -> EngineStatus:
         tokens, self._work = 0.0, {}
         for sample in samples:
-            self.latest = sample
+            self.fault = sample.fault
             if sample.fault is None:
-                readings = self._aborts.true_ranks(sample)
-                hung = any((gpu.busy_ratio or 0.0) > _HUNG_BUSY_RATIO for gpu in gpus)
-                self.good = sample if hung else replace(sample, ranks=readings)
-                self.role = target.role or _shared_role(gpus) or sample.role
-                tokens += self._add(self.good, gpus, limits)
+                roles = {gpu.role for gpu in gpus}
+                self.role = target.role or (roles.pop() if len(roles) == 1 else None) or sample.role
+                tokens += self._add(sample, gpus, limits)
         self.new_tokens_per_gpu = tokens / max(1, len(gpus) + target.gpus_elsewhere)
         ranks = self._ranks.values()
-        self.final_until = min([each.finalise(now, limits) for each in ranks], default=now)
-        fault = self.latest.fault if self.latest else None
-        if self.latest and not fault and now - self.latest.at > 2 * limits.longest_gap_seconds:
-            fault = "no recent answer"
-        self.up = self.latest is not None and fault is None
+        self._final_until = min([each.finalise(now, limits) for each in ranks], default=now)
+        if self._good and not self.fault and now - self._good.at > 2 * limits.longest_gap_seconds:
+            self.fault = "no recent answer"
+        self.up = self._good is not None and self.fault is None
         self.contradictory = any(each.contradictory for each in ranks)
         watched = self.up and bool(ranks)
         self.in_flight = watched and all(each.in_flight for each in ranks)
@@ -81,24 +72,29 @@ class Engine:
         # Any GPU may be the least busy rank's.
         least = min([each or 0.0 for each in ratios], default=None)
         self.requests_ratio = None if ratios.count(None) == len(ratios) else least
-        return self._status(target.id, fault, limits)
+        return self._status(target.id, limits)
 
-    def work_between(self, start: float, end: float, slack_seconds: float) -> work.IntervalWork:
-        """The result is shared among the engine's GPUs, so it must not be changed."""
-        if (start, end) not in self._work:
+    def work_in(self, interval: Interval, now: float) -> IntervalWork | None:
+        """None until it is known. The result is shared among GPUs, so it must not be changed."""
+        start, end, slack_seconds = interval
+        if self._final_until < end - slack_seconds and now - end < LONGEST_WAIT_SECONDS:
+            return None
+        if interval not in self._work:
             periods = [period for rank in self._ranks.values() for period in rank.since(start)]
-            found = work.of_ranks(periods, len(self._ranks), start, end, slack_seconds)
+            work = self._work[interval] = of_ranks(periods, len(self._ranks), interval)
             if self.role is Role.PREFILL or self.contradictory:
-                found.judged, found.totals = False, None
-            self._work[start, end] = found
-        return self._work[start, end]
+                work.judged, work.totals = False, None
+        return self._work[interval]
 
     def _add(self, sample: EngineSample, gpus: Sequence[DecodeInput], limits: Limits) -> float:
         """Returns the tokens that were generated since the sample before."""
+        readings = self._aborts.true_ranks(sample)
+        if all((gpu.busy_ratio or 0.0) <= _HUNG_BUSY_RATIO for gpu in gpus):
+            sample = replace(sample, ranks=readings)
+        self._good, self.no_phase = sample, sample.no_phase
         # A decode worker counts prompts whose prefill was done elsewhere.
-        ridge = None
-        if self.role is not Role.DECODE:
-            ridge = next((gpu.ridge for gpu in gpus if gpu.ridge), DEFAULT_RIDGE)
+        ridges = (gpu.ridge for gpu in gpus if gpu.ridge)
+        ridge = None if self.role is Role.DECODE else next(ridges, DEFAULT_RIDGE)
         ranks, made = {}, 0.0
         for reading in () if sample.no_phase else sample.ranks:
             rank = ranks[reading.rank] = self._ranks.get(reading.rank) or Rank()
@@ -119,20 +115,21 @@ class Engine:
             return True
         # What a GPU does says nothing of one of several ranks or engines that may be on it.
         own = [gpu for gpu in gpus if len(gpu.engine_ids) == len(self._ranks) == 1]
-        return not any(_moves_memory(gpu) for gpu in own)
+        return not any((gpu.dram_ratio or 0.0) > _WORKING_DRAM_RATIO for gpu in own)
 
-    def _status(self, engine_id: str, fault: str | None, limits: Limits) -> EngineStatus:
-        good = self.good
-        kind, model_name = (good.kind, good.model_name) if good else (None, None)
-        ranks = self._ranks.values()
+    def _status(self, engine_id: str, limits: Limits) -> EngineStatus:
+        good, ranks = self._good, self._ranks.values()
+        if good is None:
+            return EngineStatus(engine_id, False, fault=self.fault)
+        named = engine_id, self.up, good.kind, good.model_name, self.fault
         traffic = {name: each.meter.totals for name, each in self._ranks.items()}
-        if self.role is Role.PREFILL or (good and good.from_leader):
+        if self.role is Role.PREFILL or good.from_leader:
             traffic = {}
-        if not (self.up and good):
-            return EngineStatus(engine_id, False, kind, model_name, fault, traffic=traffic)
+        if not self.up:
+            return EngineStatus(*named, traffic=traffic)
         if self.contradictory:
-            return EngineStatus(engine_id, True, kind, model_name, ranks=max(1, len(good.ranks)))
-        start = self.final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
+            return EngineStatus(*named, ranks=max(1, len(good.ranks)))
+        start = self._final_until - min(limits.window_seconds, _LONGEST_MEAN_SECONDS)
         final = [period for each in ranks for period in each.since(start)]
         periods = final + [period for each in ranks for period in each.waiting_for_cost]
         decoding = [each for each in periods if each.timed and each.decode_seconds]
@@ -144,25 +141,22 @@ class Engine:
         shortages = (each.meter.shortage(has_room) for each in ranks)
         recent = total((each.meter.recent() for each in ranks), None) or TrafficTotals()
         seconds, watched_seconds = recent.seconds / max(1, len(self._ranks)), _seconds(periods)
+        steps = sum([each.steps for each in periods]) if decoding else None
         read_bytes = sum([each.read_bytes or 0.0 for each in periods])
+        counts = [(each.steps_total, each.generated_tokens_total) for each in good.ranks]
         costs = filter(None, (each.cost.seconds_per_token for each in ranks))
         return EngineStatus(
-            engine_id,
-            True,
-            kind,
-            model_name,
+            *named,
             stalled=self.stalled,
             sampled_at=good.at,
-            steps_total=self._steps_total if self._ranks and _counts_steps(good) else None,
+            steps_total=self._steps_total if self._ranks and (None, None) not in counts else None,
             prompt_tokens_total=total((each.meter.totals.prompt_tokens for each in ranks), None),
             prefill_cost_seconds=max(costs, default=None),
             running=total((each.running for each in good.ranks), None),
             waiting=total((each.waiting for each in good.ranks), None),
             batch_size=_mean([(each.batch, each.steps) for each in decoding]),
             step_seconds=_mean([(each.decode_seconds / each.steps, each.steps) for each in timed]),
-            steps_per_second=sum([x.steps for x in periods]) / watched_seconds
-            if decoding
-            else None,
+            steps_per_second=ratio(steps, watched_seconds),
             context_tokens=_mean([(each.context_tokens, each.steps) for each in decoding]),
             tokens_per_request_step=_mean([(x.tokens_per_request_step, x.steps) for x in decoding]),
             ranks=max(1, len(good.ranks)),
@@ -192,19 +186,3 @@ def _mean(weighted: Sequence[tuple[float | None, float]]) -> float | None:
             values += value * weight
             weights += weight
     return ratio(values, weights)
-
-
-def _counts_steps(sample: EngineSample) -> bool:
-    return all(
-        (each.steps_total, each.generated_tokens_total) != (None, None) for each in sample.ranks
-    )
-
-
-def _shared_role(gpus: Sequence[DecodeInput]) -> Role | None:
-    roles = {gpu.role for gpu in gpus}
-    return roles.pop() if len(roles) == 1 else None
-
-
-def _moves_memory(gpu: DecodeInput) -> bool:
-    dram = gpu.estimated_dram_ratio if gpu.gpm_dram_ratio is None else gpu.gpm_dram_ratio
-    return dram is not None and dram > _WORKING_DRAM_RATIO

@@ -39,6 +39,11 @@ class DecodeInput(Struct, frozen=True):
     ridge: float | None = None  # at 16-bit precision; None for an unknown GPU
     under_test: bool = False
 
+    @property
+    def dram_ratio(self) -> float | None:
+        """Of this very interval, which DCGM's is not."""
+        return self.estimated_dram_ratio if self.gpm_dram_ratio is None else self.gpm_dram_ratio
+
 
 class BatchTotals(Struct, frozen=True):
     """Counters over the judged time in one batch-size bucket.

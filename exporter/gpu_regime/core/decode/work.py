@@ -1,36 +1,56 @@
 """What the engines on a GPU did in one of its intervals, from the periods that overlap it."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpu_regime.core.decode.periods import ScrapePeriod
-from gpu_regime.core.decode.records import TokenTotals
+from gpu_regime.core.decode.records import BATCH_BUCKETS, UNKNOWN_BATCH, TokenTotals
 from gpu_regime.core.sums import total
 
+# A scrape lands up to about 100 ms from the GPU's sample (llama.cpp answers between two steps).
+_SLACK_SHARE = 0.1
+_MOST_SLACK_SECONDS = 0.25
 _ROUNDING_SECONDS = 1e-6
 
 
-class IntervalWork(Struct):
+class Interval(NamedTuple):
+    """The time between two samples of the GPUs. After time that was not watched, it is empty."""
+
+    start: float
+    end: float
+    slack_seconds: float  # forgiven at each end, as scrapes and samples are never quite in step
+
+
+def interval_between(start: float, end: float) -> Interval:
+    return Interval(start, end, min(_SLACK_SHARE * (end - start), _MOST_SLACK_SECONDS))
+
+
+class IntervalWork(Struct, dict=True):
     known_seconds: float = 0.0
     busy_seconds: float = 0.0
     decode_seconds: float = 0.0
-    prefill_seconds: float = 0.0
     reading_seconds: float = 0.0  # as in a period
+    prefill_seconds: float = 0.0
     steps: float = 0.0
     whole: bool = False  # busy throughout
     judged: bool = False  # the decode time is known well enough to divide a DRAM reading by
     idle: bool = False  # known to have had nothing to do throughout
     totals: TokenTotals | None = None
 
+    @cached_property
+    def batch_label(self) -> str:
+        if self.totals is None:
+            return UNKNOWN_BATCH
+        batch = (self.totals.request_seconds or 0.0) / self.totals.seconds
+        return next(label for label, largest in BATCH_BUCKETS.items() if batch < largest + 0.5)
 
-def of_ranks(
-    periods: Sequence[ScrapePeriod], ranks: int, start: float, end: float, slack_seconds: float
-) -> IntervalWork:
-    """The mean rank. Nothing says which GPU a rank is on, so all must be at work to be judged.
 
-    Scrapes and GPU samples are never quite in step: `slack_seconds` at each end is forgiven.
-    """
+def of_ranks(periods: Sequence[ScrapePeriod], ranks: int, interval: Interval) -> IntervalWork:
+    """The mean rank. Nothing says which GPU a rank is on, so all must be at work to be judged."""
+    start, end, slack_seconds = interval
     work = IntervalWork(whole=True, judged=True, idle=True)
     covered = timed = tokens = request_seconds = request_steps = 0.0
     cached: float | None = None
