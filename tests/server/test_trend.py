@@ -52,7 +52,7 @@ def test_what_came_before_outlasts_the_points_and_is_dropped_after_a_day():
         r"Before, on v1: 6.* ms a token, batch 8, .* dram% 79%", notices["decode_low"].detail
     )
     late = replace(observations[-1], wall_time=START + 2 * 86400)
-    assert told([*observations[:-1], late], 5)[0].before is None
+    assert told([*observations[:-1], late], 5)[0].change is None
 
 
 def test_what_was_already_low_when_the_exporter_started_has_no_since_and_no_before():
@@ -80,7 +80,7 @@ def test_a_revision_is_compared_across_gpus_and_never_across_workloads(old_gpu, 
     played = ticks((STEADY, 30), (rolled_out(EAGER), 30))
     old, new = played[:30], played[30:]
     observations = [moved(each, old_gpu) for each in old] + [moved(each, 1, name) for each in new]
-    assert (told(observations)[0].before is not None) is compared
+    assert (told(observations)[0].change is not None) is compared
 
 
 def test_time_without_a_pod_is_a_gap_and_forgets_nothing():

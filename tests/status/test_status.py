@@ -189,6 +189,7 @@ def test_with_no_daemon_it_says_where_it_looked():
         (200, b"<html>", "is not gpu-regime's"),
         (200, b'{"version": 2}', "is not gpu-regime's"),
         (200, b'{"version": 1, "gpus": [{}]}', "is not gpu-regime's"),
+        (200, b'{"version": 1, "exporter_version": "0.2.0"}', "is from release 0.2.0, and this"),
         (200, b'{"mode": "\xff"}', "is not gpu-regime's"),
     ],
 )

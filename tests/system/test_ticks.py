@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from gpu_regime.system.supervision import cancel, supervise
-from gpu_regime.system.ticks import ticks
+from gpu_regime.system.clock import ticks
 from tests.support.clock import FakeClock, RacingClock
 
 

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from gpu_regime.core.gpus import Counters
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
@@ -35,12 +36,20 @@ class Work(Struct, frozen=True):
     small_kernel_seconds: float = 0.0  # in kernels that fill a few SMs
 
 
-class Activity(Struct, frozen=True):
+class Activity(NamedTuple):
     step_seconds: float
-    counters: Counters
     gpu_busy_ratio: float
     memory_busy_ratio: float
+    sm_active: float
+    dram: float
+    tensor: float
     power_watts: float
+
+    @property
+    def counters(self) -> Counters:
+        sms = self.sm_active
+        others = {"fp64": 0.0, "fp32": 0.04 * sms, "fp16": 0.01 * sms, "integer": 0.03 * sms}
+        return Counters(self.gpu_busy_ratio, sms, self.dram, self.tensor, **others)
 
 
 def run(work: Work, sm_clock_mhz: float, pace: float = 1.0) -> Activity:
@@ -58,22 +67,9 @@ def run(work: Work, sm_clock_mhz: float, pace: float = 1.0) -> Activity:
     tensor, dram = arithmetic / step, traffic / step
     sm_active = min((kernels * _SMS_ACTIVE_IN_A_KERNEL + small * 0.1) / step, 1.0)
     load = min((0.1 * sm_active + 0.95 * tensor) * clock**_SM_POWER_EXPONENT + 0.4 * dram, 1.0)
-    return Activity(
-        step_seconds=step,
-        counters=Counters(
-            graphics=busy,
-            sm_active=sm_active,
-            dram=dram,
-            tensor=tensor,
-            fp64=0.0,
-            fp32=0.04 * sm_active,
-            fp16=0.01 * sm_active,
-            integer=0.03 * sm_active,
-        ),
-        gpu_busy_ratio=busy,
-        memory_busy_ratio=min(dram / DRAM_PER_MEMORY_BUSY, busy),
-        power_watts=_IDLE_WATTS + (POWER_LIMIT_WATTS - _IDLE_WATTS) * load,
-    )
+    watts = _IDLE_WATTS + (POWER_LIMIT_WATTS - _IDLE_WATTS) * load
+    memory_busy = min(dram / DRAM_PER_MEMORY_BUSY, busy)
+    return Activity(step, busy, memory_busy, sm_active, dram, tensor, watts)
 
 
 IDLE = run(Work(0, 0, host_seconds=1), MAX_SM_CLOCK_MHZ)
@@ -90,7 +86,4 @@ def mean(parts: Sequence[tuple[float, Activity]]) -> Activity:
     def weighted(values: Sequence[float]) -> float:
         return min(sum(map(operator.mul, shares, values)), max(values))
 
-    steps, counters, *others = zip(*[structs.astuple(each) for _, each in parts], strict=True)
-    columns = zip(*map(structs.astuple, counters), strict=True)
-    means = [None if column[0] is None else weighted(column) for column in columns]
-    return Activity(weighted(steps), Counters(*means), *map(weighted, others))
+    return Activity(*map(weighted, zip(*[each for _, each in parts], strict=True)))

@@ -2,10 +2,8 @@
 
 import random
 
-from msgspec import structs
-
 from gpu_regime.core.cluster import ClusterView, Workload
-from gpu_regime.core.engines import EngineSample, EngineTarget, RankReading
+from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import THROTTLE_REASONS, Gpu, GpuSample, Links, NvmlReport
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.demo import physics
@@ -19,31 +17,9 @@ _OVERHEATED_CELSIUS = 88
 _LAUNCH_RATE = 9e7  # bytes a second that a busy GPU reads over PCIe
 # An engine has been serving this long when it is first seen, so that its requests are spread out.
 _WARM_UP_SECONDS = 20.0
-# Of a longer interval only this much is simulated, and the counters are scaled to the rest.
-_LONGEST_SIMULATED_SECONDS = 5.0
-_COUNTERS = [name for name in RankReading.__struct_fields__ if name.endswith("_total")]
-
-
-class _Pod:
-    def __init__(self, serving: Serving, seed: int) -> None:
-        self._engine = SimulatedEngine(serving.server, serving.traffic, seed)
-        self._engine.advance(_WARM_UP_SECONDS)
-        first = self._engine.reading()
-        zeros = {name: 0.0 for name in _COUNTERS if getattr(first, name) is not None}
-        self.reading = structs.replace(first, **zeros)
-
-    def advance(self, seconds: float, clock_mhz: float, pace: float) -> physics.Activity:
-        simulated = min(seconds or 1.0, _LONGEST_SIMULATED_SECONDS)
-        before = self._engine.reading()
-        activity = self._engine.advance(simulated, clock_mhz, pace)
-        after = self._engine.reading()
-        totals = {
-            name: shown + (getattr(after, name) - getattr(before, name)) * seconds / simulated
-            for name in _COUNTERS
-            if (shown := getattr(self.reading, name)) is not None
-        }
-        self.reading = structs.replace(after, **totals)
-        return activity
+# Of a longer pause, as when the process was stopped, only this much is simulated. It is longer than
+# any gap that the pipeline counts across.
+_LONGEST_SIMULATED_SECONDS = 120.0
 
 
 class SimulatedNode:
@@ -66,28 +42,26 @@ class SimulatedNode:
         self._random = random.Random(seed)
         self._began: float | None = None
         self._at = 0.0
-        self._pods: dict[str, _Pod] = {}
+        self._engines: dict[str, SimulatedEngine] = {}  # by the pod's name
 
     def observe(self, at: float, wall_time: float) -> Observation:
         if self._began is None:
             self._began = self._at = at
-        seconds, self._at = at - self._at, at
+        seconds, self._at = at - self._at or 1.0, at  # The first sample is of one second.
         jobs = jobs_at(at - self._began)
         samples = [self._sample(gpu, physics.IDLE, None) for gpu in self.gpus]
         engines, engine_samples = [], []
-        before, self._pods = self._pods, {}
+        before, self._engines = self._engines, {}
         for job in jobs:
             clock = min(self._clock_mhz(self.gpus[index], job) for index in job.gpus)
             pace = self._random.gauss(1, _PACE_NOISE)
             if isinstance(job.work, Serving):
                 name, model = _pod(job), job.work.server.model
-                pod = before.get(name) or _Pod(job.work, self._random.getrandbits(32))
-                self._pods[name] = pod
-                activity = pod.advance(seconds, clock, pace)
+                engine = self._engines[name] = before.get(name) or self._started(job.work)
+                activity = engine.advance(min(seconds, _LONGEST_SIMULATED_SECONDS), clock, pace)
                 engines.append(EngineTarget(name, (), job.gpus, model, role=job.role))
-                engine_samples.append(
-                    EngineSample(name, at, "vllm", job.work.model_name, (pod.reading,))
-                )
+                readings = (engine.reading(),)
+                engine_samples.append(EngineSample(name, at, "vllm", job.work.model_name, readings))
             else:
                 activity = physics.run(job.work, clock, pace)
             for index in job.gpus:
@@ -103,12 +77,16 @@ class SimulatedNode:
             source_faults={"nvml": None},
         )
 
+    def _started(self, serving: Serving) -> SimulatedEngine:
+        engine = SimulatedEngine(serving.server, serving.traffic, self._random.getrandbits(32))
+        engine.advance(_WARM_UP_SECONDS)
+        return engine
+
     def _own_activity(
         self, job: Job, index: int, pace_setter: physics.Activity, age: float, seconds: float
     ) -> physics.Activity:
         """One GPU's part of a job, whose slowest GPU has the activity `pace_setter`."""
         if job.bursts:
-            seconds = seconds or 1.0
             worked = _worked_by(age + seconds, *job.bursts) - _worked_by(age, *job.bursts)
             return physics.mean([(worked, pace_setter), (seconds - worked, physics.IDLE)])
         if job.overheated_gpu in (None, index) or isinstance(job.work, Serving):

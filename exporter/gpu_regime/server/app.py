@@ -25,9 +25,8 @@ from gpu_regime.server.real_node import GpuSource, LiveNode
 from gpu_regime.server.trend import Trends
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
-from gpu_regime.system.clock import Clock
+from gpu_regime.system.clock import Clock, ticks
 from gpu_regime.system.supervision import cancel, supervise
-from gpu_regime.system.ticks import ticks
 
 log = structlog.get_logger()
 

@@ -209,10 +209,13 @@ def _low_decode(gpu: GpuStatus, change: Change | None) -> Notice | None:
 
 
 def _slower_decode(gpu: GpuStatus, change: Change) -> Iterator[Notice]:
-    ratio, traffic = change.ratio or 1.0, change.traffic_ratio or 1.0
+    ratio = change.ratio or 1.0
     least_ratio = _LONGER_RATIO if change.is_rollout else MUCH_LONGER_RATIO
     if ratio < least_ratio or change.now.points < LEAST_POINTS:
         return
+    # The batch would not do as a measure of traffic, since slower tokens alone raise it.
+    now, before = change.now.figures.tokens_per_second, change.before.figures.tokens_per_second
+    traffic = now / before if now and before else 1.0
     # Latency outgrows the traffic only on a server that is slower, or is past half of its capacity.
     is_busier = traffic >= ratio
     load = f", under {traffic:.1f} times the traffic" * is_busier

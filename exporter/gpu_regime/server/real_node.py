@@ -21,10 +21,9 @@ from gpu_regime.core.gpus import DcgmSample, Gpu, GpuSelector, NvmlReport
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.server.config.config_file import Configuration
-from gpu_regime.system.clock import Clock, Stopwatch
+from gpu_regime.system.clock import Clock, Stopwatch, ticks
 from gpu_regime.system.http import Fetcher, FetchError
 from gpu_regime.system.supervision import cancel, supervise
-from gpu_regime.system.ticks import ticks
 
 # Of an interval. An engine that takes longer is heard in a later tick.
 _ENGINE_WAIT = 0.4

@@ -14,6 +14,7 @@ from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.regime.recent import TIMELINE_SECONDS
+from gpu_regime.core.sums import increase
 from gpu_regime.core.time_units import DAY
 from gpu_regime.core.traffic_totals import ratio
 
@@ -53,11 +54,8 @@ class Point(NamedTuple):
 
     def times_as_long_as(self, other: "Point") -> float | None:
         """The ratio of their inter-token latencies, or of decode's where the engine shows none."""
-        if self.inter_token_seconds and other.inter_token_seconds:
-            return self.inter_token_seconds / other.inter_token_seconds
-        if self.token_seconds and other.token_seconds:
-            return self.token_seconds / other.token_seconds
-        return None
+        as_users_see = ratio(self.inter_token_seconds, other.inter_token_seconds)
+        return as_users_see or ratio(self.token_seconds, other.token_seconds)
 
 
 class State(NamedTuple):
@@ -78,30 +76,13 @@ class Change(NamedTuple):
         return self.now.figures.times_as_long_as(self.before.figures)
 
     @property
-    def traffic_ratio(self) -> float | None:
-        """Of tokens a second. The batch would not do, since slower tokens alone raise that."""
-        now, before = self.now.figures.tokens_per_second, self.before.figures.tokens_per_second
-        return now / before if now and before else None
-
-    @property
     def is_rollout(self) -> bool:
         return self.before.revision != self.now.revision
 
 
-class Trend(Struct, frozen=True):
+class Trend(NamedTuple):
     points: tuple[Point, ...]
-    revision: str | None
-    since: float  # when the present state began, or else when this revision was first seen here
-    before: State | None
-
-    @property
-    def change(self) -> Change | None:
-        """None unless an earlier state is known, and there has been decode in the last minute."""
-        if self.before is None or not self.points:
-            return None
-        start = max(self.since, self.points[-1].time - _NOW_SECONDS)
-        recent = [each for each in self.points if each.time > start and each.has_decode]
-        return Change(self.since, self.before, _state_of(self.revision, recent)) if recent else None
+    change: Change | None  # if an earlier state is known, and the last minute had decode
 
 
 class _Revision(NamedTuple):
@@ -134,9 +115,14 @@ class _Tenure(Struct):
             self._changed_at = None
             self._add_usual(point)
 
-    def trend(self, now: float) -> Trend:
+    def change(self, now: float) -> Change | None:
         before = self._reference(now) if self._changed_at else _if_usable(self.earlier, now)
-        return Trend(self.points, self.revision.name, self._changed_at or self.start, before)
+        if not (before and self.points):
+            return None
+        since = self._changed_at or self.start
+        start = max(since, self.points[-1].time - _NOW_SECONDS)
+        recent = [each for each in self.points if each.time > start and each.has_decode]
+        return Change(since, before, _state_of(self.revision.name, recent)) if recent else None
 
     def _reference(self, now: float) -> State | None:
         return _if_usable(self.usual, now) or _if_usable(self.earlier, now)
@@ -184,15 +170,13 @@ class Trends:
             if tenure:
                 self._tenures[key] = tenure
             if tenure and revision:
-                self.by_gpu[key] = tenure.trend(wall_time)
+                self.by_gpu[key] = Trend(tenure.points, tenure.change(wall_time))
         if due:
             self._at, self._wall_time = at, wall_time
 
     def _measure(self, tenure: _Tenure, slot: Slot, pipeline: Pipeline, now: float) -> None:
-        before, counters = tenure.counters, _counters(slot, pipeline)
-        # A counter that has fallen has started again from 0.
-        grown = {key: new - before[key] * (new >= before[key]) for key, new in counters.items()}
-        point, tenure.counters = _point(now, grown), counters
+        counters = _counters(slot, pipeline)
+        point, tenure.counters = _point(now, increase(tenure.counters, counters)), counters
         tenure.points = (*tenure.points, point)[-_MOST_POINTS:]
         if not point.has_decode:
             return

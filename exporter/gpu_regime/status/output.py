@@ -16,6 +16,7 @@ import click
 from rich.console import Console, Group, RenderableType
 from rich.segment import SegmentLines
 
+from gpu_regime import __version__
 from gpu_regime.core.errors import InputError
 from gpu_regime.status.client import Daemon, ask
 from gpu_regime.status.view import Node, place, view
@@ -65,7 +66,7 @@ def show_json(daemon: Daemon, selectors: Sequence[str], *, watch: bool) -> None:
 
 def _read(daemon: Daemon, selectors: Sequence[str], render: Callable[[Node], _Shown]) -> _Shown:
     """The document, with only the chosen GPUs, rendered whole before any of it is printed."""
-    body = ask(daemon)
+    body, node = ask(daemon), None
     try:
         node = json.loads(body, object_hook=lambda keys: SimpleNamespace(**keys))
         if node.version != 1:
@@ -78,8 +79,10 @@ def _read(daemon: Daemon, selectors: Sequence[str], render: Callable[[Node], _Sh
                 raise InputError(f"--gpu {min(unknown)}: no such GPU; this node has {known}")
             node.gpus = [gpu for own, gpu in names if own.intersection(selectors)]
         return render(node)
-    except (*_MISSHAPEN, OSError, RecursionError) as error:
-        cause = f"is not gpu-regime's, or is an older release's ({error})"
+    except (*_MISSHAPEN, OSError, RecursionError):
+        release = getattr(node, "exporter_version", __version__)
+        other = f"is from release {release!s:.20}, and this is {__version__}: use its own `status`"
+        cause = "is not gpu-regime's" if release == __version__ else other
         raise InputError(f"the answer from {daemon.url} {cause}") from None
 
 
