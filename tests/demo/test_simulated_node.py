@@ -75,7 +75,9 @@ def test_a_lower_clock_slows_arithmetic_and_not_memory(index, sensitivity):
     def steps(share):
         node = SimulatedNode()
         node.clock_limits_mhz[node.gpus[index].uuid] = share * node.gpus[index].max_sm_clock_mhz
-        return demo_observations(REGRESSION, node)[-1].engine_samples[index].ranks[0].steps_total
+        first, *_, last = demo_observations(REGRESSION, node)
+        before, after = (each.engine_samples[index].ranks[0] for each in (first, last))
+        return after.steps_total - before.steps_total
 
     measured = math.log(steps(0.75) / steps(1)) / math.log(0.75)
     assert measured == pytest.approx(sensitivity, abs=0.1)

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from gpu_regime.system.supervision import cancel, supervise
 from gpu_regime.system.clock import ticks
+from gpu_regime.system.supervision import cancel, supervise
 from tests.support.clock import FakeClock, RacingClock
 
 

@@ -48,23 +48,12 @@ class Job(Struct, frozen=True):
 def jobs_at(seconds: float) -> tuple[Job, ...]:
     release, since = divmod(seconds - FIRST_REGRESSION_SECONDS, RELEASE_SECONDS)
     regressed = release >= 0 and release % 2 == 0
-    if regressed and since >= TRAINING_TROUBLE_AFTER_SECONDS:
-        return _jobs_with_training_trouble()
-    return _jobs(regressed)
+    return _jobs(regressed, regressed and since >= TRAINING_TROUBLE_AFTER_SECONDS)
 
 
 @functools.cache
-def _jobs_with_training_trouble() -> tuple[Job, ...]:
-    jobs = {job.name: job for job in _jobs(regressed=True)}
-    pretrain = jobs["pretrain"]
-    jobs["pretrain"] = structs.replace(pretrain, gpus=(3, 4), nvlink_rate=1.5e9, overheated_gpu=4)
-    jobs["ranker"] = Job("finetune", "training", (7,), pretrain.work, bursts=(2, 3))
-    return tuple(jobs.values())
-
-
-@functools.cache
-def _jobs(regressed: bool) -> tuple[Job, ...]:
-    """GPU 4 is left idle."""
+def _jobs(regressed: bool, training_trouble: bool) -> tuple[Job, ...]:
+    """GPU 4 is idle until the training jobs go wrong."""
     small = EngineSetup(llama(4096, 14336, layers=32, heads=32))
     large = EngineSetup(
         llama(8192, 28672, layers=80, heads=64), gpus=2, collective_seconds=_ALL_REDUCE_SECONDS
@@ -79,28 +68,22 @@ def _jobs(regressed: bool) -> tuple[Job, ...]:
         "llama-3.1-8b", eager if regressed else small, structs.replace(long_answers, users=8)
     )
     prompts_only = Traffic(_PROMPT_TOKENS, output_tokens=1, users=1, spread=0.0)
+    prefilling = Serving("llama-3.1-8b", small, prompts_only)
     # A quarter of its time is prefill, so its GPUs read under 70% although its decode is healthy.
-    prompt_heavy = Traffic(prompt_tokens=500, output_tokens=110, users=24)
+    assistant = Serving("llama-3.1-70b", large, Traffic(500, output_tokens=110, users=24))
+    pretrain = Job("pretrain", "training", (3,), training, power_capped_mhz=1755)
+    # "100% utilisation" from tiny kernels, on a GPU whose counters are not to be had.
+    last = Job("ranker", "search", (7,), Work(2e9, 1e8, 0.00005, 0.002), has_gpm=False)
+    if training_trouble:
+        pretrain = structs.replace(pretrain, gpus=(3, 4), nvlink_rate=1.5e9, overheated_gpu=4)
+        last = Job("finetune", "training", (7,), training, bursts=(2, 3))
     return (
         Job("chat", "inference", (0,), Serving("llama-3.1-8b", small, long_answers)),
         Job("support-bot", "inference", (1,), support, "v2" if regressed else "v1"),
-        Job(
-            "chat-prefill",
-            "inference",
-            (2,),
-            Serving("llama-3.1-8b", small, prompts_only),
-            role=Role.PREFILL,
-        ),
-        Job("pretrain", "training", (3,), training, power_capped_mhz=1755),
-        Job(
-            "assistant",
-            "inference",
-            (5, 6),
-            Serving("llama-3.1-70b", large, prompt_heavy),
-            nvlink_rate=8e9,
-        ),
-        # "100% utilisation" from tiny kernels, on a GPU whose counters are not to be had.
-        Job("ranker", "search", (7,), Work(2e9, 1e8, 0.00005, 0.002), has_gpm=False),
+        Job("chat-prefill", "inference", (2,), prefilling, role=Role.PREFILL),
+        pretrain,
+        Job("assistant", "inference", (5, 6), assistant, nvlink_rate=8e9),
+        last,
     )
 
 

@@ -9,8 +9,7 @@ from gpu_regime.core.quantities import ABSENT, duration, percent
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.kernels.ranking import NCU_COMMAND, Kernel, KernelProfile
 from gpu_regime.kernels.verdict import SHORT_KERNEL_SECONDS
-from gpu_regime.terminal.advice import advice_text
-from gpu_regime.terminal.drawing import Cell, line, stacked, table, text
+from gpu_regime.terminal.drawing import Cell, advice_text, line, stacked, table, text
 
 _MOST_ROWS = 30
 _LONGEST_NAME = 56

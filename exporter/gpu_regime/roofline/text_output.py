@@ -7,8 +7,7 @@ from rich.console import RenderableType
 from gpu_regime.core.quantities import duration, figure, percent, scaled
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.roofline.estimate import Estimate, MeasuredStep, RooflinePoint, WhatIf
-from gpu_regime.terminal.advice import advice_text
-from gpu_regime.terminal.drawing import fields, indented, table
+from gpu_regime.terminal.drawing import advice_text, fields, indented, table
 
 _BYTES = {"TB": 1e12, "GB": 1e9, "MB": 1e6}
 _PARAMETERS = {"T": 1e12, "B": 1e9, "M": 1e6}

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from rich.cells import cell_len
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.terminal.printable import printable
 
 Cell: TypeAlias = str | Text
@@ -78,6 +79,16 @@ def fields(rows: Iterable[Sequence[Cell]], indent: int = 2, label_width: int = 0
     for row in rows:
         grid.add_row(*map(text, row))
     return Padding.indent(grid, indent)
+
+
+def advice_text(advice: Advice, applies_to: str = "") -> Group:
+    title = f"{advice.title} ({applies_to})" if applies_to else advice.title
+    rows = [
+        (f"{'' if place else label:10}-", point)
+        for label, points in (("helps", advice.helps), ("will not", advice.will_not_help))
+        for place, point in enumerate(points)
+    ]
+    return Group(text(title, "bold"), fields(rows))
 
 
 def console(*, stderr: bool = False, widest: int = WIDEST) -> Console:

@@ -13,8 +13,7 @@ from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.summary import GpuSummary, Summary, WorkloadSummary
-from gpu_regime.terminal.advice import advice_text
-from gpu_regime.terminal.drawing import fields, line, text
+from gpu_regime.terminal.drawing import advice_text, fields, line, text
 from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline
 
 _TIMELINE_CELLS = 64
