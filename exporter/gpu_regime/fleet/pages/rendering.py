@@ -5,7 +5,7 @@ from importlib.resources import files
 from itertools import islice
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from gpu_regime import __version__
@@ -33,7 +33,7 @@ def _shown(value: object) -> object:
 
 
 _TEMPLATES = Environment(
-    loader=PackageLoader(__package__),
+    loader=ChoiceLoader([PackageLoader(__package__), PackageLoader("gpu_regime.server", "page")]),
     autoescape=True,
     finalize=_shown,
     undefined=StrictUndefined,
