@@ -190,8 +190,11 @@ def test_a_slowdown_that_outlasted_its_alert_is_still_told():
     key, found = one("support-bot")
     (revision,) = found.revisions
     ended = replace(revision.slowdown, until=NOW, ending=Ending.EXPIRED)
-    found = replace(found, revisions=(replace(revision, slowdown=None),), slowdowns=(ended,))
-    assert "Got slower" in live_page(replace(live_fleet(), assessments={key: found}), {}, NOW)[1]
+    # A later slowdown that was fixed only went back to the slower speed.
+    for slowdowns in ((ended,), (ended, replace(ended, ending=Ending.FIXED))):
+        found = replace(found, revisions=(replace(revision, slowdown=None),), slowdowns=slowdowns)
+        fleet = replace(live_fleet(), assessments={key: found})
+        assert "Got slower" in live_page(fleet, {}, NOW)[1]
 
 
 def test_the_replicas_that_a_slowdown_would_need_are_no_advice(page, served):
