@@ -17,9 +17,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_regime.cli.analyze import analyze
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.regime.records import Confidence, Regime, Verdict
+from gpu_regime.files.summary import analyze
 
 SCORED = (Regime.COMPUTE, Regime.MEMORY, Regime.BALANCED, Regime.LATENCY, Regime.IDLE)
 SHARES = """gpu_util mem_util gr_engine_active sm_active tensor_active dram_active fp32_active
@@ -47,7 +47,7 @@ def _means(folder):
             cells = ",".join([row["gpu"], *(row[title] for title in titles)])
             header = ",".join(["name", *(FIGURES[title] for title in titles)])
             Path(scratch, "log").write_text(f"{header}\n" + f"{cells}\n" * 20)
-            (gpu,) = analyze(str(Path(scratch, "log")))[0].gpus
+            (gpu,) = analyze([str(Path(scratch, "log"))])[0].gpus
             yield Case(row["case"], 0, Regime(row["expected"]), gpu.verdict)
 
 
@@ -56,7 +56,7 @@ def _logs(folder):
     for entry in json.loads((folder / "manifest.json").read_text()):
         if entry["expected_regime"] not in SCORED or entry["file"].endswith(".engine.csv"):
             continue
-        summary, _ = analyze(str(folder / entry["file"]), entry.get("interval_s"))
+        summary, _ = analyze([str(folder / entry["file"])], entry.get("interval_s"))
         expected = Regime(entry["expected_regime"])
         working = [gpu for gpu in summary.gpus if gpu.verdict.regime is not Regime.IDLE]
         for gpu in summary.gpus if expected is Regime.IDLE or not working else working:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_regime.cli.analyze import analyze
+from gpu_regime.files.summary import analyze
 
 CASES = Path(__file__).with_name("cases")
 
@@ -21,7 +21,7 @@ CASES = Path(__file__).with_name("cases")
     ],
 )
 def test_each_gets_a_modest_verdict(name, regime, source, highest_busy):
-    (gpu,) = analyze(str(CASES / name))[0].gpus
+    (gpu,) = analyze([str(CASES / name)])[0].gpus
     assert (gpu.verdict.regime, gpu.verdict.source, gpu.verdict.confidence) == (
         regime,
         source,
@@ -31,7 +31,7 @@ def test_each_gets_a_modest_verdict(name, regime, source, highest_busy):
 
 
 def test_an_impossible_power_reading_counts_as_no_energy():
-    assert analyze(str(CASES / "power-glitch.csv"))[0].gpus[0].sums.device.joules is None
+    assert analyze([str(CASES / "power-glitch.csv")])[0].gpus[0].sums.device.joules is None
 
 
 @pytest.mark.parametrize(("second", "confidence"), [("3g.40gb", "high"), ("1g.10gb", "low")])
@@ -48,7 +48,7 @@ def test_mig_instances_of_mixed_sizes_read_through_dcgm_are_never_sure(
         for number, size in ((1, "3g.40gb"), (2, second))
     )
     (tmp_path / "log").write_text(page * 20)
-    assert [gpu.verdict.confidence for gpu in analyze(str(tmp_path / "log"))[0].gpus] == [
+    assert [gpu.verdict.confidence for gpu in analyze([str(tmp_path / "log")])[0].gpus] == [
         confidence
     ] * 2
 
@@ -62,5 +62,5 @@ def test_a_straggler_is_named_in_a_log(tmp_path):
     (tmp_path / "log").write_text(
         "time,gpu,gr_engine_active,sm_active,tensor_active,dram_active\n" + "".join(rows)
     )
-    gpus = analyze(str(tmp_path / "log"))[0].gpus
+    gpus = analyze([str(tmp_path / "log")])[0].gpus
     assert [gpu.gpu.index for gpu in gpus if gpu.straggler] == [2]

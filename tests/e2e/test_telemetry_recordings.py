@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import confusion
-from gpu_regime.cli.analyze import analyze
 from gpu_regime.core.regime.records import Regime
+from gpu_regime.files.summary import analyze
 from tests.support.components import ROOT, recordings
 
 pytestmark = pytest.mark.xdist_group("telemetry")
@@ -38,7 +38,7 @@ def test_few_working_gpus_are_wrong_or_unknown_and_no_miss_is_sure(cases):
     ],
 )
 def test_the_links_name_communication_and_only_where_there_is_some(folder, name, cause):
-    gpus = analyze(str(recordings(folder) / name))[0].gpus
+    gpus = analyze([str(recordings(folder) / name)])[0].gpus
     assert {gpu.verdict.cause for gpu in gpus if gpu.verdict.regime != "idle"} == {cause}
     assert not any(gpu.straggler for gpu in gpus)
 
@@ -50,5 +50,5 @@ def test_the_docs_show_todays_table(cases):
 
 def test_the_label_does_not_flap_on_decode_with_stalls():
     path = recordings("telemetry") / "rtx5090_vllm_llama3-8b_decode_stalls.dcgm.csv"
-    summary, _ = analyze(str(path))
+    summary, _ = analyze([str(path)])
     assert [stretch.regime for stretch in summary.gpus[0].timeline] == ["memory"]

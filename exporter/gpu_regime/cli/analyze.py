@@ -3,12 +3,10 @@
 import click
 
 from gpu_regime.cli.options import columns_option, sample_interval_option
-from gpu_regime.core.errors import InputError
-from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.files.analyze.json_output import as_json
 from gpu_regime.files.analyze.text_output import text_parts
-from gpu_regime.files.played import play_all
-from gpu_regime.files.summary import summarize
+from gpu_regime.files.summary import analyze
+from gpu_regime.system.textfiles import display_name
 from gpu_regime.terminal.drawing import show
 from gpu_regime.terminal.progress import reading_progress
 
@@ -29,17 +27,8 @@ def command(
     GPUs.
     """
     with reading_progress() as progress:
-        logs = play_all(paths, sample_interval, progress, columns)
-        log = next(logs)
-        if other := next(logs, None):
-            raise InputError(
-                f"{log.name} and {other.name} are not different metrics of the same GPUs at the "
-                "same time; analyze one at a time, or give them all to gpu-regime report"
-            )
-        summary = summarize(Profiler(by_gpu=True).add_all(log.ticks))
-    if not summary.gpus:
-        raise InputError(f"{log.name}: holds no samples of any GPU")
+        summary, notes = analyze(paths, sample_interval, progress, columns)
     if wants_json:
-        click.echo(as_json(summary, log.notes_on_samples()))
+        click.echo(as_json(summary, notes))
     else:
-        show(text_parts(log.name, summary, log.notes_on_samples()))
+        show(text_parts(", ".join(map(display_name, paths)), summary, notes))

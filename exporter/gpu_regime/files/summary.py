@@ -1,10 +1,13 @@
-"""A profile that is kept by GPU, read as one verdict for each GPU and each workload."""
+"""Sums up a log, a recording or a run as one verdict for each GPU and each workload."""
+
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.advice.by_regime import Advice
+from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import ProfileKey, Sums
@@ -13,6 +16,8 @@ from gpu_regime.core.regime.records import Verdict
 from gpu_regime.core.regime.stragglers import stragglers
 from gpu_regime.core.snapshot import GpuStatus, Span
 from gpu_regime.core.sums import added, scaled, total
+from gpu_regime.files.played import play_all
+from gpu_regime.system.textfiles import Progress
 
 
 class GpuSummary(Struct, frozen=True):
@@ -45,7 +50,28 @@ class Summary(Struct, frozen=True):
     workloads: tuple[WorkloadSummary, ...] = ()
 
 
+def analyze(
+    paths: Sequence[str],
+    sample_interval_seconds: float | None = None,
+    progress: Progress | None = None,
+    columns: str | None = None,
+) -> tuple[Summary, list[str]]:
+    """The summary of a log, and notes on what was assumed or left out. Raises InputError."""
+    all_played = play_all(paths, sample_interval_seconds, progress, columns)
+    played = next(all_played)
+    if other := next(all_played, None):
+        raise InputError(
+            f"{played.name} and {other.name} are not different metrics of the same GPUs at the "
+            "same time; analyze one at a time, or give them all to gpu-regime report"
+        )
+    summary = summarize(Profiler(by_gpu=True).add_all(played.ticks))
+    if not summary.gpus:
+        raise InputError(f"{played.name}: holds no samples of any GPU")
+    return summary, played.notes_on_samples()
+
+
 def summarize(profiler: Profiler) -> Summary:
+    """Of a profile that is kept by GPU."""
     profile = profiler.profile()
     on_gpu: dict[GpuKey | None, dict[ProfileKey, Sums]] = {key: {} for key in profiler.gpus}
     for part, sums in profile.parts.items():

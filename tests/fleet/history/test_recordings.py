@@ -6,11 +6,11 @@ import math
 import pytest
 from msgspec.structs import asdict
 
-from gpu_regime.cli.analyze import analyze
 from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.collectors.metrics_parser import Picker
 from gpu_regime.core.gpus import GpuKey
 from gpu_regime.core.signals import SIGNAL_NAMED
+from gpu_regime.files.summary import analyze
 from tests.support.components import recordings
 from tests.support.history import START, holding, new_series, report_on, rows_of, run_report
 from tests.support.logs import play
@@ -48,7 +48,7 @@ def test_real_gpus_get_the_labels_that_analyze_gives_them(tmp_path):
         if not entry["file"].endswith(".engine.csv"):
             path, interval = folder / entry["file"], entry.get("interval_s")
             add_log(series, path, interval)
-            for each in analyze(str(path), interval)[0].gpus:
+            for each in analyze([str(path)], interval)[0].gpus:
                 if each.verdict.source:
                     pod = f"gpu{each.gpu.index}.{each.gpu_instance_id}"
                     expected[path.name, pod] = each.verdict.regime

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from gpu_regime.collectors.dcgm.units import TWO_UNITS
 from gpu_regime.core.signals import Signal, Unit
@@ -124,13 +124,12 @@ class Figure:
 
 
 class Share(Figure):
-    @cached_property
-    def stated_full(self) -> float | None:
-        unit = "" if self.has_two_units else self.column.unit
+    def __init__(self, column: Column, scale: Scale, reading: LogPass) -> None:
+        super().__init__(column, scale, reading)
+        unit = "" if self.has_two_units else column.unit
         # DCGM's device fields hold percent unless their name ends in _RATIO.
-        if unit in PERCENT_UNITS or ("_dev_" in self.title.casefold() and not self.column.unit):
-            return 100.0
-        return 1.0 if unit in _RATIO_UNITS else None
+        is_percent = unit in PERCENT_UNITS or ("_dev_" in self.title.casefold() and not column.unit)
+        self.stated_full = 100.0 if is_percent else 1.0 if unit in _RATIO_UNITS else None
 
     def parse(self, cell: str) -> float | None:
         try:
