@@ -15,7 +15,7 @@ from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
 from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.server.node_report import Mode, NodeReport
-from gpu_regime.server.web import certificate, connection
+from gpu_regime.server.web import certificate
 from gpu_regime.server.web import server as server_module
 from gpu_regime.server.web.routes import node_routes
 from gpu_regime.server.web.server import HttpServer
@@ -185,7 +185,7 @@ async def test_each_request_is_answered_or_refused_and_the_connection_ends(sent,
 
 
 async def test_a_client_that_sends_nothing_is_dropped(monkeypatch):
-    monkeypatch.setattr(connection, "_FIRST_REQUEST_SECONDS", 0.01)
+    monkeypatch.setattr(server_module, "_FIRST_REQUEST_SECONDS", 0.01)
     async with serving() as port:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(writer):

@@ -1,10 +1,11 @@
-"""A read-only HTTP server, with a bound on how many connections clients can hold.
+"""A read-only HTTP server, in which aiohttp speaks HTTP within our limits on number, size and time.
 
 We accept connections ourselves. asyncio's server reports one only after its TLS handshake, too late
 to count a client that stays silent.
 """
 
 import asyncio
+import asyncio.sslproto
 import contextlib
 import itertools
 import math
@@ -16,13 +17,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 import structlog
+from aiohttp.web_protocol import RequestHandler
 from aiohttp.web_request import BaseRequest
-from aiohttp.web_response import Response
+from aiohttp.web_response import Response, StreamResponse
+from aiohttp.web_server import Server
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls
-from gpu_regime.server.web import connection
 from gpu_regime.server.web.certificate import follow_certificate
 from gpu_regime.server.web.responses import Route, text_response
 from gpu_regime.system.faults import FaultLog
@@ -47,6 +49,19 @@ _RETRY_SECONDS = 0.1
 # Few enough that a round of the event loop stays short, and a tick or an unlock is not held up.
 _ACCEPTS_PER_ROUND = 24
 _HANDSHAKES_PER_ROUND = 2
+# Room for the cookies and tokens that a proxy with single sign-on passes along. aiohttp bounds
+# only each header, so 128 of this size would pass.
+_LARGEST_REQUEST_BYTES = 32 << 10
+_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
+    b"Content-Length: 0\r\nConnection: close\r\n\r\n"
+)
+# Prometheus's default scrape timeout. It covers the TLS handshake too.
+_FIRST_REQUEST_SECONDS = 10.0
+_NEXT_REQUEST_SECONDS = 120.0
+
+# asyncio sets aside 256 KiB for each TLS connection, even a silent one. This is one TLS record.
+asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
 
 class HttpServer:
@@ -112,29 +127,40 @@ class HttpServer:
                 await asyncio.sleep(0)
 
     def _admit(self, link: socket.socket, address: str) -> None:
-        async def tls() -> ssl.SSLContext | None:
-            if self._certificate is None:
-                return None
-            self._graces[key] = math.inf  # Time in our own queue is not held against the client.
-            context = await self._certificate()
-            async with self._handshake_turns:
-                await asyncio.sleep(0)
-            self._graces[key] = self._pauses + _GRACE_PAUSES
-            return context
-
-        client = asyncio.create_task(connection.serve(link, tls, self._handle), name="connection")
-        key = address, client
-        self._graces[key] = self._pauses + _GRACE_PAUSES
+        client = asyncio.create_task(self._serve(link, address), name="connection")
+        self._graces[address, client] = self._pauses + _GRACE_PAUSES
 
         def ended(_: object) -> None:
             link.close()
-            self._graces.pop(key, None)
+            self._graces.pop((address, client), None)
             # Asking also makes the task drop its cancellation, whose frames hold the TLS state.
             with contextlib.suppress(asyncio.CancelledError):
                 if error := client.exception():
                     log.error("a connection failed", exc_info=error)
 
         client.add_done_callback(ended)
+
+    async def _serve(self, link: socket.socket, address: str) -> None:
+        """Answer until the client leaves, errs or runs out of time."""
+        # A client's faults are not ours, and must not fill the log.
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_FIRST_REQUEST_SECONDS) as deadline:
+                await _first_byte(link)
+                context = None
+                if self._certificate and (client := asyncio.current_task()):
+                    # Time in our own queue is not held against the client.
+                    self._graces[address, client] = math.inf
+                    context = await self._certificate()
+                    async with self._handshake_turns:
+                        await asyncio.sleep(0)
+                    self._graces[address, client] = self._pauses + _GRACE_PAUSES
+                transport, protocol = await asyncio.get_running_loop().connect_accepted_socket(
+                    lambda: _Protocol(self._handle, deadline), link, ssl=context
+                )
+                try:
+                    await protocol.ended.wait()
+                finally:
+                    transport.abort()
 
     async def _make_room(self, most: int) -> None:
         """Close the oldest of the address that has most, so that a flood displaces itself."""
@@ -147,6 +173,77 @@ class HttpServer:
                     return
             await asyncio.sleep(_PAUSE_SECONDS)
             self._pauses += 1
+
+
+async def _first_byte(link: socket.socket) -> None:
+    """Until then a client costs no parser and no TLS state."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(link, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(link)
+
+
+async def _answer(request: BaseRequest) -> Response:
+    """A bound method here would be a cycle, and keep each closed connection's TLS state alive."""
+    assert isinstance(request.protocol, _Protocol)
+    return request.protocol.answer(request)
+
+
+class _Protocol(RequestHandler):
+    def __init__(self, handle: Route, deadline: asyncio.Timeout) -> None:
+        super().__init__(
+            Server(_answer),
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            max_field_size=_LARGEST_REQUEST_BYTES,
+            max_line_size=_LARGEST_REQUEST_BYTES,
+            auto_decompress=False,
+        )
+        self.ended = asyncio.Event()
+        self._handle = handle
+        self._deadline = deadline
+        self._request_bytes = 0
+
+    def answer(self, request: BaseRequest) -> Response:
+        self._request_bytes = 0
+        with contextlib.suppress(RuntimeError):  # The deadline has passed, or `_serve` has ended.
+            self._deadline.reschedule(asyncio.get_running_loop().time() + _NEXT_REQUEST_SECONDS)
+        response = self._handle(request)
+        # No scraper or browser sends a request before it has the last reply. A client that does
+        # could have us hold many replies at no cost to itself.
+        if self._messages:
+            response.force_close()
+        return response
+
+    def data_received(self, data: bytes) -> None:
+        self._request_bytes += len(data)
+        if self._request_bytes <= _LARGEST_REQUEST_BYTES:
+            super().data_received(data)
+        elif self.transport:
+            self.transport.write(_TOO_LARGE)
+            self.force_close()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.ended.set()
+
+    def handle_error(
+        self,
+        request: BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> StreamResponse:
+        """aiohttp would log each bad request with a traceback, and quote it in the reply."""
+        if status == 400:
+            response = text_response(400, "this is not an HTTP request, or has too many headers")
+        else:
+            log.error("cannot answer a request", path=request.path, exc_info=exc)
+            response = text_response(500, "this is a defect in gpu-regime; its log has the details")
+        response.force_close()
+        return response
 
 
 def _bind(address: ListenAddress) -> socket.socket:
