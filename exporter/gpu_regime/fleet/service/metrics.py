@@ -10,7 +10,7 @@ from gpu_regime.fleet.curve.causes import CAUSES, Cause
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.pages.live_views import LiveFleet
-from gpu_regime.server.metrics.exposition import NO_LABELS, Series, bounded, family
+from gpu_regime.server.metrics.exposition import Series, bounded, family
 
 _Labels = dict[str, str | None]
 _Rows = Iterator[tuple[str, _Labels, float | None]]  # a name, more labels, and the value
@@ -59,7 +59,7 @@ def families(fleet: LiveFleet) -> Iterator[Metric]:
         labels = key._asdict()
         labels["workload_namespace"] = labels.pop("namespace")
         for name, more, value in _of_workload(found, fleet):
-            series[name].append((bounded((labels | more).items()), value))
+            series[name].append((bounded(labels | more), value))
     for name, text in WORKLOAD_METRICS.items():
         yield family(f"gpu_regime_workload_{name}", text, series[name])
     workloads = len(fleet.assessments) if fleet.read_at else None
@@ -74,8 +74,8 @@ def families(fleet: LiveFleet) -> Iterator[Metric]:
             fleet.config_is_good,
         ),
     ):
-        yield family(f"gpu_regime_{name}", text, [(NO_LABELS, value)])
-    build = bounded([("version", __version__), ("mode", "demo" if fleet.simulated else "live")])
+        yield family(f"gpu_regime_{name}", text, [(bounded({}), value)])
+    build = bounded({"version": __version__, "mode": "demo" if fleet.simulated else "live"})
     yield family("gpu_regime_fleet_build_info", "The service's version and mode.", [(build, 1)])
 
 

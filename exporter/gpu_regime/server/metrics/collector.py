@@ -14,8 +14,11 @@ from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.metrics import decode
-from gpu_regime.server.metrics.exposition import NO_LABELS, Labels, Series, bounded, family
+from gpu_regime.server.metrics.exposition import Labels, Series, bounded, family
 from gpu_regime.server.node_report import NodeReport
+
+# Building them is a fifth of the cost of a scrape. Eight GPUs have about 300.
+_LABEL_SETS_KEPT = 1024
 
 
 def _owner(gpu: GpuStatus) -> Reading:
@@ -152,24 +155,25 @@ GROUPS: dict[str, tuple[Metric[NodeReport], ...]] = {
 CATALOGUE = [metric for group in GROUPS.values() for metric in group]
 
 
-def families(report: NodeReport) -> list[prometheus_client.Metric]:
-    labels_of = functools.cache(_labels_of)  # Each GPU has dozens of series.
-
-    def series(metric: Metric[NodeReport]) -> Iterator[Series]:
-        for subject, reading in metric.read(report):
-            shared = labels_of(subject)
-            if isinstance(reading, dict):
-                for values, value in reading.items():
-                    yield bounded(zip(metric.labels, values, strict=True), shared), value
-            else:
-                yield shared, reading
-
-    return [family(each.name, each.help, series(each)) for each in CATALOGUE]
+def families(report: NodeReport) -> Iterator[prometheus_client.Metric]:
+    return (family(each.name, each.help, _series(each, report)) for each in CATALOGUE)
 
 
-def _labels_of(subject: Subject) -> Labels:
-    if subject is None:
-        return NO_LABELS
-    (uuid, instance), index = subject
-    of_instance = [] if instance is None else [("gpu_instance_id", str(instance))]
-    return bounded([("uuid", uuid), ("gpu", None if index is None else str(index)), *of_instance])
+def _series(metric: Metric[NodeReport], report: NodeReport) -> Iterator[Series]:
+    for subject, reading in metric.read(report):
+        if isinstance(reading, dict):
+            for values, value in reading.items():
+                yield _labels(subject, metric.labels, values), value
+        elif reading is not None:
+            yield _labels(subject, (), ()), reading
+
+
+@functools.lru_cache(_LABEL_SETS_KEPT)
+def _labels(subject: Subject, names: tuple[str, ...], values: tuple[str | None, ...]) -> Labels:
+    labels = dict(zip(names, values, strict=True))
+    if subject:
+        (uuid, instance), index = subject
+        labels |= {"uuid": uuid, "gpu": None if index is None else str(index)}
+        if instance is not None:
+            labels["gpu_instance_id"] = str(instance)
+    return bounded(labels)

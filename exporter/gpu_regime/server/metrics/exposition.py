@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NewType, TypeAlias
 
@@ -23,19 +23,15 @@ _HASH_CHARACTERS = 12
 # Only `bounded` makes these. A value of None leaves the series out.
 Labels = NewType("Labels", dict[str, str])
 Series: TypeAlias = tuple[Labels, float | None]
-NO_LABELS = Labels({})
 
 # The library checks every name again for each series, which is a third of the cost of writing.
 for _check in ("escape_metric_name", "escape_label_name"):
     setattr(openmetrics, _check, functools.cache(getattr(openmetrics, _check)))
 
 
-def bounded(pairs: Iterable[tuple[str, str | None]], shared: Labels = NO_LABELS) -> Labels:
-    """These labels, and the shared ones. A value of None is written as empty."""
-    labels = shared.copy()
-    for name, value in pairs:
-        labels[name] = _bounded(value or "")
-    return Labels(labels)
+def bounded(labels: Mapping[str, str | None]) -> Labels:
+    """A value of None is written as empty."""
+    return Labels({name: _bounded(value or "") for name, value in labels.items()})
 
 
 def family(name: str, text: str, series: Iterable[Series]) -> Metric:

@@ -4,6 +4,7 @@ import gzip
 import re
 import time
 from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
 from typing import Generic, TypeAlias, TypeVar
 
 from aiohttp.web_request import BaseRequest
@@ -64,7 +65,7 @@ class Pages(Generic[_State]):
         """These metrics and the process's own, in the format that the scraper asks for."""
 
         def written_as(form: str) -> Route:
-            return self.route(lambda state: write([*families(state), *_process()], form), form)
+            return self.route(lambda state: write(chain(families(state), _process()), form), form)
 
         routes = {form: written_as(form) for form in (OPENMETRICS, PLAIN_TEXT)}
         return lambda request: routes[content_type_for(request.headers.get("Accept", ""))](request)
