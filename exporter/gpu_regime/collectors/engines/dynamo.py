@@ -9,9 +9,16 @@ _NO_ENGINE = (
 )
 
 
-class Dynamo:
+class Dynamo(Reader):
+    kind = "dynamo"
+    command = r"dynamo\.(?:vllm|sglang|trtllm)"
+    words = "ai-dynamo"
     # Of the endpoints that this worker serves. Its router's series may name other components.
     requests = live("dynamo_component_requests_total", "dynamo_component_inflight_requests")
+    signs = (requests,)
+
+    def read(self, _page: Page) -> PageReading:
+        return PageReading((), no_phase=_NO_ENGINE)
 
 
 def role(page: Page, engine: Page, reader: Reader) -> Role | None:
@@ -19,13 +26,3 @@ def role(page: Page, engine: Page, reader: Reader) -> Role | None:
     label = "dynamo_component"
     component = engine.label(label, *reader.signs) or page.label(label, Dynamo.requests)
     return Role.PREFILL if component == "prefill" else None
-
-
-READER = Reader(
-    "dynamo",
-    Dynamo,
-    (Dynamo.requests,),
-    lambda _: PageReading((), no_phase=_NO_ENGINE),
-    command=r"dynamo\.(?:vllm|sglang|trtllm)",
-    words="ai-dynamo",
-)

@@ -1,5 +1,7 @@
 """An engine's figures, the series picked from its page, and what a reader makes of them."""
 
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -125,22 +127,27 @@ class PageReading(NamedTuple):
     role: Role | None = None
 
 
-class Reader(NamedTuple):
+class Reader(ABC):
+    """One engine. Each Figure is an attribute, by whose name the fleet's formulas know it."""
+
     kind: str
-    # A class with each Figure that is read. The fleet knows the stored ones by their names there.
-    shown: type
     signs: tuple[Figure, ...]  # any of these on a page shows that it is this engine's
-    read: Callable[[Page], PageReading]
-    prefix: str = ""  # of every name on the page; `shown`, `signs` and `read` do without it
+    prefixes: tuple[str, ...] = ("",)  # one of which is before every name on a page
     flags: Mapping[str, str] = {}  # for the advice, by the keys of SETTINGS in tips.py
     # Regular expressions by which discovery knows its pods. Training images may hold the words too.
-    command: str = ""  # that starts its server
-    words: str = ""  # in the name of a pod or an image, or in a command
+    command = ""  # that starts its server
+    words = ""  # in the name of a pod or an image, or in a command
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
 
     def figures(self) -> dict[str, Figure]:
         """With their names in full."""
         return {
             name: each._replace(names=tuple(self.prefix + x for x in each.names))
-            for name, each in vars(self.shown).items()
-            if isinstance(each, Figure)
+            for name, each in inspect.getmembers(self, lambda x: isinstance(x, Figure))
         }
+
+    @abstractmethod
+    def read(self, page: Page, /) -> PageReading:
+        """Of a page without the prefix."""

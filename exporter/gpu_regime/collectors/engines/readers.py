@@ -4,22 +4,16 @@ import functools
 import re
 
 from gpu_regime.collectors.engines import dynamo, llamacpp, sglang, tei, tgi, triton, trtllm, vllm
-from gpu_regime.collectors.engines.page import Page
+from gpu_regime.collectors.engines.page import Page, Reader
 from gpu_regime.collectors.metrics_parser import PageError, Picker
 from gpu_regime.core.engines import EngineSample
 
 # The first whose signs are on a page reads it.
-READERS = (
-    *vllm.READERS,
-    *sglang.READERS,
-    tgi.READER,
-    llamacpp.READER,
-    trtllm.READER,
-    triton.READER,
-    vllm.NIM_READER,
-    tei.READER,
-    dynamo.READER,
+_ENGINES: tuple[type[Reader], ...] = (
+    *(vllm.Vllm, vllm.Ray, vllm.RayBeforeOpenTelemetry, sglang.Sglang, tgi.Tgi, llamacpp.LlamaCpp),
+    *(trtllm.TrtLlm, triton.Triton, vllm.Nim, tei.Tei, dynamo.Dynamo),
 )
+READERS = [engine(prefix) for engine in _ENGINES for prefix in engine.prefixes]
 SERVER_COMMAND = re.compile("|".join({each.command for each in READERS} - {""}))
 ENGINE_WORD = re.compile("|".join({each.words for each in READERS} - {""}), re.IGNORECASE)
 

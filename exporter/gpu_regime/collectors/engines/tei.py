@@ -1,18 +1,15 @@
 """Text Embeddings Inference. It is recognised only so that no decode is expected of it."""
 
-from gpu_regime.collectors.engines.page import PageReading, Reader, live
+from gpu_regime.collectors.engines.page import Page, PageReading, Reader, live
 from gpu_regime.core.engines import Role
 
 
-class Tei:
+class Tei(Reader):
+    kind = "tei"
+    command = "text-embeddings-router"
+    words = r"text-embeddings|\btei\b"
     requests = live("te_queue_size", "te_request_count")
+    signs = (requests,)
 
-
-READER = Reader(
-    "tei",
-    Tei,
-    (Tei.requests,),
-    lambda _: PageReading((), role=Role.PREFILL),
-    command="text-embeddings-router",
-    words=r"text-embeddings|\btei\b",
-)
+    def read(self, _page: Page) -> PageReading:
+        return PageReading((), role=Role.PREFILL)

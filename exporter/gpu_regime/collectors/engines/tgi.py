@@ -6,23 +6,27 @@ from gpu_regime.core.engines import RankReading, UpdateTiming, When
 # The first is the whole call, and so holds the host's work around the forward pass.
 _SECONDS = ("tgi_batch_inference_duration_sum", "tgi_batch_forward_duration_sum")
 _TIMING = UpdateTiming(prompts=When.LATE)
-_FLAGS = {  # of TGI 3
-    "cuda_graphs": "--cuda-graphs, up to the largest batch",
-    "batch": "--max-batch-total-tokens",
-    "weight_dtype": "--quantize",
-    "kv_dtype": "--kv-cache-dtype fp8_e4m3fn",
-    "kv_room": "--cuda-memory-fraction",
-    "speculation": "--speculate",
-    "parallelism": "--num-shard",
-    "chunks": "--max-batch-prefill-tokens",
-}
 _NO_TIMINGS = (
     "This TGI page has no tgi_batch_inference_duration: "
     "only TGI's own backend reports its phases, and the TensorRT-LLM and llama.cpp ones do not."
 )
 
 
-class Tgi:
+class Tgi(Reader):
+    kind = "tgi"
+    command = "text-generation-launcher"
+    words = r"text-generation|\btgi\b"
+    flags = {  # of TGI 3
+        "cuda_graphs": "--cuda-graphs, up to the largest batch",
+        "batch": "--max-batch-total-tokens",
+        "weight_dtype": "--quantize",
+        "kv_dtype": "--kv-cache-dtype fp8_e4m3fn",
+        "kv_room": "--cuda-memory-fraction",
+        "speculation": "--speculate",
+        "parallelism": "--num-shard",
+        "chunks": "--max-batch-prefill-tokens",
+    }
+
     running = gauge("tgi_batch_current_size")
     waiting = gauge("tgi_queue_size")
     arrived = live("tgi_request_count")
@@ -34,34 +38,24 @@ class Tgi:
     prefill_steps = live(*steps.names, method="prefill")
     decode_seconds = counter(*_SECONDS, method="decode")
     prefill_seconds = counter(*_SECONDS, method="prefill")
+    signs = (running, waiting, arrived, steps)
 
-
-def _read(page: Page) -> PageReading:
-    # A prompt is counted when it arrives. Over a few requests' time, that makes no difference.
-    prompts, outputs = page.optional(Tgi.prompt_tokens), page.optional(Tgi.outputs)
-    # No series exists until it first moves.
-    rank = RankReading(
-        running=page.total(Tgi.running) or 0.0,
-        waiting=page.optional(Tgi.waiting) or 0.0,
-        steps_total=page.total(Tgi.steps) or 0.0,
-        finished_total=page.sum_of(Tgi.requests, Tgi.failed),
-        prefill_seconds_total=page.total(Tgi.prefill_seconds) or 0.0,
-        decode_seconds_total=page.total(Tgi.decode_seconds) or 0.0,
-        timing=_TIMING,
-        prefill_steps_total=page.total(Tgi.prefill_steps) or 0.0,
-        finished_prompt_tokens_total=prompts,
-        finished_output_tokens_total=outputs,
-    )
-    untimed = (page.total(Tgi.requests) or rank.steps_total) and not page.has(Tgi.decode_seconds)
-    return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)
-
-
-READER = Reader(
-    "tgi",
-    Tgi,
-    (Tgi.running, Tgi.waiting, Tgi.arrived, Tgi.steps),
-    _read,
-    flags=_FLAGS,
-    command="text-generation-launcher",
-    words=r"text-generation|\btgi\b",
-)
+    def read(self, page: Page) -> PageReading:
+        # No series exists until it first moves.
+        rank = RankReading(
+            running=page.total(self.running) or 0.0,
+            waiting=page.optional(self.waiting) or 0.0,
+            steps_total=page.total(self.steps) or 0.0,
+            finished_total=page.sum_of(self.requests, self.failed),
+            prefill_seconds_total=page.total(self.prefill_seconds) or 0.0,
+            decode_seconds_total=page.total(self.decode_seconds) or 0.0,
+            timing=_TIMING,
+            prefill_steps_total=page.total(self.prefill_steps) or 0.0,
+            # A prompt is counted when it arrives. Over a few requests, that makes no difference.
+            finished_prompt_tokens_total=page.optional(self.prompt_tokens),
+            finished_output_tokens_total=page.optional(self.outputs),
+        )
+        untimed = (page.total(self.requests) or rank.steps_total) and not page.has(
+            self.decode_seconds
+        )
+        return PageReading((rank,), no_phase=_NO_TIMINGS if untimed else None)

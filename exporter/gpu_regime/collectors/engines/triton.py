@@ -10,7 +10,11 @@ _NO_COUNTERS = (
 )
 
 
-class Triton:
+class Triton(Reader):
+    kind = "triton"
+    command = "tritonserver"
+    words = "triton.?(?:server|inference)"
+
     running = gauge("nv_trt_llm_request_metrics", request_type="active")
     fewest_running = running._replace(over="min_over_time")
     prefilling = live(*running.names, request_type="context")
@@ -21,40 +25,30 @@ class Triton:
     prompt_tokens = counter("nv_llm_input_token_len_sum")
     requests = counter("nv_inference_request_success")
     failed = live("nv_inference_request_failure")
+    signs = (running,)
 
+    def read(self, page: Page) -> PageReading:
+        # Several models on one server have no GPU identity, just as data-parallel ranks have none.
+        models = page.split(self.running, "model")
+        ranks = tuple(self._rank(x, part, several=len(models) > 1) for x, part in models.items())
+        shown = all(None not in (each.steps_total, each.finished_total) for each in ranks)
+        model = page.label("model", self.running)
+        return PageReading(ranks, model, None if shown else _NO_COUNTERS)
 
-def _read(page: Page) -> PageReading:
-    # Several models on one server have no GPU identity, just as data-parallel ranks have none.
-    models = page.split(Triton.running, "model")
-    ranks = tuple(_rank(model, part, several=len(models) > 1) for model, part in models.items())
-    shown = all(None not in (each.steps_total, each.finished_total) for each in ranks)
-    return PageReading(ranks, page.label("model", Triton.running), None if shown else _NO_COUNTERS)
-
-
-def _rank(model: str | None, page: Page, *, several: bool) -> RankReading:
-    # The tokeniser and the ensemble around the model count the same requests under their own names.
-    own = {"model": model} if model else {}
-    succeeded, failed = (page.total(each, **own) for each in (Triton.requests, Triton.failed))
-    used, size = page.optional(Triton.kv_blocks), page.optional(Triton.block_tokens)
-    # "waiting" is active less scheduled, which goes negative when a step finishes a request.
-    return RankReading(
-        rank=model if several else None,
-        running=page.total(Triton.running),
-        steps_total=page.total(Triton.steps),
-        prefill_tokens_total=page.total(Triton.prompt_tokens, **own),
-        kv_usage_ratio=page.fraction(Triton.kv_usage),
-        kv_used_tokens=used * size if used is not None and size else None,
-        finished_total=None if succeeded is None else succeeded + (failed or 0.0),
-        prefilling=page.total(Triton.prefilling),
-        timing=_TIMING,
-    )
-
-
-READER = Reader(
-    "triton",
-    Triton,
-    (Triton.running,),
-    _read,
-    command="tritonserver",
-    words="triton.?(?:server|inference)",
-)
+    def _rank(self, model: str | None, page: Page, *, several: bool) -> RankReading:
+        # The tokeniser and the ensemble around the model count the same requests by their names.
+        own = {"model": model} if model else {}
+        succeeded, failed = (page.total(each, **own) for each in (self.requests, self.failed))
+        used, size = page.optional(self.kv_blocks), page.optional(self.block_tokens)
+        # "waiting" is active less scheduled, which goes negative when a step finishes a request.
+        return RankReading(
+            rank=model if several else None,
+            running=page.total(self.running),
+            steps_total=page.total(self.steps),
+            prefill_tokens_total=page.total(self.prompt_tokens, **own),
+            kv_usage_ratio=page.fraction(self.kv_usage),
+            kv_used_tokens=used * size if used is not None and size else None,
+            finished_total=None if succeeded is None else succeeded + (failed or 0.0),
+            prefilling=page.total(self.prefilling),
+            timing=_TIMING,
+        )

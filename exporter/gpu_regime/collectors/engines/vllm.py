@@ -3,7 +3,6 @@
 Every counter moves with each step that gives a token, but a prompt counts at its first token.
 """
 
-import functools
 from collections.abc import Mapping
 
 from gpu_regime.collectors.engines.page import Page, PageReading, Reader, counter, gauge, live
@@ -12,21 +11,6 @@ from gpu_regime.core.engines import RankReading, Role, UpdateTiming, When
 # This one is the HTTP server's, and has no prefix. It is read from a live page only.
 HTTP_REQUESTS = live("http_requests_total", status="2xx")
 _GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
-
-_FLAGS = {  # of vLLM 0.35
-    "cuda_graphs": "no --enforce-eager",
-    "batch": "--max-num-seqs",
-    "weight_dtype": "--quantization",
-    "kv_dtype": "--kv-cache-dtype fp8",
-    "kv_room": "--gpu-memory-utilization, --kv-cache-dtype fp8",
-    "speculation": "--speculative-config",
-    "parallelism": "--tensor-parallel-size, --data-parallel-size",
-    "offload": "no --cpu-offload-gb",
-    "prefix_cache": "--enable-prefix-caching",
-    "chunks": "--max-num-batched-tokens",
-}
-_COMMAND = r"""vllm[\s"']+serve|vllm\.entrypoints|--served.model.name"""
-_WORDS = "vllm|llm-d|huggingfaceserver|--gpu.memory.utilization|--max.model.len"
 _FINISHED = ("request_success_total", "request_finish_total")  # the second is NIM's
 _MOST_DIGITS = 12
 _NO_COUNTERS = (
@@ -42,7 +26,10 @@ def _kv_capacity_tokens(labels: Mapping[str, str], *, is_alone: bool = True) -> 
     return float(size or is_alone * blocks * block) or None
 
 
-class Vllm:
+class _Metrics(Reader):
+    """All that has vLLM's metrics."""
+
+    gauges = When.EACH_STEP
     running = gauge("num_requests_running")
     waiting = gauge("num_requests_waiting")
     awake = live("engine_sleep_state", sleep_state="awake")
@@ -66,64 +53,66 @@ class Vllm:
     timed_prompt_tokens = counter("request_prefill_kv_computed_tokens_sum")
     prompt_lengths = live("request_prompt_tokens_sum")
     output_lengths = live("request_generation_tokens_sum")
+    signs = (running,)
 
+    def read(self, page: Page) -> PageReading:
+        # Releases that count a finished request's computed tokens schedule a step ahead by default.
+        steps_in_prefill = 2 if page.has(self.timed_prompt_tokens) else 1
+        timing = UpdateTiming(When.AT_FIRST_TOKEN, When.EACH_STEP, self.gauges, steps_in_prefill)
+        # A Ray node's page has every replica on the node, each with ranks of its own.
+        parts = {rank: part for rank, part, _, _ in page.ranks(self.running, "WorkerId", "engine")}
+        ranks = tuple(self._rank(rank, part, timing, len(parts)) for rank, part in parts.items())
+        counted = page.has(self.generated) and page.has(self.prompts, self.prompt_tokens)
+        # A generating model gives every request that finishes at least one token.
+        answered = any(each.finished_total and each.prefill_tokens_total for each in ranks)
+        generated = any(each.generated_tokens_total or each.token_gaps_total for each in ranks)
+        # Ray shows no counter until it has moved.
+        counted |= self.gauges is When.PERIODICALLY and not generated
+        return PageReading(
+            ranks,
+            page.label("model_name", self.running),
+            None if counted else _NO_COUNTERS,
+            Role.PREFILL if counted and answered and not generated else None,
+        )
 
-def _read(page: Page, gauges: When = When.EACH_STEP, *, surely_vllm: bool = True) -> PageReading:
-    # The releases that count a finished request's computed tokens schedule a step ahead by default.
-    steps_in_prefill = 2 if page.has(Vllm.timed_prompt_tokens) else 1
-    timing = UpdateTiming(When.AT_FIRST_TOKEN, When.EACH_STEP, gauges, steps_in_prefill)
-    # A Ray node's page has every replica on the node, each with ranks of its own.
-    parts = {rank: part for rank, part, _, _ in page.ranks(Vllm.running, "WorkerId", "engine")}
-    # Only V0 has no `engine` label. A NIM may hold another engine under vLLM's names.
-    v0 = surely_vllm and None in parts and not page.has(Vllm.prompt_tokens)
-    ranks = tuple(_rank(rank, part, timing, len(parts), v0) for rank, part in parts.items())
-    counted = page.has(Vllm.generated) and page.has(Vllm.prompts, Vllm.prompt_tokens)
-    # A generating model gives every request that finishes at least one token.
-    answered = any(each.finished_total and each.prefill_tokens_total for each in ranks)
-    generated = any(each.generated_tokens_total or each.token_gaps_total for each in ranks)
-    # Ray shows no counter until it has moved.
-    counted |= gauges is When.PERIODICALLY and not generated
-    return PageReading(
-        ranks,
-        page.label("model_name", Vllm.running),
-        None if counted else _NO_COUNTERS,
-        Role.PREFILL if counted and answered and not generated else None,
-    )
-
-
-def _rank(rank: str | None, page: Page, timing: UpdateTiming, ranks: int, v0: bool) -> RankReading:
-    # An engine that was put to sleep keeps its queue, and has not stalled.
-    asleep = page.optional(Vllm.awake) == 0
-    computed = page.total(Vllm.prompt_tokens)
-    finished = page.optional(Vllm.requests)
-    cache, *_ = page.label_sets(Vllm.kv_capacity) or [{}]
-    return RankReading(
-        rank=rank,
-        running=0.0 if asleep else page.total(Vllm.running),
-        waiting=0.0 if asleep else page.optional(Vllm.waiting),
-        steps_total=page.optional(Vllm.steps),
-        generated_tokens_total=page.total(Vllm.generated),
-        prefill_tokens_total=page.total(Vllm.prompts) if computed is None else computed,
-        admitted_tokens_total=_cache_misses(page) if computed is None else None,
-        token_gap_seconds_total=page.optional(Vllm.gap_seconds),
-        token_gaps_total=page.optional(Vllm.gaps),
-        kv_usage_ratio=page.fraction(Vllm.kv_usage),
-        kv_capacity_tokens=_kv_capacity_tokens(cache, is_alone=ranks == 1),
-        finished_total=finished,
-        timing=timing,
-        first_tokens_total=page.optional(Vllm.first_tokens),
-        finished_prefill_seconds_total=page.optional(Vllm.timed_prompt_seconds),
-        finished_prefill_tokens_total=page.optional(Vllm.timed_prompt_tokens),
-        read_bytes_total=page.optional(Vllm.read_bytes),
-        # V0 computes prompts in steps of their own, some of them together and some beside decode.
-        prefill_steps_total=finished / 2 if v0 and finished is not None else None,
-        first_token_seconds_total=page.optional(Vllm.first_token_seconds),
-        preemptions_total=page.optional(Vllm.preemptions),
-        prefix_hit_tokens_total=page.optional(Vllm.prefix_hit_tokens),
-        prefix_query_tokens_total=page.optional(Vllm.prefix_query_tokens),
-        finished_prompt_tokens_total=page.optional(Vllm.prompt_lengths),
-        finished_output_tokens_total=page.optional(Vllm.output_lengths),
-    )
+    def _rank(self, rank: str | None, page: Page, timing: UpdateTiming, ranks: int) -> RankReading:
+        # An engine that was put to sleep keeps its queue, and has not stalled.
+        asleep = page.optional(self.awake) == 0
+        computed = page.total(self.prompt_tokens)
+        finished = page.optional(self.requests)
+        hits, queries = map(page.optional, (self.prefix_hit_tokens, self.prefix_query_tokens))
+        # Without prefix caching, nothing is ever looked up.
+        misses = max(queries - (hits or 0.0), 0.0) if queries else None
+        cache, *_ = page.label_sets(self.kv_capacity) or [{}]
+        # Only V0 has no `engine` label. A NIM may hold another engine under vLLM's names.
+        v0 = self.kind != "nim" and rank is None and not page.has(self.prompt_tokens)
+        return RankReading(
+            rank=rank,
+            running=0.0 if asleep else page.total(self.running),
+            waiting=0.0 if asleep else page.optional(self.waiting),
+            steps_total=page.optional(self.steps),
+            generated_tokens_total=page.total(self.generated),
+            prefill_tokens_total=page.total(self.prompts) if computed is None else computed,
+            admitted_tokens_total=misses if computed is None else None,
+            token_gap_seconds_total=page.optional(self.gap_seconds),
+            token_gaps_total=page.optional(self.gaps),
+            kv_usage_ratio=page.fraction(self.kv_usage),
+            kv_capacity_tokens=_kv_capacity_tokens(cache, is_alone=ranks == 1),
+            finished_total=finished,
+            timing=timing,
+            first_tokens_total=page.optional(self.first_tokens),
+            finished_prefill_seconds_total=page.optional(self.timed_prompt_seconds),
+            finished_prefill_tokens_total=page.optional(self.timed_prompt_tokens),
+            read_bytes_total=page.optional(self.read_bytes),
+            # V0 computes prompts in steps of their own, some together and some beside decode.
+            prefill_steps_total=finished / 2 if v0 and finished is not None else None,
+            first_token_seconds_total=page.optional(self.first_token_seconds),
+            preemptions_total=page.optional(self.preemptions),
+            prefix_hit_tokens_total=hits,
+            prefix_query_tokens_total=queries,
+            finished_prompt_tokens_total=page.optional(self.prompt_lengths),
+            finished_output_tokens_total=page.optional(self.output_lengths),
+        )
 
 
 def closed_requests(page: Page) -> float:
@@ -132,22 +121,38 @@ def closed_requests(page: Page) -> float:
     return sum(filter(None, counts))
 
 
-def _cache_misses(page: Page) -> float | None:
-    """None without prefix caching, when nothing is ever looked up."""
-    queries = page.optional(Vllm.prefix_query_tokens)
-    return max(queries - (page.optional(Vllm.prefix_hit_tokens) or 0.0), 0.0) if queries else None
-
-
-_read_ray = functools.partial(_read, gauges=When.PERIODICALLY)
-READERS = (
+class Vllm(_Metrics):
+    kind = "vllm"
+    words = "vllm|llm-d|huggingfaceserver|--gpu.memory.utilization|--max.model.len"
+    command = r"""vllm[\s"']+serve|vllm\.entrypoints|--served.model.name"""
     # OpenTelemetry pipelines may turn the colon into an underscore, and KServe adds its own name.
-    *(
-        Reader("vllm", Vllm, (Vllm.running,), _read, prefix, _FLAGS, _COMMAND, _WORDS)
-        for prefix in ("vllm:", "vllm_", "kserve_vllm:")
-    ),
-    # Ray kept vLLM's colon until it moved to OpenTelemetry.
-    Reader("ray_vllm", Vllm, (Vllm.running,), _read_ray, "ray_vllm_", words="ray-llm"),
-    Reader("ray_vllm_legacy", Vllm, (Vllm.running,), _read_ray, "ray_vllm:"),
-)
-_read_nim = functools.partial(_read, surely_vllm=False)
-NIM_READER = Reader("nim", Vllm, (Vllm.running,), _read_nim, words=r"\bnim\b")
+    prefixes = ("vllm:", "vllm_", "kserve_vllm:")
+    flags = {  # of vLLM 0.35
+        "cuda_graphs": "no --enforce-eager",
+        "batch": "--max-num-seqs",
+        "weight_dtype": "--quantization",
+        "kv_dtype": "--kv-cache-dtype fp8",
+        "kv_room": "--gpu-memory-utilization, --kv-cache-dtype fp8",
+        "speculation": "--speculative-config",
+        "parallelism": "--tensor-parallel-size, --data-parallel-size",
+        "offload": "no --cpu-offload-gb",
+        "prefix_cache": "--enable-prefix-caching",
+        "chunks": "--max-num-batched-tokens",
+    }
+
+
+class Ray(_Metrics):
+    kind = "ray_vllm"
+    words = "ray-llm"
+    prefixes = ("ray_vllm_",)
+    gauges = When.PERIODICALLY
+
+
+class RayBeforeOpenTelemetry(Ray):
+    kind = "ray_vllm_legacy"
+    prefixes = ("ray_vllm:",)
+
+
+class Nim(_Metrics):
+    kind = "nim"
+    words = r"\bnim\b"
