@@ -16,6 +16,7 @@ from typing import IO, Any, TypeAlias
 
 from msgspec.structs import replace
 
+from gpu_regime.collectors.dcgm.series import DcgmOwner
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, NO_TIME, Entity, LogPass, Row, peeked
 
 # A GPU's own time may go back this far, or two intervals, before the clock counts as set back.
@@ -175,10 +176,9 @@ def _moments(pieces: Iterator[Row], reading: LogPass) -> Iterator[list[Row]]:
     for _, at_one_time in groupby(pieces, attrgetter("time")):
         moment: dict[object, Row] = {}
         for piece in at_one_time:
-            if (series := series_key(piece)) in moment:
+            if moment.setdefault(series := series_key(piece), piece) is not piece:
                 yield list(moment.values())
-                moment = {}
-            moment[series] = piece
+                moment = {series: piece}
             reading.limit_gpus(len(moment) / _MOST_PIECES_A_GPU, piece.line)
         yield list(moment.values())
 
@@ -190,12 +190,13 @@ def _joined(pieces: list[Row]) -> Row:
     """
     numbers: dict[object, float | None] = {}
     own: dict[object, float | None] = {}
+    owners: list[DcgmOwner] = []
     for piece in pieces:
         if not piece.owners:
             own |= piece.numbers
             continue
+        owners += piece.owners
         for figure, number in piece.numbers.items():
             if (most := numbers.get(figure)) is None or (number or 0.0) > most:
                 numbers[figure] = number
-    owners = tuple(dict.fromkeys(owner for piece in pieces for owner in piece.owners))
-    return replace(pieces[0], numbers=numbers | own, owners=owners)
+    return replace(pieces[0], numbers=numbers | own, owners=tuple(dict.fromkeys(owners)))
