@@ -5,7 +5,7 @@ import functools
 from msgspec.structs import replace
 
 from gpu_regime.demo.simulated_fleet import Fleet
-from gpu_regime.fleet.history.demo import read_demo
+from gpu_regime.fleet.history.from_demo import read_demo
 from gpu_regime.fleet.history.records import DataGap
 from gpu_regime.fleet.report.build import build_report
 from gpu_regime.fleet.report.prices import Prices

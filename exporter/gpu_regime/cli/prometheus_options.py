@@ -105,17 +105,17 @@ def _server(given: dict[str, Any]) -> Server | None:
         bearer_token_file=given["--bearer-token-file"],
         tls=ClientTls(given["--ca-file"], given["--cert-file"], given["--key-file"]),
         selector=given["--selector"] or "",
-        timeout_seconds=_timeout_seconds(given["--timeout"] or "60s"),
+        timeout_seconds=duration_of("--timeout", given["--timeout"], least="1ms") or 60,
     )
 
 
-def _timeout_seconds(text: str) -> float:
+def duration_of(flag: str, text: str | None, least: str) -> Duration | None:
     try:
-        seconds = Duration.parse(text)
+        seconds = None if text is None else Duration.parse(text)
     except ValueError as error:
-        raise InputError(f"--timeout: {error}") from None
-    if seconds <= 0:
-        raise InputError("--timeout must be longer than 0s")
+        raise InputError(f"{flag}: {error}") from None
+    if seconds is not None and seconds < Duration.parse(least):
+        raise InputError(f"{flag} must be at least {least}")
     return seconds
 
 

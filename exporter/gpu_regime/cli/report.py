@@ -6,14 +6,13 @@ from pathlib import Path
 import click
 
 from gpu_regime.cli.options import columns_option, config_option, sample_interval_option
-from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
+from gpu_regime.cli.prometheus_options import duration_of, range_options, server_options, time_range
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.scalars import Duration
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.demo.simulated_fleet import Fleet
-from gpu_regime.fleet.history.demo import read_demo
-from gpu_regime.fleet.history.files import read_files
-from gpu_regime.fleet.history.reader import read_server
+from gpu_regime.fleet.history.from_demo import read_demo
+from gpu_regime.fleet.history.from_files import read_files
+from gpu_regime.fleet.history.from_server import read_server
 from gpu_regime.fleet.pages.rendering import as_html
 from gpu_regime.fleet.prometheus.target import Server
 from gpu_regime.fleet.report.build import build_report
@@ -101,8 +100,8 @@ def command(
     if not paths and (sample_interval is not None or columns):
         raise click.UsageError("--sample-interval and --columns are for files")
     price_list, span = Prices(prices), time_range(since, until)
-    step_seconds = _duration("--step", step, least="1s")
-    target = _duration("--token-time-target", token_time_target, least="0.1ms")
+    step_seconds = duration_of("--step", step, least="1s")
+    target = duration_of("--token-time-target", token_time_target, least="0.1ms")
     entries = [WorkloadSettings(workload="*", token_time_target=target)] if target else []
     entries += read_config(config_path).settings.workloads if config_path else ()
     if html_path not in (None, "-"):
@@ -139,16 +138,6 @@ def _write(report: FleetReport, html_path: str | None, *, wants_json: bool) -> N
         click.echo(f"wrote {printable(html_path)}", err=True)
     if report.partial:
         click.echo(f"gpu-regime: partial data. {printable(report.data_gaps[0].text)}", err=True)
-
-
-def _duration(flag: str, text: str | None, least: str) -> Duration | None:
-    try:
-        seconds = None if text is None else Duration.parse(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}") from None
-    if seconds is not None and seconds < Duration.parse(least):
-        raise InputError(f"{flag} must be at least {least}")
-    return seconds
 
 
 def _check_page(path: str) -> None:

@@ -7,7 +7,7 @@ import trustme
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from gpu_regime.collectors.engines import endpoint
+from gpu_regime.collectors.engines import poller as polling
 from gpu_regime.collectors.engines.poller import EnginePoller
 from gpu_regime.core.engines import ClientTls, EngineTarget
 from gpu_regime.system.http import Fetcher
@@ -117,7 +117,7 @@ async def test_a_defect_of_ours_and_a_bad_figure_are_each_logged_visibly_and_onc
         with capture_logs() as logs:
             for _ in range(2):
                 await poll(target(f"{url}/metrics"))
-            monkeypatch.setattr(endpoint, "read_page", lambda *_: 1 / 0)
+            monkeypatch.setattr(polling, "read_page", lambda *_: 1 / 0)
             for _ in range(2):
                 (sample,) = await poll(target(f"{url}/metrics"))
     assert sample.fault == "reading the page failed (ZeroDivisionError)"

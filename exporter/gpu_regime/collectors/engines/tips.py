@@ -3,13 +3,8 @@
 from msgspec.structs import replace
 
 from gpu_regime.collectors.engines.readers import READERS
+from gpu_regime.core.advice import guidance
 from gpu_regime.core.advice.by_regime import ADVICE, KV_ROOM, RAISE_BATCH_LIMIT, STARVED, Advice
-from gpu_regime.core.advice.guidance import (
-    current_advice,
-    current_gains,
-    gains_to_offer,
-    is_decode_low,
-)
 from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.gains import Gain, advice_with_gains
@@ -65,14 +60,14 @@ def advice_and_gains(
     gpu: GpuStatus, throttled: bool | None = None
 ) -> tuple[Advice | None, tuple[Gain, ...]]:
     """As current_advice, for this GPU's engine, and in the order of the gains where known."""
-    advice, computed = current_advice(gpu, throttled), current_gains(gpu)
+    advice, computed = guidance.current_advice(gpu, throttled), guidance.current_gains(gpu)
     if advice is None:
         return None, computed
-    low = is_decode_low(gpu)
+    low = guidance.is_decode_low(gpu)
     if gpu.engines or low:
         advice = for_serving(advice)
     if gpu.roofline:
-        offered = gains_to_offer(computed, dram_is_low=bool(low))
+        offered = guidance.gains_to_offer(computed, dram_is_low=bool(low))
         advice = advice_with_gains(advice, offered, gpu.roofline.regime)
     return with_flags(advice, owner_of(gpu).engine), computed
 

@@ -5,7 +5,7 @@ Every array has a row for each claim and a column for each step.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from itertools import compress, product
 
@@ -48,6 +48,7 @@ _NAMED_LIKE_THE_EXPORTER = re.compile(r"/(nvidia-)?dcgm-exporter$|(gpu|dcgm).*-\
 _RENAMED_LABELS = ("exported_pod", "exported_namespace")
 
 _Pod = tuple[str, str]  # its namespace and its name
+_ByPod = dict[PodKey, Floats]
 
 
 async def read_dcgm(
@@ -136,19 +137,41 @@ def _slot(labels: Labels) -> tuple[str | None, ...]:
 
 
 async def _lived(piece: Piece, claims: Claims, owners: PodOwners) -> Floats:
-    """NaN but where a pod had finished. It also looks up the pods' workloads."""
+    """In the steps in which a pod was seen finished, the seconds before that. Others have NaN.
+
+    It also looks up the pods' workloads.
+    """
+    client, (start, end, _) = piece.client, piece.steps
     pods = {each.owner for each in claims if isinstance(each.owner, PodKey)}
+
+    async def by_pod(some: Collection[PodKey], ask: Callable[[str], Awaitable[Table]]) -> _ByPod:
+        matchers = object_matchers(some, "pod")
+        series = (client.select_for_any_owner(_PHASE, _FINISHED, each) for each in matchers)
+        tables = await all_of(map(ask, series))
+        return {object_of(x, "pod"): row for each in tables for x, row in zip(*each, strict=True)}
+
+    def was_finished(series: str) -> Awaitable[Table]:
+        query = f"max by ({_POD}) (max_over_time({series}["
+        return piece.ask(lambda x: f"{query}{window(max(x, _SHORTEST_PHASE_SECONDS))}])) > 0")
+
+    def unfinished(series: str) -> Awaitable[Table]:
+        # A StatefulSet gives a finished pod's name to a new pod with another uid.
+        return piece.integral(f"1 - min by ({_POD}) (max by ({_POD},uid) ({series}))")
+
     lived = np.full(claims.samples.shape, np.nan)
     try:
-        await owners.look_up(piece.client, pods, *piece.steps[:2])
-        ended = await _seconds_lived(piece, pods)
+        await owners.look_up(client, pods, start, end)
+        is_held = pods and await client.held([_PHASE], start, end, of_any_owner=True)
+        ended = await by_pod(pods, was_finished) if is_held else {}
+        seconds = await by_pod(ended, unfinished)
     except UnansweredError as error:
         # The GPUs' hours can still be counted, and the pods then go by their names.
-        piece.client.note([f"that of kube-state-metrics. {error}"])
+        client.note([f"that of kube-state-metrics. {error}"])
         return lived
     for row, claim in enumerate(claims):
-        if isinstance(claim.owner, PodKey) and (seconds := of_pod(ended, claim.owner)) is not None:
-            lived[row] = seconds
+        if isinstance(pod := claim.owner, PodKey) and (seen := of_pod(ended, pod)) is not None:
+            before = of_pod(seconds, pod)
+            lived[row, seen > 0] = 0 if before is None else np.nan_to_num(before[seen > 0])
     return lived
 
 
@@ -255,33 +278,3 @@ def _pod(labels: Labels) -> _Pod:
 def _target(labels: Labels) -> tuple[str | None, ...]:
     """Where the owner's labels were renamed, these are the exporter's own."""
     return labels.get("job"), labels.get("namespace"), labels.get("container")
-
-
-async def _seconds_lived(piece: Piece, pods: Collection[PodKey]) -> dict[PodKey, Floats]:
-    """For the steps in which a pod was seen finished, the seconds before that. Others have NaN."""
-    client, (start, end, _) = piece.client, piece.steps
-    if not pods or not await client.held([_PHASE], start, end, of_any_owner=True):
-        return {}
-
-    def phases(some: Collection[PodKey]) -> list[str]:
-        matchers = object_matchers(some, "pod")
-        return [client.select_for_any_owner(_PHASE, _FINISHED, each) for each in matchers]
-
-    def was_finished(series: str, seconds: float) -> str:
-        length = window(max(seconds, _SHORTEST_PHASE_SECONDS))
-        return f"max by ({_POD}) (max_over_time({series}[{length}])) > 0"
-
-    async def unfinished(series: str) -> Table:
-        # A StatefulSet gives a finished pod's name to a new pod with another uid.
-        return await piece.integral(f"1 - min by ({_POD}) (max by ({_POD},uid) ({series}))")
-
-    ended = _by_pod(await all_of(piece.ask(partial(was_finished, x)) for x in phases(pods)))
-    lived = _by_pod(await all_of(map(unfinished, phases(ended))))
-    return {
-        pod: np.where(seen > 0, np.nan_to_num(lived.get(pod, 0.0)), np.nan)
-        for pod, seen in ended.items()
-    }
-
-
-def _by_pod(tables: list[Table]) -> dict[PodKey, Floats]:
-    return {object_of(x, "pod"): row for each in tables for x, row in zip(*each, strict=True)}

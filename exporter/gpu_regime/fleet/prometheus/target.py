@@ -73,9 +73,8 @@ def server_at(
     login = login or login_in_url
     sent = [_header(each) for each in headers]
     if login:
-        sent.append(
-            ("Authorization", f"Basic {base64.b64encode(':'.join(login).encode()).decode()}")
-        )
+        encoded = base64.b64encode(":".join(login).encode()).decode()
+        sent.append(("Authorization", f"Basic {encoded}"))
     if sum(name.lower() == "authorization" for name, _ in sent) + bool(bearer_token_file) > 1:
         raise InputError(
             "give only one login: a bearer token, a user and password, or an Authorization header"

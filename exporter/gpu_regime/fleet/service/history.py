@@ -14,7 +14,7 @@ from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
-from gpu_regime.fleet.history.demo import demo_replicas
+from gpu_regime.fleet.history.from_demo import demo_replicas
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of

@@ -1,8 +1,7 @@
 """Which GPUs each pod held and what they read, from dcgm-exporter's series or from our daemon's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -14,50 +13,47 @@ from gpu_regime.core.signals import Unit
 from gpu_regime.fleet.arrays import Floats, Mask, quotient
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of, located, names_of, signs_among
-from gpu_regime.fleet.serving.tracks import Gpus, Place, Track, Tracks
+from gpu_regime.fleet.serving.tracks import Gpus, Place, Track
 from gpu_regime.fleet.serving.window_queries import Windows
 
 # dcgm-exporter may be scraped only once a minute, and be slow to answer.
 _LEAST_SECONDS = 85
 
 
-class Hold(NamedTuple):
-    """The windows in which one pod or engine had one GPU, and the GPU's figures."""
+class Holds:
+    """The windows in which each pod or engine had each GPU, and the GPU's figures."""
 
-    owner: Gpus
-    gpu: Hashable
-    windows: Mask
-    share: Floats  # a MIG instance or a time slice is a part of a GPU
-    dram: Floats
-    throttled: Floats
+    def __init__(self) -> None:
+        self._of_owner: dict[Gpus, dict[Hashable, Floats]] = defaultdict(dict)
 
-
-def gpu_tracks(ends: range, holds: list[Hold]) -> Tracks:
-    """For each owner, a track for each number of GPUs that it had."""
-    of_owner: dict[Gpus, dict[Hashable, Floats]] = defaultdict(dict)
-    for owner, gpu, held, share, dram, throttled in holds:
+    def add(
+        self, owner: Gpus, gpu: Hashable, held: Mask, share: Floats, dram: Floats, throttled: Floats
+    ) -> None:
+        """A MIG instance or a time slice is a share of a GPU."""
         rows = np.where(held, (held, share, dram, throttled), np.nan)
-        of_owner[owner][gpu] = np.fmax(of_owner[owner].get(gpu, rows), rows)
-    tracks: Tracks = {}
-    for owner, gpus in of_owner.items():
-        rows = np.array([*gpus.values()])
-        known = rows >= 0
-        sums = np.where(known, rows, 0).sum(axis=0)
-        means = np.minimum(quotient(sums, known.sum(axis=0)), 1)
-        held, count = sums[0] > 0, sums[1]  # a count of 0 is an unknown one
-        figures = {"dram_active_ratio": means[2], "throttled_ratio": means[3]}
-        for each in set(count[held].tolist()):
-            track = Track.of(ends, figures, held & (count == each))
-            tracks[owner._replace(gpus=each or None)] = track
-    return tracks
+        self._of_owner[owner][gpu] = np.fmax(self._of_owner[owner].get(gpu, rows), rows)
+
+    def tracks(self, ends: range) -> Iterator[tuple[Gpus, Track]]:
+        """For each owner, one for each number of GPUs that it had."""
+        for owner, gpus in self._of_owner.items():
+            rows = np.array([*gpus.values()])
+            known = rows >= 0
+            sums = np.where(known, rows, 0).sum(axis=0)
+            means = np.minimum(quotient(sums, known.sum(axis=0)), 1)
+            held, count = sums[0] > 0, sums[1]  # a count of 0 is an unknown one
+            figures = {"dram_active_ratio": means[2], "throttled_ratio": means[3]}
+            for each in set(count[held].tolist()):
+                track = Track.of(ends, figures, held & (count == each))
+                yield owner._replace(gpus=each or None), track
 
 
-async def dcgm_holds(windows: Windows) -> list[Hold]:
+async def read_holds(windows: Windows) -> Iterator[tuple[Gpus, Track]]:
     drams, masks = (names_of(signal, windows.held) for signal in ("dram", "throttle_mask"))
     # The DRAM counter shows a MIG instance too, so only the whole GPUs' sign is needed beside it.
     signs = [x for x in signs_among(windows.held) if not (drams and "_PROF_" in x)]
+    rows = windows.at_least(_LEAST_SECONDS).rows
     samples, dram, mask = await all_of(
-        windows.at_least(_LEAST_SECONDS).rows(Figure((*names,), over=f"{over}_over_time"), _holder)
+        rows(Figure(tuple(names), over=f"{over}_over_time"), _holder)
         for names, over in ((signs, "count"), (drams, "avg"), (masks, "last"))
     )
     seen = {key: (samples[key] > 0) | (dram[key] >= 0) for key in [*samples, *dram] if key}
@@ -65,7 +61,7 @@ async def dcgm_holds(windows: Windows) -> list[Hold]:
     for (place, gpu), held in seen.items():
         tenants[place.cluster, gpu] = tenants.get((place.cluster, gpu), 0.0) + held
     instances = Counter(gpu.uuid for _, gpu in tenants)
-    holds = []
+    holds = Holds()
     for (place, gpu), held in seen.items():
         share = 1 / np.maximum(tenants[place.cluster, gpu], 1)
         if gpu.instance is not None:
@@ -74,8 +70,8 @@ async def dcgm_holds(windows: Windows) -> list[Hold]:
         active = np.where(dram[place, gpu] <= Unit.RATIO.value, dram[place, gpu], np.nan)
         valid, slowed = mask[place, gpu] <= Unit.BITS.value, np.full(len(held), np.nan)
         slowed[valid] = mask[place, gpu][valid].astype(np.int64) & THROTTLE_FAULTS != 0
-        holds.append(Hold(Gpus(place, None, gpu.name, gpu.node), gpu, held, share, active, slowed))
-    return holds
+        holds.add(Gpus(place, None, gpu.name, gpu.node), gpu, held, share, active, slowed)
+    return holds.tracks(windows.ends)
 
 
 def _holder(labels: Mapping[str, str]) -> tuple[Place, DcgmGpu] | None:

@@ -1,7 +1,7 @@
 """Reads our daemon's series: whose each GPU is, and the traffic of the engines that it watches."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,21 +10,12 @@ from gpu_regime.collectors.engines.page import Figure, counter, gauge
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.traffic_totals import TrafficTotals
-from gpu_regime.fleet.arrays import Mask, quotient
+from gpu_regime.fleet.arrays import Mask, grouped, quotient
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of
-from gpu_regime.fleet.serving.gpu_holds import Hold, gpu_tracks
+from gpu_regime.fleet.serving.gpu_holds import Holds
 from gpu_regime.fleet.serving.load_columns import Totals, columns_of
-from gpu_regime.fleet.serving.tracks import (
-    DECODE_ONLY,
-    FROM_DAEMON,
-    Gpus,
-    Place,
-    Scheduler,
-    Track,
-    Tracks,
-    extend,
-)
+from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Source, Track, Tracks, extend
 from gpu_regime.fleet.serving.window_queries import Windows
 
 _Gpu: TypeAlias = tuple[str | None, str, str, str]  # cluster, node, UUID and MIG instance
@@ -84,19 +75,21 @@ async def read_own(windows: Windows, engines: Tracks) -> Tracks:
     info = await all_of(_info(windows.at_least(_LEAST_SECONDS), name) for name in _INFO)
     dram = await windows.at_least(_LEAST_SECONDS).rows(_DRAM, _gpu_of)
     throttled = await windows.at_least(2 * _LEAST_SECONDS).rows(_THROTTLED, _gpu_of)
-    holds, watched = [], []
+    holds, watched = Holds(), []
     for gpu in info[0]:
         # How much of a GPU a MIG instance is, these series do not say.
         tenants = sum(info[1][gpu].values(), np.zeros(len(windows.ends)))
         share = (np.nan if gpu[3] else 1) / tenants.clip(1)
         for owner, each in _holders(gpu, *info):
-            holds.append(Hold(owner, gpu, each.windows, share, dram[gpu], throttled[*gpu[:3], ""]))
+            holds.add(owner, gpu, each.windows, share, dram[gpu], throttled[*gpu[:3], ""])
             watched.append(each)
     tracks: Tracks = {}
-    for read in (_traffic, _decode):
+    for source in Source:
         if watched := _unread(watched, engines | tracks, windows.ends):
-            tracks |= await read(windows.of_instances({each.daemon for each in watched}), watched)
-    return gpu_tracks(windows.ends, holds) | tracks
+            daemons = windows.of_instances({each.daemon for each in watched})
+            tracks |= await _counted(daemons, source, watched)
+    tracks.update(holds.tracks(windows.ends))
+    return tracks
 
 
 def _unread(watched: list[_Watched], tracks: Tracks, ends: range) -> list[_Watched]:
@@ -142,44 +135,37 @@ def _holders(
                 address = None if pod else f"{node}/{id_ or uuid}"
                 place = Place(cluster, space or namespace, pod or None, address)
                 holder = Gpus(place, None, gpu_model or None, node, model, workload, revision)
-                engine = Scheduler(FROM_DAEMON, place, model, None, kind, None, id_ or uuid, node)
+                engine = Scheduler(Source.DAEMON, place, model, None, kind, None, id_ or uuid, node)
                 yield holder, _Watched(engine, gpu, daemon, had & running if len(ids) > 1 else had)
 
 
-async def _traffic(windows: Windows, watched: list[_Watched]) -> Tracks:
-    def key(labels: Mapping[str, str]) -> tuple[tuple[str | None, ...], str | None]:
-        return (*_gpu_of(labels)[:2], labels.get("engine_id")), labels.get("rank")
+async def _counted(windows: Windows, source: Source, watched: list[_Watched]) -> Tracks:
+    """Traffic is counted for each engine's ranks, and decode again on each of its GPUs."""
+    figures = _TRAFFIC if source is Source.DAEMON else _DECODE
 
-    engines: dict[tuple[str | None, ...], dict[Scheduler, Mask]] = defaultdict(dict)
-    for engine, gpu, _, held in watched:
-        own = engines[*gpu[:2], engine.instance]
-        own[engine] = own.get(engine, held) | held
-    rows = await all_of(windows.rows(each, key) for each in _TRAFFIC.values())
+    def subject(gpu: _Gpu, engine_id: str | None) -> Hashable:
+        return (*gpu[:2], engine_id) if source is Source.DAEMON else gpu
+
+    def key(labels: Mapping[str, str]) -> tuple[Hashable, str | None]:
+        return subject(_gpu_of(labels), labels.get("engine_id")), labels.get("rank")
+
+    rows = await all_of(windows.rows(each, key) for each in figures.values())
+    ranks = grouped(rows[0], lambda each: each[0])
     tracks: Tracks = {}
-    for name, rank in rows[0]:
-        totals = dict(zip(_TRAFFIC, (each[name, rank] for each in rows), strict=True))
-        for engine, held in engines[name].items():
-            track = Track.of(windows.ends, columns_of(totals), held & _whole(totals))
-            tracks[engine._replace(rank=rank)] = track
-    return tracks
-
-
-async def _decode(windows: Windows, watched: list[_Watched]) -> Tracks:
-    rows = await all_of(windows.rows(each, _gpu_of) for each in _DECODE.values())
-    tracks: Tracks = {}
-    # Each GPU of an engine has all of its figures, so any one that has a window will do.
+    # Any one of an engine's GPUs that has a window will do.
     for engine, gpu, _, held in sorted(watched, key=lambda each: each.gpu[1:]):
-        totals = dict(zip(_DECODE, (each[gpu] for each in rows), strict=True))
-        totals["running_seconds"] = totals["inter_token_seconds"]
-        totals["prompt_tokens"] = 0 * totals["seconds"]
-        dram = {"dram_active_ratio": quotient(totals["dram_seconds"], totals["judged_seconds"])}
-        track = Track.of(windows.ends, columns_of(totals) | dram, held & _whole(totals))
-        extend(tracks, {engine._replace(source=DECODE_ONLY): track})
+        for name, rank in ranks.get(subject(gpu, engine.instance), ()):
+            totals = dict(zip(figures, (each[name, rank] for each in rows), strict=True))
+            was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
+            whole = (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
+            columns = columns_of(totals) if source is Source.DAEMON else _decode_columns(totals)
+            track = Track.of(windows.ends, columns, held & whole)
+            extend(tracks, {engine._replace(source=source, rank=rank): track})
     return tracks
 
 
-def _whole(totals: Totals) -> Mask:
-    """The windows that were counted, with no restart of the daemon in them."""
-    was_restarted = (np.array([*totals.values()]) < 0).any(axis=0)
-    whole: Mask = (totals["seconds"] > 0) & (totals["tokens"] >= 0) & ~was_restarted
-    return whole
+def _decode_columns(totals: Totals) -> Totals:
+    totals["running_seconds"] = totals["inter_token_seconds"]
+    totals["prompt_tokens"] = 0 * totals["seconds"]
+    dram = quotient(totals["dram_seconds"], totals["judged_seconds"])
+    return columns_of(totals) | {"dram_active_ratio": dram}

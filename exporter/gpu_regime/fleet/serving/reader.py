@@ -9,7 +9,7 @@ from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
 from gpu_regime.fleet.serving.engine_series import ENGINES, read_engine
-from gpu_regime.fleet.serving.gpu_holds import dcgm_holds, gpu_tracks
+from gpu_regime.fleet.serving.gpu_holds import read_holds
 from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
 from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, extend
 from gpu_regime.fleet.serving.window_queries import Windows, cut
@@ -62,7 +62,7 @@ async def read_tracks(
     tracks |= await own_series.read_own(chosen, tracks)
     places = {key.place for key in tracks if isinstance(key, Scheduler)}
     if any(each.pod for each in places):
-        tracks |= gpu_tracks(ends, await dcgm_holds(windows))
+        tracks.update(await read_holds(windows))
     # Most of a fleet's pods may be training jobs.
     places |= {each._replace(cluster=None) for each in places}
     return {k: each for k, each in tracks.items() if places & {k.place, leader_of(k.place)}}

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 import numpy as np
 from msgspec.structs import astuple, replace
-from numpy.typing import NDArray
 
 from gpu_regime.core.device_tracker import is_held_back
 from gpu_regime.core.ownership import owner_among, users_of
@@ -12,7 +11,7 @@ from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import increase
 from gpu_regime.core.traffic_totals import TrafficTotals
-from gpu_regime.fleet.arrays import added_up, quotient
+from gpu_regime.fleet.arrays import Groups, added_up, quotient
 from gpu_regime.fleet.curve.load import Column, Load, Replica, WorkloadKey
 from gpu_regime.fleet.serving.load_columns import columns_of
 from gpu_regime.fleet.serving.replicas import Workloads
@@ -64,11 +63,13 @@ class RecordedReplicas:
         """The length of a window should be a multiple of the shortest."""
         workloads: Workloads = defaultdict(list)
         for (key, replica), windows in self._sums.items():
-            numbers = np.array([*windows]) * self._resolution // window_seconds
-            numbers, firsts = np.unique(numbers, return_index=True)
-            sums = dict(zip(_SUMS, _sum(np.array([*windows.values()]), firsts).T, strict=True))
+            longer = Groups(each * self._resolution // window_seconds for each in windows)
+            rows = np.array([*windows.values()])
+            # A figure stays absent if it is in all of the shorter windows.
+            summed = longer.sum(np.nan_to_num(rows)) + 0 * longer.max(rows)
+            sums = dict(zip(_SUMS, summed.T, strict=True))
             load = Load.of(
-                (numbers + 1) * window_seconds,
+                (np.array(longer.keys) + 1) * window_seconds,
                 **columns_of(sums),
                 dram_active_ratio=quotient(sums["dram"], sums["dram_readings"]),
                 throttled_ratio=quotient(sums["throttled"], sums["readings"]),
@@ -84,9 +85,3 @@ def _gpu_sums(slots: list[Slot]) -> tuple[float, ...]:
     ]
     samples = [each.device.sample for each in slots if each.device.sample]
     return sum(drams), len(drams), sum(map(is_held_back, samples)), len(samples)
-
-
-def _sum(rows: Column, starts: NDArray[np.intp]) -> Column:
-    """Of each run of rows. A figure stays absent if it is in every row of the run."""
-    known = np.logical_or.reduceat(~np.isnan(rows), starts)
-    return np.where(known, np.add.reduceat(np.nan_to_num(rows), starts), np.nan)

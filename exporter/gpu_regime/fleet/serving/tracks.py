@@ -1,6 +1,7 @@
 """What has been read from Prometheus, before it is known which series describe the same engine."""
 
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -9,8 +10,12 @@ from numpy.typing import ArrayLike
 from gpu_regime.fleet.curve.load import Column, Load, Mask
 from gpu_regime.fleet.prometheus.labels import PodKey
 
-# A source under the first of these is an engine's own series, by its number in `ENGINES`.
-FROM_DAEMON, DECODE_ONLY = 100, 101
+
+class Source(IntEnum):
+    """A lower source is an engine's own series, by its number in `ENGINES`."""
+
+    DAEMON = 100
+    DECODE_ONLY = 101
 
 
 class Place(NamedTuple):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.fleet.history import reader
+from gpu_regime.fleet.history import from_server
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
@@ -42,7 +42,7 @@ def failing(url, monkeypatch):
             return await table(client, query, times)
 
         monkeypatch.setattr(Client, "table", fail)
-        monkeypatch.setattr(reader, "_GPU_POINTS_IN_A_PIECE", 8)
+        monkeypatch.setattr(from_server, "_GPU_POINTS_IN_A_PIECE", 8)
         return report_on(url, START, START + 5 * PIECE_SECONDS), asked
 
     return report

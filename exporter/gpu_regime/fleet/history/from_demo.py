@@ -11,6 +11,7 @@ from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.demo.simulated_fleet import DCGM_NAMES, Fleet
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
 from gpu_regime.fleet.history.engine_work import PodEngines
+from gpu_regime.fleet.history.from_server import engine_times
 from gpu_regime.fleet.history.gpu_figures import (
     POWER,
     Readings,
@@ -21,7 +22,6 @@ from gpu_regime.fleet.history.gpu_figures import (
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.ledger import Ledger
 from gpu_regime.fleet.history.points import usage_of
-from gpu_regime.fleet.history.reader import engine_times
 from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
