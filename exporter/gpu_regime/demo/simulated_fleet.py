@@ -75,6 +75,9 @@ class _Scene(NamedTuple):
     def always(self) -> Mask:
         return np.ones(len(self.times), bool)
 
+    def between(self, first_hour: int, last_hour: int) -> Mask:
+        return (first_hour <= self.hour) & (self.hour < last_hour)
+
     def daily(self, at_night: float, at_peak: float) -> Floats:
         load: Floats = (1 - np.cos(2 * np.pi * (self.hour - 3) / 24)) / 2
         return at_night + (at_peak - at_night) * load
@@ -87,13 +90,13 @@ class _Scene(NamedTuple):
     def member(self, namespace: str, stateful_set: str, number: int) -> Pod:
         return Pod(namespace + self.suffix, stateful_set, f"{stateful_set}-{number}")
 
-    def serving(self, pod: Pod, when: Mask, server: Server, rate: Floats) -> Iterator[Use]:
+    def serving(self, pod: Pod, server: Server, rate: Floats) -> Iterator[Use]:
         served = serve(server, self.times, rate, f"{pod.namespace}/{pod.name}")
         busy, tensor, dram = served.gpu_busy, served.tensor, served.dram
         watts = 110 + 590 * np.minimum(0.5 * dram + 0.9 * tensor, 1)
         regime = Regime.MEMORY if server.host_seconds < server.weight_seconds else Regime.LATENCY
-        yield Use(pod, when & (rate > 0), Work(regime, busy, tensor, dram, watts), served)
-        yield Use(pod, when & (rate == 0), IDLE, served)
+        yield Use(pod, rate > 0, Work(regime, busy, tensor, dram, watts), served)
+        yield Use(pod, rate == 0, IDLE, served)
 
 
 IDLE = Work(Regime.IDLE, 0.0, 0.0, 0.0, 72.0)
@@ -149,7 +152,7 @@ DCGM_NAMES = (
 
 def _chat(scene: _Scene, place: int) -> Iterator[Use]:
     pod, server = scene.replica("inference", "chat", place // 2), Server("llama-3.1-70b", 0.024, 2)
-    return scene.serving(pod, scene.always, server._replace(kv_tokens=38_000), scene.daily(2.4, 4))
+    return scene.serving(pod, server._replace(kv_tokens=38_000), scene.daily(2.4, 4))
 
 
 def _support_bot(scene: _Scene, place: int) -> Iterator[Use]:
@@ -158,7 +161,8 @@ def _support_bot(scene: _Scene, place: int) -> Iterator[Use]:
     for revision, when, host_seconds in ((1, ~is_new, 0.0005), (2, is_new, 0.008)):
         pod = scene.replica("inference", "support-bot", place, revision)
         own = server._replace(host_seconds=host_seconds, kv_tokens=50_000)
-        yield from scene.serving(pod, when, own, scene.daily(2.5, 5.5))
+        uses = scene.serving(pod, own, scene.daily(2.5, 5.5))
+        yield from (each._replace(when=each.when & when) for each in uses)
 
 
 def _summarizer(scene: _Scene, place: int) -> Iterator[Use]:
@@ -166,23 +170,21 @@ def _summarizer(scene: _Scene, place: int) -> Iterator[Use]:
     surge = np.clip((scene.times - scene.trouble_at) / (HOUR / 2), 0, 1)
     rate = scene.daily(2.5, 5) * (1 - surge) + 13 * surge
     server = Server("qwen2.5-14b", 0.011, prompt_tokens=900, kv_tokens=90_000, most_requests=512)
-    return scene.serving(
-        scene.replica("inference", "summarizer", place), scene.always, server, rate
-    )
+    return scene.serving(scene.replica("inference", "summarizer", place), server, rate)
 
 
 def _translator(scene: _Scene, place: int) -> Iterator[Use]:
     """It has four replicas, where one or two would do."""
     pod, server = scene.replica("inference", "translator", place), Server("mistral-7b", 0.0055)
-    return scene.serving(pod, scene.always, server, scene.daily(2.2, 6))
+    return scene.serving(pod, server, scene.daily(2.2, 6))
 
 
 def _autocomplete(scene: _Scene, place: int) -> Iterator[Use]:
     """A small model, healthy under 70%, that nobody uses at night."""
     pod = scene.replica("inference", "autocomplete", place)
     server = Server("qwen2.5-coder-1.5b", 0.0016, host_seconds=0.0007, kv_tokens=12_000)
-    rate = scene.daily(5, 12) * _between(scene, 7, 21)
-    return scene.serving(pod, scene.always, server, rate)
+    rate = scene.daily(5, 12) * scene.between(7, 21)
+    return scene.serving(pod, server, rate)
 
 
 def _pretrain(scene: _Scene, place: int) -> Iterator[Use]:
@@ -198,27 +200,23 @@ def _batch_jobs(scene: _Scene, _place: int) -> Iterator[Use]:
         for day in np.unique(days):
             job = f"{name}-{(int(day) * 24 + begins) * 60}"
             pod = Pod(f"training{scene.suffix}", name, f"{job}-{_made_up(job, 5)}")
-            yield Use(pod, (days == day) & _between(scene, begins, ends), work)
-    yield Use(None, _between(scene, 17, 24), IDLE)
+            yield Use(pod, (days == day) & scene.between(begins, ends), work)
+    yield Use(None, scene.between(17, 24), IDLE)
 
 
 def _notebooks(scene: _Scene, place: int) -> Iterator[Use]:
-    pod, works = scene.member("research", "notebook", place), _between(scene, 9 + place, 11 + place)
+    pod, works = scene.member("research", "notebook", place), scene.between(9 + place, 11 + place)
     yield from (Use(pod, works, _TRAINING), Use(pod, ~works, IDLE))
 
 
-def _rankers(scene: _Scene, _place: int) -> Iterator[Use]:
-    """Two workloads share the GPU by time-slicing."""
-    for name in ("ranker", "spellcheck"):
-        yield Use(scene.replica("search", name, 0), scene.always, _TINY_KERNELS)
+def _steady(work: Work, *deployments: str) -> _Schedule:
+    """Several deployments share the GPU by time-slicing, and with none it is free."""
 
+    def schedule(scene: _Scene, _place: int) -> Iterator[Use]:
+        pods: list[Pod | None] = [scene.replica("search", name, 0) for name in deployments]
+        return (Use(pod, scene.always, work) for pod in pods or [None])
 
-def _embedder(scene: _Scene, _place: int) -> Iterator[Use]:
-    yield Use(scene.replica("search", "embedder", 0), scene.always, _TRAINING)
-
-
-def _nobody(scene: _Scene, _place: int) -> Iterator[Use]:
-    yield Use(None, scene.always, IDLE)
+    return schedule
 
 
 _WHOLE_GPUS: tuple[tuple[_Schedule, int], ...] = (
@@ -230,10 +228,10 @@ _WHOLE_GPUS: tuple[tuple[_Schedule, int], ...] = (
     (_translator, 4),
     (_autocomplete, 2),
     (_summarizer, 2),
-    (_rankers, 1),
-    (_nobody, 2),
+    (_steady(_TINY_KERNELS, "ranker", "spellcheck"), 1),
+    (_steady(IDLE), 2),
 )
-_MIG_INSTANCES = ((_embedder, "4g.40gb"), (_nobody, "3g.40gb"))
+_MIG_INSTANCES = ((_steady(_TRAINING, "embedder"), "4g.40gb"), (_steady(IDLE), "3g.40gb"))
 
 
 def _slots(copy: int, suffix: str) -> Iterator[tuple[FleetGpu, _Schedule, int]]:
@@ -270,10 +268,6 @@ def _labels(gpu: FleetGpu, pod: Pod | None) -> dict[str, str]:
         owner = {"container": "main", "namespace": pod.namespace, "pod": pod.name}
         labels |= {f"exported_{name}": value for name, value in owner.items()}
     return labels
-
-
-def _between(scene: _Scene, first_hour: int, last_hour: int) -> Mask:
-    return (first_hour <= scene.hour) & (scene.hour < last_hour)
 
 
 def _made_up(seed: str, length: int, characters: str = _NAME_CHARACTERS) -> str:

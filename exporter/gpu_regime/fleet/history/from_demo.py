@@ -10,18 +10,12 @@ from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.demo.simulated_fleet import DCGM_NAMES, Fleet
 from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
-from gpu_regime.fleet.history.engine_work import PodEngines
+from gpu_regime.fleet.history import gpu_figures
 from gpu_regime.fleet.history.from_server import engine_times
-from gpu_regime.fleet.history.gpu_figures import (
-    POWER,
-    Readings,
-    claim_of,
-    figures_of,
-    for_each_tenant,
-)
+from gpu_regime.fleet.history.gpu_figures import POWER, Readings, claim_of
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
 from gpu_regime.fleet.history.ledger import Ledger
-from gpu_regime.fleet.history.points import usage_of
+from gpu_regime.fleet.history.points import Points
 from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
@@ -36,11 +30,10 @@ _SCRAPE_SECONDS = (30.0,)
 def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> History:
     """Each step is throughout as it was at its end. Its series are added up as a server's are."""
     start, end = int(fleet.start), max(int(fleet.end), int(fleet.start) + 1)
-    whole = Steps(
-        start, end, usable_step(step_seconds or (end - start) / _POINTS, *_SCRAPE_SECONDS)
-    )
+    step = usable_step(step_seconds or (end - start) / _POINTS, *_SCRAPE_SECONDS)
+    whole = Steps(start, end, step)
     replicas = demo_replicas(fleet, engine_times(whole)[0])
-    ledger, engines = Ledger(whole, _SCRAPE_SECONDS, replicas), PodEngines(replicas, PodOwners())
+    ledger, points = Ledger(whole, _SCRAPE_SECONDS, replicas), Points(replicas, PodOwners())
     for steps in whole.pieces(_STEPS_IN_A_PIECE):
         progress((steps.start - start) / (end - start))
         series = fleet.dcgm_series(steps.edges[1:].astype(float))
@@ -49,10 +42,10 @@ def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> H
         claims = Claims(counts, partial(claim_of, clusters=Clusters(())))
         present, never = claims.samples * steps.seconds, 0 * claims.samples
         holdings = settle(claims, present, present, steps, _SCRAPE_SECONDS)
-        figures = figures_of(claims, tables, never > 0)
+        figures = gpu_figures.figures_of(claims, tables, never > 0)
         readings = Readings(claims, holdings, figures, figures[POWER], never, never)
-        for_each_tenant(claims, figures)
-        ledger.add(steps, None, usage_of(readings, engines, steps))
+        gpu_figures.for_each_tenant(claims, figures)
+        ledger.add(steps, None, points.usage(readings, steps))
     return replace(ledger.history("a simulated fleet", ledger.coverage()[0]), simulated=True)
 
 

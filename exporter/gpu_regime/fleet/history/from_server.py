@@ -10,12 +10,11 @@ from msgspec.structs import replace
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history.dcgm_series import read_dcgm
-from gpu_regime.fleet.history.engine_work import PodEngines
 from gpu_regime.fleet.history.holders import Clusters
 from gpu_regime.fleet.history.ledger import Ledger
 from gpu_regime.fleet.history.own_counters import SIGN, read_own
 from gpu_regime.fleet.history.piece import Piece
-from gpu_regime.fleet.history.points import usage_of
+from gpu_regime.fleet.history.points import Points
 from gpu_regime.fleet.history.records import DataGap, History, Progress
 from gpu_regime.fleet.history.survey import survey
 from gpu_regime.fleet.history.time_steps import Steps
@@ -96,10 +95,7 @@ class _Reader:
 
     async def read_gpus(self, replicas: Workloads) -> Ledger:
         intervals = (*self._dcgm.intervals, *self._own.intervals) or (WINDOW_SECONDS / 2,)
-        ledger, engines = (
-            Ledger(self._steps, intervals, replicas),
-            PodEngines(replicas, self._owners),
-        )
+        ledger, points = Ledger(self._steps, intervals, replicas), Points(replicas, self._owners)
 
         async def read(steps: Steps) -> None:
             dcgm, own = self._dcgm._replace(steps=steps), self._own._replace(steps=steps)
@@ -110,7 +106,7 @@ class _Reader:
             counted = await read_own(own, signs[0], clusters) if signs and signs[0].labels else None
             named = dict(zip(names, counts, strict=True))
             readings = await read_dcgm(dcgm, named, clusters, self._owners) if counts else None
-            ledger.add(steps, counted, readings and usage_of(readings, engines, steps))
+            ledger.add(steps, counted, readings and points.usage(readings, steps))
             self._unsure.update(readings.unsure if readings else ())
 
         pieces = self._steps.pieces(self._steps_in_a_piece)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -117,9 +118,8 @@ class Ledger:
             for each in () if (cluster, namespace, name) in held else replicas:
                 holder = Holder(cluster, ProfileKey(namespace, name, each.revision, model))
                 begin, end = each.load.end - each.load.seconds, each.load.end
-                timeline = Timeline.empty(
-                    np.unique(begin // self._period) * self._period, self._period
-                )
+                periods = np.unique(begin // self._period) * self._period
+                timeline = Timeline.empty(periods, self._period)
                 self._enter(Account(holder, {}, timeline, float(begin[0]), float(end[-1])))
 
     def coverage(self) -> tuple[list[TimeRange], float]:
@@ -130,9 +130,8 @@ class Ledger:
         most = once(Groups([None] * len(watched)), watched)[0]
         covered = np.where((most > 0) & (most > length - self._slack), length, most)
         stretches: list[TimeRange] = []
-        for start, end, seconds in np.array(
-            [self._edges[:-1], self._edges[1:], covered]
-        ).T.tolist():
+        steps = pairwise(self._edges.tolist())
+        for (start, end), seconds in zip(steps, covered.tolist(), strict=True):
             if seconds and stretches and stretches[-1].end >= start - self._slack:
                 stretches[-1] = TimeRange(stretches[-1].start, start + seconds)
             elif seconds:

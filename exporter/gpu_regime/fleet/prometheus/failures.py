@@ -1,6 +1,5 @@
 """What a failed request means: give up, try again, or ask for less."""
 
-import os
 import re
 from collections.abc import Callable
 from urllib.parse import urljoin, urlsplit
@@ -9,6 +8,7 @@ import aiohttp
 
 from gpu_regime.collectors.query_result import QueryError, ReplyError, parse_reply
 from gpu_regime.core.errors import InputError
+from gpu_regime.system.http import cause_of
 
 # How Prometheus, Thanos, Mimir and VictoriaMetrics word their limits on one query.
 _OVER_A_LIMIT = re.compile(
@@ -98,10 +98,8 @@ def from_exception(error: Exception, timeout_seconds: float) -> InputError:
             "failed the TLS handshake. Try http://, or give --cert-file if it wants a certificate."
         )
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        number = error.errno or 0
-        cause = os.strerror(number) if number > 0 else error.strerror or "timed out"
         return UnreachableError(
-            f"cannot be reached ({cause}). Check the address. For a server inside a cluster: "
+            f"cannot be reached ({cause_of(error)}). Check the address. For a server in a cluster: "
             "kubectl port-forward -n monitoring svc/prometheus-operated 9090"
         )
     if isinstance(error, TimeoutError):

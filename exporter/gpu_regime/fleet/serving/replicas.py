@@ -19,6 +19,7 @@ _ALIKE = 0.15
 # On one host the rates need only be closer than those of its other engines.
 _ALIKE_ON_A_HOST = 0.6
 _WINDOWS_COMPARED = 30
+
 Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
 _Held: TypeAlias = list[tuple[Gpus, Track]]
 # The workload's guessed name, whether the daemon gave the one in the key, and the replica.
@@ -63,7 +64,7 @@ def _add(known: list[_Served], new: _Served) -> None:
 
 
 def _may_be_one(first: _Served, key: Scheduler, load: Load) -> bool:
-    """One job that scrapes two ports of a pod has found two engines, but two jobs may not."""
+    """One job's addresses of one engine are joined when they are read, but two jobs' may not be."""
     _, old, new = np.intersect1d(first.load.end, load.end, return_indices=True)
     if key.instance == first.key.instance or not len(old):
         return True
