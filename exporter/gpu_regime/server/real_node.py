@@ -33,6 +33,7 @@ _SHORTEST_PAUSE_SECONDS = 0.2
 _DCGM_SECONDS = 5.0
 # One lost scrape should not change every GPU's source and back.
 _FAILURES_IGNORED = 1
+_NO_OWNERS = ClusterView()
 _OTHER_NODE = (
     "its page has none of this node's GPUs: if dcgm.url names a Service, "
     "give that internalTrafficPolicy: Local and restart this exporter"
@@ -129,8 +130,10 @@ class LiveNode(GpuSource):
     def _owners(self) -> ClusterView:
         """Pods and jobs. dcgm-exporter's labels stand in for a scheduler that is not set up."""
         from_dcgm = self._dcgm.owners if self._dcgm else None
-        view = self._cluster.view(self._gpus, from_dcgm) if self._cluster else ClusterView()
-        jobs = self._jobs.view(self._gpus) if self._jobs else ClusterView()
+        if not (from_dcgm or self._cluster or self._jobs):
+            return _NO_OWNERS
+        view = self._cluster.view(self._gpus, from_dcgm) if self._cluster else _NO_OWNERS
+        jobs = self._jobs.view(self._gpus) if self._jobs else _NO_OWNERS
         held: dict[DcgmOwner, dict[GpuSelector, None]] = defaultdict(dict)
         for gpu, owners in (from_dcgm or {}).items():
             for owner in owners:
