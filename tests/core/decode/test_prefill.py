@@ -1,5 +1,7 @@
 """Decode's own figures beside prompts, on the simulated engine, whose truth is known."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.sums import increase, total
 from gpu_regime.demo.jobs import llama
 from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
+from tests.standins.engine_pages import OldVllm, Sglang, Vllm
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import KEY, TrackedGpu, sample_of
 from tests.support.true_engine import TrueEngine
@@ -213,9 +216,13 @@ def test_evenly_spaced_prompts_never_read_as_slow_decode(batch, prompt, output, 
 
 
 @pytest.mark.parametrize(
-    ("batch", "prompt", "output"), [(32, 2000, 250), (8, 8000, 200), (16, 16_000, 500)]
+    ("batch", "prompt", "output", "least_seconds"),
+    # In the last, prompts leave few seconds clear. GpuDecodeDramLow needs a tenth of the time.
+    [(32, 2000, 250, 20), (8, 8000, 200, 20), (16, 16_000, 500, 6)],
 )
-def test_beside_long_prompts_only_slower_steps_cross_the_threshold(batch, prompt, output):
+def test_beside_long_prompts_only_slower_steps_cross_the_threshold(
+    batch, prompt, output, least_seconds
+):
     lengths = {"prompt_tokens": prompt, "output_tokens": output, "spread": 0.5}
     tracked, scheduler = TrackedGpu("engine"), Scheduler(chat(batch, **lengths))
     scheduler.advance(20)
@@ -226,5 +233,44 @@ def test_beside_long_prompts_only_slower_steps_cross_the_threshold(batch, prompt
     before = tracked.run(scheduler, 20, dram=0.73 / 1.4)[-1].by_batch
     after = tracked.run(scheduler, 60, dram=0.73 / 1.4)[-1].by_batch
     judged = total(increase(before, after).values(), None)
-    assert judged.seconds > 20
+    assert judged.seconds > least_seconds
     assert judged.dram_seconds / judged.seconds < 0.62
+
+
+class RandomPrompts(Scheduler):
+    """Beside two users, prompts arrive at random and take this share of the time."""
+
+    def __init__(self, tokens, share):
+        super().__init__(chat(2, output_tokens=4000))
+        self._tokens, self._rate = tokens, share * self.traffic.prompt_tokens_per_second / tokens
+        self._chance, self._next_at = random.Random(0), 0.0
+
+    def advance(self, until):
+        while self._next_at < until:
+            super().advance(self._next_at)
+            self.submit(round(self._tokens * self._chance.uniform(0.5, 1.5)), 400)
+            self._next_at += self._chance.expovariate(self._rate)
+        super().advance(until)
+
+
+@pytest.mark.parametrize("engine", [Vllm, OldVllm, Sglang])
+@pytest.mark.parametrize(("prompt", "share"), [(8000, 0.3), (20_000, 0.5)])
+def test_long_prompts_that_arrive_at_random_move_dram_by_under_three_points(engine, prompt, share):
+    tracked, scheduler = TrackedGpu("engine"), RandomPrompts(prompt, share)
+    tracked.run(scheduler, 120, page=engine(scheduler).page)
+    assert tracked.judged_seconds > 36
+    assert tracked.mean_dram == pytest.approx(0.73, abs=0.03)
+
+
+@pytest.mark.parametrize("interval", [1, 15])
+@pytest.mark.parametrize("engine", [Vllm, OldVllm, Sglang])
+def test_long_prompts_that_take_most_of_the_time_give_the_right_dram_or_none(engine, interval):
+    tracked = TrackedGpu("engine", settings=paced(Settings(), interval))
+    scheduler = Scheduler(chat(16, prompt_tokens=16_000, output_tokens=500, spread=0.5))
+    tracked.run(scheduler, 120, page=engine(scheduler).page)
+    assert tracked.judged_seconds < 12 or tracked.mean_dram == pytest.approx(0.73, abs=0.03)
+
+
+def test_very_long_prompts_that_cost_more_for_each_token_do_not_read_as_slow_decode():
+    traffic = Traffic(64_000, 1000, requests_per_second=0.085, spread=0.9)
+    assert Run(traffic).measure(240)["dram"] == pytest.approx(1, abs=0.04)

@@ -1,4 +1,7 @@
-"""Engines report a prompt when its prefill ends. This finds the periods that it took."""
+"""Engines report a prompt when its prefill ends. This finds the periods that it took.
+
+Going back from its report, a prompt takes the time that steps of the usual length do not explain.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,15 +19,36 @@ _LONG_PROMPT_FACTOR = 4.0
 _NOTABLE_SHARE = 0.2
 # However much prefill is reported, a period's steps keep this share of their usual time.
 _LEAST_STEP_SHARE = 0.5
+# One odd period must not become the pace by which the next are found slow.
+_USUAL_STEP_GROWTH = 1.25
+# Steps with no long prompt beside them stand for those of this much time. Slower steps pass for
+# prefill no longer than that, and with scrapes 15 s apart they never do.
+_CLEAR_STEP_SECONDS = 14.0
 
 
 class LatePrompts:
-    """What is known of one rank's prompts that have begun and are not reported yet."""
+    """What is known of one rank's usual step, and of prompts that are not reported yet."""
 
     def __init__(self) -> None:
+        self.usual_step_seconds = 0.0  # of decode alone, and 0 until a period is judged
+        self._clear_step_at = -math.inf
         self.suspected = False  # the latest period may be part of one, and so may those before it
         self._under_way: bool | None = None  # None when the counts of requests cannot tell
         self._missed_tokens = math.inf  # at most this many of their tokens missed the cache
+
+    def lose_track(self, pending: Sequence[ScrapePeriod]) -> None:
+        """A missed scrape hides whether suspect periods held prefill, so they are not judged."""
+        for period in pending if self.suspected else ():
+            period.exact &= not period.may_hide_prompt
+        self.suspected, self._under_way, self._missed_tokens = False, None, math.inf
+
+    def note_final(self, period: ScrapePeriod) -> None:
+        # A period whose prefill rests on the usual step would confirm it, however wrong it is.
+        if period.judged and not period.shares_prompt:
+            slowest = _USUAL_STEP_GROWTH * (self.usual_step_seconds or math.inf)
+            self.usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
+            if not period.has_long_prompt:
+                self._clear_step_at = period.start
 
     def remove_cache_hits(self, deltas: Deltas) -> None:
         """For a page whose count of prompt tokens includes those that were cached."""
@@ -39,20 +63,43 @@ class LatePrompts:
         elif deltas.running[1] > deltas.running[0]:
             self._under_way = True
 
-    def note_work(
-        self, period: ScrapePeriod, earlier: Sequence[ScrapePeriod], deltas: Deltas, usual: float
+    def charge(
+        self, period: ScrapePeriod, earlier: Sequence[ScrapePeriod], deltas: Deltas, seconds: float
     ) -> None:
-        """Until it ends, a long prompt's chunks look like slow steps beside the `usual` ones."""
-        if deltas.has_prompt:
+        """Add `seconds` of prefill to the period that reported it, and the overflow to others."""
+        usual, most = self.usual_step_seconds, _LONG_PROMPT_FACTOR * seconds
+        is_clear = period.start - self._clear_step_at < _CLEAR_STEP_SECONDS
+        if by_steps := period.has_long_prompt and is_clear:
+            # The cost says little of a long prompt, so it takes all that the steps do not explain.
+            seconds, period.shares_prompt = most, True
+            period.settle_cost()
+        elif deltas.prefill_seconds is not None or seconds <= _NOTABLE_SHARE * period.busy_seconds:
+            most = seconds
+        here = min(seconds, _spare_seconds(period, usual))
+        owed, most = seconds - here, most - here
+        for each in reversed(earlier):
+            spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
+            # Only a period that showed signs of a prompt may take more than the cost accounts for.
+            taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
+            if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
+                break
+            each.prefill_seconds += taken
+            each.shares_prompt = period.shares_prompt = True
+            owed, most = owed - taken, most - taken
+        room = _spare_seconds(period, usual if by_steps else _LEAST_STEP_SHARE * usual)
+        period.prefill_seconds += min(room, here + max(0.0, owed))
+        if deltas.has_prompt and earlier:
             # Prompts are computed in turn, so any that was under way before this one has ended.
             for each in earlier:
                 each.may_hide_prompt = False
-            if deltas.after.timing.gauges is When.AT_REQUEST_END and earlier and not period.judged:
-                # It may have begun just after the page last moved, and no step count can tell.
-                earlier[-1].exact = False
-        if deltas.after.timing.prompts is not When.AT_FIRST_TOKEN:
-            return
-        seconds = period.busy_seconds - period.prefill_seconds
+            # It may have begun in the period before, or just after a stale page last moved.
+            is_stale = deltas.after.timing.gauges is When.AT_REQUEST_END
+            if is_stale or (period.has_long_prompt and not by_steps):
+                earlier[-1].exact &= period.judged
+
+    def note_work(self, period: ScrapePeriod, deltas: Deltas) -> None:
+        """Until it ends, a long prompt's chunks look like slow steps beside the usual ones."""
+        seconds, usual = period.busy_seconds - period.prefill_seconds, self.usual_step_seconds
         slow = usual > 0 and seconds > _SLOW_STEP_FACTOR * usual * period.steps
         if deltas.times_each_step and deltas.token_gaps is not None:
             # Some request is running and gets no tokens.
@@ -82,34 +129,6 @@ class LatePrompts:
             self._under_way = None  # its client may have given up
         elif running == was_running and deltas.token_gaps and not self._under_way:
             self._under_way = None  # one request ended, and another took its place
-
-
-def charge(
-    period: ScrapePeriod,
-    earlier: Sequence[ScrapePeriod],
-    deltas: Deltas,
-    seconds: float,
-    usual: float,
-) -> None:
-    """Add `seconds` of prefill to the period that reported it, and what does not fit to others.
-
-    Going back, a prompt takes the time that steps of the `usual` length do not explain.
-    """
-    here = min(seconds, _spare_seconds(period, usual))
-    owed = most = seconds - here
-    if deltas.prefill_seconds is None and seconds > _NOTABLE_SHARE * period.busy_seconds:
-        most = _LONG_PROMPT_FACTOR * seconds - here
-    for each in reversed(earlier):
-        spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
-        # Only a period that showed signs of a prompt may take more than the cost accounts for.
-        taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
-        if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
-            break
-        each.prefill_seconds += taken
-        each.shares_prompt = period.shares_prompt = True
-        owed, most = owed - taken, most - taken
-    room = _spare_seconds(period, _LEAST_STEP_SHARE * usual)
-    period.prefill_seconds += min(room, here + max(0.0, owed))
 
 
 def _spare_seconds(period: ScrapePeriod, step_seconds: float) -> float:

@@ -46,6 +46,7 @@ class ScrapePeriod(Struct):
     cost_assumed: bool = False  # of its prompts
     tokens_to_cost_again: float = 0.0  # its prompt tokens, while a better cost for them may come
     has_prompt: bool = False  # the engine reported one
+    has_long_prompt: bool = False  # too long for one cost a token to give its time
     shares_prompt: bool = False  # with another period; the usual step decided how it was split
     may_hide_prompt: bool = False  # it may hold part of one that is not reported yet
     tokens_per_request_step: float | None = None
@@ -82,6 +83,10 @@ class ScrapePeriod(Struct):
             return False
         return self.prefill_seconds <= MOST_PREFILL_SHARE * self.busy_seconds
 
+    def settle_cost(self) -> None:
+        """Its prefill no longer rests on the cost that its prompts were first given."""
+        self.tokens_to_cost_again, self.doubt_seconds, self.cost_assumed = 0.0, 0.0, False
+
     def count_steps(self, deltas: Deltas, running: float) -> None:
         """Fill in what was decoded. `running` stands for the batch where no counters give it."""
         after, decoded = deltas.after, deltas.request_steps
@@ -92,9 +97,8 @@ class ScrapePeriod(Struct):
         elif decoded is None or not deltas.steps:
             self.steps, self.batch = deltas.steps, running
         else:
-            self.steps = min(
-                deltas.steps, decoded
-            )  # a step that only gave a first token has no gap
+            # A step that only gave a first token has no gap.
+            self.steps = min(deltas.steps, decoded)
             self.batch = decoded / self.steps
         self.has_prompt, self.read_bytes = deltas.has_prompt, deltas.read_bytes
         # An engine's own timing of its prefill covers at least one pass over the weights.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpu_regime.core.decode.deltas import Deltas, deltas_between
-from gpu_regime.core.decode.late_prompts import LatePrompts, charge
+from gpu_regime.core.decode.late_prompts import LatePrompts
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.prefill_cost import PrefillCost
 from gpu_regime.core.decode.traffic import TrafficMeter
@@ -29,8 +29,6 @@ _STALE_GAUGE_SECONDS = 35.0
 # Counters that contradicted each other are believed again after this long without another fault.
 # A balancer that picks one of two replicas at random does not keep to one for 30 scrapes.
 _DISTRUST_SECONDS = 30.0
-# One odd period must not become the pace by which the next are found slow.
-_USUAL_STEP_GROWTH = 1.25
 # For a page that counts no finished requests. An engine that is idle a third of the time shows
 # requests at this many scrapes in a row under 2% of the time. A lone request could be a probe that
 # keeps step with us.
@@ -74,7 +72,6 @@ class Rank:
         """Forget what was learnt of the engine, which has restarted."""
         self.cost = PrefillCost()
         self._prompts = LatePrompts()
-        self._usual_step_seconds = 0.0  # of decode alone, and 0 until a period is judged
         self._quiet_seconds = 0.0  # with requests on show and no sign of progress
         self._finished: float | None = None  # since the latest period with work in it began
         self._steps_overcounted = False
@@ -106,7 +103,7 @@ class Rank:
         worked = deltas is not None and deltas.worked
         self.in_flight, self.requests_ratio = False, 0.0 if reading.in_flight or worked else None
         if deltas is None:
-            self._drop_suspects()
+            self._prompts.lose_track(self._pending)
             self._begin_run()
             return 0.0, 0.0
         if at - last.at > limits.longest_gap_seconds:
@@ -129,7 +126,7 @@ class Rank:
             deltas.before = (start or last).reading
             period.count_steps(deltas, self._running(deltas))
         if start is None:
-            self._drop_suspects()
+            self._prompts.lose_track(self._pending)
         elif worked:
             self._add_work(period, deltas, ridge)
         else:
@@ -156,10 +153,7 @@ class Rank:
             if waits and (is_young or self.cost.is_awaited_by(period, now)):
                 self.waiting_for_cost = () if is_young else self._pending
                 return period.start
-            # A period whose prefill rests on the usual step would confirm it, however wrong it is.
-            if period.judged and not period.shares_prompt:
-                slowest = _USUAL_STEP_GROWTH * (self._usual_step_seconds or math.inf)
-                self._usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
+            self._prompts.note_final(period)
             self._final.append(self._pending.popleft())
         return self._start.at if self._start else now
 
@@ -178,7 +172,7 @@ class Rank:
             # One fall is a restart. No engine restarts twice in so short a time.
             wrong, self._fell_at = at - self._fell_at < distrust_seconds, at
         else:
-            wrong = deltas.is_impossible(self._usual_step_seconds)
+            wrong = deltas.is_impossible(self._prompts.usual_step_seconds)
         if wrong:
             self._contradicted_at = at
             self._pending.clear()
@@ -214,15 +208,8 @@ class Rank:
         least = 1.0 if deltas.never_empty else (max(1.0, first) + max(1.0, last)) / 2
         return max(least, decoded / steps, decoded * step_seconds / seconds)
 
-    def _drop_suspects(self) -> None:
-        """A missed scrape hides whether these periods held prefill, so they are not judged."""
-        if self._prompts.suspected:
-            for period in self._pending:
-                period.exact &= not period.may_hide_prompt
-        self._prompts = LatePrompts()
-
     def _add_work(self, period: ScrapePeriod, deltas: Deltas, ridge: float | None) -> None:
-        timing, usual = deltas.after.timing, self._usual_step_seconds
+        timing = deltas.after.timing
         finished_before, self._finished = self._finished or 0.0, deltas.finished
         # The requests that the scrape before showed may have left already.
         stale = timing.gauges is When.LATE and 0 < deltas.running[0] <= finished_before
@@ -232,12 +219,11 @@ class Rank:
         prefill = deltas.prefill_seconds or 0.0
         if ridge is not None and deltas.prefill_seconds is None:
             prefill = self.cost.seconds_of(period, self._pending, deltas, ridge)
-        period.divide_time(deltas, prefill, usual)
-        if ridge is not None and timing.prompts in (When.LATE, When.AT_FIRST_TOKEN):
-            charge(period, self._pending, deltas, prefill, usual)
-            self._prompts.note_work(period, self._pending, deltas, usual)
-        else:
-            charge(period, (), deltas, prefill, usual)
+        period.divide_time(deltas, prefill, self._prompts.usual_step_seconds)
+        is_late = ridge is not None and timing.prompts in (When.LATE, When.AT_FIRST_TOKEN)
+        self._prompts.charge(period, self._pending if is_late else (), deltas, prefill)
+        if is_late and timing.prompts is When.AT_FIRST_TOKEN:
+            self._prompts.note_work(period, deltas)
         if period.timed:
             self.requests_ratio = period.busy_seconds / period.seconds
         throughout = period.busy_seconds == period.seconds
