@@ -51,6 +51,12 @@ class Work:
         # This is a kernel. `copy_` may go to a copy engine, which leaves the SMs idle.
         return self._repeated(lambda: self._torch.add(source, 0, out=target), 50)
 
+    def host_copies(self):
+        """Only a copy engine works, on 512 MiB of pinned memory at a time."""
+        target = self._random(1 << 14, 1 << 14)
+        source = self._torch.empty_like(target, device="cpu", pin_memory=self._device != "cpu")
+        return self._repeated(lambda: target.copy_(source, non_blocking=True), 5)
+
     def tiny_kernels(self):
         values = self._torch.zeros(32, device=self._device)
         return self._repeated(lambda: values.add_(1), 5000)
@@ -92,7 +98,8 @@ def test_the_workloads_run_on_a_cpu(name):
     torch = pytest.importorskip("torch", reason="the hardware tests need PyTorch")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         getattr(Work(torch, "cpu", shrink=64), name)()()
-    assert {each.key for each in profile.key_averages()} & {"aten::mm", "aten::add", "aten::add_"}
+    operation = {"copy": "add", "tiny_kernels": "add_", "host_copies": "copy_"}.get(name, "mm")
+    assert f"aten::{operation}" in {each.key for each in profile.key_averages()}
 
 
 @pytest.fixture
@@ -123,6 +130,7 @@ def daemon(tmp_path, uuid):
         ("copy", "memory", "memory"),
         ("tiny_kernels", "latency", "latency"),
         ("data_starved", "latency", "latency_gaps"),
+        ("host_copies", "latency", "latency_transfers"),
     ],
 )
 def test_known_work_gets_its_label(daemon, uuid, work, name, regime, advice):

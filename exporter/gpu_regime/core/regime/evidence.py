@@ -12,7 +12,7 @@ from gpu_regime.core.regime.power import (
     may_be_dgemm,
 )
 from gpu_regime.core.regime.power_limits import stock_limit_watts
-from gpu_regime.core.regime.records import Evidence, Source
+from gpu_regime.core.regime.records import Evidence, LatencyCause, Source
 from gpu_regime.core.regime.rule import LOW_RATIO, WORKING_BUSY_RATIO, runs_kernels
 
 # DRAM activity over utilization.memory, where both were logged: 0.765 on H100, 0.79 on V100 and
@@ -112,10 +112,13 @@ def best_evidence(
     )
     if (evidence.busy_ratio or 0.0) >= WORKING_BUSY_RATIO:
         return evidence
+    # NVML's busy time includes the copy engines, and the graphics engine's counter does not.
+    link, copies = busy_link(evidence), _disagree(evidence.busy_ratio, sample.gpu_busy_ratio)
     return replace(
         evidence,
         draws_working_power=draws_working_power(sample, gpu.name),
-        counters_show_work=_counters_show_work(evidence, gpm or dcgm) or bool(busy_link(evidence)),
+        counters_show_work=_counters_show_work(evidence, gpm or dcgm) or bool(link) or copies,
+        copying=copies and link is not None and link.cause is LatencyCause.TRANSFERS,
     )
 
 
@@ -159,7 +162,8 @@ def _larger(one: float | None, other: float | None) -> float | None:
 
 def is_working(evidence: Evidence) -> bool | None:
     """Whether the GPU did work worth judging. None when the evidence cannot tell."""
-    return runs_kernels(evidence) if (evidence.video_ratio or 0.0) < WORKING_BUSY_RATIO else True
+    works_otherwise = evidence.copying or (evidence.video_ratio or 0.0) >= WORKING_BUSY_RATIO
+    return works_otherwise or runs_kernels(evidence)
 
 
 def with_shares_times(evidence: Evidence, factor: float) -> Evidence:

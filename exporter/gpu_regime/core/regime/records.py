@@ -59,9 +59,10 @@ class Evidence(Struct, frozen=True):
     c2c_rate: float | None = None
     pcie_receive_rate: float | None = None
     pcie_transmit_rate: float | None = None
-    # These are set only where busy time shows no work. Either keeps a GPU from being called idle.
+    # These are set only where busy time shows no work. Each keeps a GPU from being called idle.
     draws_working_power: bool = False
     counters_show_work: bool = False
+    copying: bool = False  # the copy engines work over the link to the host, and no kernel runs
     # The rest is only known of a mean.
     # Under 1 where an engine showed pauses between requests. The ratios above are then those of the
     # time with requests, and what was measured is each of them times this.

@@ -141,7 +141,8 @@ class RegimeTracker:
                 self.basis, self.settled = evidence, True
 
     def _is_doubted(self, rest: Evidence) -> bool:
-        may_lag = rest.busy_ratio is not None and self._now - self._worked_at < COUNTERS_LAG_SECONDS
+        recent = self._now - self._worked_at < COUNTERS_LAG_SECONDS
+        may_lag = recent and rest.busy_ratio is not None and rest.source is not Source.GPM
         return is_rest_in_doubt(rest) and (rest.draws_working_power or not may_lag)
 
     def _add_work(

@@ -107,7 +107,7 @@ def _doubt_of_latency(evidence: Evidence, ceiling: float) -> str | None:
             return _UNMEASURED
         ceiling = max(ceiling, evidence.sm_active_ratio)
     # Efficient kernels with time between them may be light traffic; only the engine can say.
-    running = 1.0 if evidence.in_flight else evidence.busy_ratio
+    running = 1.0 if evidence.in_flight or evidence.copying else evidence.busy_ratio
     if running is None:
         return _UNMEASURED
     return None if ceiling < LOW_RATIO * running else _PAUSES
@@ -117,6 +117,8 @@ def _cause(evidence: Evidence) -> LatencyCause:
     busy, sm_active, link = evidence.busy_ratio, evidence.sm_active_ratio, busy_link(evidence)
     if evidence.starved:
         return LatencyCause.GAPS
+    if evidence.copying:
+        return LatencyCause.TRANSFERS
     if busy is not None and busy < GAPLESS_BUSY_RATIO and (sm_active or 0.0) <= busy + HOLD_RATIO:
         # A collective is a kernel and leaves no gap. A copy is not a kernel, and does.
         copying = link and link.cause is LatencyCause.TRANSFERS and link.rate >= GAP_FILLING_RATE
