@@ -14,7 +14,7 @@ from gpu_regime.clock_test.recovery import describe_pending, wait_for_restore
 from gpu_regime.clock_test.tester import live_tester
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import GpuSelector
-from gpu_regime.core.loop import Tick, watch
+from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.system.clock import Clock
@@ -75,14 +75,14 @@ class OneTest:
 
     async def _watch(self, observations: AsyncIterator[tuple[Observation, Settings]]) -> None:
         try:
-            await watch(observations, self._observe, locked=self._tester.under_test)
+            await Pipeline().watch(observations, self._observe, self._tester.under_test)
         except Exception as error:
             # A fault of ours, which must not pass for a GPU that stopped answering.
             log.exception("the sampling loop failed")
             self._stop(f"gpu-regime's own sampling failed: {error!r}")
 
-    def _observe(self, tick: Tick) -> None:
-        self._tester.observe(tick.snapshot)
+    def _observe(self, pipeline: Pipeline) -> None:
+        self._tester.observe(pipeline.snapshot())
         experiment = self._tester.experiment
         if experiment and experiment.phase and experiment.phase != self._phase_shown:
             self._phase_shown = experiment.phase

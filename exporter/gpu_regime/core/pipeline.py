@@ -4,6 +4,8 @@ There is no I/O and no clock here, so live GPUs, files and history get the same 
 same observations. The trackers change in place, and a snapshot never does.
 """
 
+from collections.abc import AsyncIterator, Callable, Iterator
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,16 +14,7 @@ from gpu_regime.core.decode.records import Blindness, DecodeHealth, DecodeInput
 from gpu_regime.core.decode.tracker import NO_ENGINE, DecodeTracker
 from gpu_regime.core.device_tracker import DeviceTracker
 from gpu_regime.core.engines import EngineStatus
-from gpu_regime.core.gpus import (
-    Counters,
-    DcgmSample,
-    DeviceTotals,
-    Gpu,
-    GpuKey,
-    GpuSample,
-    MigInstance,
-    NvmlReport,
-)
+from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, MigInstance, NvmlReport
 from gpu_regime.core.regime.evidence import (
     best_evidence,
     draws_working_power,
@@ -63,23 +56,40 @@ class Slot(Struct):
 
 class Pipeline:
     def __init__(self) -> None:
+        self.observation = Observation(0.0, 0.0, NvmlReport())  # of the latest tick
+        self.settings = Settings()
         self.slots: dict[GpuKey, Slot] = {}
         self.engines: dict[str, EngineStatus] = {}
         self.arrangements = 0  # how often the GPUs, their owners or the settings have changed
         self._devices: dict[str, DeviceTracker] = {}
-        self._decoding: list[Slot] = []  # those that have an engine or a declared role
         self._decode = DecodeTracker()
         self._placement = Placement({}, {}, {})
         self._placed_from: object = None
         self._last_sample_time: float | None = None
-        self._latest = (Observation(0.0, 0.0, NvmlReport()), Settings())
+        self._snapshot: Snapshot | None = None
+
+    async def watch(
+        self,
+        observations: AsyncIterator[tuple[Observation, Settings]],
+        sink: Callable[["Pipeline"], bool | None],
+        locked: Callable[[], frozenset[str]],
+    ) -> None:
+        """The live loop. It calls `sink` after each tick, until that returns True.
+
+        `locked` gives the UUIDs whose clock was locked at any time since it was last called.
+        """
+        async for observation, settings in observations:
+            uuids = locked()
+            self.advance(replace(observation, under_test=uuids) if uuids else observation, settings)
+            if sink(self):
+                return
 
     def step(self, observation: Observation, settings: Settings) -> Snapshot:
         self.advance(observation, settings)
         return self.snapshot()
 
     def advance(self, observation: Observation, settings: Settings) -> None:
-        self._latest = (observation, settings)
+        self.observation, self.settings, self._snapshot = observation, settings, None
         self._arrange(observation, settings)
         at, interval, under_test = observation.at, settings.interval, observation.under_test
         samples = {sample.uuid: sample for sample in observation.nvml.samples}
@@ -89,56 +99,40 @@ class Pipeline:
             device.add(samples.get(uuid), links.get(uuid), at, interval)
         if samples:
             self._last_sample_time = observation.wall_time
-        for key, slot in self.slots.items():
-            _measure(slot, dcgm.get(key))
+        inputs = [_measure(slot, dcgm.get(key), under_test) for key, slot in self.slots.items()]
         _doubt_resting_instances([slot for slot in self.slots.values() if slot.instance])
-
-        inputs = [
-            _decode_input(slot, dcgm.get(slot.key), slot.key.uuid in under_test)
-            for slot in self._decoding
-        ]
         health, self.engines = self._decode.step(
-            at, settings, observation.engines, observation.engine_samples, inputs
+            at, settings, observation.engines, observation.engine_samples, [*filter(None, inputs)]
         )
-        for slot in self._decoding:
-            slot.health = health[slot.key]
         for key, slot in self.slots.items():
+            slot.health = health.get(key, NO_ENGINE)
             _judge(slot, at, settings.window, key.uuid in under_test)
 
     def snapshot(self) -> Snapshot:
-        """Of the latest tick."""
-        observation, settings = self._latest
+        """Of the latest tick. It is built when it is first asked for."""
+        if self._snapshot:
+            return self._snapshot
+        observation, configured = self.observation, self.settings.gpus_expected
         nvml, cluster = observation.nvml, observation.cluster
-        statuses = []
-        for slot in self.slots.values():
-            device = _device_status(slot, nvml)
-            if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
-                statuses.append(device)
-            statuses.append(self._status(slot, device, slot.key.uuid in observation.under_test))
-
-        claims = (nvml.gpus_expected, cluster.gpus_expected)
-        expected = max((each for each in claims if each is not None), default=None)
-        return Snapshot(
+        claims = [each for each in (nvml.gpus_expected, cluster.gpus_expected) if each is not None]
+        self._snapshot = Snapshot(
             at=observation.at,
             wall_time=observation.wall_time,
             last_sample_time=self._last_sample_time,
-            gpus=tuple(statuses),
+            gpus=tuple(each for slot in self.slots.values() for each in self._statuses(slot)),
             engines=tuple(self.engines.values()),
             source_faults=observation.source_faults | self._gpm_fault(),
             unplaced_engines=self._placement.unplaced_engines,
-            gpus_expected=expected if settings.gpus_expected is None else settings.gpus_expected,
+            gpus_expected=max(claims, default=None) if configured is None else configured,
             driver_work=cluster.driver_work,
             restore_pending=cluster.restore_pending,
         )
+        return self._snapshot
 
     def _gpm_fault(self) -> dict[str, str | None]:
         """GPM is a source only on a node where some GPU has it."""
-        devices = {
-            slot.gpu.index: slot.device for slot in self.slots.values() if slot.device.has_gpm
-        }
-        faults = [
-            f"GPU {index}: {each.gpm_fault}" for index, each in devices.items() if each.gpm_fault
-        ]
+        devices = {x.gpu.index: x.device for x in self.slots.values() if x.device.has_gpm}
+        faults = [f"GPU {index}: {x.gpm_fault}" for index, x in devices.items() if x.gpm_fault]
         return {"gpm": "; ".join(faults) or None} if devices else {}
 
     def _arrange(self, observation: Observation, settings: Settings) -> None:
@@ -178,14 +172,20 @@ class Pipeline:
                     regime=kept.regime if kept and is_same_work else RegimeTracker(),
                     history=kept.history if kept else RegimeHistory(),
                 )
-        self._decoding = [
-            slot for slot in self.slots.values() if slot.assignment.engines or slot.assignment.role
-        ]
 
-    def _status(self, slot: Slot, device: GpuStatus, under_test: bool) -> GpuStatus:
-        if slot.instance:
-            device = replace(device, sample=None, totals=DeviceTotals(), links=None)
-        assignment, up = slot.assignment, device.up
+    def _statuses(self, slot: Slot) -> Iterator[GpuStatus]:
+        """The slot's own, after that of the whole GPU if the slot is its first MIG instance."""
+        uuid, device, nvml = slot.key.uuid, slot.device, self.observation.nvml
+        up, assignment = device.sample is not None, slot.assignment
+        fault = (
+            None if up else nvml.gpu_faults.get(uuid) or nvml.fault or "the GPU has not answered"
+        )
+        fresh = device.seconds is not None
+        base = whole = GpuStatus(GpuKey(uuid), slot.gpu, up, fault=fault, fresh=fresh)
+        if up:
+            whole = replace(base, sample=device.sample, totals=device.totals, links=device.links)
+        if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
+            yield whole
         targets = [each for each in assignment.engines if each.id in self.engines]
         engines = tuple(self.engines[each.id] for each in targets)
         roofline = None
@@ -193,8 +193,8 @@ class Pipeline:
         if up and len(engines) == 1:
             gpus_per_rank = self._placement.gpu_counts[engines[0].id] // engines[0].ranks
             roofline = live_roofline(targets[0].model, slot.peaks, engines[0], gpus_per_rank)
-        return replace(
-            device,
+        yield replace(
+            base if slot.instance else whole,
             key=slot.key,
             instance=slot.instance,
             evidence=slot.evidence,
@@ -207,20 +207,9 @@ class Pipeline:
             roofline=roofline,
             engines=engines,
             workloads=assignment.workloads,
-            under_test=under_test,
-            gpm_fault=slot.device.gpm_fault,
+            under_test=uuid in self.observation.under_test,
+            gpm_fault=device.gpm_fault,
         )
-
-
-def _device_status(slot: Slot, nvml: NvmlReport) -> GpuStatus:
-    """What is measured for the whole GPU, which is all that the parent of MIG instances has."""
-    key, device = GpuKey(slot.key.uuid), slot.device
-    fresh = device.seconds is not None
-    if device.sample is None:
-        fault = nvml.gpu_faults.get(key.uuid) or nvml.fault or "the GPU has not answered"
-        return GpuStatus(key, slot.gpu, False, fault=fault, fresh=fresh)
-    sample, totals, links = device.sample, device.totals, device.links
-    return GpuStatus(key, slot.gpu, True, sample=sample, fresh=fresh, totals=totals, links=links)
 
 
 def _has_changed_hands(before: Assignment, now: Assignment) -> bool:
@@ -229,27 +218,37 @@ def _has_changed_hands(before: Assignment, now: Assignment) -> bool:
     return bool(old and new) and old.isdisjoint(new)
 
 
-def _readings(slot: Slot) -> tuple[GpuSample | None, Counters | None]:
-    """This tick's sample and GPM counters. The whole GPU's sample says nothing of an instance."""
-    sample = slot.device.sample
-    if sample is None or slot.device.seconds is None:
-        return None, None
-    if slot.instance:
-        return None, sample.mig_gpm.get(slot.instance.gpu_instance_id)
-    return sample, None if sample.gpm is None or is_gpm_silent(sample) else sample.gpm
-
-
-def _measure(slot: Slot, dcgm: DcgmSample | None) -> None:
-    if slot.device.seconds is None:
-        slot.evidence = None
-        return
-    whole, gpm = _readings(slot)
-    links = slot.device.links if whole else None
+def _measure(slot: Slot, dcgm: DcgmSample | None, under_test: frozenset[str]) -> DecodeInput | None:
+    """Sets this tick's evidence. Returns what decode needs, if the slot has an engine or a role."""
+    sample, whole, gpm, evidence = slot.device.sample, None, None, None
     counters = dcgm.counters if dcgm else None
-    evidence = best_evidence(whole, gpm, counters, links, slot.gpu)
-    if slot.instance and counters and evidence and evidence.source is Source.DCGM:
-        evidence = among_instances(evidence, counters, slot.instance, slot.gpu)
-    slot.evidence = evidence
+    if sample is None or slot.device.seconds is None:
+        dcgm = None
+    elif slot.instance:
+        # The whole GPU's sample says nothing of an instance.
+        gpm = sample.mig_gpm.get(slot.instance.gpu_instance_id)
+        evidence = best_evidence(None, gpm, counters, None, slot.gpu)
+        if counters and evidence and evidence.source is Source.DCGM:
+            evidence = among_instances(evidence, counters, slot.instance, slot.gpu)
+    else:
+        whole, gpm = sample, None if sample.gpm is None or is_gpm_silent(sample) else sample.gpm
+        evidence = best_evidence(whole, gpm, counters, slot.device.links, slot.gpu)
+    slot.evidence, assignment = evidence, slot.assignment
+    if not (assignment.engines or assignment.role):
+        return None
+    busy = whole.gpu_busy_ratio if whole else None
+    return DecodeInput(
+        key=slot.key,
+        engine_ids=tuple([engine.id for engine in assignment.engines]),
+        role=assignment.role,
+        # NVML's figure is of this interval even when the best counters are DCGM's slow means.
+        busy_ratio=evidence.busy_ratio if busy is None and evidence else busy,
+        gpm_dram_ratio=gpm.dram if gpm else None,
+        dcgm=None if evidence and evidence.may_be_capped else dcgm,
+        estimated_dram_ratio=estimated_dram_ratio(whole) if whole else None,
+        ridge=slot.ridge,
+        under_test=slot.key.uuid in under_test,
+    )
 
 
 def _doubt_resting_instances(slots: list[Slot]) -> None:
@@ -264,24 +263,6 @@ def _doubt_resting_instances(slots: list[Slot]) -> None:
         if sample and evidence and slot.key.uuid not in explained:
             working = draws_working_power(sample, slot.gpu.name)
             slot.evidence = replace(evidence, draws_working_power=working)
-
-
-def _decode_input(slot: Slot, dcgm: DcgmSample | None, under_test: bool) -> DecodeInput:
-    whole, gpm = _readings(slot)
-    busy = whole.gpu_busy_ratio if whole else None
-    may_be_capped = slot.evidence is not None and slot.evidence.may_be_capped
-    return DecodeInput(
-        key=slot.key,
-        engine_ids=tuple(engine.id for engine in slot.assignment.engines),
-        role=slot.assignment.role,
-        # NVML's figure is of this interval even when the best counters are DCGM's slow means.
-        busy_ratio=slot.evidence.busy_ratio if busy is None and slot.evidence else busy,
-        gpm_dram_ratio=gpm.dram if gpm else None,
-        dcgm=None if slot.device.seconds is None or may_be_capped else dcgm,
-        estimated_dram_ratio=estimated_dram_ratio(whole) if whole else None,
-        ridge=slot.ridge,
-        under_test=under_test,
-    )
 
 
 def _judge(slot: Slot, at: float, window_seconds: float, under_test: bool) -> None:

@@ -13,7 +13,7 @@ from msgspec import structs
 from gpu_regime import __version__
 from gpu_regime.clock_test.records import ClockTestStatus
 from gpu_regime.clock_test.tester import Tester, live_tester
-from gpu_regime.core.loop import Tick, watch
+from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot
@@ -76,7 +76,7 @@ class App:
         self._mode, self._source, self._tester, self._replay_file = feed
         self._clock = clock
         self._before_any_tick = Snapshot(clock.monotonic(), clock.wall())
-        self._tick: Tick | None = None
+        self._tick: Pipeline | None = None
         self._tick_seconds: float | None = None
         self._overdue_at = clock.monotonic()
         self._narrator = Narrator()
@@ -84,7 +84,7 @@ class App:
 
     def report(self) -> NodeReport:
         # The snapshot is built when it is first asked for, which is about one tick in fifteen.
-        snapshot = self._tick.snapshot if self._tick else self._before_any_tick
+        snapshot = self._tick.snapshot() if self._tick else self._before_any_tick
         overdue_seconds = self._clock.monotonic() - self._overdue_at
         wedged = _STOPPED if overdue_seconds > _WEDGED_AFTER_SECONDS else None
         return NodeReport(
@@ -120,7 +120,7 @@ class App:
             # What start-up made lives for good, so the collector need not keep walking it.
             gc.freeze()
             locked = tester.under_test if tester else frozenset
-            judging = watch(self._source.observations(), self._publish, locked=locked)
+            judging = Pipeline().watch(self._source.observations(), self._publish, locked)
             ticking = asyncio.create_task(judging, name="tick")
             ticking.add_done_callback(lambda _: stop.set())
             await stop.wait()
@@ -135,13 +135,13 @@ class App:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._source.close(), _CLOSE_SOURCES_SECONDS)
 
-    def _publish(self, tick: Tick) -> None:
+    def _publish(self, tick: Pipeline) -> None:
         self._tick, tester = tick, self._tester
         self._overdue_at = self._clock.monotonic() + _SILENT_INTERVALS * tick.settings.interval
         self._narrator.tell(tick)
-        self._trends.add(tick.pipeline, tick.observation.at, tick.observation.wall_time)
+        self._trends.add(tick, tick.observation.at, tick.observation.wall_time)
         if tester and (tester.wants_snapshots() or tick.observation.cluster.restore_pending):
-            tester.observe(tick.snapshot)
+            tester.observe(tick.snapshot())
         if self._mode is not Mode.REPLAY:  # whose times are the file's
             self._tick_seconds = self._clock.monotonic() - tick.observation.at
 

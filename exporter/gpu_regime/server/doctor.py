@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_regime.clock_test.journal import OthersLocks
 from gpu_regime.clock_test.obstacles import obstacles
 from gpu_regime.core.engines import EngineSample
-from gpu_regime.core.loop import Tick, watch
+from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.scalars import Duration
 from gpu_regime.server.checkup import Check, Level, Watched, checkup, has_heard_from_all
 from gpu_regime.server.config.config_file import Configuration
@@ -47,11 +47,11 @@ async def _watch_briefly(configuration: Configuration) -> Watched:
     seen: list[Watched] = []
     end = clock.monotonic() + _LONGEST_WATCH_SECONDS
 
-    def enough(tick: Tick) -> bool:
-        observation = tick.observation
+    def enough(pipeline: Pipeline) -> bool:
+        observation, snapshot = pipeline.observation, pipeline.snapshot()
         answers.update({each.engine_id: each for each in observation.engine_samples})
         faults, mode = observation.nvml.gpu_faults, observation.cluster.operator_mode
-        watched = Watched(settings, tick.snapshot, observation.engines, dict(answers), faults, mode)
+        watched = Watched(settings, snapshot, observation.engines, dict(answers), faults, mode)
         seen.append(watched)
         heard = sum(map(has_heard_from_all, seen))
         return (heard >= _TICKS_ONCE_HEARD and has_heard_from_all(watched)) or observation.at >= end
@@ -60,7 +60,7 @@ async def _watch_briefly(configuration: Configuration) -> Watched:
     with command_logs(replace(settings.log, level="error")):
         node, locks = LiveNode(lambda: quick, clock), OthersLocks(settings.state_dir)
         try:
-            await watch(node.observations(), locked=locks.under_test, until=enough)
+            await Pipeline().watch(node.observations(), enough, locks.under_test)
         finally:
             await node.close()
     return seen[-1]

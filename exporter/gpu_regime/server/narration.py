@@ -3,7 +3,7 @@
 import structlog
 
 from gpu_regime.core.gpus import GpuKey
-from gpu_regime.core.loop import Tick
+from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import Snapshot
 from gpu_regime.system.faults import FaultLog
@@ -20,9 +20,9 @@ class Narrator:
         self._regimes: dict[GpuKey, Regime | None] = {}
         self._state: object = None
 
-    def tell(self, tick: Tick) -> None:
+    def tell(self, pipeline: Pipeline) -> None:
         """Most ticks change none of what is logged, and then no snapshot is built."""
-        pipeline, observation = tick.pipeline, tick.observation
+        observation = pipeline.observation
         state = (
             pipeline.arrangements,
             observation.source_faults,
@@ -33,7 +33,7 @@ class Narrator:
         )
         if state != self._state:
             self._state = state
-            self._log_changes(tick.snapshot)
+            self._log_changes(pipeline.snapshot())
 
     def _log_changes(self, snapshot: Snapshot) -> None:
         self._sources.report_all(snapshot.source_faults)
