@@ -138,6 +138,21 @@ def test_one_job_finds_an_engine_at_two_addresses_once_and_its_equally_busy_twin
 
 
 @case
+def equal_at_first(series):
+    bare = {"pod": None, "namespace": None}
+    vllm(series, EARLY, instance="gone:8000", **bare)
+    vllm(series, LOAD, instance="x:8000", **bare)
+    vllm(series, Load.joined([EARLY, OTHER[10:]]), instance="y:8000", **bare)
+
+
+def test_engines_whose_counters_were_equal_only_for_a_time_stay_apart(read):
+    (replicas,) = read(equal_at_first).values()
+    later = Load.joined(each.load for each in replicas).between(LATE.end[0])
+    both = Load.joined([LATE[1:], OTHER[11:]])
+    assert later.tokens_per_second.sum() == pytest.approx(both.tokens_per_second.sum(), rel=0.01)
+
+
+@case
 def ours_alone(series):
     daemon(series, LOAD, "chat-0", "chat", "r1", gpus=4)
 

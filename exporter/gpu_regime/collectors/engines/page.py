@@ -46,15 +46,15 @@ class Page:
         self.ignored = set() if ignored is None else ignored  # why, for each bad figure
 
     def has(self, *figures: Figure) -> bool:
-        return any(name in self._series for each in figures for name in each.names)
+        return bool(self.label_sets(*figures))
 
     def total(self, figure: Figure, **labels: str) -> float | None:
         """The sum over the series that also have these labels, of the first name that has any."""
-        labels.update(figure.labels)
+        wanted = {**labels, **figure.labels} if labels else figure.labels
         for name in figure.names:
             total = None
             for each in self._series.get(name, ()):
-                if not labels or labels.items() <= each.labels.items():
+                if not wanted or wanted.items() <= each.labels.items():
                     if not 0 <= each.value < _LARGEST_VALUE:
                         raise PageError(f"{name} is negative, NaN or absurdly large")
                     total = (total or 0.0) + each.value
@@ -79,12 +79,14 @@ class Page:
         return sum(self.total(each) or 0.0 for each in figures) if self.has(*figures) else None
 
     def label_sets(self, *figures: Figure) -> list[Mapping[str, str]]:
-        names = (name for each in figures for name in each.names)
-        return [each.labels for name in names for each in self._series.get(name, ())]
+        found = self._series
+        return [x.labels for each in figures for name in each.names for x in found.get(name, ())]
 
     def label(self, label: str, *figures: Figure) -> str | None:
-        values = (each.get(label, "") for each in self.label_sets(*figures))
-        return next((each[:_LONGEST_LABEL_CHARACTERS] for each in values if each), None)
+        for labels in self.label_sets(*figures):
+            if value := labels.get(label):
+                return value[:_LONGEST_LABEL_CHARACTERS]
+        return None
 
     def without_prefix(self, prefix: str) -> "Page":
         """The series whose names begin with this, under the rest of their names."""

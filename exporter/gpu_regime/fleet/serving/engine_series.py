@@ -1,11 +1,12 @@
 """Reads the series that Prometheus scrapes from the engines themselves."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 import numpy as np
 
+from gpu_regime.collectors.engines.page import Figure
 from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.fleet.arrays import Floats, Mask, added_up, grouped
 from gpu_regime.fleet.prometheus.client import all_of
@@ -67,23 +68,26 @@ class _Schedulers:
                 filled.add(place)
         return gathered
 
-    async def join_addresses(self, windows: Windows, source: int, seen: Mask) -> None:
-        """An engine that is scraped at several addresses gets the first of them for all."""
-        keys = self.keys
+    async def repeated(self, windows: Windows, figures: list[Figure], seen: Mask) -> Mask:
+        """The windows in which a scheduler was also scraped at an address that comes before."""
+        keys, repeated = self.keys, np.zeros_like(seen)
         alike = [(key.place._replace(address=None), key.model, key.rank) for key in keys]
         groups = grouped(range(len(keys)), alike.__getitem__).values()
         rivals = [rows for rows in groups if len({keys[n].instance for n in rows}) > 1]
-        together = (row for rows in rivals for row in seen[rows] & (seen[rows].sum(axis=0) > 1))
-        figures = [each for name, each in ENGINES[source].items() if name in _TELLING]
-        for end in sorted({windows.ends[np.flatnonzero(x)[-1]] for x in together if x.any()}):
+        # Each one's samples are looked at in the last window that it shares with a rival.
+        shared = (row for rows in rivals for row in seen[rows] & (seen[rows].sum(axis=0) > 1))
+        for last in sorted({np.flatnonzero(row)[-1] for row in shared if row.any()}):
             sums: dict[int, dict[float, float]] = defaultdict(dict)
             for figure in figures:
-                for labels, points in await windows.at_least(_TELLING_SECONDS).samples(figure, end):
+                for labels, points in await windows.samples(figure, windows.ends[last]):
                     for own in (sums[row] for row in self._rows_of(labels)):
                         own.update((at, own.get(at, 0) + value) for at, value in points)
             for rows in rivals:
-                for row, first in _copies({n: sums[n] for n in rows if len(sums[n]) > 1}).items():
-                    keys[row] = keys[first]._replace(copy=keys[row].copy)
+                for first, row in _copies({n: sums[n] for n in rows if len(sums[n]) > 1}):
+                    # Their scrapes are at different moments, so either may have a window more.
+                    near = np.convolve(seen[first], (1, 1, 1))[1:-1] > 0
+                    repeated[row, : last + 2] |= near[: last + 2]
+        return repeated
 
     def _rows_of(self, labels: Mapping[str, str]) -> list[int]:
         own = [(name, labels[name]) for name in _SCHEDULER_LABELS if name in labels]
@@ -94,17 +98,15 @@ class _Schedulers:
         return tuple(map(labels.get, self._target_labels))
 
 
-def _copies(samples: dict[int, dict[float, float]]) -> dict[int, int]:
-    """For each counter, the first earlier one that is the same: together they never fall."""
-    rows, found = [*samples], {}
+def _copies(samples: dict[int, dict[float, float]]) -> Iterator[tuple[int, int]]:
+    """Each two counters that are the same: taken together, their samples never fall."""
+    rows = [*samples]
     least, most = (np.array([f(x.values()) for x in samples.values()]) for f in (min, max))
     for n, row in enumerate(rows):
         for near in np.flatnonzero((least[:n] <= most[n]) & (most[:n] >= least[n]) & (most[n] > 0)):
             pairs = permutations([*samples[row].items(), *samples[rows[near]].items()], 2)
             if all(x <= y for (at, x), (then, y) in pairs if at + _SLOW_PAGE_SECONDS < then):
-                found[row] = rows[near]
-                break
-    return found
+                yield rows[near], row
 
 
 def scheduler_of(labels: Mapping[str, str], source: int) -> Scheduler:
@@ -131,7 +133,9 @@ async def read_engine(windows: Windows, source: int) -> Tracks:
     if not schedulers.keys:
         return {}
     seconds = schedulers.gathered(spans, adds_up=False)
-    await schedulers.join_addresses(windows, source, seconds > 0)
+    telling = [each for name, each in figures.items() if name in _TELLING]
+    repeated = await schedulers.repeated(windows.at_least(_TELLING_SECONDS), telling, seconds > 0)
+    seconds[repeated] = np.nan
 
     async def gathered(name: str) -> tuple[str, Floats]:
         labels, values = await windows.read(figure := figures[name])

@@ -64,7 +64,7 @@ def _add(known: list[_Served], new: _Served) -> None:
 
 
 def _may_be_one(first: _Served, key: Scheduler, load: Load) -> bool:
-    """One job's addresses of one engine are joined when they are read, but two jobs' may not be."""
+    """An engine's second address is left out when it is read, unless a collector relays it."""
     _, old, new = np.intersect1d(first.load.end, load.end, return_indices=True)
     if key.instance == first.key.instance or not len(old):
         return True

@@ -19,7 +19,9 @@ from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, windo
 from gpu_regime.fleet.serving.replicas import guessed_name
 
 # Labels that differ between the replicas of one cluster, by a word in their names.
-_OF_A_REPLICA = "instance|job|pod|node|host|namespace|container|service|endpoint|model|revision"
+_OF_A_REPLICA = re.compile(
+    "instance|job|pod|node|host|namespace|container|service|endpoint|model|engine|rank|revision"
+)
 # A cluster's label is on all of its targets, and at least this share of a store's lack a pod's.
 _LACKING_SHARE = 0.1
 
@@ -50,10 +52,8 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
                 name = guessed_name(key, key.place, owners.name_of)
                 rows.append((labels, key.place.namespace, *name, False, samples))
         if windows.held.issuperset(OWNERS.names):
-            owned = client.select(*OWNERS.names, 'workload!=""')
-            query = (
-                f"max without (gpu,uuid,gpu_instance_id) (count_over_time({owned}[{ends.step}s]))"
-            )
+            owned = client.select(*OWNERS.names, 'workload!=""') + f"[{ends.step}s]"
+            query = f"max without (gpu,uuid,gpu_instance_id) (count_over_time({owned}))"
             for labels, samples in zip(*await client.table(query, ends), strict=True):
                 name = WorkloadName(labels["workload"], labels.get("revision"))
                 rows.append((labels, labels.get("workload_namespace"), *name, True, samples))
@@ -74,7 +74,7 @@ async def unlisted_cluster_label(client: Client, seen: list[Sighting]) -> str | 
     for (name, _), by_value in replicas.items():
         # Where a label tells copies or ranks apart, one of its values has every replica.
         is_shared = set().union(*by_value.values()) in by_value.values()
-        if is_shared or re.search(_OF_A_REPLICA, name.lower()):
+        if is_shared or _OF_A_REPLICA.search(name.lower()):
             continue
         lacking, every = (client.select_for_any_owner("up", x) for x in (matcher(name, ""), ""))
         query = f"count({lacking}) / count({every}) > {_LACKING_SHARE}"
