@@ -1,6 +1,13 @@
 import pytest
 
-from gpu_regime.core.decode.prefill_cost import BusyPeriod, PrefillCost
+from gpu_regime.core.decode.periods import ScrapePeriod
+from gpu_regime.core.decode.prefill_cost import PrefillCost
+
+
+def busy(start, steps, step_seconds, tokens):
+    """A second at batch 32, with this many prompt tokens in each step."""
+    step = {"mean_step_seconds": step_seconds, "step_prompt_tokens": tokens}
+    return ScrapePeriod(start, start + 1, steps=steps, batch=32, **step)
 
 
 def add_pairs(cost, estimates, start):
@@ -8,8 +15,8 @@ def add_pairs(cost, estimates, start):
     for number, seconds_per_token in enumerate(estimates):
         at = start + 3 * number
         for load in (
-            BusyPeriod(at, at + 1, 100, 0.01, 0, 32),
-            BusyPeriod(at + 1, at + 2, 70, 0.01 + 100 * seconds_per_token, 100, 32),
+            busy(at, 100, 0.01, 0),
+            busy(at + 1, 70, 0.01 + 100 * seconds_per_token, 100),
         ):
             cost.add_period(load, whole_prompts=False)
 
@@ -25,7 +32,7 @@ def test_a_few_estimates_that_agree_by_chance_give_way_to_many():
 def test_nothing_waits_long_for_a_cost_where_the_prompts_are_even():
     cost = PrefillCost()
     for at in range(10):
-        cost.add_period(BusyPeriod(at, at + 1, 70, 0.014, 100, 32), whole_prompts=False)
+        cost.add_period(busy(at, 70, 0.014, 100), whole_prompts=False)
     assert cost.is_being_learnt(7)
     assert not cost.is_being_learnt(9)
 

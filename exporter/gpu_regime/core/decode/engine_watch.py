@@ -1,16 +1,16 @@
 """One engine: whether it answers, whether it has stalled, and what it did in a given interval."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpu_regime.core.decode.aborts import AbortWatch
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.prefill_cost import DEFAULT_RIDGE
 from gpu_regime.core.decode.rank import LONGEST_WAIT_SECONDS, Limits, Rank
 from gpu_regime.core.decode.records import DecodeInput
 from gpu_regime.core.decode.work import Interval, IntervalWork, of_ranks
-from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
+from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, RankReading, Role
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import TrafficTotals, ratio
 
@@ -19,6 +19,8 @@ from gpu_regime.core.traffic_totals import TrafficTotals, ratio
 # and gets this many times `decode.stall_after` to come out of it.
 _WORKING_DRAM_RATIO = 0.05
 _LONG_PREFILL_PATIENCE = 4
+# The connections of clients that abort must close within this many scrapes of the last token.
+_SCRAPES_TO_CLOSE = 2
 # A GPU this busy with no step to show is hung, whatever the clients did.
 _HUNG_BUSY_RATIO = 0.9
 # Batch size and step time are means over the window, but at most this long, to bound the work.
@@ -40,7 +42,7 @@ class Engine:
         self._final_until = self._steps_total = 0.0
         self._ranks: dict[str | None, Rank] = {}
         self._work: dict[Interval, IntervalWork] = {}  # of this tick
-        self._aborts = AbortWatch()
+        self._aborts = _AbortWatch()
 
     def step(
         self,
@@ -88,9 +90,10 @@ class Engine:
 
     def _add(self, sample: EngineSample, gpus: Sequence[DecodeInput], limits: Limits) -> float:
         """Returns the tokens that were generated since the sample before."""
-        readings = self._aborts.true_ranks(sample)
-        if all((gpu.busy_ratio or 0.0) <= _HUNG_BUSY_RATIO for gpu in gpus):
-            sample = replace(sample, ranks=readings)
+        is_abandoned = self._aborts.is_abandoned(sample)
+        if is_abandoned and all((gpu.busy_ratio or 0.0) <= _HUNG_BUSY_RATIO for gpu in gpus):
+            idle = (replace(x, running=0.0, waiting=0.0, kv_usage_ratio=0.0) for x in sample.ranks)
+            sample = replace(sample, ranks=tuple(idle))
         self._good, self.no_phase = sample, sample.no_phase
         # A decode worker counts prompts whose prefill was done elsewhere.
         ridges = (gpu.ridge for gpu in gpus if gpu.ridge)
@@ -172,6 +175,35 @@ class Engine:
             shortage=None if self.stalled else next(filter(None, shortages), None),
             traffic=traffic,
         )
+
+
+class _AbortWatch:
+    """Sees through gauges that stay up after every client has aborted, as some of vLLM's do.
+
+    They look like a stall. But an idle engine stopped because its clients left, so their
+    connections closed at that moment. The clients of a hung engine leave later, as they time out.
+    """
+
+    def __init__(self) -> None:
+        # The tokens, and the connections that closed less the requests that finished.
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_SCRAPES_TO_CLOSE + 2)
+        self._abandoned: tuple[tuple[RankReading, ...], float] | None = None
+
+    def is_abandoned(self, sample: EngineSample) -> bool:
+        """True for as long as the page stays as the last client left it."""
+        ranks, closed = sample.ranks, sample.closed_requests_total
+        if closed is None:
+            return False
+        tokens = sum(each.generated_tokens_total or 0.0 for each in ranks)
+        aborted = closed - sum(each.finished_total or 0.0 for each in ranks)
+        self._recent.append((tokens, aborted))
+        if self._abandoned != (ranks, closed):
+            # Aborts count from the scrape before the last token, if the tokens have just stopped.
+            before = [count for made, count in self._recent if made < tokens]
+            lately = aborted - before[-1] if 0 < len(before) < len(self._recent) - 1 else 0.0
+            shown = sum(each.in_flight for each in ranks)
+            self._abandoned = (ranks, closed) if 0 < shown <= lately else None
+        return self._abandoned is not None
 
 
 def _seconds(periods: Sequence[ScrapePeriod]) -> float:

@@ -39,6 +39,8 @@ class ScrapePeriod(Struct):
     steps: float = 0.0  # that decoded something
     prefill_steps: float = 0.0  # that computed only prompts
     batch: float = 0.0
+    mean_step_seconds: float = 0.0  # with its prompts. This and the next are for learning the cost
+    step_prompt_tokens: float = 0.0  # in each step
     never_empty: bool = False  # by the counts of requests
     whole: bool = False  # busy throughout, by those counts or by the time of its steps
     timed: bool = False  # busy_seconds rests on the engine's own timing, or on `whole`

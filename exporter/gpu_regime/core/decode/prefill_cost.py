@@ -14,7 +14,6 @@ high leaves fewer seconds to judge and reads high, which is the lesser harm.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gpu_regime.core.decode.deltas import Deltas
 from gpu_regime.core.decode.periods import MOST_ASSUMED_PREFILL_SHARE, ScrapePeriod
@@ -62,17 +61,6 @@ _FEWEST_STEPS = 20
 _KEPT_SHARE = 0.9
 
 
-class BusyPeriod(NamedTuple):
-    """A period that was busy throughout."""
-
-    start: float
-    end: float
-    steps: float
-    step_seconds: float  # with its prompts
-    prompt_tokens: float  # in each step
-    batch: float
-
-
 def tokens_worth_a_step(batch: float, ridge: float = DEFAULT_RIDGE) -> float:
     """The prompt tokens that are assumed to take as long as one decode step.
 
@@ -90,7 +78,7 @@ class PrefillCost:
         self._by_neighbours: dict[float, float] = {}  # by the time of each estimate
         self._by_requests: list[float] = []
         self._first_prompt_at = math.inf
-        self._latest: BusyPeriod | None = None
+        self._latest: ScrapePeriod | None = None
         self._periods = 0
         self._preempted = 0.0  # requests that wait to run again
         # Recent sums. In the work, each step counts as the prompt tokens that it is worth.
@@ -189,33 +177,32 @@ class PrefillCost:
             self._assume(steps * step_seconds, in_steps + steps * tokens_worth_a_step(batch, ridge))
             fits = self._assumed_cost * in_steps <= _OVERFULL_FACTOR * steps * step_seconds
             if period.never_empty and fits and batch >= 2 and prompts is not When.AT_REQUEST_END:
-                load = BusyPeriod(
-                    period.start, period.end, steps, step_seconds, in_steps / steps, batch
-                )
-                self.add_period(load, whole_prompts=prompts is When.AT_FIRST_TOKEN)
+                period.mean_step_seconds, period.step_prompt_tokens = step_seconds, in_steps / steps
+                self.add_period(period, whole_prompts=prompts is When.AT_FIRST_TOKEN)
                 period.tokens_to_cost_again = tokens if self._neighbours_cost is None else 0.0
 
-    def add_period(self, two: BusyPeriod, *, whole_prompts: bool) -> None:
-        if two.prompt_tokens:
+    def add_period(self, two: ScrapePeriod, *, whole_prompts: bool) -> None:
+        """Learn from one that was busy throughout, and from the one before it."""
+        if two.step_prompt_tokens:
             self._first_prompt_at = min(self._first_prompt_at, two.start)
         one, self._latest = self._latest, two
         if one is None or one.end != two.start or not _differ_in_prompts(one, two):
             return
-        more_tokens = two.prompt_tokens - one.prompt_tokens
+        more_tokens = two.step_prompt_tokens - one.step_prompt_tokens
         prompt = self._tokens / self._prompts if whole_prompts and self._prompts else 0.0
         if prompt > _LONG_PROMPT_TOKENS:
             return
         if abs(more_tokens) * min(one.steps, two.steps) < _FEWEST_PROMPTS_OF_DIFFERENCE * prompt:
             return
         estimates = self._by_neighbours
-        estimates[two.end] = (two.step_seconds - one.step_seconds) / more_tokens
+        estimates[two.end] = (two.mean_step_seconds - one.mean_step_seconds) / more_tokens
         if len(estimates) > _MOST_ESTIMATES:
             del estimates[min(estimates)]
         ordered, count = sorted(estimates.values()), len(estimates)
         low, median, high = (ordered[count * quarters // 4] for quarters in (1, 2, 3))
         error = (high - low) / math.sqrt(count)
         # An estimate in which a prompt was cut in two is too low.
-        cost = high if high * prompt > _OFTEN_CUT_SHARE * (two.end - two.start) else median
+        cost = high if high * prompt > _OFTEN_CUT_SHARE * two.seconds else median
         self._highest_cost = cost + 2 * error if count > 1 and median > error else math.inf
         agreed = count >= _FEWEST_ESTIMATES and error < _LARGEST_ERROR_SHARE * median
         # A few estimates can agree by chance, and a median of those and more is never worse.
@@ -265,14 +252,13 @@ def _cost_again(periods: Sequence[ScrapePeriod], cost: float) -> None:
             each.settle_cost()
 
 
-def _differ_in_prompts(one: BusyPeriod, two: BusyPeriod) -> bool:
+def _differ_in_prompts(one: ScrapePeriod, two: ScrapePeriod) -> bool:
     # Slower steps change either the prompt tokens in a step or those in a second. Only a change in
     # the prompts themselves moves both.
-    per_step = _change(one.prompt_tokens, two.prompt_tokens)
-    per_second = _change(one.prompt_tokens / one.step_seconds, two.prompt_tokens / two.step_seconds)
-    least = max(
-        _LEAST_PROMPT_CHANGE, _PROMPT_OVER_BATCH_CHANGE * abs(_change(one.batch, two.batch))
-    )
+    per_step = _change(one.step_prompt_tokens, two.step_prompt_tokens)
+    per_second = _change(*(each.step_prompt_tokens / each.mean_step_seconds for each in (one, two)))
+    by_batch = _PROMPT_OVER_BATCH_CHANGE * abs(_change(one.batch, two.batch))
+    least = max(_LEAST_PROMPT_CHANGE, by_batch)
     same_way = per_step * per_second > 0
     return same_way and abs(per_step) >= least and abs(per_second) >= _LEAST_PROMPT_CHANGE / 2
 

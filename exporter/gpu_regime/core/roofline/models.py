@@ -35,18 +35,13 @@ _PRECISIONS = (
 )
 PRECISIONS = {each.name: each for each in _PRECISIONS}
 # As PyTorch and the engines' flags spell them.
-_DTYPE_SPELLINGS = {
-    "float32": "fp32",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "half": "fp16",
-    "f16": "fp16",
-    "fp8_e4m3": "fp8",
-    "fp8_e5m2": "fp8",
-    "float8_e4m3fn": "fp8",
-    "w8a8": "int8",
-    "w4a16": "int4",
-    "awq": "int4",
+_OTHER_SPELLINGS = {
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16 half f16",
+    "fp8": "fp8_e4m3 fp8_e5m2 float8_e4m3fn",
+    "int8": "w8a8",
+    "int4": "w4a16 awq",
 }
 
 _COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,15})?(?:e\+?\d{1,2})?) ?([mbt]?)", re.ASCII)
@@ -63,7 +58,7 @@ _MEMORY_GIB = (1, 4000)
 def canonical_dtype(name: str) -> str:
     """The key in PRECISIONS for any of its spellings. Raises ValueError."""
     folded = name.lower().removeprefix("torch.")
-    dtype = _DTYPE_SPELLINGS.get(folded, folded)
+    dtype = next((x for x, others in _OTHER_SPELLINGS.items() if folded in others.split()), folded)
     if dtype not in PRECISIONS:
         raise ValueError(f'unknown dtype "{name[:40]}": use one of {", ".join(PRECISIONS)}')
     return dtype

@@ -30,69 +30,47 @@ def _windows(tokens: int, full_every: int) -> dict[str, int]:
 
 _TIED = {"tie_word_embeddings": True}
 _MULTI_QUERY = {**_TIED, "multi_query": True}
-_GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000}
 _HEAD_128 = {"head_dim": 128}
+_KV_HEADS_8 = {"num_key_value_heads": 8}
+_FIRST_DENSE = {"first_k_dense_replace": 1}
+_GEMMA = {**_TIED, "head_dim": 256, "vocab_size": 256_000}
+_GEMMA_3 = {**_GEMMA, "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
+_GEMMA_4 = {**_GEMMA, "vocab_size": 262_144, "global_head_dim": 512, **_windows(512, 6)}
+_PER_LAYER_INPUT = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
+_KIMI = {**_FIRST_DENSE, "mamba_ssm_dtype": "float32"}
+_NEMOTRON_H = {**_HEAD_128, "n_groups": 8}
 _QWEN = {"use_sliding_window": False}
 _QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True}
-# The families that need no row of their own.
-_PLAIN = (
-    "baichuan exaone granite hunyuan_v1_dense hyperclovax internlm2 internlm3 llama "
-    "olmo olmo2 phi3 stablelm"
-)
-_NO_GATE = "apertus arcee codegen gpt_neox gptj jais2 nemotron persimmon phi"
-_EXPERTS = "flex_olmo glm4_moe granitemoe granitemoeshared olmoe phimoe"
-_LATENT = "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 mistral4"
 
-FAMILIES = {
-    **dict.fromkeys(_PLAIN.split(), Family()),
-    **dict.fromkeys(_NO_GATE.split(), Family(mlp_matrices=2)),
-    **dict.fromkeys(_EXPERTS.split(), Family(experts=True)),
-    **dict.fromkeys(_LATENT.split(), Family(attention=latent, experts=True)),
-    "afmoe": Family(
-        {"head_dim": 128, "attn_output_gate": True, "sliding_window_pattern": 4}, experts=True
-    ),
-    "axk1": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
+# By the model_types that are counted alike.
+_ROWS = {
+    "baichuan exaone granite hunyuan_v1_dense hyperclovax internlm2 internlm3": Family(),
+    "llama olmo olmo2 phi3 stablelm": Family(),
+    "apertus arcee codegen gpt_neox gptj jais2 nemotron persimmon phi": Family(mlp_matrices=2),
+    "flex_olmo glm4_moe granitemoe granitemoeshared olmoe phimoe": Family(experts=True),
+    "afmoe": Family({**_HEAD_128, "attn_output_gate": True, **_windows(1024, 4)}, experts=True),
+    "axk1 glm4_moe_lite sarvam_mla": Family(_FIRST_DENSE, attention=latent, experts=True),
     "bamba": Family({}, layouts.bamba, recurrent=mamba2),
     "bloom": Family(_TIED, layouts.multi_query, mlp_matrices=2),
     "cohere": Family(_TIED),
-    "cohere2": Family({**_TIED, **_windows(4096, 4)}),
-    "cwm": Family({"head_dim": 128, "num_key_value_heads": 8, **_windows(8192, 4)}),
+    "cohere2": Family(_TIED | _windows(4096, 4)),
+    "cwm": Family(_HEAD_128 | _KV_HEADS_8 | _windows(8192, 4)),
+    "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 mistral4": Family(attention=latent, experts=True),
     "deepseek_v4": Family({}, layouts.deepseek_v4, blocks.compressed, experts=True),
     "dots1": Family({"max_window_layers": 62}, experts=True),
-    "ernie4_5": Family({**_TIED, "head_dim": 128}),
+    "ernie4_5": Family(_TIED | _HEAD_128),
     "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
-    "exaone4": Family({"sliding_window_pattern": 4}),
-    "exaone_moe": Family({"sliding_window_pattern": 4, "first_k_dense_replace": 1}, experts=True),
+    "exaone4": Family(_windows(4096, 4)),
+    "exaone_moe": Family(_windows(4096, 4) | _FIRST_DENSE, experts=True),
     "falcon": Family(_MULTI_QUERY, layouts.multi_query, mlp_matrices=2),
     "falcon_h1": Family({}, layouts.side_by_side, recurrent=mamba2),
     "gemma": Family(_GEMMA),
-    "gemma2": Family({**_GEMMA, **_windows(4096, 2)}),
-    "gemma3_text": Family(
-        {
-            **_GEMMA,
-            "vocab_size": 262_208,
-            "num_attention_heads": 8,
-            "num_key_value_heads": 4,
-            **_windows(4096, 6),
-        }
-    ),
-    "gemma4_text": Family(
-        {
-            **_GEMMA,
-            "vocab_size": 262_144,
-            "global_head_dim": 512,
-            **_windows(512, 6),
-            "hidden_size_per_layer_input": 256,
-            "vocab_size_per_layer_input": 262_144,
-        },
-        layouts.gemma4,
-        experts=True,
-    ),
-    "glm": Family(_HEAD_128),
-    "glm4": Family(_HEAD_128),
-    "glm4_moe_lite": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
+    "gemma2 vaultgemma": Family(_GEMMA | _windows(4096, 2)),
+    "gemma3_text": Family(_GEMMA_3 | _windows(4096, 6)),
+    "gemma4_text": Family(_GEMMA_4 | _PER_LAYER_INPUT, layouts.gemma4, experts=True),
+    "glm glm4 helium seed_oss": Family(_HEAD_128),
     "glm_moe_dsa": Family({"first_k_dense_replace": 3}, layouts.glm_sparse, latent, experts=True),
-    "gpt2": Family(_TIED, mlp_matrices=2, learned_positions=True),
+    "gpt2 opt": Family(_TIED, mlp_matrices=2, learned_positions=True),
     "gpt_bigcode": Family(
         _MULTI_QUERY, layouts.multi_query, mlp_matrices=2, learned_positions=True
     ),
@@ -100,60 +78,40 @@ FAMILIES = {
     "granite_swa": Family({**_TIED, "num_key_value_heads": 4, **_windows(128, 4)}),
     "granitemoe_swa": Family(_windows(128, 4), experts=True),
     "granitemoehybrid": Family({}, layouts.granite_hybrid, recurrent=mamba2, experts=True),
-    "helium": Family(_HEAD_128),
-    "hy_v3": Family({"head_dim": 128, "first_k_dense_replace": 1}, experts=True),
-    "iquestcoder": Family({"head_dim": 128, "num_key_value_heads": 8}),
+    "hy_v3": Family(_HEAD_128 | _FIRST_DENSE, experts=True),
+    "iquestcoder ministral3": Family(_HEAD_128 | _KV_HEADS_8),
     "jamba": Family({}, layouts.jamba, recurrent=mamba, experts=True),
-    "kimi_linear": Family(
-        {"first_k_dense_replace": 1, "mamba_ssm_dtype": "float32"},
-        layouts.kimi_linear,
-        latent,
-        blocks.kimi_delta,
-        experts=True,
-    ),
+    "kimi_linear": Family(_KIMI, layouts.kimi_linear, latent, blocks.kimi_delta, experts=True),
     "llama4_text": Family(
-        {"head_dim": 128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
+        {**_HEAD_128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
     ),
     "mamba": Family(_TIED, layouts.recurrent_only, recurrent=mamba),
     "mamba2": Family({}, layouts.recurrent_only, recurrent=mamba2),
-    "mimo": Family(_QWEN),
+    "mimo qwen2": Family(_QWEN),
     "mimo_v2_flash": Family({}, layouts.mimo_v2, experts=True),
     "minicpm3": Family({**_TIED, "q_lora_rank": 768}, attention=latent),
-    "minimax_m2": Family(_HEAD_128, experts=True),
+    "minimax_m2 solar_open": Family(_HEAD_128, experts=True),
     "minimax_m3": Family(_HEAD_128, layouts.minimax_m3, blocks.block_sparse, experts=True),
-    "ministral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
-    "ministral3": Family({"num_key_value_heads": 8, "head_dim": 128}),
-    "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}),
-    "mixtral": Family({"num_key_value_heads": 8}, experts=True),
+    "ministral mistral": Family({**_KV_HEADS_8, "sliding_window": 4096}),
+    "mixtral": Family(_KV_HEADS_8, experts=True),
     "mllama_text_model": Family({}, layouts.mllama),
     "nemotron-nas": Family({}, layouts.nemotron_nas),
     "nemotron_h": Family(
-        {"n_groups": 8, "head_dim": 128},
-        layouts.nemotron_h,
-        recurrent=mamba2,
-        mlp_matrices=2,
-        experts=True,
+        _NEMOTRON_H, layouts.nemotron_h, recurrent=mamba2, mlp_matrices=2, experts=True
     ),
     "olmo3": Family(_windows(4096, 4)),
     "olmo_hybrid": Family({"full_attention_interval": 4}, recurrent=gated_delta_net),
-    "opt": Family(_TIED, mlp_matrices=2, learned_positions=True),
-    "qwen2": Family(_QWEN),
-    "qwen2_moe": Family(_QWEN, experts=True),
-    "qwen3": Family({**_QWEN, "head_dim": 128}),
-    "qwen3_5_moe_text": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
+    "qwen2_moe qwen3_moe": Family(_QWEN, experts=True),
+    "qwen3": Family(_QWEN | _HEAD_128),
+    "qwen3_5_moe_text qwen3_next": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
     "qwen3_5_text": Family(_QWEN_HYBRID, recurrent=gated_delta_net),
-    "qwen3_moe": Family(_QWEN, experts=True),
-    "qwen3_next": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
-    "sarvam_mla": Family({"first_k_dense_replace": 1}, attention=latent, experts=True),
-    "sarvam_moe": Family({"first_k_dense_replace": 1, "head_dim": 64}, experts=True),
-    "seed_oss": Family(_HEAD_128),
-    "smollm3": Family({**_QWEN, **_TIED}),
-    "solar_open": Family(_HEAD_128, experts=True),
+    "sarvam_moe": Family({**_FIRST_DENSE, "head_dim": 64}, experts=True),
+    "smollm3": Family(_QWEN | _TIED),
     "starcoder2": Family(_TIED, mlp_matrices=2),
     "step3p5": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
-    "vaultgemma": Family({**_GEMMA, **_windows(4096, 2)}),
     "youtu": Family({**_TIED, "q_lora_rank": 1536}, attention=latent),
 }
+FAMILIES = {name: family for names, family in _ROWS.items() for name in names.split()}
 # More defaults, by field and value. Without them a model would count as having a KV head for each
 # query head, experts as wide as its dense MLP, or attention to every token. They are kept out of
 # the rows above because another name for a family, such as qwen3_vl_moe_text, has its own defaults.
@@ -174,7 +132,6 @@ _DEFAULT_SIZES = {
         2048: "axk1 deepseek_v3 deepseek_v32 glm_moe_dsa mimo_v2_flash sarvam_mla",
         7688: "nemotron_h",
     },
-    "sliding_window": {1024: "afmoe", 4096: "exaone4 exaone_moe"},
     "index_topk": {2048: "deepseek_v32 glm_moe_dsa"},
 }
 # Other names for the families, most of them of multimodal models with that language part.
@@ -205,15 +162,11 @@ _LLAVA_DEFAULTS = {
 }
 # Fields that give away layers which a family with plain attention would be miscounted without.
 _UNCOUNTED_FIELDS = {
-    "mamba_d_state": "state-space layers",
-    "ssm_state_size": "state-space layers",
-    "state_size": "state-space layers",
-    "hybrid_override_pattern": "state-space layers",
-    "linear_attn_config": "linear attention",
-    "linear_num_key_heads": "linear attention",
-    "index_topk": "sparse attention",
-    "num_kv_shared_layers": "layers that share a KV cache",
-    "is_encoder_decoder": "an encoder",
+    "state-space layers": "mamba_d_state ssm_state_size state_size hybrid_override_pattern",
+    "linear attention": "linear_attn_config linear_num_key_heads",
+    "sparse attention": "index_topk",
+    "layers that share a KV cache": "num_kv_shared_layers",
+    "an encoder": "is_encoder_decoder",
 }
 
 
@@ -233,8 +186,8 @@ def family_of(fields: Fields, outer: Fields) -> Family:
         raise fields.error("model_type", cause)
     is_plain = family.layout is layouts.standard and family.attention is blocks.grouped
     if is_plain and family.recurrent is None:
-        for key, what in _UNCOUNTED_FIELDS.items():
-            if fields.values.get(key):
+        for what, keys in _UNCOUNTED_FIELDS.items():
+            if key := next(filter(fields.values.get, keys.split()), None):
                 raise fields.error(key, f"shows {what}, which {name} does not have. {BY_SIZE_HINT}")
     if (outer.text("model_type") or "").startswith("llava") and name in ("llama", "mistral"):
         wider = {"intermediate_size": 14336} if name == "mistral" else {}
