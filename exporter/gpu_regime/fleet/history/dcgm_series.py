@@ -14,7 +14,7 @@ import numpy as np
 from gpu_regime.collectors.pod_names import workload_of_pod
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
-from gpu_regime.fleet.arrays import Floats, Mask, over
+from gpu_regime.fleet.arrays import Floats, Groups, Mask, over
 from gpu_regime.fleet.history import gpu_figures
 from gpu_regime.fleet.history.gpu_figures import POWER, Figures, Readings, Tables, busy_of
 from gpu_regime.fleet.history.holders import Claims, Clusters, settle
@@ -45,6 +45,8 @@ _POD = ",".join((*CLUSTER_LABELS, "namespace", "exported_namespace", "pod", "exp
 _SHORTEST_PHASE_SECONDS = 90
 # A pod's name and its container's, as NVIDIA's charts give them to the exporter's DaemonSet.
 _NAMED_LIKE_THE_EXPORTER = re.compile(r"/(nvidia-)?dcgm-exporter$|(gpu|dcgm).*-\w{5}/exporter$")
+# The exporter runs no kernel, but up to this share of its time may show a finished job's work.
+_LAGGING_SHARE = 0.2
 _RENAMED_LABELS = ("exported_pod", "exported_namespace")
 
 _Pod = tuple[str, str]  # its namespace and its name
@@ -104,10 +106,10 @@ async def read_dcgm(
     if piece.client.server != piece.client.server.for_any_owner():
         chosen = await all_of(piece.over("count_over_time", name) for name in counts)
         read = read._replace(chosen=claims.once_each(chosen) > 0)
-    # The exporter runs no kernel, so a pod that works is not its own.
-    works = map(np.any, busy_of(figures) >= WORKING_BUSY_RATIO)
-    pods = {x.owner for x in claims if isinstance(x.owner, PodKey) and x.owner[1:] in unsure}
-    pods -= {each.owner for each in compress(claims, works)}
+    of_owner, works = Groups(each.owner for each in claims), busy_of(figures) >= WORKING_BUSY_RATIO
+    shares = over(*(of_owner.sum(each).sum(axis=1) for each in (present * works, present)))
+    idle = compress(of_owner.keys, shares < _LAGGING_SHARE)
+    pods = {each for each in idle if isinstance(each, PodKey) and each[1:] in unsure}
     claims[:] = (each._replace(owner=None) if each.owner in pods else each for each in claims)
     return read._replace(unsure=pods)
 
