@@ -78,7 +78,7 @@ def test_nothing_that_will_not_help_improves_the_floor_by_over_a_tenth(
         for key in ADVICE
         if not key.startswith(("short", "cache", "throttled", "queue"))
     ]
-    weighed = [advice_with_gains(each, result.gains, result.decode.floor.regime) for each in live]
+    weighed = [advice_with_gains(each, result.gains, result.decode.regime) for each in live]
     lines = {line for each in [result.advice, *weighed] for line in each.will_not_help}
     for line in lines - NOT_ABOUT_THE_FLOOR:
         after = changed(line, config, dtype, now)

@@ -11,7 +11,7 @@ from gpu_regime.core.engines import EngineTarget, Role
 from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.ownership import users_of
 from gpu_regime.core.selectors import keys_of, select
-from gpu_regime.core.settings import GpuSettings, Settings, WorkloadSettings
+from gpu_regime.core.settings import GpuSettings, Settings
 
 _T = TypeVar("_T")
 
@@ -77,16 +77,19 @@ def _assign(
     settings: Settings,
     model_names: Mapping[str, str | None],
 ) -> Assignment:
-    models = [model_names.get(engine.id) for engine in engines]
-    roles, thresholds = set(), []
-    overridden = False
+    roles, thresholds, overridden = set(), [], False
     users: Sequence[EngineTarget | Workload] = users_of(workloads) or engines
     for user in users:
         if isinstance(user, Workload):
-            names = (user.namespace, user.name or (engines[0].id if len(engines) == 1 else None))
-            entries = _matching(settings.workloads, *names, models)
+            name = user.name or (engines[0].id if len(engines) == 1 else None)
+            namespace, models = user.namespace, [model_names.get(x.id) for x in engines] or [None]
         else:
-            entries = _matching(settings.workloads, None, user.id, [model_names.get(user.id)])
+            namespace, name, models = None, user.id, [model_names.get(user.id)]
+        entries = [
+            entry
+            for entry in settings.workloads
+            if any(entry.matches(namespace, name, model) for model in models)
+        ]
         configured = _last(entry.threshold for entry in entries)
         overridden |= configured is not None
         thresholds.append(user.threshold_ratio if configured is None else configured)
@@ -98,26 +101,9 @@ def _assign(
     # A pod's word describes a shared GPU only if all of its pods say the same.
     role = _last(rule.role for rule in rules) or (roles.pop() if len(roles) == 1 else None)
     own = [each for each in thresholds if each is not None]
-    threshold = min(own) if own else _last(rule.threshold for rule in rules)
-    return Assignment(
-        tuple(engines),
-        tuple(workloads),
-        role,
-        float(settings.decode.threshold if threshold is None else threshold),
-    )
-
-
-def _matching(
-    entries: Sequence[WorkloadSettings],
-    namespace: str | None,
-    workload: str | None,
-    models: Sequence[str | None],
-) -> list[WorkloadSettings]:
-    return [
-        entry
-        for entry in entries
-        if any(entry.matches(namespace, workload, model) for model in models or [None])
-    ]
+    by_rule = [rule.threshold for rule in rules if rule.threshold is not None]
+    threshold = min(own, default=by_rule[-1] if by_rule else settings.decode.threshold)
+    return Assignment(tuple(engines), tuple(workloads), role, float(threshold))
 
 
 def _last(values: Iterable[_T | None]) -> _T | None:

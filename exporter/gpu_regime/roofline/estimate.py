@@ -13,7 +13,7 @@ from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import ROOF_RATIO, classify
 from gpu_regime.core.roofline.gains import Prediction, advice_with_gains, gains, predict
 from gpu_regime.core.roofline.models import Deployment
-from gpu_regime.core.roofline.step import Fit, Floor, decode_floor, fit, floor, prefill
+from gpu_regime.core.roofline.step import Fit, Floor, decode_floor, fit, prefill
 
 SWEEP_BATCHES = (1, 8, 32, 64, 128, 256, 512, 1024)
 # No server runs a batch or a prompt this large, so a crossing beyond it counts as none.
@@ -21,14 +21,6 @@ LARGEST_COUNT = 1 << 24
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16, 32, 64)
 # No measured step ran on more GPUs than this, which is one node's worth.
 MOST_MEASURED_GPUS = 8
-
-
-class RooflinePoint(Struct, frozen=True):
-    """One pass on the roofline."""
-
-    count: int  # requests in a decode step, or tokens in a prefill
-    floor: Floor
-    fits: bool | None
 
 
 class MeasuredStep(Struct, frozen=True):
@@ -60,12 +52,12 @@ class Estimate:
     ) -> None:
         self._deployment = deployment
         self.model, self.peaks, self.tp = deployment.model, deployment.peaks, deployment.tp
-        self.context = round(deployment.context or 0)
+        self.batch, self.context = round(deployment.batch), round(deployment.context or 0)
         self.flops_per_second = checked_flops_per_second(deployment)
         self.ridge = self.flops_per_second / self.peaks.bandwidth_bytes_per_second
-        self.decode = self._decode_at(round(deployment.batch))
-        self.kv_dominates = self.decode.floor.step.kv_dominates if self.model.cache_known else None
-        self.sweep = [self._decode_at(each) for each in sorted({self.decode.count, *SWEEP_BATCHES})]
+        self.decode = decode_floor(deployment)
+        self.kv_dominates = self.decode.step.kv_dominates if self.model.cache_known else None
+        self.sweep = [self._decode_at(each) for each in sorted({self.batch, *SWEEP_BATCHES})]
         self.ridge_batch = _crossing(self._decode_at)
         self.prefill = self._prefill_at(self.context)
         self.ridge_prompt = _crossing(self._prefill_at)
@@ -86,30 +78,28 @@ class Estimate:
     @property
     def advice(self) -> Advice | None:
         """For the step as it was measured, or else for one that reaches its floor."""
-        regime = (self.measured or self.decode.floor).regime
+        regime = (self.measured or self.decode).regime
         if regime is None:
             return None
         below_roof = self.measured is not None and self.measured.below_roof
         general = advice_for(regime, below_roof=below_roof, kv_dominates=self.kv_dominates)
-        return general and advice_with_gains(general, self.gains, self.decode.floor.regime)
+        return general and advice_with_gains(general, self.gains, self.decode.regime)
 
     @property
     def notes(self) -> list[str]:
         """What it assumes or leaves out, in sentences."""
         return list(dict.fromkeys([*self.model.notes, *self._assumptions()]))
 
-    def _decode_at(self, batch: int) -> RooflinePoint:
-        load = replace(self._deployment, batch=batch)
-        return RooflinePoint(batch, decode_floor(load), fit(load).fits)
+    def _decode_at(self, batch: int) -> Floor:
+        return decode_floor(replace(self._deployment, batch=batch))
 
-    def _prefill_at(self, tokens: int) -> RooflinePoint:
+    def _prefill_at(self, tokens: int) -> Floor:
         load = replace(self._deployment, batch=1, context=tokens)
-        step = prefill(load.model, tokens, load.tp)
-        return RooflinePoint(tokens, floor(step, load), fit(load).fits)
+        return Floor(prefill(self.model, tokens, self.tp), load)
 
     def _measured(self, seconds: float) -> MeasuredStep:
         """The shares of the two peaks that this step time implies, under the rule for counters."""
-        least = self.decode.floor
+        least = self.decode
         mbu, mfu = least.memory_seconds / seconds, (least.compute_seconds or 0.0) / seconds
         regime = classify(mfu, mbu) if seconds >= least.seconds else None
         below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(mfu, mbu) <= ROOF_RATIO
@@ -118,7 +108,7 @@ class Estimate:
     def _what_if(self, change: str, after: Deployment) -> WhatIf:
         if self.measured is None:
             raise InputError("--what-if starts from a measured step: give its time with --step-ms")
-        seconds, least = self.measured.step_seconds, self.decode.floor.seconds
+        seconds, least = self.measured.step_seconds, self.decode.seconds
         if seconds < least:
             raise InputError(
                 f"--what-if cannot start from a step of {seconds * 1000:g} ms, which beats its "
@@ -140,7 +130,7 @@ class Estimate:
                 f"The ranges come from steps on at most {MOST_MEASURED_GPUS} GPUs of one node. "
                 "A step that spans nodes may be far slower than predicted."
             )
-        if not self.model.cache_known and any(each.batch > self.decode.count for each in changed):
+        if not self.model.cache_known and any(each.batch > self.batch for each in changed):
             yield (
                 "The what-if leaves out the KV cache of a larger batch, which may not fit and "
                 "will be slower than predicted. Give the model's config.json."
@@ -171,8 +161,8 @@ def checked_flops_per_second(deployment: Deployment) -> float:
     return flops_per_second
 
 
-def _crossing(point_at: Callable[[int], RooflinePoint]) -> int | None:
+def _crossing(floor_at: Callable[[int], Floor]) -> int | None:
     """Intensity only grows with the batch and with the prompt, so bisection finds the ridge."""
     counts = range(LARGEST_COUNT + 1)
-    first = bisect_left(counts, True, 1, key=lambda n: point_at(n).floor.regime is Regime.COMPUTE)
+    first = bisect_left(counts, True, 1, key=lambda n: floor_at(n).regime is Regime.COMPUTE)
     return first if first in counts else None

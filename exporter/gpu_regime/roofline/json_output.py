@@ -2,7 +2,8 @@
 
 import msgspec
 
-from gpu_regime.roofline.estimate import Estimate, RooflinePoint, WhatIf
+from gpu_regime.core.roofline.step import Floor, fit
+from gpu_regime.roofline.estimate import Estimate, WhatIf
 
 JSON_VERSION = 1
 
@@ -22,7 +23,7 @@ def document(result: Estimate) -> dict[str, object]:
         "ridge": result.ridge,
         "tp": result.tp,
         "context": result.context,
-        **_point_document(result, "batch", result.decode),
+        **_pass_document(result.decode, "batch", result.batch),
         "kv_dominates": result.kv_dominates,
         "largest_batch": result.fit.largest_batch,
         "memory": {
@@ -31,9 +32,9 @@ def document(result: Estimate) -> dict[str, object]:
             "usable_bytes": result.fit.usable_bytes,
         },
         "ridge_batch": result.ridge_batch,
-        "sweep": [_point_document(result, "batch", point) for point in result.sweep],
+        "sweep": [_pass_document(each, "batch", each.load.batch) for each in result.sweep],
         "prefill": {
-            **_point_document(result, "tokens", result.prefill),
+            **_pass_document(result.prefill, "tokens", result.context),
             "ridge_tokens": result.ridge_prompt,
         },
         "measured": msgspec.to_builtins(result.measured),
@@ -44,17 +45,18 @@ def document(result: Estimate) -> dict[str, object]:
     }
 
 
-def _point_document(result: Estimate, count_key: str, point: RooflinePoint) -> dict[str, object]:
+def _pass_document(floor: Floor, count_key: str, count: float) -> dict[str, object]:
+    fits = fit(floor.load).fits
     return {
-        count_key: point.count,
-        "flops": point.floor.step.flops,
-        "weight_bytes": point.floor.step.weight_bytes,
-        "kv_bytes": point.floor.step.kv_bytes if result.model.cache_known else None,
-        "intensity": point.floor.step.intensity,
-        "regime": point.floor.regime,
-        "floor_step_seconds": point.floor.seconds,
-        "fits": point.fits,
-        "tokens_per_second": None if point.fits is False else point.count / point.floor.seconds,
+        count_key: count,
+        "flops": floor.step.flops,
+        "weight_bytes": floor.step.weight_bytes,
+        "kv_bytes": floor.step.kv_bytes if floor.load.cache_known else None,
+        "intensity": floor.step.intensity,
+        "regime": floor.regime,
+        "floor_step_seconds": floor.seconds,
+        "fits": fits,
+        "tokens_per_second": None if fits is False else count / floor.seconds,
     }
 
 

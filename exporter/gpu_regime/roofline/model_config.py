@@ -2,16 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.models import (
-    PRECISIONS,
     Experts,
     Model,
     ModelSettings,
@@ -23,11 +20,9 @@ from gpu_regime.roofline.counting.fields import LONGEST_CONFIG_CHARACTERS, Field
 from gpu_regime.roofline.counting.model import count
 from gpu_regime.system.textfiles import display_name, read_text
 
-_Parsed = TypeVar("_Parsed")
 _QUANTISED_NAME = re.compile(
     r"(?<![a-z])((?:nv|mx)?fp[48]|int[48]|awq|gptq)(?![a-z])", re.IGNORECASE
 )
-_UNQUANTISED = [name for name, each in PRECISIONS.items() if each.bits >= 16]
 _BY_SIZE_NOTE = (
     "A model given by size has no attention or KV cache: at long contexts and large batches the "
     "true floor is higher and the true intensity lower."
@@ -55,10 +50,9 @@ def load_model(model: str | ModelSettings) -> Model:
     # beside NAME_config.json.
     quant_path, beside = f"{path.removesuffix('config.json')}hf_quant_config.json", None
     if path.endswith("config.json") and os.path.lexists(quant_path):
-        beside = _read(quant_path, lambda text: parse(text, "hf_quant_config.json: "))
+        beside = _read(quant_path)
         beside = beside.section("quantization") or beside
-    dtypes = settings.dtype, settings.kv_dtype
-    counted = _read(path, lambda text: count(parse(text), *dtypes, beside))
+    counted = count(_read(path), settings.dtype, settings.kv_dtype, beside)
     return counted if settings.dtype else _noting_a_quantised_name(counted, Path(path))
 
 
@@ -83,12 +77,8 @@ def model_from_text(text: str) -> Model:
     return count(Fields(config, "config."), settings.dtype, settings.kv_dtype)
 
 
-def _read(path: str, reader: Callable[[str], _Parsed]) -> _Parsed:
-    text = read_text(path, LONGEST_CONFIG_CHARACTERS)
-    try:
-        return reader(text)
-    except InputError as error:
-        raise InputError(f"{display_name(path)}: {error}") from None
+def _read(path: str) -> Fields:
+    return parse(read_text(path, LONGEST_CONFIG_CHARACTERS), f"{display_name(path)}: ")
 
 
 def _by_size(settings: ModelSettings) -> Model:
@@ -110,7 +100,7 @@ def _by_size(settings: ModelSettings) -> Model:
 def _noting_a_quantised_name(model: Model, path: Path) -> Model:
     """The config.json of many of NVIDIA's quantised checkpoints is that of the 16-bit model."""
     named = _QUANTISED_NAME.search(path.parent.name if path.name == "config.json" else path.name)
-    if named is None or model.dtype not in _UNQUANTISED:
+    if named is None or model.dtype not in ("fp32", "bf16", "fp16"):
         return model
     note = (
         f"The name says {named[1]}, and its config does not, so it counts as {model.dtype}. "

@@ -6,7 +6,8 @@ from rich.console import RenderableType
 
 from gpu_regime.core.quantities import duration, figure, percent, scaled
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.roofline.estimate import Estimate, MeasuredStep, RooflinePoint, WhatIf
+from gpu_regime.core.roofline.step import Floor, fit
+from gpu_regime.roofline.estimate import Estimate, MeasuredStep, WhatIf
 from gpu_regime.terminal.drawing import advice_text, fields, indented, table
 
 _BYTES = {"TB": 1e12, "GB": 1e9, "MB": 1e6}
@@ -41,33 +42,33 @@ def _setup(result: Estimate) -> Iterator[tuple[str, str]]:
 
 
 def _fit(result: Estimate) -> Iterator[RenderableType]:
-    fit = result.fit
-    holds = f"{scaled(fit.weight_bytes, _BYTES)} of weights"
-    if fit.cache_bytes is not None:
-        holds += f" and {scaled(fit.cache_bytes, _BYTES)} of KV cache"
-    if fit.usable_bytes is None:
+    room = result.fit
+    holds = f"{scaled(room.weight_bytes, _BYTES)} of weights"
+    if room.cache_bytes is not None:
+        holds += f" and {scaled(room.cache_bytes, _BYTES)} of KV cache"
+    if room.usable_bytes is None:
         yield f"Each GPU holds {holds}."
         yield indented("To see whether that fits, give memory_gib in gpu_peaks.")
         return
-    verdict = "Does not fit" if not fit.fits else "Fits" if fit.cache_bytes else "The weights fit"
-    yield f"{verdict}: each GPU needs {holds}, and can use {scaled(fit.usable_bytes, _BYTES)}"
-    if fit.largest_batch:
-        yield indented(f"The largest batch that fits at this context is {fit.largest_batch:,}.")
-    if not fit.fits and result.fitting_tp:
+    verdict = "Does not fit" if not room.fits else "Fits" if room.cache_bytes else "The weights fit"
+    yield f"{verdict}: each GPU needs {holds}, and can use {scaled(room.usable_bytes, _BYTES)}"
+    if room.largest_batch:
+        yield indented(f"The largest batch that fits at this context is {room.largest_batch:,}.")
+    if not room.fits and result.fitting_tp:
         yield indented(f"It would fit with --tp {result.fitting_tp}.")
-    if not fit.fits and result.measured:
+    if not room.fits and result.measured:
         cause = "requests share cached prefixes, or the dtype, --tp or --context is not as given"
         yield indented(f"A step was measured all the same, so {cause}.")
 
 
 def _decode(result: Estimate) -> Iterator[RenderableType]:
-    point, step = result.decode, result.decode.floor.step
+    point, step = result.decode, result.decode.step
     reads = f"{scaled(step.weight_bytes, _BYTES)} of weights"
     if result.kv_dominates is not None:
         larger = "the KV cache dominates" if result.kv_dominates else "the weights dominate"
         reads += f" and {scaled(step.kv_bytes, _BYTES)} of KV cache: {larger}"
-    time = f" A step takes at least {duration(point.floor.seconds)}." if result.runs else ""
-    yield f"Decode at batch {point.count:,}, context {result.context:,}: {point.floor.regime}-bound"
+    time = f" A step takes at least {duration(point.seconds)}." if result.runs else ""
+    yield f"Decode at batch {result.batch:,}, context {result.context:,}: {point.regime}-bound"
     yield indented(f"Each GPU reads {reads}.")
     yield indented(f"Intensity is {figure(step.intensity)} FLOPs per byte.{time}")
 
@@ -77,12 +78,12 @@ def _sweep(result: Estimate) -> Iterator[RenderableType]:
     rows = (
         (
             ">" if point == result.decode else "",
-            f"{point.count:,}",
-            figure(point.floor.step.intensity),
-            str(point.floor.regime),
+            f"{point.load.batch:,}",
+            figure(point.step.intensity),
+            str(point.regime),
             *_speed(point),
-            scaled(point.floor.step.weight_bytes, _BYTES),
-            scaled(point.floor.step.kv_bytes, _BYTES) if result.model.cache_known else "unknown",
+            scaled(point.step.weight_bytes, _BYTES),
+            scaled(point.step.kv_bytes, _BYTES) if result.model.cache_known else "unknown",
         )
         for point in result.sweep
     )
@@ -94,17 +95,17 @@ def _sweep(result: Estimate) -> Iterator[RenderableType]:
     )
 
 
-def _speed(point: RooflinePoint) -> tuple[str, str]:
-    if point.fits is False:
+def _speed(point: Floor) -> tuple[str, str]:
+    if fit(point.load).fits is False:
         return "does not fit", ""
-    return duration(point.floor.seconds), figure(point.count / point.floor.seconds)
+    return duration(point.seconds), figure(point.load.batch / point.seconds)
 
 
 def _prefill(result: Estimate) -> Iterator[RenderableType]:
-    point = result.prefill
-    time = "" if point.fits is False else f" It takes at least {duration(point.floor.seconds)}."
-    yield f"Prefill of {point.count:,} tokens: {point.floor.regime}-bound"
-    yield indented(f"Intensity is {figure(point.floor.step.intensity)} FLOPs per byte.{time}")
+    point, fits = result.prefill, fit(result.prefill.load).fits
+    time = "" if fits is False else f" It takes at least {duration(point.seconds)}."
+    yield f"Prefill of {result.context:,} tokens: {point.regime}-bound"
+    yield indented(f"Intensity is {figure(point.step.intensity)} FLOPs per byte.{time}")
     if result.ridge_prompt:
         yield indented(f"Prefill crosses the ridge at {result.ridge_prompt:,} tokens.")
 
@@ -128,12 +129,12 @@ def _measured(measured: MeasuredStep) -> Iterator[RenderableType]:
 
 
 def _what_if(result: Estimate, measured: MeasuredStep) -> RenderableType:
-    now = result.decode.count / measured.step_seconds
+    now = result.batch / measured.step_seconds
 
     def row(each: WhatIf) -> tuple[str, ...]:
-        change, step, fit = each.change, each.step, each.fit
+        change, step, room = each.change, each.step, each.fit
         if step is None:
-            needs, has = (scaled(n or 0, _BYTES) for n in (fit.needed_bytes, fit.usable_bytes))
+            needs, has = (scaled(n or 0, _BYTES) for n in (room.needed_bytes, room.usable_bytes))
             return change, "does not fit", f"needs {needs} of {has}", "", ""
         tokens = each.deployment.batch / step.seconds
         spread = f"{duration(step.low_seconds)} to {duration(step.high_seconds)}"

@@ -14,13 +14,23 @@ class Advice(Struct, frozen=True):
     will_not_help: tuple[str, ...]
 
 
-_NOT_FOR_MEMORY = ("Faster arithmetic", "More SMs or a higher SM clock")
+COMPUTED_LINES: set[str] = set()
+
+
+def _computed(tip: str) -> str:
+    """Marks a tip whose gain the roofline computes. Where the model is known, the computed gains
+    take the place of these, so that the advice never contradicts the arithmetic."""
+    COMPUTED_LINES.add(tip)
+    return tip
+
+
+_NOT_FOR_MEMORY = (_computed("Faster arithmetic"), _computed("More SMs or a higher SM clock"))
 _NOT_FOR_COMPUTE = (
-    "Weight-only quantisation",
-    "More memory bandwidth",
+    _computed("Weight-only quantisation"),
+    _computed("More memory bandwidth"),
     "Fusing element-wise kernels",
 )
-_NOT_FOR_LATENCY = ("Quantisation", "A GPU with more FLOPs or more bandwidth")
+_NOT_FOR_LATENCY = (_computed("Quantisation"), _computed("A GPU with more FLOPs or more bandwidth"))
 RAISE_BATCH_LIMIT = "Raise the batch limit"
 KV_ROOM = "Give the KV cache more memory"
 _ADD_REPLICAS = "Add replicas, or send less traffic"
@@ -31,12 +41,12 @@ _TABLE = (
         "memory",
         "Memory-bound, at the roof: move fewer bytes",
         (
-            "Quantise the weights",
-            "Batch more requests, so that each weight read serves more tokens",
+            _computed("Quantise the weights"),
+            _computed("Batch more requests, so that each weight read serves more tokens"),
             "Speculative decoding",
             "Fuse kernels, so that intermediate results stay on the chip",
             "A model that reads less for each token (GQA, MoE)",
-            "A GPU with faster memory",
+            _computed("A GPU with faster memory"),
         ),
         _NOT_FOR_MEMORY,
     ),
@@ -44,11 +54,11 @@ _TABLE = (
         "memory_kv",
         "Memory-bound on the KV cache: shrink that first",
         (
-            "Quantise the KV cache",
-            "Shorter contexts",
+            _computed("Quantise the KV cache"),
+            _computed("Shorter contexts"),
             "A model with a smaller cache (GQA, MLA, sliding windows)",
             "Speculative decoding",
-            "A GPU with faster memory",
+            _computed("A GPU with faster memory"),
         ),
         _NOT_FOR_MEMORY,
     ),
@@ -60,7 +70,7 @@ _TABLE = (
             "Wider (vectorised) loads",
             "More memory requests in flight",
             "Remove shared-memory bank conflicts",
-            "Then move fewer bytes: quantisation, fusion, batching",
+            _computed("Then move fewer bytes: quantisation, fusion, batching"),
         ),
         _NOT_FOR_MEMORY,
     ),
@@ -68,9 +78,11 @@ _TABLE = (
         "compute",
         "Compute-bound, at the roof: do cheaper arithmetic, or less",
         (
-            "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)",
+            _computed(
+                "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)"
+            ),
             "Fewer FLOPs: prefix caching, shorter prompts, a smaller or sparser model",
-            "A GPU with faster arithmetic",
+            _computed("A GPU with faster arithmetic"),
         ),
         _NOT_FOR_COMPUTE,
     ),
@@ -111,7 +123,7 @@ _TABLE = (
         "latency_few_sms",
         "Latency-bound, too few SMs busy: give the GPU more at once",
         (
-            "Larger batches",
+            _computed("Larger batches"),
             "Fewer and larger kernels, with enough blocks for every SM",
             "With several GPUs, check the interconnect and look for a slow rank",
             "Less tensor parallelism, if the model fits",
@@ -164,7 +176,7 @@ _TABLE = (
         "balanced",
         "Balanced: well tuned",
         ("Doing less work", "A GPU with both faster arithmetic and faster memory"),
-        ("More kernel tuning", "Relieving only one of arithmetic and memory"),
+        ("More kernel tuning", _computed("Relieving only one of arithmetic and memory")),
     ),
     Advice(
         "throttled",
@@ -198,7 +210,7 @@ _TABLE = (
     Advice(
         "short",
         "Short kernels: over before they can reach a roof",
-        ("Fuse them", "CUDA graphs", "Larger batches"),
+        ("Fuse them", "CUDA graphs", _computed("Larger batches")),
         ("Tuning each kernel", *_NOT_FOR_LATENCY),
     ),
     Advice(
@@ -249,26 +261,6 @@ _LIKELY_COMPUTE = replace(
     ADVICE["compute"], title="Likely compute-bound: do cheaper arithmetic, or less"
 )
 _CLOSE_GAPS = "Shorten the time with no kernel running: waits for input data or for the host"
-# The tips about changes whose gain the roofline computes. Where the model is known, the computed
-# gains take their place, so that the advice never contradicts the arithmetic.
-COMPUTED_LINES = frozenset(
-    {
-        *_NOT_FOR_MEMORY,
-        *_NOT_FOR_LATENCY,
-        "Weight-only quantisation",
-        "More memory bandwidth",
-        "Relieving only one of arithmetic and memory",
-        "Quantise the weights",
-        "Quantise the KV cache",
-        "Shorter contexts",
-        "Larger batches",
-        "Batch more requests, so that each weight read serves more tokens",
-        "Then move fewer bytes: quantisation, fusion, batching",
-        "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)",
-        "A GPU with faster memory",
-        "A GPU with faster arithmetic",
-    }
-)
 
 
 def advise(

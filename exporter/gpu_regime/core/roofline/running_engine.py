@@ -3,7 +3,7 @@
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment, GpuPeaks, LiveRoofline, Model
-from gpu_regime.core.roofline.step import decode_step, floor
+from gpu_regime.core.roofline.step import Floor, decode_step
 
 _BY_COUNTERS_NOTE = (
     "No model is given, so MBU comes from the engine's own estimate of the bytes that it reads. "
@@ -31,7 +31,7 @@ def live_roofline(
         note = "No peaks are known: this is a MIG instance, or a GPU to add under gpu_peaks."
         return LiveRoofline(step.intensity, kv_dominates=kv_dominates, note=note)
     deployment = Deployment(model, peaks, batch, context, tp, tokens, ranks)
-    least, rate = floor(step, deployment), engine.steps_per_second or None
+    least, rate = Floor(step, deployment), engine.steps_per_second or None
     step_over_floor = engine.step_seconds / least.seconds if engine.step_seconds else None
     # With more steps than the peaks allow, MBU or MFU would be over 1.
     if over_peak := (rate or 0.0) * least.seconds > 1:

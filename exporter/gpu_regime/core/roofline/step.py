@@ -36,11 +36,19 @@ class Step(Struct, frozen=True):
 
 
 class Floor(NamedTuple):
-    """A step on a GPU. What rests on an unknown arithmetic peak is None."""
+    """A step on the GPUs of a deployment. What rests on an unknown arithmetic peak is None."""
 
     step: Step
-    memory_seconds: float  # at the peak bandwidth
-    compute_seconds: float | None  # at the peak rate of arithmetic
+    load: Deployment
+
+    @property
+    def memory_seconds(self) -> float:
+        return self.step.bytes / self.load.peaks.bandwidth_bytes_per_second
+
+    @property
+    def compute_seconds(self) -> float | None:
+        rate = self.load.peaks.flops_per_second(self.load.model.arithmetic)
+        return rate and self.step.flops / rate
 
     @property
     def seconds(self) -> float:
@@ -142,13 +150,7 @@ def fit(deployment: Deployment) -> Fit:
 
 def decode_floor(deployment: Deployment) -> Floor:
     model, _, batch, context, tp, tokens_per_request, ranks = astuple(deployment)
-    return floor(decode_step(model, batch, context or 0, tp, tokens_per_request, ranks), deployment)
-
-
-def floor(step: Step, deployment: Deployment) -> Floor:
-    peaks = deployment.peaks
-    rate = peaks.flops_per_second(deployment.model.arithmetic)
-    return Floor(step, step.bytes / peaks.bandwidth_bytes_per_second, rate and step.flops / rate)
+    return Floor(decode_step(model, batch, context or 0, tp, tokens_per_request, ranks), deployment)
 
 
 def _layer_parameters(model: Model) -> float:

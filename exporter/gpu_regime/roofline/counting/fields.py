@@ -93,18 +93,19 @@ class Fields:
 
 
 def parse(text: str, prefix: str = "") -> Fields:
+    """Errors begin with `prefix`, both here and when a field is read."""
     # Not msgspec: transformers writes Infinity and NaN, which only Python's own parser takes.
     if len(text) > LONGEST_CONFIG_CHARACTERS:
-        raise InputError(f"over the limit of {LONGEST_CONFIG_CHARACTERS:,} characters")
-    too_deep = InputError(f"nested deeper than the limit of {DEEPEST_NESTING} levels")
+        raise InputError(f"{prefix}over the limit of {LONGEST_CONFIG_CHARACTERS:,} characters")
+    too_deep = InputError(f"{prefix}nested deeper than the limit of {DEEPEST_NESTING} levels")
     try:
         document = json.loads(text.removeprefix("\ufeff"))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise InputError(f"not valid JSON: {error}") from None
+        raise InputError(f"{prefix}not valid JSON: {error}") from None
     if not isinstance(document, dict):
-        raise InputError("not a JSON object, as a Hugging Face config.json is")
+        raise InputError(f"{prefix}not a JSON object, as a Hugging Face config.json is")
     level: list[Any] = [document]
     for _ in range(DEEPEST_NESTING):
         level = [

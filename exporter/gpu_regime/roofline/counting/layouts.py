@@ -108,7 +108,7 @@ def nemotron_nas(fields: Fields, n: int) -> Layer:
     if n >= len(listed := fields.items("block_configs", dict)):
         raise fields.error("block_configs", "is missing")
     block = Fields(listed[n], f"{fields.prefix}block_configs[{n}].")
-    attention, mlp = (block.section(key) or Fields({}) for key in ("attention", "ffn"))
+    attention, mlp = (block.section(x) or Fields({}, block.prefix) for x in ("attention", "ffn"))
     for each in (attention, mlp):
         if each.flag("replace_with_linear"):
             raise each.error("replace_with_linear", f"cannot be counted. {BY_SIZE_HINT}")
