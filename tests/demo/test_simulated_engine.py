@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpu_regime.demo.jobs import llama
-from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
-from tests.support.true_engine import TrueEngine
+from gpu_regime.demo.simulated_engine import EngineSetup
+from tests.support.true_engine import Traffic, TrueEngine
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 CHAT = Traffic(1000, 250, users=32)

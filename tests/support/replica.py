@@ -10,7 +10,8 @@ from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import Gpu, GpuSample, NvmlReport
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.demo import physics
-from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup
+from tests.support.true_engine import Traffic, TrueEngine
 
 # Noise is held this long, since noise that changes each second averages away.
 _NOISE_SECONDS = 120
@@ -48,9 +49,7 @@ class Replica:
     def observations(self, setup, seconds):
         """The next `seconds` of its life."""
         if setup.revision != self._revision:
-            self._engine = SimulatedEngine(
-                setup.server, setup.traffic, self._random.getrandbits(32)
-            )
+            self._engine = TrueEngine(setup.server, setup.traffic, self._random.getrandbits(32))
             self._revision = setup.revision
         self._engine.server, self._engine.traffic = setup.server, setup.traffic
         pod, indexes = f"chat-{setup.revision}", tuple(range(setup.server.gpus))

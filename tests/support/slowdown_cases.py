@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from gpu_regime.core.roofline.step import decode_step
 from gpu_regime.demo import physics
-from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup
 from tests.support.models import LLAMA_70B, model_of
 from tests.support.replica import Setup
+from tests.support.true_engine import Traffic
 
 LLAMA_8B = LLAMA_70B | {
     "hidden_size": 4096,

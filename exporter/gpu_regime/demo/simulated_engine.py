@@ -35,21 +35,18 @@ class EngineSetup(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True):
-    """Each of `users` waits for its answer; `requests_per_second` arrive whatever happens."""
+    """Each of `users` sends its next request as soon as it has an answer."""
 
     prompt_tokens: int
     output_tokens: int
     users: int = 0
-    requests_per_second: float = 0.0
-    pause_seconds: float = 0.0  # between a user's answer and its next request
-    spread: float = 0.5  # lengths and pauses vary evenly by this share to either side
+    spread: float = 0.5  # lengths vary evenly by this share to either side
 
 
 class _Request(Struct, order=True):
     last_step: int
     prompt_tokens: int
     output_tokens: int
-    from_user: bool
     arrived_at: float
     prefill_seconds: float = 0.0
     gained_before: float = 0.0
@@ -67,7 +64,7 @@ class _Run(Struct):
 
 
 class SimulatedEngine:
-    """Has no clock of its own. `server` and `traffic` may be replaced at any time."""
+    """It has no clock of its own."""
 
     def __init__(self, server: EngineSetup, traffic: Traffic, seed: int = 0) -> None:
         self.server, self.traffic = server, traffic
@@ -75,10 +72,7 @@ class SimulatedEngine:
         self._now = 0.0
         self._steps = 0
         self._totals: dict[str, float] = defaultdict(float)
-        self._users = 0
-        self._user_arrivals: list[float] = []  # a heap
-        self._next_arrival = math.inf
-        self._waiting: deque[_Request] = deque()
+        self._waiting = deque(self._request(0.0) for _ in range(traffic.users))
         self._decoding: list[_Request] = []  # a heap
         self._cached_tokens = 0.0
         self._gained_tokens = 0.0  # by a request that had decoded in every step
@@ -89,14 +83,13 @@ class SimulatedEngine:
     ) -> physics.Activity:
         """Let this much time pass. Returns what each of its GPUs read over that time."""
         until = self._now + seconds
-        self._follow_traffic()
         parts: list[tuple[float, physics.Activity]] = []
         while self._now < until:
             self._run = run = self._run or self._begin(until, sm_clock_mhz, pace)
-            end = min(until, run.ends_at if run else self._next_request_at())
+            end = min(until, run.ends_at)
             parts += self._spend(run, end - self._now)
             self._now = end
-            if run and end == run.ends_at:
+            if end == run.ends_at:
                 self._finish(run)
         return physics.mean(parts)
 
@@ -125,37 +118,15 @@ class SimulatedEngine:
             finished_output_tokens_total=totals["finished_output_tokens"],
         )
 
-    def _varied(self, mean: float) -> float:
-        return mean * (1 + self.traffic.spread * self._random.uniform(-1, 1))
+    def _request(self, at: float) -> _Request:
+        def varied(mean: int) -> int:
+            return max(1, round(mean * (1 + self.traffic.spread * self._random.uniform(-1, 1))))
 
-    def _follow_traffic(self) -> None:
-        while self._users < self.traffic.users:
-            self._users += 1
-            wait = self._random.uniform(0, self.traffic.pause_seconds)
-            heapq.heappush(self._user_arrivals, self._now + wait)
-        if self._next_arrival == math.inf or not self.traffic.requests_per_second:
-            self._next_arrival = self._now + self._time_to_next_arrival()
+        return _Request(
+            0, varied(self.traffic.prompt_tokens), varied(self.traffic.output_tokens), at
+        )
 
-    def _time_to_next_arrival(self) -> float:
-        rate = self.traffic.requests_per_second
-        return self._random.expovariate(rate) if rate else math.inf
-
-    def _next_request_at(self) -> float:
-        return min([self._next_arrival, *self._user_arrivals[:1]])
-
-    def _queue_arrivals(self) -> None:
-        while (at := self._next_request_at()) <= self._now:
-            from_user = at != self._next_arrival
-            if from_user:
-                heapq.heappop(self._user_arrivals)
-            else:
-                self._next_arrival += self._time_to_next_arrival()
-            lengths = (self.traffic.prompt_tokens, self.traffic.output_tokens)
-            prompt, output = (max(1, round(self._varied(each))) for each in lengths)
-            self._waiting.append(_Request(0, prompt, output, from_user, at))
-
-    def _begin(self, until: float, clock_mhz: float, pace: float) -> _Run | None:
-        self._queue_arrivals()
+    def _begin(self, until: float, clock_mhz: float, pace: float) -> _Run:
         server, batch = self.server, len(self._decoding)
         prompts: list[_Request] = []
         tokens = 0
@@ -163,8 +134,6 @@ class SimulatedEngine:
         while self._waiting and len(prompts) < room and tokens < _PROMPT_TOKENS_PER_STEP:
             prompts.append(self._waiting.popleft())
             tokens += prompts[-1].prompt_tokens
-        if not (batch or prompts):
-            return None
         context = max(0.0, self._cached_tokens) / max(batch, 1)
         step = decode_step(
             server.model, batch, context, server.gpus, tokens_per_request=server.tokens_per_step
@@ -178,13 +147,11 @@ class SimulatedEngine:
             seconds = decode.step_seconds + added.step_seconds
             return _Run(1, prompts, decode, added, seconds, self._now + seconds)
         seconds = decode.step_seconds
-        fit = (min(until, self._next_request_at()) - self._now) // seconds
+        fit = (until - self._now) // seconds
         steps = int(max(1, min(fit, self._decoding[0].last_step - self._steps)))
         return _Run(steps, [], decode, None, seconds, self._now + steps * seconds)
 
-    def _spend(self, run: _Run | None, seconds: float) -> list[tuple[float, physics.Activity]]:
-        if run is None:
-            return [(seconds, physics.IDLE)]
+    def _spend(self, run: _Run, seconds: float) -> list[tuple[float, physics.Activity]]:
         base = seconds * run.decode.step_seconds / run.step_seconds
         return [(base, run.decode), *([(seconds - base, run.prefill)] if run.prefill else [])]
 
@@ -208,16 +175,14 @@ class SimulatedEngine:
             self._cached_tokens += request.prompt_tokens
             heapq.heappush(self._decoding, request)
         while self._decoding and self._decoding[0].last_step <= self._steps:
-            self._answer(heapq.heappop(self._decoding))
+            request = heapq.heappop(self._decoding)
+            self._totals["finished"] += 1
+            self._totals["finished_prompt_tokens"] += request.prompt_tokens
+            self._totals["finished_output_tokens"] += request.output_tokens
+            self._totals["prefill_seconds"] += request.prefill_seconds
+            gained = self._gained_tokens - request.gained_before
+            self._cached_tokens -= request.prompt_tokens + gained
+            self._answered(request)
 
-    def _answer(self, request: _Request) -> None:
-        self._totals["finished"] += 1
-        self._totals["finished_prompt_tokens"] += request.prompt_tokens
-        self._totals["finished_output_tokens"] += request.output_tokens
-        self._totals["prefill_seconds"] += request.prefill_seconds
-        self._cached_tokens -= request.prompt_tokens + self._gained_tokens - request.gained_before
-        if request.from_user and self._users > self.traffic.users:
-            self._users -= 1
-        elif request.from_user:
-            wait = self._varied(self.traffic.pause_seconds)
-            heapq.heappush(self._user_arrivals, self._now + wait)
+    def _answered(self, _request: _Request) -> None:
+        self._waiting.append(self._request(self._now))

@@ -12,11 +12,11 @@ from gpu_regime.core.regime.records import Source
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.sums import increase, total
 from gpu_regime.demo.jobs import llama
-from gpu_regime.demo.simulated_engine import EngineSetup, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup
 from tests.standins.engine_pages import OldVllm, Sglang, Vllm
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import KEY, TrackedGpu, sample_of
-from tests.support.true_engine import TrueEngine
+from tests.support.true_engine import Traffic, TrueEngine
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 EAGER = replace(SERVER, host_seconds=0.02)

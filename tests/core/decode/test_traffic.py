@@ -9,10 +9,11 @@ from gpu_regime.collectors.engines.tips import queue_advice
 from gpu_regime.core.engines import EngineSample, Role
 from gpu_regime.core.queueing import Shortage, why_queued
 from gpu_regime.demo.jobs import llama
-from gpu_regime.demo.simulated_engine import EngineSetup, SimulatedEngine, Traffic
+from gpu_regime.demo.simulated_engine import EngineSetup
 from tests.standins.engine_pages import ENGINES, TrtllmServe, lines
 from tests.standins.vllm import Scheduler, chat, light, steady
 from tests.support.decode import TrackedGpu, sample_of
+from tests.support.true_engine import Traffic, TrueEngine
 
 SERVER = EngineSetup(llama(4096, 14336, layers=32, heads=32))
 
@@ -72,7 +73,7 @@ def test_ranks_share_the_requests_that_sglangs_front_end_counts_for_all_of_them(
 
 
 def shortages(*stretches, server=SERVER):
-    engine, tracked, seen = SimulatedEngine(server, Traffic(1, 1)), TrackedGpu("engine"), []
+    engine, tracked, seen = TrueEngine(server, Traffic(1, 1)), TrackedGpu("engine"), []
     for seconds, rate in stretches:
         engine.traffic = Traffic(1000, 250, requests_per_second=rate)
         for _ in range(seconds):
