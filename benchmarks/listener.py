@@ -4,8 +4,10 @@
 
 For each kind of client it shows the daemon's peak memory, the slowest scrape, and how long the GPU
 stayed locked. It fails past 100 MiB, if the unlock is late, or if a scrape takes a second. Clients
-that reconnect without end keep a core busy, and a scrape may wait its turn behind 1,000 TLS
-handshakes. In those two cases it need only beat Prometheus's timeout.
+that reconnect without end keep a core busy, so there a scrape need only beat Prometheus's timeout.
+
+The daemon usually drops TLS clients before they have sent their first byte. If they are quicker, a
+scrape waits behind 1,000 handshakes, which shows as about 3 s under "its CPU s", and this fails.
 """
 
 import itertools
@@ -123,8 +125,7 @@ def main(wanted):
                 f" {lock_seconds:7.1f} {errors:14}",
                 flush=True,
             )
-            is_queued = persistent or (secure and kinds[name][1])
-            slowest = PROMETHEUS_TIMEOUT_SECONDS if is_queued else SLOWEST_SCRAPE_SECONDS
+            slowest = PROMETHEUS_TIMEOUT_SECONDS if persistent else SLOWEST_SCRAPE_SECONDS
             held &= mib < MOST_MIB and seconds < slowest and not errors
             held &= lock_seconds < usual_lock_seconds + LATEST_UNLOCK_SECONDS
     return held

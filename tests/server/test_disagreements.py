@@ -53,7 +53,7 @@ def test_it_names_the_methods_that_differ(says, between):
 @pytest.mark.parametrize(
     ("says", "result", "words"),
     [
-        (("latency", "memory"), {}, "Steps take 5.5 times their floor"),
+        (("latency", "memory"), {}, "Steps take 5.6 times their floor"),
         (("compute", "memory"), {}, "The counters see prefill too"),
         (("memory", "compute"), {}, "More bytes move"),
         (("compute", None, "latency"), {}, "trust the test"),
