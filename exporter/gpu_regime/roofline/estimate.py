@@ -67,6 +67,7 @@ class Estimate:
         self.runs = self.fit.fits is not False or self.measured is not None
         self.gains = gains(deployment, step_seconds)
         self.what_if = [self._what_if(*each) for each in changes]
+        self.notes = list(dict.fromkeys([*self.model.notes, *self._assumptions()]))
 
     @property
     def fitting_tp(self) -> int | None:
@@ -84,11 +85,6 @@ class Estimate:
         below_roof = self.measured is not None and self.measured.below_roof
         general = advice_for(regime, below_roof=below_roof, kv_dominates=self.kv_dominates)
         return general and advice_with_gains(general, self.gains, self.decode.regime)
-
-    @property
-    def notes(self) -> list[str]:
-        """What it assumes or leaves out, in sentences."""
-        return list(dict.fromkeys([*self.model.notes, *self._assumptions()]))
 
     def _decode_at(self, batch: int) -> Floor:
         return decode_floor(replace(self._deployment, batch=batch))

@@ -1,6 +1,7 @@
 """Decode's own figures beside prompts, on the simulated engine, whose truth is known."""
 
 import random
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -274,3 +275,11 @@ def test_long_prompts_that_take_most_of_the_time_give_the_right_dram_or_none(eng
 def test_very_long_prompts_that_cost_more_for_each_token_do_not_read_as_slow_decode():
     traffic = Traffic(64_000, 1000, requests_per_second=0.085, spread=0.9)
     assert Run(traffic).measure(240)["dram"] == pytest.approx(1, abs=0.04)
+
+
+def test_chat_on_a_page_that_counts_no_requests_is_not_taken_for_long_prompts():
+    tracked, scheduler = TrackedGpu("engine"), Scheduler(chat(spread=0.5))
+    page = Sglang(scheduler).page
+    tracked.run(scheduler, 90, page=lambda: re.sub("sglang:num_requests_total.*\n", "", page()))
+    assert tracked.judged_seconds > 45
+    assert tracked.mean_dram == pytest.approx(0.73, abs=0.04)

@@ -24,153 +24,123 @@ def _computed(tip: str) -> str:
     return tip
 
 
-_NOT_FOR_MEMORY = (_computed("Faster arithmetic"), _computed("More SMs or a higher SM clock"))
-_NOT_FOR_COMPUTE = (
-    _computed("Weight-only quantisation"),
-    _computed("More memory bandwidth"),
-    "Fusing element-wise kernels",
-)
-_NOT_FOR_LATENCY = (_computed("Quantisation"), _computed("A GPU with more FLOPs or more bandwidth"))
+def _of_regime(name: str, title: str, *helps: str) -> Advice:
+    """What will not help is the same for all the advice whose id begins with one regime."""
+    return Advice(name, title, helps, _NOT_FOR[name.partition("_")[0]])
+
+
+_NOT_FOR = {
+    "memory": (_computed("Faster arithmetic"), _computed("More SMs or a higher SM clock")),
+    "compute": (
+        _computed("Weight-only quantisation"),
+        _computed("More memory bandwidth"),
+        "Fusing element-wise kernels",
+    ),
+    "latency": (_computed("Quantisation"), _computed("A GPU with more FLOPs or more bandwidth")),
+    "unknown": ("Choosing a GPU or a precision from these figures",),
+}
 RAISE_BATCH_LIMIT = "Raise the batch limit"
 KV_ROOM = "Give the KV cache more memory"
 _ADD_REPLICAS = "Add replicas, or send less traffic"
 _PROFILE = "A timeline (Nsight Systems), or a profile read with gpu-regime kernels"
 
 _TABLE = (
-    Advice(
+    _of_regime(
         "memory",
         "Memory-bound, at the roof: move fewer bytes",
-        (
-            _computed("Quantise the weights"),
-            _computed("Batch more requests, so that each weight read serves more tokens"),
-            "Speculative decoding",
-            "Fuse kernels, so that intermediate results stay on the chip",
-            "A model that reads less for each token (GQA, MoE)",
-            _computed("A GPU with faster memory"),
-        ),
-        _NOT_FOR_MEMORY,
+        _computed("Quantise the weights"),
+        _computed("Batch more requests, so that each weight read serves more tokens"),
+        "Speculative decoding",
+        "Fuse kernels, so that intermediate results stay on the chip",
+        "A model that reads less for each token (GQA, MoE)",
+        _computed("A GPU with faster memory"),
     ),
-    Advice(
+    _of_regime(
         "memory_kv",
         "Memory-bound on the KV cache: shrink that first",
-        (
-            _computed("Quantise the KV cache"),
-            _computed("Shorter contexts"),
-            "A model with a smaller cache (GQA, MLA, sliding windows)",
-            "Speculative decoding",
-            _computed("A GPU with faster memory"),
-        ),
-        _NOT_FOR_MEMORY,
+        _computed("Quantise the KV cache"),
+        _computed("Shorter contexts"),
+        "A model with a smaller cache (GQA, MLA, sliding windows)",
+        "Speculative decoding",
+        _computed("A GPU with faster memory"),
     ),
-    Advice(
+    _of_regime(
         "memory_below_roof",
         "Memory-bound, below the roof: use the bandwidth better",
-        (
-            "Coalesced accesses, and a layout that allows them",
-            "Wider (vectorised) loads",
-            "More memory requests in flight",
-            "Remove shared-memory bank conflicts",
-            _computed("Then move fewer bytes: quantisation, fusion, batching"),
-        ),
-        _NOT_FOR_MEMORY,
+        "Coalesced accesses, and a layout that allows them",
+        "Wider (vectorised) loads",
+        "More memory requests in flight",
+        "Remove shared-memory bank conflicts",
+        _computed("Then move fewer bytes: quantisation, fusion, batching"),
     ),
-    Advice(
+    _of_regime(
         "compute",
         "Compute-bound, at the roof: do cheaper arithmetic, or less",
-        (
-            _computed(
-                "Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)"
-            ),
-            "Fewer FLOPs: prefix caching, shorter prompts, a smaller or sparser model",
-            _computed("A GPU with faster arithmetic"),
-        ),
-        _NOT_FOR_COMPUTE,
+        _computed("Lower-precision arithmetic (FP8 or INT8 for activations as well as weights)"),
+        "Fewer FLOPs: prefix caching, shorter prompts, a smaller or sparser model",
+        _computed("A GPU with faster arithmetic"),
     ),
-    Advice(
+    _of_regime(
         "compute_below_roof",
         "Compute-bound, below the roof: keep the pipes fed",
-        (
-            "Make sure that tensor cores are used (BF16, FP16 or TF32, not plain FP32)",
-            "Shapes that are multiples of the tile size",
-            "Less branch divergence",
-            "More independent work in each thread",
-        ),
-        _NOT_FOR_COMPUTE,
+        "Make sure that tensor cores are used (BF16, FP16 or TF32, not plain FP32)",
+        "Shapes that are multiples of the tile size",
+        "Less branch divergence",
+        "More independent work in each thread",
     ),
-    Advice(
+    _of_regime(
         "latency",
         "Latency-bound: find what the GPU waits for",
-        (
-            "A timeline (Nsight Systems) to tell gaps between kernels from slow kernels",
-            "CUDA graphs, and no host synchronisation in each step",
-            "Fewer and larger kernels",
-            "With several GPUs, check the interconnect",
-        ),
-        _NOT_FOR_LATENCY,
+        "A timeline (Nsight Systems) to tell gaps between kernels from slow kernels",
+        "CUDA graphs, and no host synchronisation in each step",
+        "Fewer and larger kernels",
+        "With several GPUs, check the interconnect",
     ),
-    Advice(
+    _of_regime(
         "latency_gaps",
         "Latency-bound, gaps between kernels: the GPU waits for the host",
-        (
-            "CUDA graphs (check that eager mode is not forced)",
-            "No host synchronisation in each step (.item(), .cpu(), prints)",
-            "Fewer and larger kernels",
-            "A CPU profile of the server, and a look at its CPU limit",
-        ),
-        _NOT_FOR_LATENCY,
+        "CUDA graphs (check that eager mode is not forced)",
+        "No host synchronisation in each step (.item(), .cpu(), prints)",
+        "Fewer and larger kernels",
+        "A CPU profile of the server, and a look at its CPU limit",
     ),
-    Advice(
+    _of_regime(
         "latency_few_sms",
         "Latency-bound, too few SMs busy: give the GPU more at once",
-        (
-            _computed("Larger batches"),
-            "Fewer and larger kernels, with enough blocks for every SM",
-            "With several GPUs, check the interconnect and look for a slow rank",
-            "Less tensor parallelism, if the model fits",
-        ),
-        _NOT_FOR_LATENCY,
+        _computed("Larger batches"),
+        "Fewer and larger kernels, with enough blocks for every SM",
+        "With several GPUs, check the interconnect and look for a slow rank",
+        "Less tensor parallelism, if the model fits",
     ),
-    Advice(
+    _of_regime(
         "latency_stalls",
         "Latency-bound, warps stalled: hide the waits",
-        (
-            "Higher occupancy: fewer registers and less shared memory for each block",
-            "Prefetching and asynchronous copies",
-            "Shorter dependency chains and fewer barriers",
-            "Warp-stall reasons from Nsight Compute, read with gpu-regime kernels",
-        ),
-        _NOT_FOR_LATENCY,
+        "Higher occupancy: fewer registers and less shared memory for each block",
+        "Prefetching and asynchronous copies",
+        "Shorter dependency chains and fewer barriers",
+        "Warp-stall reasons from Nsight Compute, read with gpu-regime kernels",
     ),
-    Advice(
+    _of_regime(
         "latency_communication",
         "Latency-bound, links busy: the GPU waits for other GPUs",
-        (
-            "Less tensor parallelism, and more data or pipeline parallelism",
-            "Keep the GPUs that talk most on NVLink, and check that peer-to-peer access is on",
-            "Overlap communication with arithmetic, and accumulate gradients over more steps",
-            "Look for one slow GPU that the others wait for",
-        ),
-        _NOT_FOR_LATENCY,
+        "Less tensor parallelism, and more data or pipeline parallelism",
+        "Keep the GPUs that talk most on NVLink, and check that peer-to-peer access is on",
+        "Overlap communication with arithmetic, and accumulate gradients over more steps",
+        "Look for one slow GPU that the others wait for",
     ),
-    Advice(
+    _of_regime(
         "latency_transfers",
         "Latency-bound, copies to or from the host: move less, or sooner",
-        (
-            "Offload less to the CPU: keep weights, optimiser state and caches on the GPU",
-            "Pinned memory, and copies that overlap with arithmetic",
-            "Smaller inputs, decoded on the GPU",
-            "Check the PCIe link's generation and width, and the process's NUMA node",
-        ),
-        _NOT_FOR_LATENCY,
+        "Offload less to the CPU: keep weights, optimiser state and caches on the GPU",
+        "Pinned memory, and copies that overlap with arithmetic",
+        "Smaller inputs, decoded on the GPU",
+        "Check the PCIe link's generation and width, and the process's NUMA node",
     ),
-    Advice(
+    _of_regime(
         "unknown",
         "Cannot tell from NVML alone: measure the SMs",
-        (
-            "Run dcgm-exporter with DCGM_FI_PROF_SM_ACTIVE (_SM_UTIL_RATIO from 4.9) and the pipes",
-            _PROFILE,
-        ),
-        ("Choosing a GPU or a precision from these figures",),
+        "Run dcgm-exporter with DCGM_FI_PROF_SM_ACTIVE (_SM_UTIL_RATIO from 4.9) and the pipes",
+        _PROFILE,
     ),
     Advice(
         "balanced",
@@ -211,7 +181,7 @@ _TABLE = (
         "short",
         "Short kernels: over before they can reach a roof",
         ("Fuse them", "CUDA graphs", _computed("Larger batches")),
-        ("Tuning each kernel", *_NOT_FOR_LATENCY),
+        ("Tuning each kernel", *_NOT_FOR["latency"]),
     ),
     Advice(
         "cache",
@@ -227,34 +197,31 @@ _TABLE = (
 )
 ADVICE: dict[str, Advice] = {advice.id: advice for advice in _TABLE}
 # For gaps that last seconds, which no change to kernels or launches would close.
-STARVED = Advice(
+STARVED = _of_regime(
     "latency_gaps",
     "Latency-bound, long waits between bursts: the GPU waits for its input",
-    (
-        "More data-loader workers and prefetching, and a look at the CPU limit",
-        "Faster storage, or a local cache of the data",
-        "Offload less to the CPU, and write checkpoints and logs in the background",
-        "If it serves requests, more traffic for each GPU",
-    ),
-    _NOT_FOR_LATENCY,
+    "More data-loader workers and prefetching, and a look at the CPU limit",
+    "Faster storage, or a local cache of the data",
+    "Offload less to the CPU, and write checkpoints and logs in the background",
+    "If it serves requests, more traffic for each GPU",
 )
-_NO_DRAM = replace(
-    ADVICE["unknown"],
-    title="Cannot tell without DRAM activity: measure it",
-    helps=(
-        "Collect DCGM_FI_PROF_DRAM_ACTIVE (_DRAM_UTIL_RATIO from 4.9), or utilization.memory",
-        _PROFILE,
-    ),
+_NO_DRAM = _of_regime(
+    "unknown",
+    "Cannot tell without DRAM activity: measure it",
+    "Collect DCGM_FI_PROF_DRAM_ACTIVE (_DRAM_UTIL_RATIO from 4.9), or utilization.memory",
+    _PROFILE,
 )
-_CAPPED = replace(
-    ADVICE["unknown"],
-    title="Cannot tell from DCGM among MIG instances of mixed sizes",
-    helps=("Give the GPU's instances one size, or use GPM (Hopper and later)", _PROFILE),
+_CAPPED = _of_regime(
+    "unknown",
+    "Cannot tell from DCGM among MIG instances of mixed sizes",
+    "Give the GPU's instances one size, or use GPM (Hopper and later)",
+    _PROFILE,
 )
-_NO_WORK_SHOWN = replace(
-    ADVICE["unknown"],
-    title="Cannot tell: the GPU seems to work, but no kernels show",
-    helps=("Collect utilisation and DCGM's profiling fields, and check that they move", _PROFILE),
+_NO_WORK_SHOWN = _of_regime(
+    "unknown",
+    "Cannot tell: the GPU seems to work, but no kernels show",
+    "Collect utilisation and DCGM's profiling fields, and check that they move",
+    _PROFILE,
 )
 # No pipe was seen at work, so nothing says how near the roof is.
 _LIKELY_COMPUTE = replace(

@@ -124,7 +124,8 @@ class PrefillCost:
         if self.seconds_per_token is None and tokens + again:
             seconds = period.seconds / 2
         period.doubt_seconds = again * cost
-        if tokens:
+        # A page that counts no requests does not show how long their prompts are.
+        if tokens and (deltas.prompts, deltas.finished) != (None, None):
             self._doubt_long_prompts(period, tokens / (deltas.prompts or math.inf), seconds)
         if self._neighbours_cost is not None:
             # A scrape cuts a step in two, and all of its prompts count in the second period. Where
