@@ -177,13 +177,12 @@ class Pipeline:
         """The slot's own, after that of the whole GPU if the slot is its first MIG instance."""
         uuid, device, nvml = slot.key.uuid, slot.device, self.observation.nvml
         up, assignment = device.sample is not None, slot.assignment
-        fault = (
-            None if up else nvml.gpu_faults.get(uuid) or nvml.fault or "the GPU has not answered"
-        )
-        fresh = device.seconds is not None
-        base = whole = GpuStatus(GpuKey(uuid), slot.gpu, up, fault=fault, fresh=fresh)
+        base = whole = GpuStatus(GpuKey(uuid), slot.gpu, up, fresh=device.seconds is not None)
         if up:
             whole = replace(base, sample=device.sample, totals=device.totals, links=device.links)
+        else:
+            fault = nvml.gpu_faults.get(uuid) or nvml.fault or "the GPU has not answered"
+            base = whole = replace(base, fault=fault)
         if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
             yield whole
         targets = [each for each in assignment.engines if each.id in self.engines]

@@ -15,7 +15,7 @@ _SLOW_STEP_FACTOR = 1.5
 # A prompt's cost is linear in its length and attention is not: at 128,000 tokens, Llama-3-8B does
 # about three times the arithmetic that its weights account for.
 _LONG_PROMPT_FACTOR = 4.0
-# A smaller share of a period is ordinary variation: it is no sign of a prompt, nor a long prompt.
+# A smaller share of a period is ordinary variation, and no sign of a prompt.
 _NOTABLE_SHARE = 0.2
 # However much prefill is reported, a period's steps keep this share of their usual time.
 _LEAST_STEP_SHARE = 0.5
@@ -67,25 +67,24 @@ class LatePrompts:
         self, period: ScrapePeriod, earlier: Sequence[ScrapePeriod], deltas: Deltas, seconds: float
     ) -> None:
         """Add `seconds` of prefill to the period that reported it, and the overflow to others."""
-        usual, most = self.usual_step_seconds, _LONG_PROMPT_FACTOR * seconds
+        usual = self.usual_step_seconds
+        if earlier and deltas.prefill_tokens and deltas.prefill_seconds is None:
+            # Among many short prompts, a long one shows as slow steps in which none was reported.
+            period.has_long_prompt |= earlier[-1].may_hide_prompt and not earlier[-1].has_prompt
         is_clear = period.start - self._clear_step_at < _CLEAR_STEP_SECONDS
         if by_steps := period.has_long_prompt and is_clear:
             # The cost says little of a long prompt, so it takes all that the steps do not explain.
-            seconds, period.shares_prompt = most, True
+            seconds, period.shares_prompt = _LONG_PROMPT_FACTOR * seconds, True
             period.settle_cost()
-        elif deltas.prefill_seconds is not None or seconds <= _NOTABLE_SHARE * period.busy_seconds:
-            most = seconds
         here = min(seconds, _spare_seconds(period, usual))
-        owed, most = seconds - here, most - here
+        owed = seconds - here
         for each in reversed(earlier):
             spare = _spare_seconds(each, usual) if usual or each.may_hide_prompt else 0.0
-            # Only a period that showed signs of a prompt may take more than the cost accounts for.
-            taken = min(spare, most if each.may_hide_prompt and not each.has_prompt else owed)
-            if taken <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
+            if owed <= 0 or spare <= _NOTABLE_SHARE * each.busy_seconds:
                 break
-            each.prefill_seconds += taken
+            each.prefill_seconds += min(spare, owed)
             each.shares_prompt = period.shares_prompt = True
-            owed, most = owed - taken, most - taken
+            owed -= spare
         room = _spare_seconds(period, usual if by_steps else _LEAST_STEP_SHARE * usual)
         period.prefill_seconds += min(room, here + max(0.0, owed))
         if deltas.has_prompt and earlier:
