@@ -12,6 +12,7 @@ from gpu_regime.clock_test.records import ClockTestResult, ClockTestStatus
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, MigInstance
+from gpu_regime.server.metrics import exposition
 from gpu_regime.server.metrics.collector import CATALOGUE
 from gpu_regime.server.node_report import Mode, NodeReport
 from tests.support.components import program
@@ -89,6 +90,16 @@ def test_the_golden_page_has_every_metric_and_passes_promtool():
     check = [program("promtool"), "check", "metrics"]
     result = subprocess.run(check, input=page, text=True, capture_output=True, check=False)
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("accept", ["", "application/openmetrics-text"])
+def test_a_page_is_the_same_whatever_was_written_before_it(report, accept, monkeypatch):
+    monkeypatch.setattr(exposition, "_written", {})
+    first = render(report, accept)
+    fewer = structs.replace(report.snapshot, gpus=report.snapshot.gpus[1:])
+    other, _ = render(structs.replace(report, snapshot=fewer), accept)
+    assert DECODING.encode() not in other
+    assert render(report, accept) == render(report, accept) == first
 
 
 def test_openmetrics_has_the_same_series(report, metrics):

@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from prometheus_client import Metric
-
 from gpu_regime import __version__
 from gpu_regime.fleet.curve.causes import CAUSES, Cause
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
 from gpu_regime.fleet.pages.live_views import LiveFleet
-from gpu_regime.server.metrics.exposition import Series, bounded, family
+from gpu_regime.server.metrics.exposition import Family, Series, bounded
 
 _Labels = dict[str, str | None]
 _Rows = Iterator[tuple[str, _Labels, float | None]]  # a name, more labels, and the value
@@ -53,7 +51,7 @@ WORKLOAD_METRICS = {
 }
 
 
-def families(fleet: LiveFleet) -> Iterator[Metric]:
+def families(fleet: LiveFleet) -> Iterator[Family]:
     series: dict[str, list[Series]] = defaultdict(list)
     for key, found in fleet.assessments.items():
         labels = key._asdict()
@@ -61,7 +59,7 @@ def families(fleet: LiveFleet) -> Iterator[Metric]:
         for name, more, value in _of_workload(found, fleet):
             series[name].append((bounded(labels | more), value))
     for name, text in WORKLOAD_METRICS.items():
-        yield family(f"gpu_regime_workload_{name}", text, series[name])
+        yield Family(f"gpu_regime_workload_{name}", text, series[name])
     workloads = len(fleet.assessments) if fleet.read_at else None
     for name, text, value in (
         ("fleet_stale", "1 while Prometheus cannot be read whole.", fleet.is_stale),
@@ -74,9 +72,9 @@ def families(fleet: LiveFleet) -> Iterator[Metric]:
             fleet.config_is_good,
         ),
     ):
-        yield family(f"gpu_regime_{name}", text, [(bounded({}), value)])
+        yield Family(f"gpu_regime_{name}", text, [(bounded({}), value)])
     build = bounded({"version": __version__, "mode": "demo" if fleet.simulated else "live"})
-    yield family("gpu_regime_fleet_build_info", "The service's version and mode.", [(build, 1)])
+    yield Family("gpu_regime_fleet_build_info", "The service's version and mode.", [(build, 1)])
 
 
 def _of_workload(found: Assessment, fleet: LiveFleet) -> _Rows:

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Iterator
 
-import prometheus_client
-
 from gpu_regime import __version__
 from gpu_regime.clock_test import metrics as clock_test
 from gpu_regime.core import device_metrics
@@ -14,7 +12,7 @@ from gpu_regime.core.ownership import owner_of
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.metrics import decode
-from gpu_regime.server.metrics.exposition import Labels, Series, bounded, family
+from gpu_regime.server.metrics.exposition import Family, Labels, Series, bounded
 from gpu_regime.server.node_report import NodeReport
 
 # Building them is a fifth of the cost of a scrape. Eight GPUs have about 300.
@@ -155,8 +153,8 @@ GROUPS: dict[str, tuple[Metric[NodeReport], ...]] = {
 CATALOGUE = [metric for group in GROUPS.values() for metric in group]
 
 
-def families(report: NodeReport) -> Iterator[prometheus_client.Metric]:
-    return (family(each.name, each.help, _series(each, report)) for each in CATALOGUE)
+def families(report: NodeReport) -> Iterator[Family]:
+    return (Family(each.name, each.help, [*_series(each, report)]) for each in CATALOGUE)
 
 
 def _series(metric: Metric[NodeReport], report: NodeReport) -> Iterator[Series]:

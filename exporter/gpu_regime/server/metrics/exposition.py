@@ -3,11 +3,11 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
-from typing import Any, NewType, TypeAlias
+from typing import NamedTuple, NewType, TypeAlias
 
-from prometheus_client import Metric, exposition
+from prometheus_client import CollectorRegistry, Metric, exposition
 from prometheus_client.openmetrics import exposition as openmetrics
+from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from gpu_regime.terminal.printable import printable
@@ -19,6 +19,9 @@ _DECIMALS = 6
 # An image's name with its tag and digest fits.
 LONGEST_LABEL_CHARACTERS = 512
 _HASH_CHARACTERS = 12
+# Of one family. A large fleet's are not worth their memory.
+_MOST_SERIES_KEPT = 500
+_NOTHING = CollectorRegistry()
 
 # Only `bounded` makes these. A value of None leaves the series out.
 Labels = NewType("Labels", dict[str, str])
@@ -34,16 +37,27 @@ def bounded(labels: Mapping[str, str | None]) -> Labels:
     return Labels({name: _bounded(value or "") for name, value in labels.items()})
 
 
-def family(name: str, text: str, series: Iterable[Series]) -> Metric:
-    """A name that ends in _total is a counter, and any other is a gauge."""
-    kind = "counter" if name.endswith("_total") else "gauge"
-    metric = Metric(name.removesuffix("_total"), text, kind)
-    metric.samples = [
-        Sample(name, labels, round(value, _DECIMALS))
-        for labels, value in series
-        if value is not None
-    ]
-    return metric
+class Family(NamedTuple):
+    """A collector of one metric. A name that ends in _total is a counter, and any other a gauge."""
+
+    name: str
+    text: str
+    series: list[Series]
+
+    def collect(self) -> list[Metric]:
+        kind = "counter" if self.name.endswith("_total") else "gauge"
+        metric = Metric(self.name.removesuffix("_total"), self.text, kind)
+        metric.samples = [
+            Sample(self.name, labels, round(value, _DECIMALS))
+            for labels, value in self.series
+            if value is not None
+        ]
+        return [metric] if metric.samples else []
+
+
+# Each family as it was last written, by its name and format. About two fifths of a node's series
+# are in families that do not change between scrapes.
+_written: dict[tuple[str, str], tuple[Family, bytes]] = {}
 
 
 def content_type_for(accept: str) -> str:
@@ -51,10 +65,17 @@ def content_type_for(accept: str) -> str:
     return OPENMETRICS if chosen.startswith("application/openmetrics-text") else PLAIN_TEXT
 
 
-def write(families: Iterable[Metric], content_type: str = PLAIN_TEXT) -> bytes:
-    collector: Any = SimpleNamespace(collect=lambda: (each for each in families if each.samples))
-    writer: Any = openmetrics if content_type == OPENMETRICS else exposition
-    return bytes(writer.generate_latest(collector))
+def write(families: Iterable[Family], form: str = PLAIN_TEXT, last: Collector = _NOTHING) -> bytes:
+    """The page of these families and then of one more collector, with that content type."""
+    generate, parts = exposition.choose_encoder(form)[0], []
+    for family in families:
+        before, text = _written.get((family.name, form), (None, b""))
+        if family != before:
+            text = generate(family).removesuffix(b"# EOF\n")
+            if len(family.series) <= _MOST_SERIES_KEPT:
+                _written[family.name, form] = family, text
+        parts.append(text)
+    return b"".join([*parts, generate(last)])
 
 
 def _bounded(value: str) -> str:

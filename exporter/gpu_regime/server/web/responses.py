@@ -4,14 +4,19 @@ import gzip
 import re
 import time
 from collections.abc import Callable, Hashable, Iterable
-from itertools import chain
 from typing import Generic, TypeAlias, TypeVar
 
 from aiohttp.web_request import BaseRequest
 from aiohttp.web_response import Response
-from prometheus_client import Metric, ProcessCollector
+from prometheus_client import ProcessCollector
 
-from gpu_regime.server.metrics.exposition import OPENMETRICS, PLAIN_TEXT, content_type_for, write
+from gpu_regime.server.metrics.exposition import (
+    OPENMETRICS,
+    PLAIN_TEXT,
+    Family,
+    content_type_for,
+    write,
+)
 
 Route: TypeAlias = Callable[[BaseRequest], Response]
 _State = TypeVar("_State")
@@ -27,7 +32,7 @@ _GZIP_LEVEL = 1
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 # The process_* metrics are not part of the state, and get no older than this.
 _REUSE_SECONDS = 1.0
-_process = ProcessCollector(registry=None).collect
+_process = ProcessCollector(registry=None)
 
 
 def text_response(status: int, line: str, **headers: str) -> Response:
@@ -61,11 +66,11 @@ class Pages(Generic[_State]):
 
         return respond
 
-    def metrics_route(self, families: Callable[[_State], Iterable[Metric]]) -> Route:
+    def metrics_route(self, families: Callable[[_State], Iterable[Family]]) -> Route:
         """These metrics and the process's own, in the format that the scraper asks for."""
 
         def written_as(form: str) -> Route:
-            return self.route(lambda state: write(chain(families(state), _process()), form), form)
+            return self.route(lambda state: write(families(state), form, _process), form)
 
         routes = {form: written_as(form) for form in (OPENMETRICS, PLAIN_TEXT)}
         return lambda request: routes[content_type_for(request.headers.get("Accept", ""))](request)
