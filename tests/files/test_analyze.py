@@ -139,3 +139,10 @@ def test_a_recording_shows_its_workloads_with_their_speed(analyze):
     assert workload["tokens_per_second"] == pytest.approx(live.decode.generated_tokens / 40, 0.01)
     assert workload["energy_joules"] == pytest.approx(live.totals.joules, abs=0.1)
     assert re.search(r"speed +[\d.]+ ms a step, .* tokens a second", analyze(recording).stdout)
+
+
+def test_a_links_rate_is_over_the_time_in_which_it_was_read(analyze):
+    rows = "".join(f"{at},99,2e9,{'N/A' if at < 10 else 48e9}\n" for at in range(20))
+    text = analyze(f"time,gpu_util,nvlink_tx,pcie_rx\n{rows}").stdout
+    assert "pcie receive 48 GB/s" in text
+    assert "nvlink transmit 2 GB/s" in text

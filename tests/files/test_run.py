@@ -295,3 +295,20 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_command_starts(
     result = run(*flags, "--", "echo", "started")
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+def test_a_fault_late_in_a_long_run_is_in_the_file_at_once(driver, tmp_path):
+    script = """
+from gpu_regime.files.run import sampling
+sampling._MOST_STALE_SHARE = sampling._MOST_STALE_SECONDS = 1e9
+from gpu_regime.cli import main
+main()"""
+    waits = "until grep -q 'samples are missing' out.json; do sleep 0.1; done"
+    command = [sys.executable, "-c", script, "run", "--json-file", "out.json"]
+    with subprocess.Popen([*command, *until_recorded(6, f"touch late; {waits}")]) as process:
+        try:
+            wait_until((tmp_path / "late").exists, "the first samples")
+            driver.fail(nvml.GPU_IS_LOST)
+            assert process.wait(LIMIT_SECONDS) == 0
+        finally:
+            process.kill()

@@ -2,8 +2,9 @@
 
 import pytest
 
+from gpu_regime.core.errors import InputError
 from gpu_regime.core.roofline.step import cache_bytes, decode_step, prefill
-from tests.support.models import TINY_FAMILIES, TINY_MLA, TINY_TABLE, model_of
+from tests.support.models import TINY, TINY_FAMILIES, TINY_MLA, TINY_TABLE, model_of
 
 
 def stored_and_read(model, context, tp=1):
@@ -121,3 +122,17 @@ def test_kv_heads_and_an_experts_width_that_are_left_out_are_the_familys_own():
     model = model_of(config, model_type="qwen3_moe", head_dim=128)
     assert model.parameters == pytest.approx(30.532e9, rel=0.001)
     assert model.attention.kv_heads == 4
+
+
+def test_a_model_is_cut_down_by_its_layer_count_but_for_nemotron_h():
+    listed = {"layers_block_type": ["attention"] * 4, "layer_types": ["full_attention"] * 4}
+    assert model_of(TINY | listed, num_hidden_layers=2).attention.layers == 2
+    first, _ = TINY_FAMILIES["pruned"]["block_configs"]
+    assert model_of(TINY_FAMILIES["pruned"], block_configs=[first] * 5).attention.layers == 2
+    hybrid = TINY_FAMILIES["state space"]
+    assert model_of(hybrid, num_hidden_layers=1) == model_of(hybrid)
+
+
+def test_an_unknown_kind_of_layer_is_refused_wherever_it_is_listed():
+    with pytest.raises(InputError, match='layer_types has "novel"'):
+        model_of(TINY, layer_types=["full_attention"] * 4 + ["novel"])

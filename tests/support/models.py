@@ -90,6 +90,7 @@ TINY_FAMILIES = {
     "pruned": TINY
     | {
         "model_type": "nemotron-nas",
+        "num_hidden_layers": 2,
         "block_configs": [
             {"attention": {"n_heads_in_group": 4}, "ffn": {"ffn_mult": 1.5}},
             {"attention": {"no_op": True}, "ffn": {"no_op": True}},

@@ -96,7 +96,7 @@ class DeviceTracker:
             totals.joules if joules is None else (totals.joules or 0.0) + joules,
             throttled,
             totals.held_back_seconds + (seconds if held_back else 0.0),
-            _with_traffic(totals.link_bytes, links, seconds) if links else totals.link_bytes,
+            *_traffic(totals, links, seconds),
         )
 
 
@@ -110,8 +110,15 @@ def _best_links(sample: GpuSample, dcgm: Links | None) -> Links | None:
     return replace(own, pcie_transmit=dcgm.pcie_transmit, pcie_receive=dcgm.pcie_receive)
 
 
-def _with_traffic(totals: dict[str, float], links: Links, seconds: float) -> dict[str, float]:
-    rates = zip(Links.__struct_fields__, astuple(links), strict=True)
-    return totals | {
-        name: totals.get(name, 0.0) + rate * seconds for name, rate in rates if rate is not None
-    }
+def _traffic(
+    totals: DeviceTotals, links: Links | None, seconds: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each link's bytes so far, and the seconds in which they were measured."""
+    if links is None:
+        return totals.link_bytes, totals.link_seconds
+    moved, measured = totals.link_bytes.copy(), totals.link_seconds.copy()
+    for name, rate in zip(Links.__struct_fields__, astuple(links), strict=True):
+        if rate is not None:
+            moved[name] = moved.get(name, 0.0) + rate * seconds
+            measured[name] = measured.get(name, 0.0) + seconds
+    return moved, measured

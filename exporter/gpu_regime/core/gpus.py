@@ -118,6 +118,7 @@ class DeviceTotals(Struct, frozen=True):
     throttled_seconds: dict[str, float] = {}  # by reason
     held_back_seconds: float = 0.0  # at work, and throttled for a reason that is a fault
     link_bytes: dict[str, float] = {}  # by the name of a field of Links
+    link_seconds: dict[str, float] = {}  # for which each of those had a reading
 
 
 class NvmlReport(Struct, frozen=True):

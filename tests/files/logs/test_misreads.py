@@ -396,3 +396,11 @@ def test_a_last_line_that_is_cut_after_a_metrics_name_is_no_other_log():
         busy(read(f"time,metric,gpu,value\n{rows}{stamp(3)},DCGM_FI_DEV_GPU_UTIL")[0])
         == [[0.98]] * 3
     )
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n^C\n"])
+@pytest.mark.parametrize("kept", [24, 28, 35, 42])
+def test_a_short_log_that_was_cut_opens_after_an_editor_has_ended_its_line(kept, ending):
+    rows = [f"{stamp(second)}.120, 0, 98 %, 1980 MHz\n" for second in range(4)]
+    text = "timestamp, index, gpu_util, clocks.sm\n" + "".join(rows[:3]) + rows[3][:kept] + ending
+    assert busy(read(text)[0])[:3] == [[0.98]] * 3

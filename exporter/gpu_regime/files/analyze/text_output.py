@@ -102,9 +102,9 @@ def _sums(sums: Sums) -> Iterator[tuple[str, str]]:
         judged = _duration(totals.decode_totals(sums).seconds)
         yield "decode", f"DRAM at {percent(dram)} over {judged} judged"
     links = (
-        f"{name.replace('_', ' ')} {each / total / 1e9:.3g} GB/s"
-        for name, each in sums.device.link_bytes.items()
-        if each / total >= _LEAST_LINK_RATE_SHOWN
+        f"{name.replace('_', ' ')} {rate / 1e9:.3g} GB/s"
+        for name, measured in sums.device.link_seconds.items()
+        if measured and (rate := sums.device.link_bytes[name] / measured) >= _LEAST_LINK_RATE_SHOWN
     )
     yield "links", ", ".join(links)
     if joules := sums.device.joules:

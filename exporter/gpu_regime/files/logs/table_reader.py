@@ -119,7 +119,10 @@ class _Section:
         self._header = with_units(header, filled[0][1]) if self._not_rows else header
         first_rows, self._round_size = self._look_ahead(filled)
         self.layout = Layout(self._header, first_rows, reading)
-        self._other_output = _OtherOutput(first_rows, len(header.columns), reading)
+        samples = [number for number, text, _ in filled if not _MESSAGE.match(text)]
+        # In a longer log, the allowance for damaged rows covers the last one.
+        last_line = samples[-1] if samples and len(ahead) < LOOKAHEAD_ROWS else 0
+        self._other_output = _OtherOutput(first_rows, len(header.columns), last_line, reading)
         self.has_rows = bool(first_rows)
         self.following: tuple[int, Header] | None = None
 
@@ -181,7 +184,7 @@ class _Section:
                     self.following = (number, header)
                     return
                 if not self._is_part_of_the_log(text):
-                    self._other_output.add(number, text, cells, str(error), count)
+                    self._other_output.add(number, text, cells, str(error), count, above)
                     fault_line = number
                 continue
             above = cells
@@ -229,8 +232,11 @@ class _OtherOutput:
     the header probably does not fit them, and the rows that could be read may be wrong too.
     """
 
-    def __init__(self, first_rows: list[list[str]], width: int, reading: FilePass) -> None:
-        self._reading, self._width, self._rows_ahead = reading, width, len(first_rows)
+    def __init__(
+        self, first_rows: list[list[str]], width: int, last_line: int, reading: FilePass
+    ) -> None:
+        self._reading, self._width, self._last_line = reading, width, last_line
+        self._rows_ahead = len(first_rows)
         rows = [cells for cells in first_rows[:100] if _is_mostly_numbers(cells)]
         # A job's lines can have as many commas as a row, but are rarer.
         shapes = Counter(_shape(cells[0]) for cells in rows or first_rows[:1])
@@ -238,15 +244,18 @@ class _OtherOutput:
         self._rows_needed = 0
         self._line = -1
 
-    def add(self, line: int, text: str, cells: list[str], cause: str, rows_read: int) -> None:
+    def add(
+        self, line: int, text: str, cells: list[str], cause: str, rows_read: int, above: list[str]
+    ) -> None:
         follows_other, self._line = line == self._line + 1, line
         has_no_end = not text.endswith("\n")
+        is_short = (len(cells), len(cells[-1]) if cells else 0) < (len(above), len(above[-1]))
         if _MESSAGE.match(text) or not (
             self._is_like_a_row(cells) or (has_no_end and len(cells) > 1)
         ):
             self._reading.note("other", f"line {line} is not a sample: {quoted(text)}")
-        elif rows_read and has_no_end:
-            # A logger that is stopped or still running leaves its last line unfinished.
+        elif rows_read and (has_no_end or (line == self._last_line and is_short)):
+            # A logger that is stopped leaves its last line unfinished, and an editor may end it.
             self._reading.note("cut", f"line {line}, the last, is incomplete and was left out")
         else:
             is_torn = len(cells) != self._width or follows_other or _PROSE.search(cells[-1])

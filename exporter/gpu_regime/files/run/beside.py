@@ -46,7 +46,6 @@ class Outcome:
     def update(self, summary: Summary, notes: list[str]) -> None:
         """With no GPU in the summary, the last note says why."""
         self.summary, self.notes, self._json = summary, notes, as_json(summary, notes) + "\n"
-        self._text = self._drawn() if summary.gpus else _said(f"no verdict: {notes[-1]}")
         # Once the command has ended, the file is its owner's to move or to change.
         if self._json_file and not self.ended.is_set():
             try:
@@ -54,6 +53,8 @@ class Outcome:
                 self._failure = ""
             except InputError as error:
                 self._failure = str(error)
+        # After the file, since the first drawing waits for imports.
+        self._text = self._drawn() if summary.gpus else _said(f"no verdict: {notes[-1]}")
 
     def _drawn(self) -> str:
         from gpu_regime.files.analyze.text_output import text_parts

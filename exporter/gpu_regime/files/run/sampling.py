@@ -22,7 +22,7 @@ from gpu_regime.system.blocking import in_thread
 from gpu_regime.system.output_file import OutputFile
 
 # Drawing a summary costs several samples' time. It may lack this share of the run, or these seconds
-# if they are less.
+# if they are less. A new note never waits, as it may be why the command is about to end.
 _MOST_STALE_SHARE = 0.01
 _MOST_STALE_SECONDS = 10.0
 
@@ -47,7 +47,7 @@ class Sampling:
             await watching
 
     async def _watch(self, update: Callable[[Summary, list[str]], None]) -> None:
-        observations, summarised_seconds = live_observations(self._configuration), 0.0
+        observations, told, told_seconds = live_observations(self._configuration), None, 0.0
         async with self._recording or contextlib.nullcontext(), contextlib.aclosing(observations):
             async for whole in observations:
                 observation, self._notes["devices"] = visible_part(whole, os.environ)
@@ -56,11 +56,12 @@ class Sampling:
                 await self._save(observation)
                 seconds = self._profiler.span_seconds
                 most_stale = min(_MOST_STALE_SHARE * seconds, _MOST_STALE_SECONDS)
-                if seconds - summarised_seconds < most_stale:
+                notes = [*filter(None, self._notes.values())]
+                if notes == told and seconds - told_seconds < most_stale:
                     continue
-                summarised_seconds = seconds
+                told, told_seconds = notes, seconds
                 if self._sampled:
-                    update(summarize(self._profiler), [*filter(None, self._notes.values())])
+                    update(summarize(self._profiler), notes)
                 elif self._why_no_sample:
                     update(Summary(), [self._why_no_sample])
 

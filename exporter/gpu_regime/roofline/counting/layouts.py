@@ -5,6 +5,7 @@ A layout gives the Layer at position n. A Layer's `fields` take the place of the
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -93,20 +94,26 @@ def granite_hybrid(fields: Fields, n: int) -> Layer:
 
 
 def nemotron_h(fields: Fields, n: int) -> Layer:
-    """Each layer is one block."""
+    return nemotron_h_layers(fields)[n]
+
+
+def nemotron_h_layers(fields: Fields) -> list[Layer]:
+    """Each is one block. transformers and vLLM build all of them, whatever num_hidden_layers is."""
     for key in ("layers_block_type", "layer_types"):
-        if names := fields.items(key, str):
-            return _named(fields, key, _at(names, n, ""), _NEMOTRON_H_TYPES)
+        if layers := _named(fields, key, fields.items(key, str), _NEMOTRON_H_TYPES):
+            return layers
     key = "hybrid_override_pattern"
     if not (pattern := fields.text(key)):
         raise fields.error(key, "is missing")
-    return _named(fields, key, pattern[n : n + 1], _NEMOTRON_H_TYPES)
+    return _named(fields, key, pattern, _NEMOTRON_H_TYPES)
 
 
 def nemotron_nas(fields: Fields, n: int) -> Layer:
     """Pruned from Llama: each layer has its own KV heads and MLP width, or lacks either part."""
     if n >= len(listed := fields.items("block_configs", dict)):
-        raise fields.error("block_configs", "is missing")
+        raise fields.error(
+            "block_configs", f"has {len(listed)} layers, fewer than num_hidden_layers"
+        )
     block = Fields(listed[n], f"{fields.prefix}block_configs[{n}].")
     attention, mlp = (block.section(x) or Fields({}, block.prefix) for x in ("attention", "ffn"))
     for each in (attention, mlp):
@@ -139,13 +146,12 @@ def gemma4(fields: Fields, n: int) -> Layer:
 
 
 def deepseek_v4(fields: Fields, n: int) -> Layer:
-    if ratios := fields.items("compress_ratios", int):
-        ratio = _at(ratios, n, 0)
-    elif names := fields.items("layer_types", str):
-        ratio = _named(fields, "layer_types", _at(names, n, "sliding_attention"), _COMPRESS_RATIOS)
-    else:
+    ratios = fields.items("compress_ratios", int) or _named(
+        fields, "layer_types", fields.items("layer_types", str), _COMPRESS_RATIOS
+    )
+    if not ratios:
         raise fields.error("compress_ratios", "is missing")
-    return Layer(attention=True, experts=True, fields={"compress_ratio": ratio})
+    return Layer(attention=True, experts=True, fields={"compress_ratio": _at(ratios, n, 0)})
 
 
 def glm_sparse(fields: Fields, n: int) -> Layer:
@@ -202,10 +208,12 @@ def _with_mlp(layer: Layer, sparse: bool) -> Layer:
     return replace(layer, mlp=not sparse, experts=sparse)
 
 
-def _named(fields: Fields, key: str, name: str, kinds: dict[str, _Kind]) -> _Kind:
-    if name not in kinds:
-        raise fields.error(key, f"has {shown(name)}, which cannot be counted. {BY_SIZE_HINT}")
-    return kinds[name]
+def _named(fields: Fields, key: str, names: Sequence[str], kinds: dict[str, _Kind]) -> list[_Kind]:
+    try:
+        return [kinds[name] for name in names]
+    except KeyError as unknown:
+        cause = f"has {shown(unknown.args[0])}, which cannot be counted. {BY_SIZE_HINT}"
+        raise fields.error(key, cause) from None
 
 
 def _at(values: list[_Kind], n: int, filler: _Kind) -> _Kind:
@@ -214,7 +222,7 @@ def _at(values: list[_Kind], n: int, filler: _Kind) -> _Kind:
 
 def _mixer(fields: Fields, n: int) -> Layer:
     if names := fields.items("layer_types", str):
-        return _named(fields, "layer_types", _at(names, n, "full_attention"), _LAYER_TYPES)
+        return _at(_named(fields, "layer_types", names, _LAYER_TYPES), n, _FULL)
     if fields.has("full_attention_interval"):
         return _RECURRENT if (n + 1) % fields.size("full_attention_interval") else _FULL
     if fields.has("attention_chunk_size"):

@@ -19,15 +19,12 @@ from gpu_regime.core.roofline.models import (
 from gpu_regime.roofline.counting.blocks import Block, ModelPart, dense_mlp, expert_mlps, routing
 from gpu_regime.roofline.counting.families import Family, family_of
 from gpu_regime.roofline.counting.fields import BY_SIZE_HINT, MOST_LAYERS, Fields
-from gpu_regime.roofline.counting.layouts import Layer
+from gpu_regime.roofline.counting.layouts import Layer, nemotron_h, nemotron_h_layers
 from gpu_regime.roofline.counting.quantisation import (
     Quantisation,
     read_quantisation,
     stored_kv_dtype,
 )
-
-# Where a config has one of these, it has an item for each layer.
-_PER_LAYER_KEYS = ("layers_block_type", "hybrid_override_pattern", "block_configs")
 
 
 def count(
@@ -145,7 +142,7 @@ def _stack(fields: Fields, family: Family) -> Iterator[tuple[int | None, Block]]
     section, common = fields.section("per_layer_config") or Fields({}), dict(fields.values)
     numbers = [key for key in section.values if key.isdecimal() and len(key) < len("10000")]
     overrides = {int(key): dict(own.values) for key in numbers if (own := section.section(key))}
-    for n in range(_layer_count(fields)):
+    for n in range(_layer_count(fields, family)):
         layer = family.layout(fields, n)
         values = ChainMap(overrides.get(n, {}), layer.fields, common)
         for block in _blocks(Fields(values, fields.prefix), family, layer):
@@ -163,13 +160,14 @@ def _stack(fields: Fields, family: Family) -> Iterator[tuple[int | None, Block]]
         yield None, Block(ModelPart.UNREAD, fields.hidden * positions)
 
 
-def _layer_count(fields: Fields) -> int:
-    values = [fields.values.get(key) for key in _PER_LAYER_KEYS]
-    listed = max((len(each) for each in values if isinstance(each, list | str)), default=0)
-    layers = fields.size("num_hidden_layers", "n_layer", "num_layers", default=listed or None)
-    if (most := max(layers, listed)) > MOST_LAYERS:
-        raise fields.error("num_hidden_layers", f"is {most:,}, over the limit of {MOST_LAYERS:,}")
-    return listed or layers
+def _layer_count(fields: Fields, family: Family) -> int:
+    if family.layout is nemotron_h:
+        layers = len(nemotron_h_layers(fields))
+    else:
+        layers = fields.size("num_hidden_layers", "n_layer", "num_layers")
+    if layers > MOST_LAYERS:
+        raise fields.error("num_hidden_layers", f"is {layers:,}, over the limit of {MOST_LAYERS:,}")
+    return layers
 
 
 def _blocks(fields: Fields, family: Family, layer: Layer) -> list[Block]:
