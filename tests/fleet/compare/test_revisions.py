@@ -1,6 +1,7 @@
 """`compare --prometheus`, on the real pipeline's metrics in real servers."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -76,6 +77,9 @@ def compare(request, tmp_path_factory):
         for revision, first, pace, value in ((A, 0, 1, "one"), (B, 30, 1.3, "two")):
             load, pod = steady_load(first, 60, pace), f"{name}-{revision}-x2k9q"
             vllm(series, load, pod, namespace="other", **{label: value})
+    for value, (revision, first) in product("qz", ((A, 0), (B, 30))):
+        load, pod = steady_load(first, first + 30, 1), f"both-{revision}-x2k9{value}"
+        vllm(series, load, pod, namespace="other", env=value)
     for name, labels in [key for key in series if key[0] == "up"]:
         series[name, (*labels, ("env", "one"))] = series.pop((name, labels))
 
@@ -118,6 +122,13 @@ def test_clusters_that_differ_by_an_unlisted_label_are_not_joined_unasked(compar
     assert "label `env`" in str(compare("envs", "--revisions", A, B)[1]["notes"])
     status, result = compare("tracks")
     assert (status, "label" in str(result["notes"])) == (1, False)
+
+
+def test_a_label_gets_only_a_note_where_no_other_job_shows_it_or_both_revisions_share_it(compare):
+    status, result = compare("tracks", "--selector", "job=vllm")
+    assert (status, "label `track`" in str(result["notes"])) == (1, True)
+    status, result = compare("both")
+    assert (status, "label `env`" in str(result["notes"])) == (0, True)
 
 
 def test_a_short_revision_of_days_ago_is_read_whole(compare):

@@ -292,11 +292,13 @@ def nothing_tells_the_exporters_pod_from_an_idle_job(lab):
     lab.gpu(IDLE, 1, **job, pod="nb-0")
     lab.gpu(IDLE, 2, **job, pod="telemetry-bcdfg")
     lab.gpu(TRAIN, 2, TIMES[:1], **job, pod="telemetry-bcdfg")  # DCGM's means lag behind a job
+    lab.gpu(IDLE, 5, **job, pod="rare-bcdfg")
+    lab.gpu(TRAIN, 5, TIMES[100:130], **job, pod="rare-bcdfg")
     # The second job gives a free GPU no pod, so each of its pods is an owner.
     lab.gpu(IDLE, 3, job="plain")
     lab.gpu(IDLE, 4, job="plain", namespace="ml", pod="stuck-bcdfg")
     rows, whole = yield
-    assert rows.keys() - {"n1"} == {"train", "nb", "stuck"}
+    assert rows.keys() - {"n1"} == {"train", "nb", "rare", "stuck"}
     assert whole()["unallocated_gpu_hours"] == near(4)
     assert "Idle pods of ml/telemetry count" in gaps(whole())["exporter_pod"]
 

@@ -27,7 +27,7 @@ from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
 from gpu_regime.fleet.serving.replicas import Workloads
-from gpu_regime.fleet.serving.sightings import Sighting, sightings, unlisted_cluster_label
+from gpu_regime.fleet.serving.sightings import Sighting, sightings, unlisted_cluster_labels
 
 # A new server compiles kernels and fills its caches for about this long.
 _WARM_UP_SECONDS = 300.0
@@ -59,11 +59,15 @@ class _Cluster:
         stints = self.times if question.revisions else stints_of(self.times)
         before, after = question.revisions or pair_of(stints)
         notes = []
-        if label := await unlisted_cluster_label(self._client, self._seen):
+        for label, is_sure in (await unlisted_cluster_labels(self._client, self._seen)).items():
             doubt = f"The replicas differ by the label {quoted(label)}, as clusters would."
-            if not question.revisions:
+            ours, theirs = (
+                {each.labels.get(label) for each in self._seen if each.revision == revision}
+                for revision in (after, before)
+            )
+            if is_sure and ours.isdisjoint(theirs) and not question.revisions:
                 raise InputError(f"{doubt} Choose one with --selector, or else give --revisions")
-            notes.append(f"{doubt} They are compared as one: choose one with --selector.")
+            notes.append(f"{doubt} They are compared as one: if need be, use --selector.")
         if before and not question.revisions and stints[before][0] == stints[after][0]:
             notes.append("The two revisions are first seen together. Order them with --revisions.")
         other = before or next(each for each in reversed(stints) if each != after)

@@ -5,7 +5,7 @@ Every array has a row for each claim and a column for each step.
 
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from functools import partial
 from itertools import compress, product
 
@@ -45,7 +45,9 @@ _POD = ",".join((*CLUSTER_LABELS, "namespace", "exported_namespace", "pod", "exp
 _SHORTEST_PHASE_SECONDS = 90
 # A pod's name and its container's, as NVIDIA's charts give them to the exporter's DaemonSet.
 _NAMED_LIKE_THE_EXPORTER = re.compile(r"/(nvidia-)?dcgm-exporter$|(gpu|dcgm).*-\w{5}/exporter$")
-# The exporter runs no kernel, but up to this share of its time may show a finished job's work.
+# The exporter runs no kernel, but DCGM's means may show a finished job's work for this many steps
+# after it, and for up to this share of the exporter's time.
+_LAGGING_STEPS = 2
 _LAGGING_SHARE = 0.2
 _RENAMED_LABELS = ("exported_pod", "exported_namespace")
 
@@ -106,12 +108,22 @@ async def read_dcgm(
     if piece.client.server != piece.client.server.for_any_owner():
         chosen = await all_of(piece.over("count_over_time", name) for name in counts)
         read = read._replace(chosen=claims.once_each(chosen) > 0)
-    of_owner, works = Groups(each.owner for each in claims), busy_of(figures) >= WORKING_BUSY_RATIO
-    shares = over(*(of_owner.sum(each).sum(axis=1) for each in (present * works, present)))
-    idle = compress(of_owner.keys, shares < _LAGGING_SHARE)
+    idle = _idle_owners(claims, present, busy_of(figures) >= WORKING_BUSY_RATIO, piece)
     pods = {each for each in idle if isinstance(each, PodKey) and each[1:] in unsure}
     claims[:] = (each._replace(owner=None) if each.owner in pods else each for each in claims)
     return read._replace(unsure=pods)
+
+
+def _idle_owners(claims: Claims, present: Floats, works: Mask, piece: Piece) -> Iterator[object]:
+    """Those whose GPUs worked only just after they got them."""
+    steady = present > piece.steps.seconds - piece.intervals[-1]
+    for _ in range(_LAGGING_STEPS):
+        steady &= np.pad(steady, ((0, 0), (1, 0)))[:, :-1]
+    owners = Groups(each.owner for each in claims)
+    held, worked, worked_later = (
+        owners.sum(present * cells).sum(axis=1) for cells in (True, works, works & steady)
+    )
+    return compress(owners.keys, (worked < _LAGGING_SHARE * held) & (worked_later == 0))
 
 
 async def _points(piece: Piece, counts: dict[str, Table]) -> Tables:

@@ -12,7 +12,7 @@ from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.labels import cluster_of, pod_of
 from gpu_regime.fleet.prometheus.matrix import Labels
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.prometheus.target import TimeRange, matcher
+from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.engine_series import ENGINES, scheduler_of
 from gpu_regime.fleet.serving.own_series import OWNERS
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, windows_of
@@ -20,9 +20,10 @@ from gpu_regime.fleet.serving.replicas import guessed_name
 
 # Labels that differ between the replicas of one cluster, by a word in their names.
 _OF_A_REPLICA = re.compile(
-    "instance|job|pod|node|host|namespace|container|service|endpoint|model|engine|rank|revision"
+    "instance|job|pod|node|host|zone|namespace|container|service|endpoint|model|engine|rank"
+    "|revision|version|replica|shard"
 )
-# A cluster's label is on all of its targets, and at least this share of a store's lack a pod's.
+# A cluster's label is on the targets of all its jobs, but for a few that the store scrapes itself.
 _LACKING_SHARE = 0.1
 
 
@@ -65,19 +66,22 @@ async def sightings(client: Client, within: TimeRange, owners: PodOwners) -> lis
     return found
 
 
-async def unlisted_cluster_label(client: Client, seen: list[Sighting]) -> str | None:
-    """A label that may tell clusters apart, among a workload's series of one listed cluster."""
+async def unlisted_cluster_labels(client: Client, seen: list[Sighting]) -> dict[str, bool]:
+    """Those that may tell a workload's clusters apart, and whether `up` shows that they do."""
     replicas: dict[tuple[str, bool], dict[str, set[object]]] = defaultdict(lambda: defaultdict(set))
     for each in seen:
         for name, value in each.labels.items():
             replicas[name, each.by_daemon][value].add((each.labels.get("instance"), each.revision))
+    found, jobs = {}, {each.labels.get("job") for each in seen}
     for (name, _), by_value in replicas.items():
         # Where a label tells copies or ranks apart, one of its values has every replica.
         is_shared = set().union(*by_value.values()) in by_value.values()
         if is_shared or _OF_A_REPLICA.search(name.lower()):
             continue
-        lacking, every = (client.select_for_any_owner("up", x) for x in (matcher(name, ""), ""))
-        query = f"count({lacking}) / count({every}) > {_LACKING_SHARE}"
-        if not await client.instant(query, max(each.ends[-1] - each.step for each in seen)):
-            return name
-    return None
+        query = f"count by (job, {name}) ({client.select_for_any_owner('up')})"
+        targets = await client.instant(query, max(each.ends[-1] - each.step for each in seen))
+        others = [(labels, n) for labels, [(_, n)] in targets if labels.get("job") not in jobs]
+        lacking = sum(n for labels, n in others if name not in labels)
+        if lacking <= _LACKING_SHARE * sum(n for _, n in others):
+            found[name] = bool(others)
+    return found
