@@ -2,16 +2,16 @@
 
 import re
 import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import trustme
-from click.testing import CliRunner
 
-from gpu_regime.cli import main
 from tests.standins.nvml import DECODE, FakeDriver
 from tests.standins.vllm import FakeVllm, steady
+from tests.support.components import GPU_REGIME
 from tests.support.daemon import Daemon
 from tests.support.waiting import LIMIT_SECONDS
 
@@ -74,6 +74,9 @@ def assert_loads_only_its_own(daemon):
 )
 def test_bad_usage_is_refused(tmp_path, arguments, message):
     (tmp_path / "config").write_text(f"state_dir: {tmp_path}")
-    result = CliRunner().invoke(main, ["serve", "--config", tmp_path / "config", *arguments])
-    assert (result.exit_code, message in result.output) == (2, True)
-    assert "secret" not in result.output
+    command = [GPU_REGIME, "serve", "--config", tmp_path / "config", *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=LIMIT_SECONDS, check=False
+    )
+    assert (done.returncode, message in done.stderr) == (2, True)
+    assert "secret" not in done.stdout + done.stderr
