@@ -195,3 +195,9 @@ def test_keys_may_be_reordered_and_unknown_ones_are_ignored():
 
 def test_a_recording_with_no_ticks_has_none():
     assert read(header_line(Settings()).decode()) == []
+
+
+def test_an_endless_line_is_refused(tmp_path):
+    (tmp_path / "file").write_bytes(header_line(Settings()) + b"{" * (17 << 20))
+    with pytest.raises(InputError, match="line 2 is over the limit of 16,777,216"):
+        list(read_recording("incident", read_lines(str(tmp_path / "file"))))

@@ -1,8 +1,12 @@
 import pytest
 
-from gpu_regime.kernels.verdict import KernelFigures, judge
+from gpu_regime.kernels.verdict import KernelFigures, Launch, judge
 
 LONG = 1e-3
+
+
+def judged(figures, seconds, stall):
+    return judge(Launch("k", figures, seconds, stall=stall))
 
 
 @pytest.mark.parametrize(
@@ -17,13 +21,13 @@ LONG = 1e-3
     ],
 )
 def test_the_two_throughputs_choose_the_advice(sm, dram, advice):
-    assert judge(KernelFigures(sm, dram), LONG, None).advice.id == advice
+    assert judged(KernelFigures(sm, dram), LONG, None).advice == advice
 
 
 def test_a_short_kernel_is_to_be_fused_unless_it_reaches_a_roof():
-    assert judge(KernelFigures(0.1, 0.5), 9e-6, None).advice.id == "short"
-    assert judge(KernelFigures(0.1, 0.9), 9e-6, None).advice.id == "memory"
-    assert not judge(KernelFigures(0.1, 0.5), 10e-6, None).short
+    assert judged(KernelFigures(0.1, 0.5), 9e-6, None).advice == "short"
+    assert judged(KernelFigures(0.1, 0.9), 9e-6, None).advice == "memory"
+    assert not judged(KernelFigures(0.1, 0.5), 10e-6, None).short
 
 
 @pytest.mark.parametrize(
@@ -39,8 +43,8 @@ def test_a_short_kernel_is_to_be_fused_unless_it_reaches_a_roof():
     ],
 )
 def test_busy_on_chip_memory_changes_the_advice_and_not_the_label(figures, regime, finding):
-    verdict = judge(figures, LONG, None)
-    assert (verdict.regime, verdict.cache_bound, verdict.advice.id) == (regime, True, "cache")
+    verdict = judged(figures, LONG, None)
+    assert (verdict.regime, verdict.cache_bound, verdict.advice) == (regime, True, "cache")
     assert finding in verdict.findings[0]
 
 
@@ -53,12 +57,12 @@ def test_busy_on_chip_memory_changes_the_advice_and_not_the_label(figures, regim
     ],
 )
 def test_caches_that_are_not_the_busiest_unit_are_not_blamed(figures):
-    assert not judge(figures, LONG, None).cache_bound
+    assert not judged(figures, LONG, None).cache_bound
 
 
 def test_a_streaming_kernel_is_not_called_well_tuned_for_its_loads():
-    verdict = judge(KernelFigures(0.65, 0.9, load_store_ratio=0.65), LONG, None)
-    assert (verdict.regime, verdict.advice.id) == ("balanced", "memory")
+    verdict = judged(KernelFigures(0.65, 0.9, load_store_ratio=0.65), LONG, None)
+    assert (verdict.regime, verdict.advice) == ("balanced", "memory")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +76,6 @@ def test_a_streaming_kernel_is_not_called_well_tuned_for_its_loads():
     ],
 )
 def test_latency_names_its_cause(extra, stall, cause, finding):
-    verdict = judge(KernelFigures(0.1, 0.1, **extra), LONG, stall)
+    verdict = judged(KernelFigures(0.1, 0.1, **extra), LONG, stall)
     assert verdict.cause == cause
     assert finding in verdict.findings[0]

@@ -1,8 +1,8 @@
 import pytest
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ranking import MOST_KERNELS, Launch, summarise
-from gpu_regime.kernels.verdict import KernelFigures
+from gpu_regime.kernels.ranking import MOST_KERNELS, summarise
+from gpu_regime.kernels.verdict import KernelFigures, Launch
 
 
 def test_the_total_is_weighted_by_time_and_not_by_launches():
@@ -12,9 +12,9 @@ def test_the_total_is_weighted_by_time_and_not_by_launches():
             Launch("gemv", KernelFigures(0.2, 0.9), 900e-6),
         ]
     )
-    assert (profile.verdict.regime, profile.total.dram_ratio) == ("memory", 0.81)
+    assert (profile.regime, profile.dram_throughput_ratio) == ("memory", 0.81)
     assert [(each.name, each.launches) for each in profile.kernels] == [("gemv", 1), ("tiny", 100)]
-    assert [(advice.id, round(share, 2)) for advice, share in profile.advice] == [("memory", 0.9)]
+    assert [(each.id, round(each.time_ratio, 2)) for each in profile.advice] == [("memory", 0.9)]
 
 
 def test_launches_of_one_kernel_merge_only_within_a_grid_and_a_regime():
@@ -22,7 +22,7 @@ def test_launches_of_one_kernel_merge_only_within_a_grid_and_a_regime():
     profile = summarise(
         Launch("gemm", KernelFigures(sm, dram, blocks=n), 1) for sm, dram, n in figures
     )
-    assert [(each.launches, each.figures.sm_ratio) for each in profile.kernels] == [
+    assert [(each.launches, each.sm_throughput_ratio) for each in profile.kernels] == [
         (2, 0.85),
         (1, 0.1),
         (1, 0.9),
@@ -37,8 +37,9 @@ def test_failed_and_incomplete_launches_stay_out_of_the_total():
             Launch("no dram", KernelFigures(0.1), 50),
         ]
     )
-    assert (profile.seconds, profile.total.sm_ratio, profile.lacks_metrics) == (1, 0.9, True)
-    assert [each.verdict.regime for each in profile.kernels] == ["unknown", "compute", "unknown"]
+    assert (profile.duration_seconds, profile.sm_throughput_ratio) == (1, 0.9)
+    assert profile.ncu_command
+    assert [each.regime for each in profile.kernels] == ["unknown", "compute", "unknown"]
 
 
 def test_endless_different_kernels_are_refused():

@@ -32,11 +32,6 @@ def test_text_reads_the_same_however_it_was_saved(saved, encoding, newline, pack
     assert read_text(path, 100) == "".join(read_lines(path)) == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_joined_files_lose_each_of_their_byte_order_marks(saved, encoding):
-    assert "".join(read_lines(saved(TEXT.encode(encoding) * 2))) == TEXT * 2
-
-
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(TEXT.encode()))))
     assert "".join(read_lines("-")) == TEXT
@@ -107,13 +102,6 @@ def test_a_wrong_gzip_checksum_is_refused(saved):
         list(read_lines(saved(packed)))
 
 
-def test_a_line_of_json_may_be_longer_but_not_endless(saved):
-    line = "{" + " " * 2 * LONGEST_LINE_CHARACTERS + "}\n"
-    assert list(read_lines(saved(line.encode() * 2))) == [line, line]
-    with pytest.raises(InputError, match="line 1 is over the limit of 16,777,216"):
-        list(read_lines(saved(b"{" * (17 << 20))))
-
-
 def test_a_windows_code_page_is_borne_in_a_log_and_refused_in_a_config(saved):
     path = saved(TEXT.encode("cp1252"))
     assert list(read_lines(path))[1] == "0,41\n"
@@ -125,8 +113,7 @@ def test_a_file_over_a_limit_is_refused(saved):
     path = saved(b"x" * LONGEST_LINE_CHARACTERS * 2)
     with pytest.raises(InputError, match="over the limit of 100 characters"):
         read_text(path, 100)
-    with pytest.raises(InputError, match="line 1 is over the limit of 1,048,576"):
-        list(read_lines(path))
+    assert [len(each) for each in read_lines(path)] == [LONGEST_LINE_CHARACTERS] * 2
 
 
 def test_the_null_device_is_an_empty_file():

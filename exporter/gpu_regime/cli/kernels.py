@@ -3,13 +3,13 @@
 import json
 
 import click
+import msgspec
 
-from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.json_output import document
+from gpu_regime.files.logs.rows import LogPass
 from gpu_regime.kernels.ncu import read_export
-from gpu_regime.kernels.ranking import NCU_COMMAND, summarise
+from gpu_regime.kernels.ranking import summarise
 from gpu_regime.kernels.text_output import text_parts
-from gpu_regime.system.textfiles import display_name
+from gpu_regime.system.textfiles import display_name, read_lines
 from gpu_regime.terminal.drawing import show
 from gpu_regime.terminal.printable import printable
 from gpu_regime.terminal.progress import reading_progress
@@ -20,15 +20,14 @@ from gpu_regime.terminal.progress import reading_progress
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every kernel in full.")
 def command(path: str, as_json: bool) -> None:
     """Classify each kernel of an Nsight Compute export (CSV or text; - for standard input)."""
-    name = display_name(path)
-    warnings: list[str] = []
-    with reading_progress() as progress:
-        profile = summarise(read_export(path, warnings.append, progress))
-    for warning in warnings:
-        click.echo(f"gpu-regime: {printable(name)}: {warning}", err=True)
-    if why := profile.why_no_verdict:
-        raise InputError(f"{name}: no verdict, as {why}. Profile again with: {NCU_COMMAND}")
+    reading = LogPass(display_name(path))
+    try:
+        with reading_progress() as progress:
+            profile = summarise(read_export(read_lines(path, progress), reading))
+    finally:
+        for note in reading.notes():
+            click.echo(printable(f"gpu-regime: {reading.name}: {note}"), err=True)
     if as_json:
-        click.echo(json.dumps(document(profile), indent=2))
+        click.echo(json.dumps(msgspec.to_builtins(profile), indent=2))
     else:
         show(text_parts(profile))

@@ -12,7 +12,7 @@ from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs import Log, open_logs
 from gpu_regime.files.logs.timestamps import LOCAL_TIME_NOTE
 from gpu_regime.files.recording.format import is_recording, read_recording
-from gpu_regime.system.textfiles import Progress, display_name, read_pieces, whole_lines
+from gpu_regime.system.textfiles import Progress, display_name, read_lines
 
 Ticks: TypeAlias = Iterator[tuple[Observation, Settings]]
 _DEFAULTS = Settings()
@@ -41,28 +41,28 @@ def play_all(
     """
     logs: list[tuple[str, Iterable[str]]] = []
     for path in paths:
-        name, pieces = display_name(path), read_pieces(path, progress)
-        first = next(pieces, "")
-        pieces = chain([first], pieces)
+        name, lines = display_name(path), read_lines(path, progress)
+        first = next(lines, "")
+        lines = chain([first], lines)
         if is_recording(first):
-            yield Played(name, read_recording(name, whole_lines(name, pieces)))
+            yield Played(name, read_recording(name, lines))
         elif path != "-" and not path.startswith("/dev/") and Path(path).is_file():
             logs.append((name, _Rereadable(path, progress)))
         else:
-            logs.append((name, pieces))
+            logs.append((name, lines))
     for log in open_logs(logs, sample_interval_seconds, columns):
         yield Played(log.name, _with_settings(log, settings), log.notes)
 
 
 def play_recording(path: str, progress: Progress | None = None) -> Ticks:
     """For a command that needs an engine's samples, which no log has. Raises InputError."""
-    name, pieces = display_name(path), read_pieces(path, progress)
-    if not is_recording(first := next(pieces, "")):
+    name, lines = display_name(path), read_lines(path, progress)
+    if not is_recording(first := next(lines, "")):
         raise InputError(
             f"{name}: not a recording. `gpu-regime record` and `gpu-regime run --record` make "
             "them; for a log from nvidia-smi or DCGM there is `gpu-regime analyze`"
         )
-    return read_recording(name, whole_lines(name, chain([first], pieces)))
+    return read_recording(name, chain([first], lines))
 
 
 @dataclass
@@ -71,7 +71,7 @@ class _Rereadable:
     progress: Progress | None
 
     def __iter__(self) -> Iterator[str]:
-        return read_pieces(self.path, self.progress)
+        return read_lines(self.path, self.progress)
 
 
 def _with_settings(log: Log, current: Callable[[], Settings]) -> Ticks:

@@ -7,8 +7,8 @@ from rich.console import RenderableType
 
 from gpu_regime.core.quantities import ABSENT, duration, percent
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.kernels.ranking import NCU_COMMAND, Kernel, KernelProfile
-from gpu_regime.kernels.verdict import SHORT_KERNEL_SECONDS
+from gpu_regime.kernels.ranking import KernelProfile
+from gpu_regime.kernels.verdict import SHORT_KERNEL_SECONDS, Kernel
 from gpu_regime.terminal.drawing import Cell, advice_text, line, stacked, table, text
 
 _MOST_ROWS = 30
@@ -21,51 +21,46 @@ def text_parts(profile: KernelProfile) -> Iterator[RenderableType]:
     shown, rest = profile.kernels[:_MOST_ROWS], profile.kernels[_MOST_ROWS:]
     titles = ("time", "share", "runs", "sm", "dram", "regime", "kernel")
     yield from _total(profile)
-    yield from ("", table(titles, (_row(each, profile.seconds) for each in shown), ">>>>><<"))
+    yield from ("", table(titles, (_row(each, profile) for each in shown), ">>>>><<"))
     if rest:
-        seconds = sum(each.seconds or 0 for each in rest)
+        seconds = sum(each.duration_seconds or 0 for each in rest)
         yield f"and {len(rest):,} more, {duration(seconds)} in all: --json lists them"
-    if any(each.verdict.short for each in shown):
+    if any(each.short for each in shown):
         yield f"short: under {SHORT_KERNEL_SECONDS * 1e6:.0f} us for each run"
-    for advice, share in profile.advice:
-        yield from ("", advice_text(advice, f"{percent(share)} of the time"))
-    if profile.lacks_metrics:
+    for advice in profile.advice:
+        yield from ("", advice_text(advice, f"{percent(advice.time_ratio)} of the time"))
+    if profile.ncu_command:
         yield from ("", "For the metrics that this export lacks, profile with:")
-        yield line(f"  {NCU_COMMAND}")
+        yield line(f"  {profile.ncu_command}")
 
 
 def _total(profile: KernelProfile) -> Iterator[str]:
-    if not profile.seconds:
+    if not (total := profile.duration_seconds):
         yield "No total, as the export has no durations to weight the kernels by."
         return
-    verdict, total = profile.verdict, profile.total
-    label = "balanced" if verdict.regime is Regime.BALANCED else f"{verdict.regime}-bound"
-    launches = sum(each.launches for each in profile.kernels if not each.gap)
+    label = "balanced" if profile.regime is Regime.BALANCED else f"{profile.regime}-bound"
+    launches = sum(each.launches for each in profile.kernels if each.counted_seconds)
     left_out = sum(each.launches for each in profile.kernels) - launches
-    shares = ", ".join(
-        f"{regime} {percent(seconds / profile.seconds)}"
-        for regime, seconds in profile.seconds_by_regime.items()
-    )
+    shares = ", ".join(f"{name} {percent(each / total)}" for name, each in profile.seconds.items())
+    sm, dram = percent(profile.sm_throughput_ratio, 1), percent(profile.dram_throughput_ratio, 1)
+    roof = ", below the roof" if profile.below_roof else ""
+    yield f"Overall: {label}{roof} (sm {sm}, dram {dram}, weighted by duration)"
     yield (
-        f"Overall: {label}{', below the roof' if verdict.below_roof else ''} (sm "
-        f"{percent(total.sm_ratio, 1)}, dram {percent(total.dram_ratio, 1)}, weighted by duration)"
-    )
-    yield (
-        f"Time:    {duration(profile.seconds)} in {launches:,} launch{'es' * (launches > 1)}: "
+        f"Time:    {duration(total)} in {launches:,} launch{'es' * (launches > 1)}: "
         f"{shares}{f' ({left_out:,} more left out)' if left_out else ''}"
     )
 
 
-def _row(kernel: Kernel, total_seconds: float) -> tuple[Cell, ...]:
-    verdict, name = kernel.verdict, _BOILERPLATE.sub("", kernel.name)
-    flags = [*["short"] * verdict.short, *["cache-bound"] * verdict.cache_bound]
+def _row(kernel: Kernel, profile: KernelProfile) -> tuple[Cell, ...]:
+    name, total = _BOILERPLATE.sub("", kernel.name), profile.duration_seconds
+    flags = [*["short"] * kernel.short, *["cache-bound"] * kernel.cache_bound]
     name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
     return (
-        duration(kernel.seconds) if kernel.seconds else ABSENT,
-        percent(kernel.seconds / total_seconds if kernel.seconds and not kernel.gap else None, 1),
+        duration(kernel.duration_seconds) if kernel.duration_seconds else ABSENT,
+        percent(kernel.counted_seconds / total if total and kernel.counted_seconds else None, 1),
         f"{kernel.launches:,}",
-        percent(kernel.figures.sm_ratio, 1),
-        percent(kernel.figures.dram_ratio, 1),
-        ", ".join([verdict.regime, *flags]),
+        percent(kernel.sm_throughput_ratio, 1),
+        percent(kernel.dram_throughput_ratio, 1),
+        ", ".join([kernel.regime, *flags]),
         stacked([name, *(text(each, "dim") for each in kernel.findings)]),
     )

@@ -1,8 +1,9 @@
 """One kernel's regime, and what else its figures show."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpu_regime.core.advice.by_regime import ADVICE, Advice, advice_for
+from gpu_regime.core.advice.by_regime import ADVICE, advice_for
 from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.core.regime.rule import LOW_RATIO, ROOF_RATIO, classify
@@ -51,24 +52,75 @@ class KernelFigures(Struct, frozen=True):
     waves: float | None = None  # the grid, over the blocks that the GPU can hold at once
 
 
-class KernelVerdict(Struct, frozen=True):
-    regime: Regime
+class Launch(Struct, frozen=True):
+    """One launch, or the mean of several."""
+
+    name: str
+    figures: KernelFigures = KernelFigures()
+    seconds: float | None = None
+    count: int = 1
+    stall: str | None = None  # the commonest reason, by Nsight Compute's name for it
+    failed: bool = False  # a figure that a verdict needs is NaN or impossible
+
+    @property
+    def gap(self) -> str | None:
+        """Why it has no verdict, or no part in the total."""
+        if self.failed:
+            return "the profile failed (its figures are NaN or impossible)"
+        needed = {
+            "sm__throughput": self.figures.sm_ratio,
+            "dram__throughput": self.figures.dram_ratio,
+            "gpu__time_duration": self.seconds,
+        }
+        missing = [name for name, value in needed.items() if value is None]
+        return f"the export lacks {' and '.join(missing)}" if missing else None
+
+
+class Kernel(Struct, frozen=True):
+    """The JSON has these keys."""
+
+    name: str
+    launches: int
+    duration_seconds: float | None  # of all of them
+    sm_throughput_ratio: float | None
+    dram_throughput_ratio: float | None
+    memory_throughput_ratio: float | None
+    occupancy_ratio: float | None
+    blocks: int | None
+    stall: str | None
+    short: bool
+    findings: tuple[str, ...]  # a sentence each
+    regime: Regime = Regime.UNKNOWN
     below_roof: bool = False
     cause: LatencyCause | None = None
-    short: bool = False
     cache_bound: bool = False
-    findings: tuple[str, ...] = ()  # a sentence each
-    advice: Advice | None = None
+    advice: str | None = None  # its id
+
+    @property
+    def counted_seconds(self) -> float:
+        """Its part of the profile's total."""
+        return 0.0 if self.regime is Regime.UNKNOWN else self.duration_seconds or 0.0
 
 
-def judge(
-    figures: KernelFigures, seconds: float | None = None, stall: str | None = None
-) -> KernelVerdict:
+def judge(launch: Launch) -> Kernel:
     """The label is the rule's alone. The other figures change only the findings and advice."""
+    figures, seconds, gap = launch.figures, launch.seconds, launch.gap
     sm, dram = figures.sm_ratio, figures.dram_ratio
-    short = seconds is not None and seconds < SHORT_KERNEL_SECONDS
+    kernel = Kernel(
+        launch.name,
+        launch.count,
+        seconds and seconds * launch.count,
+        sm,
+        dram,
+        figures.memory_ratio,
+        figures.occupancy_ratio,
+        None if figures.blocks is None else round(figures.blocks),
+        launch.stall,
+        short=seconds is not None and seconds < SHORT_KERNEL_SECONDS,
+        findings=(f"Left out of the total: {gap}.",) if gap else (),
+    )
     if sm is None or dram is None:
-        return KernelVerdict(Regime.UNKNOWN, short=short)
+        return kernel
     regime = classify(sm, dram)
     below_roof = regime in (Regime.COMPUTE, Regime.MEMORY) and max(sm, dram) <= ROOF_RATIO
     load_store = (
@@ -82,17 +134,20 @@ def judge(
         findings.append("Its SM figure comes from load and store instructions, not arithmetic.")
     cause = None
     if regime is Regime.LATENCY:
-        cause, reasons = (LatencyCause.STALLS, []) if cache_bound else _latency(figures, stall)
+        cause, reasons = (LatencyCause.STALLS, []) if cache_bound else _latency(launch)
         findings += reasons
-    if cache_bound:
-        advice: Advice | None = ADVICE["cache"]
-    elif short and (below_roof or regime is Regime.LATENCY):
-        advice = ADVICE["short"]
-    else:
-        advice = advice_for(
-            Regime.MEMORY if load_store else regime, below_roof=below_roof, cause=cause
-        )
-    return KernelVerdict(regime, below_roof, cause, short, cache_bound, tuple(findings), advice)
+    advice = advice_for(Regime.MEMORY if load_store else regime, below_roof=below_roof, cause=cause)
+    if cache_bound or (kernel.short and (below_roof or regime is Regime.LATENCY)):
+        advice = ADVICE["cache" if cache_bound else "short"]
+    return replace(
+        kernel,
+        findings=(*kernel.findings, *findings),
+        regime=regime,
+        below_roof=below_roof,
+        cause=cause,
+        cache_bound=cache_bound,
+        advice=advice and advice.id,
+    )
 
 
 def _busy_cache(figures: KernelFigures, sm: float, dram: float) -> str | None:
@@ -106,7 +161,8 @@ def _busy_cache(figures: KernelFigures, sm: float, dram: float) -> str | None:
     return f"{unit} is at {percent(busiest)} of its peak while DRAM is at {percent(dram)}."
 
 
-def _latency(figures: KernelFigures, stall: str | None) -> tuple[LatencyCause | None, list[str]]:
+def _latency(launch: Launch) -> tuple[LatencyCause | None, list[str]]:
+    figures, stall = launch.figures, launch.stall
     if too_few := _too_few_blocks(figures):
         return LatencyCause.FEW_SMS, [too_few]
     findings = []

@@ -20,8 +20,6 @@ from gpu_regime.core.errors import InputError
 Progress: TypeAlias = Callable[[int, int | None], None]
 
 LONGEST_LINE_CHARACTERS = 1 << 20
-# One line of a recording holds a whole tick: about 0.3 MB for each engine with 512 ranks.
-LONGEST_JSON_LINE_CHARACTERS = 16 << 20
 _CHUNK = 1 << 16
 _LINES_BETWEEN_PROGRESS = 256
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -33,6 +31,7 @@ _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "a workbook; save the sheet as CSV",
     b"\xfd7zX": "compressed with xz; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"NVR\0": "a binary report; export it with ncu --import REPORT --csv --page raw",
     b"BZh9": "compressed with bzip2; unpack it first",
 }
 
@@ -60,12 +59,7 @@ def read_text(path: str, limit_characters: int) -> str:
 
 
 def read_lines(path: str, progress: Progress | None = None) -> Iterator[str]:
-    """The lines of a file of any length, each with its "\\n" unless the file ends without one."""
-    return whole_lines(display_name(path), read_pieces(path, progress))
-
-
-def read_pieces(path: str, progress: Progress | None = None) -> Iterator[str]:
-    """As `read_lines`, but a line over the limit comes in pieces, and byte-order marks stay.
+    """The lines of a file of any length. One that is over the limit comes in pieces.
 
     Bytes that are not text become U+FFFD, since a degree sign from a Windows code page is no
     reason to refuse a log. A gzip stream that was cut short ends like a plain file cut short.
@@ -77,18 +71,6 @@ def read_pieces(path: str, progress: Progress | None = None) -> Iterator[str]:
                 progress(file.tell(), os.fstat(file.fileno()).st_size)
             yield piece
             yield from islice(pieces, _LINES_BETWEEN_PROGRESS)
-
-
-def whole_lines(name: str, pieces: Iterator[str]) -> Iterator[str]:
-    for number, piece in enumerate(pieces, 1):
-        line = piece
-        limit = LONGEST_JSON_LINE_CHARACTERS if line[:1] == "{" else LONGEST_LINE_CHARACTERS
-        while not line.endswith("\n") and len(line) < limit and (more := next(pieces, "")):
-            line += more
-        if len(line) >= limit and not line.endswith("\n"):
-            raise InputError(f"{name}: line {number} is over the limit of {limit:,} characters")
-        # Files that were joined end to end each bring their own byte-order mark.
-        yield line.removeprefix("\ufeff")
 
 
 class _Unpadded(io.RawIOBase):

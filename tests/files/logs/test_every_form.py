@@ -124,3 +124,9 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(form, edits):
     with suppress(InputError):
         for gpu in summary_of(open_log("log", text.splitlines(keepends=True))).gpus:
             assert 0 <= (gpu.verdict.dram_ratio or 0) <= 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_joined_files_lose_each_of_their_byte_order_marks(encoding, tmp_path):
+    lines = text_of(log_forms.smi_csv).splitlines(keepends=True)
+    check(log_forms.smi_csv, tmp_path / "log", b"".join(each.encode(encoding) for each in lines))

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_regime.core.errors import InputError
+from gpu_regime.files.logs.rows import LogPass
 from gpu_regime.kernels.ncu import read_export
 from gpu_regime.kernels.ranking import summarise
+from gpu_regime.system.textfiles import read_lines
 from tests.support.ncu import LAUNCHES, PEAK, as_csv, as_text, details_rows, raw_rows
 
 LAYOUTS = {
@@ -21,16 +23,16 @@ each_table = pytest.mark.parametrize("rows", [raw_rows, details_rows])
 
 
 @pytest.fixture
-def warnings():
-    return []
+def reading():
+    return LogPass("export")
 
 
 @pytest.fixture
-def read(tmp_path, warnings):
+def read(tmp_path, reading):
     def read(content):
         path = tmp_path / "export"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(read_export(str(path), warnings.append))
+        return list(read_export(read_lines(str(path)), reading))
 
     return read
 
@@ -67,9 +69,9 @@ SAVED = {
 
 @each_layout
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
-def test_every_layout_reads_the_same_however_it_was_saved(read, warnings, layout, save):
+def test_every_layout_reads_the_same_however_it_was_saved(read, reading, layout, save):
     assert as_written(read(save(layout()))) == LAUNCHES
-    assert not warnings
+    assert not reading.notes()
 
 
 @each_layout
@@ -173,9 +175,9 @@ def test_a_cut_anywhere_never_changes_a_figure(read, layout):
         assert [each.figures.dram_ratio for each in read(text[:end])][2:] in ([], [None], [0.1])
 
 
-def test_a_cut_that_cannot_be_seen_is_warned_of(read, warnings):
+def test_a_cut_that_cannot_be_seen_is_warned_of(read, reading):
     read(as_csv(raw_rows(), quoting=csv.QUOTE_MINIMAL)[:-5])
-    assert "no line ending" in warnings[0]
+    assert "no line ending" in reading.notes()[0]
 
 
 def test_a_summary_counts_its_invocations(read):
@@ -222,5 +224,5 @@ def test_any_damage_is_refused_or_gives_sound_figures(read, layout, data):
         text = text[:start] + noise + text[start + data.draw(st.integers(0, 5)) :]
     with contextlib.suppress(InputError):
         profile = summarise(read(text))
-        assert 0 <= (profile.total.dram_ratio or 0) <= 1.25
-        assert profile.seconds >= 0
+        assert 0 <= (profile.dram_throughput_ratio or 0) <= 1.25
+        assert (profile.duration_seconds or 0) >= 0

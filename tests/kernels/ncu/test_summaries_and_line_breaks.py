@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from gpu_regime.files.logs.rows import LogPass
 from gpu_regime.kernels.ncu import read_export
 from gpu_regime.kernels.ranking import summarise
 from tests.support.ncu import LAUNCHES, as_csv, as_text, details_rows, raw_rows
@@ -12,17 +13,19 @@ SUMMARY_HEADING = " (512, 1, 1)x(256, 1, 1), Device 0, CC 8.9, Invocations 10"
 
 
 @pytest.fixture
-def profile(tmp_path):
-    def profile(text, warn=pytest.fail):
-        (tmp_path / "export").write_text(text)
-        return summarise(read_export(str(tmp_path / "export"), warn))
+def profile():
+    def profile(text, notes=()):
+        reading = LogPass("export")
+        result = summarise(read_export(text.splitlines(keepends=True), reading))
+        assert reading.notes() == list(notes)
+        return result
 
     return profile
 
 
 def figures(profile):
-    total = profile.total
-    return profile.verdict.regime, round(profile.seconds, 9), total.sm_ratio, total.dram_ratio
+    shares = profile.sm_throughput_ratio, profile.dram_throughput_ratio
+    return profile.regime, round(profile.duration_seconds, 9), *shares
 
 
 def test_a_count_of_invocations_may_have_its_digits_grouped(profile):
@@ -42,12 +45,14 @@ def test_a_summary_gives_its_averages_for_each_invocation(profile, heading):
     result = profile(SUMMARY.replace(SUMMARY_HEADING, heading))
     (kernel,) = result.kernels
     assert figures(result) == ("memory", 0.02, 0.12, 0.86)
-    assert (kernel.name, kernel.launches, kernel.figures.blocks) == ("scale(float *, int)", 10, 512)
+    assert (kernel.name, kernel.launches, kernel.blocks) == ("scale(float *, int)", 10, 512)
 
 
 @pytest.mark.parametrize("row", ["1,900.00 2,100.00 2,000.00", "900,00 2 100,00 2 000,00"])
 def test_a_summarys_numbers_may_be_grouped(profile, row):
-    assert profile(SUMMARY.replace("ms    1.90    2.10    2.00", f"us {row}")).seconds == 0.02
+    assert (
+        profile(SUMMARY.replace("ms    1.90    2.10    2.00", f"us {row}")).duration_seconds == 0.02
+    )
 
 
 def test_sol_fb_is_dram(profile):
@@ -70,7 +75,6 @@ def test_a_heading_that_a_terminal_wrapped_anywhere_is_one_heading(profile):
 
 
 def test_a_launch_without_a_heading_is_warned_of(profile):
-    warnings = []
-    result = profile(as_text().replace("norm (1, 1, 1)x(128, 1, 1), Context", ""), warnings.append)
+    notes = ["the launch at line 11 has no heading; left out"]
+    result = profile(as_text().replace("norm (1, 1, 1)x(128, 1, 1), Context", ""), notes)
     assert len(result.kernels) == 2
-    assert "has no heading" in warnings[0]

@@ -23,12 +23,11 @@ from gpu_regime.files.logs import order
 from gpu_regime.files.logs.columns import columns_of
 from gpu_regime.files.logs.forms import read_rows
 from gpu_regime.files.logs.header import Header, header_of
-from gpu_regime.files.logs.lines import FilePass, cleaned
+from gpu_regime.files.logs.lines import FilePass, cleaned, join_quoted_lines
 from gpu_regime.files.logs.observations import observe_rows, tick_seconds
 from gpu_regime.files.logs.pacing import dated_if_usable, pace
 from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Entity, LogPass, Row, peeked, quoted
 from gpu_regime.files.logs.signal_values import with_metered_power, with_signal_values
-from gpu_regime.system.csv_quoting import join_quoted_lines
 
 # A first pass reads one line in this many. It is a prime, so that it meets every GPU of a round.
 _PROBE_STEP = 127

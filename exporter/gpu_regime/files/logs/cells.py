@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from gpu_regime.collectors.dcgm.units import TWO_UNITS
 from gpu_regime.core.signals import Signal, Unit
+from gpu_regime.core.time_units import HOUR, MINUTE
 from gpu_regime.files.logs.columns import COUNTERS, PERCENT_UNITS, Column
 from gpu_regime.files.logs.rows import CellError, LogPass, quoted
 
@@ -20,8 +21,10 @@ _ABSENT = frozenset(
     | {"#div/0!", "#value!", "#num!", "#ref!", "#null!"}
     | {"-nan", "inf", "+inf", "-inf", "infinity", "-infinity"}
 )
-_NUMBER = re.compile(r"([-+]?[0-9.,][0-9.,' ]{0,80}(?:e[-+]?[0-9]+)?) ?(\D{0,12})")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,.][0-9]{3})+")
+_NUMBER = re.compile(r"([-+]?[0-9.,]{1,80})(e[-+]?[0-9]+)? ?(\D{0,12})")
+# Spaces and apostrophes only ever group digits.
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3})")
+_MAY_BE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # DCGM writes a missing integer as 0x7ffffff0 or more, and a missing float as 2**47 or more.
 _DCGM_BLANK = 0x7FFFFFF0
 # No board draws this much, so it is NVML's own unit, milliwatts, under a title with no unit.
@@ -33,6 +36,14 @@ _RATIO_UNITS = frozenset({"ratio", "frac", "fraction", "0-1"})
 _BYTE_UNITS = {"bytes": 1.0, "b": 1.0, "kb": 1e3, "mb": 1e6, "gb": 1e9}
 _BYTE_UNITS |= {"kib": 2.0**10, "mib": 2.0**20, "gib": 2.0**30}
 _PER_SECOND = ("", "/s", "_s", "/sec", "_sec", "_per_s", "_per_sec", "_per_second")
+UNIT_SECONDS = {
+    **dict.fromkeys(("ns", "nsec", "nsecond", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("us", "\u03bcs", "usec", "usecond", "microseconds"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "msecond", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1.0),
+    **dict.fromkeys(("min", "mins", "minutes"), MINUTE),
+    **dict.fromkeys(("h", "hr", "hrs", "hours"), HOUR),
+}
 # For each of our units: its name, and the factor from each unit that a log may state.
 _UNITS = {
     Unit.MHZ: ("MHz", {"mhz": 1.0, "ghz": 1e3, "hz": 1e-6, "hertz": 1e-6}),
@@ -53,22 +64,34 @@ def is_absent(cell: str) -> bool:
     return cell.strip().strip("[]<>").casefold() in _ABSENT
 
 
-def number(cell: str, *, grouped: bool = False) -> tuple[float, str] | None:
-    """A cell's number and unit, or None if it is absent. With `grouped`, 1,410 is not 1.41."""
+def number(cell: str, decimal_marks: str = ".,") -> tuple[float, str] | None:
+    """A cell's number and unit in any locale, or None if it is absent. Raises CellError.
+
+    1,410 is 1.41 if its mark is among `decimal_marks`, and otherwise 1410.
+    """
     text = " ".join(unicodedata.normalize("NFKC", cell).split())
     text = text.strip("'\"").casefold().replace("\u2212", "-")
     if is_absent(text):
         return None
-    if match := _NUMBER.fullmatch(text):
-        digits = match[1].replace(" ", "").replace("'", "")
-        if grouped and _GROUPED.fullmatch(digits):
-            digits = digits.replace(",", "").replace(".", "")
-        elif digits.rfind(",") > digits.rfind(".") and digits.count(",") == 1:
-            digits = digits.replace(".", "").replace(",", ".")
+    if match := _NUMBER.fullmatch(_GROUPING.sub("", text)):
         with suppress(ValueError):
-            if math.isfinite(value := float(digits.replace(",", "") if "." in digits else digits)):
-                return value, match[2]
+            if math.isfinite(value := float(_plain(match[1], decimal_marks) + (match[2] or ""))):
+                return value, match[3]
     raise CellError(f"{quoted(cell)} is not a number")
+
+
+def _plain(digits: str, decimal_marks: str) -> str:
+    """With no grouping, and with a point for the decimal mark. Raises ValueError."""
+    *heads, tail = re.split("[.,]", digits)
+    if not heads:
+        return digits
+    last = digits[-len(tail) - 1]
+    is_decimal = digits.count(last) == 1
+    if _MAY_BE_GROUPED.fullmatch(digits):
+        is_decimal = last in decimal_marks
+    elif len(heads) > 1 and len(heads[-1] if is_decimal else tail) != 3:
+        raise ValueError
+    return "".join(heads) + ("." if is_decimal else "") + tail
 
 
 def is_number(cell: str) -> bool:
@@ -116,9 +139,9 @@ class Figure:
         """None for an absent value. Raises CellError."""
         return size(cell)
 
-    def number(self, cell: str, *, grouped: bool = False) -> tuple[float, str] | None:
+    def number(self, cell: str, decimal_marks: str = ".,") -> tuple[float, str] | None:
         try:
-            return number(cell, grouped=grouped)
+            return number(cell, decimal_marks)
         except CellError as error:
             raise CellError(f"{self.title}: {error}") from None
 
@@ -175,7 +198,7 @@ class _Quantity(Figure):
         except ValueError:
             pass
         kind = self._signal.unit
-        if (found := self.number(cell, grouped=kind is Unit.MHZ)) is None:
+        if (found := self.number(cell, "" if kind is Unit.MHZ else ".,")) is None:
             return None
         factor = (
             self._factors.get(found[1], math.nan) if found[1] and self._wanted else self._factor

@@ -17,6 +17,12 @@ _NUL_RUN = "\0" * 4
 # A file has an end however many NUL bytes it holds, but a pipe need not.
 _MOST_NULS_IN_A_PIPE = 1 << 27
 
+_INSIDE_QUOTES = r'(?:[^"]|"")*+'
+_CELL = rf'(?: *+"{_INSIDE_QUOTES}" *+|[^",;\t|\n]*+)'
+_WHOLE_ROW = re.compile(rf"{_CELL}(?:[,;\t|]{_CELL})*+\n?")
+_OPEN_ROW = re.compile(rf'(?:{_CELL}[,;\t|])*+ *+"{_INSIDE_QUOTES}')
+_MOST_LINES_IN_A_ROW = 16
+
 _DATE_LINE = re.compile(
     r"[\s=#*>\[\"'-]*+(?:(?:current |system )?(?:time ?stamp|time|date)\s*+[:=]?\s*+)?"
     r"([^=#*<\]\"'\n]{8,60}?)(?:[\s=#*<\]\"',;:-]*+)",
@@ -124,6 +130,28 @@ def _without_nul(text: str) -> str:
     """Text before a run of them is a row that a crash cut short, and no part of the row after."""
     after = text.rpartition(_NUL_RUN)[2].replace("\0", "")
     return after if after.strip() else text.replace("\0", "")
+
+
+def join_quoted_lines(lines: Iterator[Line]) -> Iterator[Line]:
+    """Makes one line of a CSV row whose quoted cell has a line break in it.
+
+    Amid a job's own output, one stray quote would make the csv module swallow the rest of the file.
+    So lines are joined only if the quote opens a cell and a later one closes it.
+    """
+    held: list[Line] = []
+    for line in lines:
+        if not held and line[1].count('"') % 2 == 0:
+            yield line
+            continue
+        held.append(line)
+        while held:
+            text, is_opened = "".join(each[1] for each in held), held[0][1].count('"') % 2
+            if is_opened and len(held) < _MOST_LINES_IN_A_ROW and _OPEN_ROW.fullmatch(text):
+                break
+            if is_opened and _WHOLE_ROW.fullmatch(text):
+                held = [(held[0][0], text, "")]
+            yield held.pop(0)
+    yield from held
 
 
 def prefix_of(text: str) -> tuple[Prefix, str] | None:

@@ -11,7 +11,7 @@ from statistics import median
 from dateutil import parser
 
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
-from gpu_regime.files.logs.cells import number, size
+from gpu_regime.files.logs.cells import UNIT_SECONDS, number, size
 from gpu_regime.files.logs.columns import Column
 from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, quoted
 
@@ -28,14 +28,6 @@ _PERIODS = {"leap year": 366 * DAY, "common year": 365 * DAY, "day": DAY, "hour"
 _SERIAL_DAYS, _SERIAL_UNIX_DAY = range(40000, 60000), 25569
 _UNIX_DAY = date(1970, 1, 1).toordinal()
 _WORDS = parser.parserinfo()
-_UNIT_SECONDS = {
-    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
-    **dict.fromkeys(("us", "\u03bcs", "usec", "microseconds"), 1e-6),
-    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
-    **dict.fromkeys(("min", "mins", "minutes"), MINUTE),
-    **dict.fromkeys(("h", "hr", "hrs", "hours"), HOUR),
-    "s": 1.0,
-}
 # Unix time in seconds passes this in the year 5138, and in milliseconds it did so in 1973.
 _MOST_UNIX_SECONDS = 1e11
 _MOST_SERIAL_STEP_DAYS = 0.005
@@ -72,7 +64,7 @@ class TimeParser:
     """Reads one log's times in order. Its first cells settle what a time with no colons is."""
 
     def __init__(self, column: Column | None, first_cells: list[str], reading: LogPass) -> None:
-        self._unit = _UNIT_SECONDS.get(column.unit) if column else None
+        self._unit = UNIT_SECONDS.get(column.unit) if column else None
         self.clock = Clock(column.title if column else "", first_cells, reading)
         # The latest time's text, whether a fraction of a second may follow it, and its seconds.
         self._text: str | None = None
@@ -119,8 +111,8 @@ class TimeParser:
         value, unit = found
         if self._are_serial_days:
             return self.clock.from_local(round((value - _SERIAL_UNIX_DAY) * DAY, 3))
-        value = unix_seconds(value * (_UNIT_SECONDS.get(unit) or self._unit or 1.0))
-        if abs(value) > _MOST_UNIX_SECONDS or (unit and unit not in _UNIT_SECONDS):
+        value = unix_seconds(value * (UNIT_SECONDS.get(unit) or self._unit or 1.0))
+        if abs(value) > _MOST_UNIX_SECONDS or (unit and unit not in UNIT_SECONDS):
             raise ValueError
         return value
 

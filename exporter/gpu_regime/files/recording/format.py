@@ -21,10 +21,11 @@ from gpu_regime.core.settings import DecodeSettings, GpuSettings, Settings, Work
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.recording.privacy import without_private_details
 from gpu_regime.files.recording.values import check_values
-from gpu_regime.system.textfiles import LONGEST_JSON_LINE_CHARACTERS
 
 FORMAT = "gpu-regime-recording"
 VERSION = 1
+# One line holds a whole tick: about 0.3 MB for each engine with 512 ranks.
+LONGEST_JSON_LINE_CHARACTERS = 16 << 20
 
 # Anywhere in the object, since tools such as `jq -S` reorder keys.
 _HEADER = re.compile(rf'\s*+{{.*"format"\s*+:\s*+"{FORMAT}"')
@@ -154,13 +155,13 @@ def is_recording(first_line: str) -> bool:
     return _HEADER.match(first_line) is not None
 
 
-def read_recording(name: str, lines: Iterable[str]) -> Iterator[tuple[Observation, Settings]]:
+def read_recording(name: str, pieces: Iterable[str]) -> Iterator[tuple[Observation, Settings]]:
     """Each tick with the settings it was taken under. A last line that is cut short is left out."""
     settings = None
     node = Node()
     before = float("-inf")
     decode_tick = msgspec.json.Decoder(RecordedTick).decode
-    for number, line in enumerate(lines, 1):
+    for number, line in _whole_lines(name, iter(pieces)):
         if not line.strip():
             continue
         try:
@@ -178,6 +179,16 @@ def read_recording(name: str, lines: Iterable[str]) -> Iterator[tuple[Observatio
             raise InputError(f"{name}:{number}: cannot read this recording: {cause}") from None
         before, node = tick.at, tick.node or node
         yield _observation(tick, node), settings
+
+
+def _whole_lines(name: str, pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
+    limit = LONGEST_JSON_LINE_CHARACTERS
+    for number, piece in enumerate(pieces, 1):
+        line = piece
+        while not line.endswith("\n") and (more := next(pieces, "")):
+            if len(line := line + more) > limit:
+                raise InputError(f"{name}: line {number} is over the limit of {limit:,} characters")
+        yield number, line
 
 
 def _settings(line: str) -> Settings:

@@ -2,10 +2,10 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from gpu_regime.core.errors import InputError
+from gpu_regime.files.logs.rows import LogPass
 from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 
 # The rows of a launch come together, unless a spreadsheet has sorted them.
@@ -36,27 +36,25 @@ class _Header:
             if field := "count" if title == "invocations" else field_of(name, unit):
                 self.fields[title], self.units[title] = field, unit
 
-    def row(self, line: str, number: int, warn: Callable[[str], None]) -> dict[str, str] | None:
+    def row(self, line: str, number: int, reading: LogPass) -> dict[str, str] | None:
         """The cells of a row of the table by their titles, or None for any other line."""
         try:
             cells = _split(line, self.delimiter)
         except csv.Error as error:
-            raise InputError(f"line {number}: not CSV ({error})") from None
+            raise reading.error(number, f"not CSV ({error})") from None
         row = dict(zip(self.titles, cells, strict=False))
         if _NAME not in row or not (row.get("id") or "0")[0].isdigit():
             return None
         if any(cells[len(self.titles) :]):
-            raise InputError(
-                f"line {number} has {len(cells)} cells under {len(self.titles)} headings: "
-                "a name or a number with a comma in it has lost its quotes"
-            )
+            count = f"{len(cells)} cells under {len(self.titles)} headings"
+            raise reading.error(number, f"{count}: a cell with a comma in it has lost its quotes")
         # A row of the details page ends at its value, unless it is a rule's.
         is_whole = "metric value" in row if self.is_details else len(cells) >= len(self.titles)
         if not line.endswith("\n") and (not is_whole or line.count('"') % 2):
-            warn(f"line {number} is cut short and was left out")
+            reading.note("cut", f"line {number} is cut short and was left out")
             return None
         if not line.endswith(("\n", '"')) and [*row][-1] in ("metric value", *self.fields):
-            warn(f"line {number} has no line ending: if the file was cut, its last value is wrong")
+            reading.note("cut", f"line {number} has no line ending: its last value may be cut")
         may_be_short = not self.is_details and (row.get("id") or not row[_NAME])
         return row if is_whole or may_be_short else None
 
@@ -74,7 +72,7 @@ def header_in(line: str) -> _Header | None:
     return None
 
 
-def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Iterator[RawLaunch]:
+def read(lines: Iterable[tuple[int, str]], reading: LogPass) -> Iterator[RawLaunch]:
     """The first line is a header. Rows are split singly, so a stray quote spoils only its own."""
     details = _Details()
     header = None
@@ -82,17 +80,17 @@ def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Itera
         if found := header_in(line):
             if sum(title in found.fields for title in found.titles) > MOST_METRIC_COLUMNS:
                 limit = f"{MOST_METRIC_COLUMNS} columns of the metrics that are read"
-                raise InputError(f"line {number} is over the limit of {limit}")
+                raise reading.error(number, f"over the limit of {limit}")
             # A header that is repeated need not repeat its row of units.
             header = header if header and found.titles == header.titles else found
-        elif header is None or not (row := header.row(line, number, warn)):
+        elif header is None or not (row := header.row(line, number, reading)):
             continue
         elif row[_NAME] and header.is_details:
             yield from details.add(header, row, number)
         elif row[_NAME]:
             yield header.launch(row, number)
         elif row.get("id"):
-            raise InputError(f"line {number} has an ID and no kernel name")
+            raise reading.error(number, "the row has an ID and no kernel name")
         else:  # It holds the units, unless it is a spreadsheet's row of totals.
             header.units |= {t: cell for t, cell in row.items() if re.fullmatch(r"\D+", cell)}
     yield from (launch for launch, _ in details.open.values())

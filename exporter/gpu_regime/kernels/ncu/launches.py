@@ -3,9 +3,9 @@
 import math
 import re
 
-from gpu_regime.core.errors import InputError
-from gpu_regime.kernels.ranking import Launch
-from gpu_regime.kernels.verdict import STALLS, KernelFigures
+from gpu_regime.files.logs.cells import UNIT_SECONDS, number
+from gpu_regime.files.logs.rows import CellError, LogPass, quoted
+from gpu_regime.kernels.verdict import STALLS, KernelFigures, Launch
 
 # Counters from different replay passes can add up to a little over the peak, but not to this.
 HIGHEST_RATIO = 1.25
@@ -62,22 +62,11 @@ _STALL_METRIC = re.compile(
 # The details page has no stall metrics. Its advice names the reason in words.
 _STALL_SENTENCE = re.compile(r"spends (\d[\d.,]{0,12}) cycles being stalled ([^.]{1,200})")
 
-_PREFIX_SECONDS = {"n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "\u03bc": 1e-6, "m": 1e-3, "": 1.0}
-_UNIT_SECONDS = {
-    prefix + unit: seconds
-    for prefix, seconds in _PREFIX_SECONDS.items()
-    for unit in ("s", "sec", "second", "seconds")
-}
-_MAY_BE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WHOLE_NUMBERS = ("blocks", "sm_count", "count", "elapsed_cycles")
 _NEEDED = ("seconds", "sm_ratio", "dram_ratio")
 _ABSENT = ("", "n/a", "na", "#n/a", "-", "null", "none")
-# Spaces of any width and apostrophes only ever group digits.
-_GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
-# The GUI adds the number of instances in braces.
-_VALUE = re.compile(
-    r"([-+]?[\d.,]{1,40})(e[-+]?\d{1,3})? ?(%|[^\W\d]{0,12})(?: ?\{\d+\})?", re.IGNORECASE
-)
+# ncu marks a doubtful value, and its GUI adds the number of instances in braces.
+_REMARKS = re.compile(r"^\(!\)|\{\d+\}$")
 _GRID = re.compile(r"\(? *(\d{1,10}), +(\d{1,10}), +(\d{1,10}) *\)?|\((\d+),(\d+),(\d+)\)")
 
 
@@ -109,10 +98,10 @@ class RawLaunch:
 
     def add(self, field: str, cell: str, unit: str, line: int) -> None:
         """A metric may come under two names. The first that has a value stands."""
-        if (text := cell.removeprefix("(!)").strip()).lower() not in _ABSENT:
+        if (text := _REMARKS.sub("", cell).strip()).lower() not in _ABSENT:
             self.cells.setdefault(field, (text, unit, line))
 
-    def parsed(self) -> Launch:
+    def parsed(self, reading: LogPass) -> Launch:
         # A percentage is under a thousand, so any mark in one is the decimal mark.
         shares = (text for field, (text, _, _) in self.cells.items() if field.endswith("_ratio"))
         mark = next((mark for text in shares for mark in ".," if mark in text), None)
@@ -121,10 +110,8 @@ class RawLaunch:
             try:
                 if _possible(field, value := _value(field, text, unit, mark)):
                     good[field] = value
-            except InputError as error:
-                raise InputError(f"line {line}: {error}") from None
-            except ValueError:
-                raise InputError(f'line {line}: "{text[:40]}" is not a number') from None
+            except CellError as error:
+                raise reading.error(line, str(error)) from None
         if "active_cycles" in good and good.get("elapsed_cycles", 0) >= 1:
             good.setdefault("sm_active_ratio", good["active_cycles"] / good["elapsed_cycles"])
         stalls = [field for field in good if field.startswith(_STALL_PREFIX) and good[field]]
@@ -147,45 +134,27 @@ def _possible(field: str, value: float) -> bool:
 
 
 def _value(field: str, text: str, unit: str, mark: str | None) -> float:
-    """Raises ValueError for a text that is no number, and InputError for one that is unclear."""
+    """`mark` is the launch's decimal mark, if a percentage shows it. Raises CellError."""
     if field == "blocks" and (grid := _GRID.fullmatch(text[:40])):
         return math.prod(int(each) for each in grid.groups() if each)
-    if text.lower().lstrip("+-") in ("nan", "inf"):
+    if (as_decimal := number(text)) is None or (as_grouped := number(text, "")) is None:
         return math.nan
-    if (match := _VALUE.fullmatch(_GROUPING.sub("", text).replace("\u2212", "-"))) is None:
-        raise ValueError
-    digits, exponent, unit = match[1], match[2] or "", (match[3] or unit).strip().lower()
+    unit = as_decimal[1] or unit.strip().casefold()
     if field.endswith("_ratio"):
         if unit not in ("%", ""):
-            raise ValueError
-        return float(digits.replace(",", ".") + exponent) / 100
-    if (scale := _UNIT_SECONDS.get(unit) if field == "seconds" else 1.0) is None:
-        found = f'the unit "{unit[:20]}"' if unit else "no unit"
-        raise InputError(
+            raise CellError(f"{quoted(text)} is not a number in percent")
+        return as_decimal[0] / 100
+    if (scale := UNIT_SECONDS.get(unit) if field == "seconds" else 1.0) is None:
+        found = f"the unit {quoted(unit)}" if unit else "no unit"
+        raise CellError(
             f"the duration {text[:40]} has {found}, and needs ns, us, ms or s. "
             "Keep the units that ncu wrote"
         )
-    is_whole = field in _WHOLE_NUMBERS or scale == _UNIT_SECONDS["ns"]
-    return float(_plain(digits, mark, is_whole) + exponent) * scale
-
-
-def _plain(digits: str, mark: str | None, is_whole: bool) -> str:
-    """The digits with no grouping, and with a point for the decimal mark."""
-    *heads, tail = re.split("[.,]", digits)
-    if not heads:
-        return digits
-    last = digits[-len(tail) - 1]
-    if len(heads) > 1:
-        is_decimal = digits.count(last) == 1
-        if len(heads[-1] if is_decimal else tail) != 3:
-            raise ValueError
-    elif not _MAY_BE_GROUPED.fullmatch(digits):
-        is_decimal = True
-    elif is_whole or mark:
-        is_decimal = not is_whole and last == mark
-    else:
-        raise InputError(
-            f'{digits} is ambiguous, as nothing shows whether "{last}" marks decimals or '
+    if as_decimal == as_grouped or field in _WHOLE_NUMBERS or scale == UNIT_SECONDS["ns"]:
+        return as_grouped[0] * scale
+    if mark is None:
+        raise CellError(
+            f"{text} is ambiguous, as nothing shows whether its mark is for decimals or "
             "thousands. Export again with --print-units base"
         )
-    return "".join(heads) + ("." if is_decimal else "") + tail
+    return (as_decimal if mark in text else as_grouped)[0] * scale

@@ -5,8 +5,10 @@ minimum, maximum and average.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
+from gpu_regime.files.logs.lines import Line
+from gpu_regime.files.logs.rows import LogPass
 from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 
 _SIZES = r" (?P<grid>\([\d, ]{5,40}\))x\([\d, ]{5,40}\)"
@@ -37,10 +39,10 @@ _MOST_HEADING_LINES = 52
 _MOST_SECTIONS = 100
 
 
-def join_wrapped_headings(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def join_wrapped_headings(lines: Iterable[Line]) -> Iterator[tuple[int, str]]:
     """ncu indents a heading, so the unindented lines after its start are the rest of it."""
     parts: list[str] = []
-    for number, line in lines:
+    for number, line, _ in lines:
         text = line
         if line.startswith("  "):
             parts = [] if line.lstrip()[:1] in ("", "-") or HEADING_END.search(line) else [line]
@@ -54,20 +56,20 @@ def join_wrapped_headings(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[in
         yield number, text
 
 
-def read(lines: Iterable[tuple[int, str]], warn: Callable[[str], None]) -> Iterator[RawLaunch]:
+def read(lines: Iterable[tuple[int, str]], reading: LogPass) -> Iterator[RawLaunch]:
     body = None
     for number, line in lines:
         heading = HEADING_END.search(line)
         # A section that comes again belongs to another launch.
         if body and (heading or line.strip() in body.sections):
             if not heading:
-                warn(f"line {number} starts a launch that has no heading, which was left out")
+                reading.note("heading", f"the launch at line {number} has no heading; left out")
             yield body.launch
             body = None
         if heading:
             body = _Body(line, heading.start(), number)
         elif body:
-            body.add(line, number, warn)
+            body.add(line, number, reading)
     if body:
         yield body.launch
 
@@ -87,7 +89,7 @@ class _Body:
         self.sections: set[str] = set()
         self._sentence: list[str] = []
 
-    def add(self, line: str, number: int, warn: Callable[[str], None]) -> None:
+    def add(self, line: str, number: int, reading: LogPass) -> None:
         text = " ".join(line.split())
         if text.startswith("Section: ") and len(self.sections) < _MOST_SECTIONS:
             self.sections.add(line.strip())
@@ -104,4 +106,4 @@ class _Body:
             if (field := field_of(name, unit)) and line.endswith("\n"):
                 self.launch.add(field, row[2], unit, number)
             elif field:
-                warn(f"line {number} is cut short and was left out")
+                reading.note("cut", f"line {number} is cut short and was left out")

@@ -4,11 +4,12 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_regime.system.csv_quoting import join_quoted_lines
+from gpu_regime.files.logs.lines import join_quoted_lines
 
 
 def joined(text):
-    return list(join_quoted_lines(enumerate(io.StringIO(text), 1)))
+    lines = ((number, line, "") for number, line in enumerate(io.StringIO(text), 1))
+    return [line[:2] for line in join_quoted_lines(lines)]
 
 
 @given(st.lists(st.lists(st.text('a,"\n ', max_size=4), min_size=2, max_size=3), max_size=4))
