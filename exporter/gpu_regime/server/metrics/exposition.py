@@ -1,12 +1,10 @@
 """Metrics as prometheus_client writes them, for the node's daemon and for the fleet's service."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, NewType, TypeAlias
 
 from prometheus_client import CollectorRegistry, Metric, exposition
-from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
@@ -26,10 +24,6 @@ _NOTHING = CollectorRegistry()
 # Only `bounded` makes these. A value of None leaves the series out.
 Labels = NewType("Labels", dict[str, str])
 Series: TypeAlias = tuple[Labels, float | None]
-
-# The library checks every name again for each series, which is a third of the cost of writing.
-for _check in ("escape_metric_name", "escape_label_name"):
-    setattr(openmetrics, _check, functools.cache(getattr(openmetrics, _check)))
 
 
 def bounded(labels: Mapping[str, str | None]) -> Labels:
