@@ -10,7 +10,6 @@ from gpu_regime.core.advice.guidance import current_advice
 from gpu_regime.core.cluster import ClusterView, Workload
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, Links, MigInstance, NvmlReport
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.profile.totals import (
     decode_totals,
     gap_seconds,
@@ -43,8 +42,8 @@ def ticks(samples, *, gpu=GPU, pods=lambda at: ()):
         yield Observation(at, 1000.0 + at, NvmlReport((gpu,), (each,)), cluster=view), Settings()
 
 
-def sums_by(field, played, **options):
-    profile = Profiler(**options).add_all(played).profile()
+def sums_by(field, played):
+    profile = Profiler().add_all(played).profile()
     return grouped(
         profile, lambda part: getattr(part.key, field, None) or getattr(part, field, None)
     )
@@ -62,18 +61,18 @@ def recording():
 
 
 def profile_of(ticks):
-    return Profiler(by_gpu=True).add_all(ticks).profile()
+    return Profiler().add_all(ticks).profile()
 
 
 @functools.cache
 def whole():
-    return profile_of(recording()).parts
+    return profile_of(recording())
 
 
 @settings(max_examples=8)
 @given(st.integers(1, SECONDS - 1))
 def test_the_profiles_of_two_halves_add_up_to_that_of_the_whole(cut):
-    merged = added(profile_of(recording()[:cut]), profile_of(recording()[cut:])).parts
+    merged = added(profile_of(recording()[:cut]), profile_of(recording()[cut:]))
     assert merged.keys() == whole().keys()
     for part, sums in whole().items():
         other, seconds = merged[part], gpu_seconds(sums)
@@ -91,7 +90,7 @@ def test_what_was_not_measured_stays_absent_in_a_sum():
     (sums,) = sums_by("workload", ticks([sample()] * 5)).values()
     twice = added(sums, sums)
     assert (twice.device.joules, twice.generated_tokens, gpu_seconds(twice)) == (None, None, 10)
-    assert added(Profile(), Profile()) == Profile()
+    assert added({}, {}) == {}
 
 
 def test_a_counter_that_fell_has_started_again():
@@ -126,14 +125,14 @@ def test_the_mig_instances_of_a_gpu_divide_its_energy_in_a_summary():
     instances = (MigInstance(1, "3g.40gb"), MigInstance(2, "4g.40gb"))
     split = msgspec.structs.replace(GPU, mig_enabled=True, mig_instances=instances)
     samples = [GpuSample(GPU.uuid, power_watts=70, mig_gpm={1: DECODING, 2: DECODING})] * 10
-    summary = summarize(Profiler(by_gpu=True).add_all(ticks(samples, gpu=split)))
+    summary = summarize(Profiler().add_all(ticks(samples, gpu=split)))
     assert [each.sums.device.joules for each in summary.gpus] == pytest.approx([300, 400])
 
 
 def test_a_workload_that_moves_to_another_gpu_ran_for_the_time_on_both():
     gpus = (GPU, Gpu("GPU-b", 1, GPU.name))
     report = NvmlReport(gpus, tuple(GpuSample(each.uuid, 1, gpm=DECODING) for each in gpus))
-    profiler = Profiler(by_gpu=True)
+    profiler = Profiler()
     for at in range(20):
         view = ClusterView((Workload("ns", "pod", (at // 10,), "chat"),))
         profiler.add(Observation(at, at, report, cluster=view), Settings())
@@ -160,9 +159,10 @@ def test_gpm_zeros_beside_light_work_are_not_believed():
 
 
 def test_periods_divide_the_sums_by_the_wall_clock():
-    by = sums_by("period", ticks([sample(links=Links(pcie_receive=2))] * 50), period_seconds=20)
+    profiler = Profiler(most_periods=4).add_all(ticks([sample(links=Links(pcie_receive=2))] * 50))
+    by = grouped(profiler.profile(), lambda part: part.period * profiler.period_seconds)
     assert {start: each.device.link_bytes["pcie_receive"] for start, each in by.items()} == {
-        1000: 40, 1020: 40, 1040: 20,
+        992: 16, 1008: 32, 1024: 32, 1040: 20,
     }  # fmt: skip
 
 
@@ -192,7 +192,7 @@ def test_a_power_cap_gets_the_same_advice_live_and_offline(limit, default, busy,
     )  # fmt: skip
     gpu = msgspec.structs.replace(GPU, max_sm_clock_mhz=1590)
     profiler = Profiler().add_all(ticks([capped] * 20, gpu=gpu))
-    (sums,) = profiler.profile().parts.values()
+    (sums,) = profiler.profile().values()
     whole = advise(verdict_of(sums), throttled=was_held_back(sums))
     given_advice = (current_advice(profiler.pipeline.snapshot().gpus[0]), whole)
     assert [each and each.id for each in given_advice] == [advice, advice]

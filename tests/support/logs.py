@@ -21,7 +21,7 @@ def ticks_of(log):
 
 
 def summary_of(log):
-    return summarize(Profiler(by_gpu=True).add_all(ticks_of(log)))
+    return summarize(Profiler().add_all(ticks_of(log)))
 
 
 def summary_of_log(lines):

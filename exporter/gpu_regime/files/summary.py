@@ -64,17 +64,16 @@ def analyze(
             f"{played.name} and {other.name} are not different metrics of the same GPUs at the "
             "same time; analyze one at a time, or give them all to gpu-regime report"
         )
-    summary = summarize(Profiler(by_gpu=True).add_all(played.ticks))
+    summary = summarize(Profiler().add_all(played.ticks))
     if not summary.gpus:
         raise InputError(f"{played.name}: holds no samples of any GPU")
     return summary, played.notes_on_samples()
 
 
 def summarize(profiler: Profiler) -> Summary:
-    """Of a profile that is kept by GPU."""
     profile = profiler.profile()
-    on_gpu: dict[GpuKey | None, dict[ProfileKey, Sums]] = {key: {} for key in profiler.gpus}
-    for part, sums in profile.parts.items():
+    on_gpu: dict[GpuKey, dict[ProfileKey, Sums]] = {key: {} for key in profiler.gpus}
+    for part, sums in profile.items():
         owners = on_gpu[part.gpu]
         owners[part.key] = added(
             owners.get(part.key, Sums()), _with_its_share(sums, part.gpu_share)

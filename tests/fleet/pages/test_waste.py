@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.time_units import DAY, HOUR
+from gpu_regime.fleet.history.records import Period
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.pages.workload_view import Workload
-from gpu_regime.fleet.report.records import Period
 from tests.support.fleet_reports import demo_report
 
 MIDNIGHT = 1_799_971_200  # Jan 15

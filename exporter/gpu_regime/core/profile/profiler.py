@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec.structs import astuple, replace
@@ -13,7 +14,6 @@ from gpu_regime.core.gpus import Gpu, GpuKey
 from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, ProfileKey, Sums
-from gpu_regime.core.profile.totals import in_periods
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
 from gpu_regime.core.regime.timeline import Timeline
 from gpu_regime.core.regime.verdict import label_of
@@ -33,44 +33,38 @@ _FOUR_SLICES = re.compile(r"\bA30\b|RTX PRO 6000")  # every other GPU with MIG h
 class Profiler:
     """Call `add` for each tick. `pipeline` can give a snapshot of the latest one.
 
-    With `most_periods`, the periods grow longer whenever there would be more of them than that.
+    With `most_periods` it keeps periods, which grow longer whenever there would be more than that.
     """
 
-    def __init__(
-        self,
-        *,
-        by_gpu: bool = False,
-        period_seconds: float | None = None,
-        most_periods: float = math.inf,
-    ) -> None:
+    def __init__(self, most_periods: int | None = None) -> None:
         self.pipeline = Pipeline()
         self.gpus: dict[GpuKey, Gpu] = {}
         self.span_seconds = 0.0  # from the start of the first tick, with any gaps
         self.owned_seconds: dict[ProfileKey, float] = {}  # with any GPU, as of the last `profile`
-        self.period_seconds = period_seconds
-        self._by_gpu = by_gpu
-        self._most_periods = most_periods
-        self._parts: dict[Part, Sums] = {}
-        self._accounts: dict[GpuKey, _Account] = {}
+        self.period_seconds, self._most_periods = math.inf, most_periods
+        self._parts: Profile = {}
+        self._accounts: dict[GpuKey, _Account] = defaultdict(_Account)
         self._open: list[tuple[Slot, _Account]] = []
         self._opened_for: object = None
         self._start: float | None = None
 
     def add(self, observation: Observation, settings: Settings) -> None:
         self.pipeline.advance(observation, settings)
-        pipeline, period = self.pipeline, None
-        if self.period_seconds and self.span_seconds > self._most_periods * self.period_seconds:
+        if self._start is None:
+            self._start = observation.at - settings.interval
+            if self._most_periods:
+                # An engine's counters are too coarse for less than a second.
+                self.period_seconds = settings.interval * math.ceil(1 / settings.interval)
+        if self._most_periods and self.span_seconds > self._most_periods * self.period_seconds:
+            shorter, self._parts, self._opened_for = self.profile(), {}, None
             self.period_seconds *= 2
-            self._parts = in_periods(self.profile(), self.period_seconds).parts
-            self._opened_for = None
-        if self.period_seconds:
-            period = math.floor(observation.wall_time / self.period_seconds) * self.period_seconds
+            for part, sums in shorter.items():
+                self._enter(part._replace(period=part.period // 2), sums)
+        pipeline, period = self.pipeline, math.floor(observation.wall_time / self.period_seconds)
         models = [(engine.id, engine.model_name) for engine in pipeline.engines.values()]
         if (subject := (pipeline.arrangements, period, models)) != self._opened_for:
             self._opened_for = subject
             self._reopen(period)
-        if self._start is None:
-            self._start = observation.at - settings.interval
         end = self.span_seconds = observation.at - self._start
         for slot, account in self._open:
             account.add(slot, end)
@@ -82,13 +76,16 @@ class Profiler:
 
     def profile(self) -> Profile:
         self._collect()
-        return Profile(dict(self._parts))
+        return dict(self._parts)
 
     def timeline(self, key: GpuKey) -> tuple[Span, ...]:
-        """In seconds from the start. Only for a profile that is kept by GPU."""
+        """In seconds from the start."""
         account = self._accounts[key]
         account.end_stretch()
-        return account.timeline.spans() if account.timeline else ()
+        return account.timeline.spans()
+
+    def _enter(self, part: Part, sums: Sums) -> None:
+        self._parts[part] = added(self._parts.get(part, Sums()), sums)
 
     def _collect(self) -> None:
         owned: dict[ProfileKey, float] = {}
@@ -100,34 +97,31 @@ class Profiler:
             share = scaled(sums, 1 / len(account.parts))
             seconds = sum(each.seconds for each in sums.labels.values())
             for part in account.parts:
-                self._parts[part] = added(self._parts.get(part, Sums()), share)
+                self._enter(part, share)
                 owned[part.key] = max(owned.get(part.key, 0.0), seconds)
         for key, seconds in owned.items():
             self.owned_seconds[key] = self.owned_seconds.get(key, 0.0) + seconds
 
-    def _reopen(self, period: float | None) -> None:
+    def _reopen(self, period: int) -> None:
         """The sums so far go to the owners and the period that they were made under."""
         self._collect()
         self._open = []
         for key, slot in self.pipeline.slots.items():
-            if key not in self._accounts:
-                self._accounts[key] = _Account(Timeline() if self._by_gpu else None)
-            account, self.gpus[key] = self._accounts[key], slot.gpu
-            gpu, share = key if self._by_gpu else None, 1.0
+            account, self.gpus[key], share = self._accounts[key], slot.gpu, 1.0
             if slot.instance:
                 share = mig_share(slot.gpu.name, slot.instance.profile, len(slot.gpu.mig_instances))
             owners = _owners(slot, self.pipeline.engines)
             account.follow(slot.device)
-            account.parts = [Part(owner, gpu, period, share) for owner in owners]
+            account.parts = [Part(owner, key, period, share) for owner in owners]
             self._open.append((slot, account))
 
 
 class _Account:
     """One GPU's or MIG instance's sums since they were last taken."""
 
-    def __init__(self, timeline: Timeline | None) -> None:
+    def __init__(self) -> None:
         self.parts: list[Part] = []
-        self.timeline = timeline
+        self.timeline = Timeline()
         self._labels: dict[Label, LabelSums] = {}
         self._taken = Sums()
         self._tracker: DeviceTracker | None = None
@@ -163,8 +157,7 @@ class _Account:
         seconds, self._seconds = self._seconds, 0.0
         if not seconds:
             return
-        if self.timeline:
-            self.timeline.add(self._end - seconds, self._end, self._regime)
+        self.timeline.add(self._end - seconds, self._end, self._regime)
         label = label_of(self._regime, self._basis, settled=self._settled)
         sums = self._labels.get(label) or LabelSums()
         self._labels[label] = LabelSums(sums.seconds + seconds, sums.figures, sums.known)

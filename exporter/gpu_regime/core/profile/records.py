@@ -1,6 +1,6 @@
 """A profile: what GPUs did over a stretch of time, as sums, so that profiles merge by adding."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -50,10 +50,9 @@ class Part(NamedTuple):
     """The finest division of a profile."""
 
     key: ProfileKey
-    gpu: GpuKey | None = None  # where the profile is kept by GPU
-    period: float | None = None  # its start in Unix time, where the profile is kept by period
-    gpu_share: float = 1.0  # under 1 for a MIG instance, whose sums are in its own seconds
+    gpu: GpuKey
+    period: int  # its number since 1970, and 0 where the profile has no periods
+    gpu_share: float  # under 1 for a MIG instance, whose sums are in its own seconds
 
 
-class Profile(Struct, frozen=True):
-    parts: dict[Part, Sums] = {}
+Profile: TypeAlias = dict[Part, Sums]

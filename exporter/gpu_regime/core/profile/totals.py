@@ -1,6 +1,5 @@
 """Reads a profile: its sums by owner, GPU or period, and what follows from sums."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -25,23 +24,12 @@ HELD_BACK_SHARE = 0.25
 def grouped(profile: Profile, by: Callable[[Part], _Key]) -> dict[_Key, Sums]:
     """In whole GPUs: an hour of a 3g instance of an H100 is 3/7 of a GPU-hour."""
     groups: dict[_Key, Sums] = {}
-    for part, sums in profile.parts.items():
+    for part, sums in profile.items():
         key, share = by(part), part.gpu_share
         # An instance's engine is its own, so tokens are not shared out.
         whole = replace(sums, labels=scaled(sums.labels, share), device=scaled(sums.device, share))
         groups[key] = added(groups[key], whole) if key in groups else whole
     return groups
-
-
-def in_periods(profile: Profile, period_seconds: float) -> Profile:
-    """The same sums in longer periods."""
-    parts: dict[Part, Sums] = {}
-    for part, sums in profile.parts.items():
-        # Rounding can leave a period's start just short of the longer one that it begins.
-        number = math.floor((part.period or 0.0) / period_seconds + 0.01)
-        longer = part._replace(period=number * period_seconds)
-        parts[longer] = added(parts[longer], sums) if longer in parts else sums
-    return Profile(parts)
 
 
 def seconds_by(sums: Sums, by: Callable[[Label], _Key]) -> dict[_Key, float]:

@@ -31,7 +31,7 @@ class Sampling:
     def __init__(self, configuration: Configuration, recording: OutputFile | None) -> None:
         self._configuration, self._recording = configuration, recording
         self._encoder, self._header = TickEncoder(), header_line(configuration.settings)
-        self._profiler = Profiler(by_gpu=True)
+        self._profiler = Profiler()
         self._notes: dict[str, str | None] = {}  # by subject
         self._why_no_sample: str | None = None
         self._sampled = False

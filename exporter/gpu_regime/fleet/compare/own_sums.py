@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.gpus import DeviceTotals
-from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, ProfileKey, Sums
+from gpu_regime.core.profile.records import Label, LabelSums, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.prometheus.client import Client, all_of
@@ -29,8 +29,8 @@ _COUNTERS = {
 }
 
 
-async def read_profile(client: Client, key: WorkloadKey, revision: str, span: TimeRange) -> Profile:
-    """Summed over its GPUs by the server, however many they are."""
+async def read_sums(client: Client, key: WorkloadKey, revision: str, span: TimeRange) -> list[Sums]:
+    """For each period. The server adds up its GPUs, however many they are."""
     step = max(math.ceil((span.end - span.start) / _MOST_PERIODS), _SHORTEST_PERIOD_SECONDS)
     times = range(math.ceil(span.start / step + 1) * step, int(span.end) + 1, step)
     window = f"[{max(step, _SHORTEST_RANGE_SECONDS)}s]"
@@ -58,8 +58,7 @@ async def read_profile(client: Client, key: WorkloadKey, revision: str, span: Ti
             for at, rate in zip(times, rates.tolist(), strict=True):
                 if rate > 0 and cluster_of(labels) == key.cluster:
                     periods[at][name][label] = rate * step
-    owner = ProfileKey(key.namespace, key.workload, revision)
-    return Profile({Part(owner, None, at): _sums(each) for at, each in periods.items()})
+    return [*map(_sums, periods.values())]
 
 
 def _sums(read: dict[str, dict[str, float]]) -> Sums:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.profile.profiler import Profiler
 from gpu_regime.core.profile.records import Profile
+from gpu_regime.core.profile.totals import grouped
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.fleet.compare.choosing import among, listed, workload_name
@@ -31,7 +32,7 @@ class Recording(NamedTuple):
 
     def side(self, seconds: float, workload: str | None, revision: str | None) -> Side:
         """In windows of about this length. Raises InputError for a name that it does not have."""
-        parts = self.profile.parts
+        parts = self.profile
         if workload is not None:
             names = sorted({workload_name(x.key) for x in parts} - {""})
             workload = among("workload", workload, names, self.name)
@@ -46,7 +47,8 @@ class Recording(NamedTuple):
             for key, replicas in self.replicas.replicas(window).items()
             if workload in (None, workload_name(key))
         }
-        return Side(self.name, {k: each for k, each in workloads.items() if each}, Profile(parts))
+        periods, owners = grouped(parts, lambda x: x.period).values(), [x.key for x in parts]
+        return Side(self.name, {k: each for k, each in workloads.items() if each}, periods, owners)
 
 
 def recording_of(name: str, ticks: Iterable[tuple[Observation, Settings]]) -> Recording:
@@ -55,8 +57,7 @@ def recording_of(name: str, ticks: Iterable[tuple[Observation, Settings]]) -> Re
     if (first := next(ticks, None)) is None:
         raise InputError(f"{name}: holds no samples")
     period = max(first[1].interval, _SHORTEST_WINDOW_SECONDS)
-    profiler = Profiler(period_seconds=period, most_periods=_MOST_PERIODS)
-    replicas = RecordedReplicas(period)
+    profiler, replicas = Profiler(_MOST_PERIODS), RecordedReplicas(period)
     for observation, settings in chain([first], ticks):
         profiler.add(observation, settings)
         replicas.add(profiler.pipeline, observation)
@@ -82,7 +83,7 @@ def compare_recordings(
 
     old, new = (
         sorted({workload_name(k) for k, x in each.items() if decode_seconds(load_of({k: x}))})
-        for _, each, _ in sides(0, workload, workload)
+        for each in (side.workloads for side in sides(0, workload, workload))
     )
     if not (old and new):
         return compared(workload, workload)

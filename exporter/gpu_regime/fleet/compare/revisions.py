@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.compare.choosing import (
@@ -17,7 +16,7 @@ from gpu_regime.fleet.compare.choosing import (
     workload_name,
 )
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
-from gpu_regime.fleet.compare.own_sums import read_profile
+from gpu_regime.fleet.compare.own_sums import read_sums
 from gpu_regime.fleet.compare.sides import Side, load_of
 from gpu_regime.fleet.curve.baseline import SHORT
 from gpu_regime.fleet.curve.load import Column
@@ -106,10 +105,9 @@ class _Cluster:
         return TimeRange(max(first - WINDOW_SECONDS, start), min(last + WINDOW_SECONDS, end))
 
     async def _side(self, revision: str, span: TimeRange, seconds: int) -> Side:
-        profile = Profile()
-        if any(each.by_daemon and each.revision == revision for each in self._seen):
-            profile = await read_profile(self._client, self.key, revision, span)
-        return Side(revision, await self._read(revision, *span, seconds), profile)
+        is_watched = any(each.by_daemon and each.revision == revision for each in self._seen)
+        periods = await read_sums(self._client, self.key, revision, span) if is_watched else []
+        return Side(revision, await self._read(revision, *span, seconds), periods)
 
     async def _read(self, revision: str, start: float, end: float, seconds: int) -> Workloads:
         times = history_times(start, end)

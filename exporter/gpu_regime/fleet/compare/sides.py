@@ -1,5 +1,6 @@
 """One side of a comparison, and its means over all loads, which are shown beside the verdict."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from msgspec import Struct
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
 from gpu_regime.core.profile import totals
-from gpu_regime.core.profile.records import Profile, ProfileKey, Sums
+from gpu_regime.core.profile.records import ProfileKey, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import total
 from gpu_regime.core.traffic_totals import ratio
@@ -20,7 +21,8 @@ class Side(NamedTuple):
 
     name: str
     workloads: Workloads
-    profile: Profile  # kept by period; empty where our daemon did not watch
+    periods: Collection[Sums]  # of all its GPUs; there are none where our daemon did not watch
+    owners: Collection[ProfileKey] = ()  # of its GPUs, which are named where it has no engine
 
 
 class Figures(Struct, frozen=True):
@@ -56,10 +58,9 @@ def decode_seconds(load: Load) -> float:
 
 
 def figures_of(side: Side) -> Figures:
-    periods = totals.grouped(side.profile, lambda part: part.period).values()
-    whole, load = total(periods, Sums()), load_of(side.workloads)
+    whole, load = total(side.periods, Sums()), load_of(side.workloads)
     # Idle time before and after a benchmark says nothing about the cost of a token.
-    serving = total((each for each in periods if each.generated_tokens), Sums())
+    serving = total((each for each in side.periods if each.generated_tokens), Sums())
     decode = totals.token_totals(whole)
     tokens, waited = load.tokens_per_second * load.seconds, load.decoding * load.seconds
     by_batch = {label: totals.token_seconds(each) for label, each in whole.tokens.items()}
@@ -68,10 +69,10 @@ def figures_of(side: Side) -> Figures:
         ProfileKey(key.namespace, key.workload, x.revision, key.model, key.gpu_model, x.engine)
         for key, replicas in side.workloads.items()
         for x in replicas
-    ] or [part.key for part in side.profile.parts]
+    ]
     return Figures(
         name=side.name,
-        workloads=[each._asdict() for each in dict.fromkeys(owners)],
+        workloads=[each._asdict() for each in dict.fromkeys(owners or side.owners)],
         regime=totals.main_regime(whole) if whole.labels else Regime.UNKNOWN,
         seconds=totals.regime_seconds(whole),
         decode_seconds=decode_seconds(load),

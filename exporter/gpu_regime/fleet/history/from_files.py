@@ -32,6 +32,7 @@ from gpu_regime.fleet.history.records import (
     Host,
     Log,
     MeanStep,
+    Periods,
     Presence,
     Progress,
     Timeline,
@@ -82,8 +83,8 @@ def read_files(
         within = " within --since and --until" if span else ""
         raise InputError(f"{', '.join(map(display_name, paths))}: no samples of any GPU{within}")
     # One reading holds no duration, so beside longer logs it gives only its counts of GPUs.
-    lasting = [each for each in logs if not each.is_snapshot] or logs
-    timed = [each for each in lasting if each.start >= EARLIEST_DATE] or lasting
+    lasting = [each for each in logs if not each.snapshot] or logs
+    timed = [each for each in lasting if each.dated] or lasting
     start, end = min(each.start for each in timed), max(each.end for each in timed)
     covered, reached = 0.0, -math.inf
     for log in sorted(timed, key=lambda each: each.start):
@@ -91,7 +92,7 @@ def read_files(
         reached = max(reached, log.end)
     return History(
         source=logs[0].name if len(paths) == 1 else f"{len(paths)} files",
-        accounts=[account for each in lasting for account in each.accounts],
+        accounts=files.accounts or files.accounts_of_snapshots,
         start=start,
         end=end,
         period_seconds=period_for(end - start, max(each.period_seconds for each in timed)),
@@ -129,6 +130,7 @@ class _Files:
 
     def __init__(self) -> None:
         self.logs: list[Log] = []
+        self.accounts, self.accounts_of_snapshots = list[Account](), list[Account]()
         self.repeats, self.unnamed_gpus = _Repeats(), 0
         self.presence: dict[WorkloadId, Presence] = {}
         self.replicas: Workloads = defaultdict(list)
@@ -136,11 +138,10 @@ class _Files:
 
     def add(self, name: str, place: str, ticks: Iterable[_Tick]) -> None:
         """Work with no owner and no node goes under `place`."""
-        profiler = Profiler(by_gpu=True, most_periods=_MOST_PERIODS)
+        profiler = Profiler(_MOST_PERIODS)
         windows, deployments = RecordedReplicas(WINDOW_SECONDS), dict[ProfileKey, Deployment]()
         start, end, covered, number = math.inf, -math.inf, 0.0, 0
         for number, (observation, settings) in enumerate(ticks):
-            profiler.period_seconds = profiler.period_seconds or float(settings.interval)
             profiler.add(observation, settings)
             windows.add(profiler.pipeline, observation)
             if number % _MODELS_EVERY_TICKS == 0 and any(x.model for x in observation.engines):
@@ -149,13 +150,13 @@ class _Files:
             covered += max((each.judged_seconds or 0 for each in slots), default=0)
             start = min(start, observation.wall_time)
             end = max(end, observation.wall_time + settings.interval)
-        if not profiler.profile().parts:
+        if not (profile := profiler.profile()):
             return
         for key, replicas in windows.replicas(WINDOW_SECONDS).items():
             self.replicas[key] += replicas
         self.mean_steps |= _mean_steps(profiler, deployments)
 
-        on_gpu = {k: v for k, v in read.grouped(profiler.profile(), lambda x: x.gpu).items() if k}
+        on_gpu = read.grouped(profile, lambda part: part.gpu)
         # A blip on an idle GPU is nobody's workload.
         working = [key for key, x in on_gpu.items() if read.main_regime(x) is not Regime.IDLE]
         places = {key: profiler.gpus[key].node or place for key in working}
@@ -164,14 +165,28 @@ class _Files:
             self.repeats.times[gpu.uuid].append(TimeRange(start, end))
         self.unnamed_gpus += sum(not (_is_named(each) or self.repeats.found) for each in gpus)
         busy = {key.uuid for key in working}
-        hosts = tuple(
+        hosts = (
             Host(node, len(some), sum(each.uuid not in busy for each in some))
             for node, some in grouped(gpus, lambda each: each.node).items()
         )
         self._add_presence(profiler, places)
-        period = period_for(end - start, profiler.period_seconds or 1)
+        period = period_for(end - start, profiler.period_seconds)
         accounts = _accounts(profiler, places, TimeRange(start, end), period)
-        self.logs.append(Log(name, start, end, covered, period, accounts, hosts, number == 0))
+        (self.accounts if number else self.accounts_of_snapshots).extend(accounts)
+        log = Log(
+            name=name,
+            start=start,
+            end=end,
+            dated=start >= EARLIEST_DATE,
+            covered_seconds=covered,
+            snapshot=number == 0,
+            gpus=len(gpus),
+            idle_gpus=len(gpus) - len(busy),
+            hosts=tuple(sorted(hosts, key=lambda each: (-each.idle_gpus, each.host or ""))),
+            period_seconds=period,
+            periods=Periods.of_all(accounts, period),
+        )
+        self.logs.append(log)
 
     def _add_presence(self, profiler: Profiler, places: dict[GpuKey, str]) -> None:
         """Work with no owner lasted as long as that of its node's busiest GPU."""
@@ -188,14 +203,14 @@ class _Files:
 def _accounts(
     profiler: Profiler, places: dict[GpuKey, str], times: TimeRange, period_seconds: float
 ) -> list[Account]:
-    def whose(part: Part) -> tuple[Holder, Holder, float]:
+    def whose(part: Part) -> tuple[Holder, Holder, int]:
         """While it rests, and while it works."""
-        holder, place = Holder(None, part.key), part.gpu and places.get(part.gpu)
-        return holder, holder.at_work_on(place) if place else holder, part.period or 0.0
+        holder, place = Holder(None, part.key), places.get(part.gpu)
+        return holder, holder.at_work_on(place) if place else holder, part.period
 
-    found, fine = [], profiler.period_seconds or 1
+    found, fine = [], profiler.period_seconds
     for (at_rest, at_work, period), whole in read.grouped(profiler.profile(), whose).items():
-        start, end = max(period, times.start), min(period + fine, times.end)
+        start, end = max(period * fine, times.start), min((period + 1) * fine, times.end)
         for holder, sums in _divided(at_rest, at_work, whole):
             timeline = Timeline.of(sums, start, end, period_seconds)
             found.append(Account(holder, sums.labels, timeline, start, end, times))

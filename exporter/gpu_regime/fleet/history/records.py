@@ -1,6 +1,6 @@
 """All that a source of history gives for a report."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple, Self
 
@@ -22,6 +22,7 @@ from gpu_regime.fleet.prometheus.target import TimeRange
 NO_OWNER = "(no owner)"
 # An earlier time is not a date, but counts from the start of a log that has none.
 EARLIEST_DATE = 10**9
+DECIMALS = 6  # in the JSON and the CSV
 _SHORT_PERIODS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
 _MOST_SHORT_PERIODS = 90
 _MOST_HOURS = 15 * 24
@@ -178,6 +179,48 @@ class Account(Struct):
         return Sums(self.labels, DeviceTotals(held_back_seconds=held_back))
 
 
+class Period(Struct, frozen=True, gc=False):
+    """One bucket of a plot. There are so many that their figures are rounded beforehand."""
+
+    start: float
+    hours: dict[Regime, float]
+    unallocated_gpu_hours: float | None = 0.0
+    decode_dram_active_ratio: float | None = None
+    token_seconds: float | None = None
+    gap_gpu_hours: float | None = 0.0  # the part of its hours in which no kernel ran
+    inter_token_seconds: float | None = None
+
+
+class Periods:
+    """A timeline's periods, made only while they are read, since a large fleet has so many.
+
+    `more` has further fields of a Period, of which those that are 0 keep their default.
+    """
+
+    def __init__(self, timeline: Timeline, **more: Floats) -> None:
+        self._timeline, self._more = timeline, more
+
+    def __iter__(self) -> Iterator[Period]:
+        timeline, regimes = self._timeline, tuple(Regime)
+        columns = self._more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
+        by_regime = [timeline[each] / HOUR for each in regimes]
+        held, others = (np.round(x, DECIMALS).T.tolist() for x in (by_regime, [*columns.values()]))
+        has_gpus = timeline.seconds.any() or np.any(columns.get("unallocated_gpu_hours", 0))
+        absent = {} if has_gpus else {"gap_gpu_hours": None, "unallocated_gpu_hours": None}
+        for start, row, rest in zip(timeline.starts.tolist(), held, others, strict=True):
+            shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
+            more = {k: v for k, v in zip(columns, rest, strict=True) if v}
+            yield Period(start, shown, **absent, **more)
+
+    @classmethod
+    def of_all(cls, accounts: Sequence[Account], period_seconds: float) -> Self:
+        """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
+        whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
+        owned = (each.timeline for each in accounts if each.holder.key.workload is not None)
+        held = Timeline.joined([Timeline.empty(whole.starts, whole.period_seconds), *owned])
+        return cls(held, unallocated_gpu_hours=np.maximum(whole.seconds - held.seconds, 0) / HOUR)
+
+
 class DataGap(Struct, frozen=True):
     """Something that the data cannot show."""
 
@@ -206,17 +249,20 @@ class MeanStep(NamedTuple):
     seconds: float
 
 
-class Log(NamedTuple):
+class Log(Struct, frozen=True, kw_only=True):
     """One file, or several that hold different metrics of the same GPUs, in its own time."""
 
     name: str
-    start: float
+    start: float  # seconds from 0 unless it is dated
     end: float
+    dated: bool
     covered_seconds: float
+    snapshot: bool  # one reading, which holds no duration
+    gpus: int
+    idle_gpus: int
+    hosts: tuple[Host, ...]  # those with the most idle GPUs first
     period_seconds: float
-    accounts: Sequence[Account]
-    hosts: tuple[Host, ...]
-    is_snapshot: bool
+    periods: Iterable[Period]
 
 
 class History(Struct, frozen=True, kw_only=True):

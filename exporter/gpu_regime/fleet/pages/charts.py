@@ -10,9 +10,9 @@ from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.curve.records import Assessment, Point
-from gpu_regime.fleet.history.records import EARLIEST_DATE
+from gpu_regime.fleet.history.records import EARLIEST_DATE, Log
 from gpu_regime.fleet.pages.waste import Waste
-from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
 from gpu_regime.fleet.report.wording import moment
 
 SIZE = 1000  # of a drawing's box, both ways
@@ -81,7 +81,7 @@ def hours_by_kind(
     return {kind: found[kind] for kind in KINDS if found.get(kind, 0.0) > 0}
 
 
-def gpus_over_time(of: FleetReport | LogRow | WorkloadRow) -> Chart | None:
+def gpus_over_time(of: FleetReport | Log | WorkloadRow) -> Chart | None:
     # A sample counts whole in one period, which must not make more GPUs than there are.
     most = math.inf if isinstance(of, WorkloadRow) else of.gpus or math.inf
     stacks = {}

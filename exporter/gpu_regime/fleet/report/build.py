@@ -11,19 +11,12 @@ from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
-from gpu_regime.fleet.history.records import (
-    EARLIEST_DATE,
-    Account,
-    History,
-    Log,
-    Timeline,
-    WorkloadId,
-)
+from gpu_regime.fleet.history.records import History, Periods, Timeline, WorkloadId
 from gpu_regime.fleet.report import alerts, workload
 from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Totals, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, NamespaceRow, Totals, WorkloadRow
 
 
 def build_report(
@@ -31,7 +24,7 @@ def build_report(
 ) -> FleetReport:
     held = grouped(history.accounts, lambda each: each.holder.workload)
     curves, several = _curves(held, history), len({key.cluster for key in held}) > 1
-    is_one_reading = history.logs and all(each.is_snapshot for each in history.logs)
+    is_one_reading = history.logs and all(each.snapshot for each in history.logs)
     pairs = []
     for key in filter(lambda each: each.workload, held):
         work = workload.WorkloadHistory(history, held[key], curves[key], settings)
@@ -77,13 +70,13 @@ def build_report(
         would_have_fired=alerts.would_have_fired(pairs, settings),
         quiet_values=alerts.quiet_values(works, settings),
         data_gaps=(*history.gaps, *data_gaps(works, fleet, unpriced)),
-        periods=_periods(workload.on_one_axis(history.accounts), history.period_seconds),
+        periods=Periods.of_all(workload.on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,
         gpus=history.gpus or None,
         currency=prices.currency,
         prices={x or "": price for x, price in per_hour.items() if price is not None},
         namespaces=tuple(sorted(namespaces, key=lambda each: -(each.gpu_hours or 0))),
-        logs=tuple(map(_log, history.logs)),
+        logs=history.logs,
         **totals,
     )
 
@@ -116,30 +109,6 @@ def added_up(rows: Sequence[Totals]) -> dict[str, Any]:
         for name in (f"{part}gpu_hours", f"{part}cost"):
             totals[name] = _sum(getattr(row, name) for row in known)
     return totals
-
-
-def _periods(accounts: Sequence[Account], period_seconds: float) -> workload.Periods:
-    """Of a fleet or a log. Decode's figures mean nothing across workloads, and are left out."""
-    whole = Timeline.joined((each.timeline for each in accounts), period_seconds)
-    owned = (each.timeline for each in accounts if each.holder.key.workload is not None)
-    held = Timeline.joined([Timeline.empty(whole.starts, whole.period_seconds), *owned])
-    free_hours = np.maximum(whole.seconds - held.seconds, 0) / HOUR
-    return workload.Periods(held, unallocated_gpu_hours=free_hours)
-
-
-def _log(log: Log) -> LogRow:
-    return LogRow(
-        name=log.name,
-        start=log.start,
-        end=log.end,
-        dated=log.start >= EARLIEST_DATE,
-        snapshot=log.is_snapshot,
-        gpus=sum(each.gpus for each in log.hosts),
-        idle_gpus=sum(each.idle_gpus for each in log.hosts),
-        hosts=tuple(sorted(log.hosts, key=lambda each: (-each.idle_gpus, each.host or ""))),
-        period_seconds=log.period_seconds,
-        periods=_periods(log.accounts, log.period_seconds),
-    )
 
 
 def _sum(values: Iterable[float | None]) -> float | None:

@@ -8,24 +8,11 @@ from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.gains import Gain
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment, Capacity
-from gpu_regime.fleet.history.records import DataGap, Host
+from gpu_regime.fleet.history.records import DataGap, Log, Period
 
 JSON_VERSION = 1
-DECIMALS = 6  # in the JSON and the CSV
 
 Curves = Sequence[tuple[WorkloadKey, Assessment]]  # for each model and GPU model, the busiest first
-
-
-class Period(Struct, frozen=True, gc=False):
-    """One bucket of a plot. There are so many that their figures are rounded beforehand."""
-
-    start: float
-    hours: dict[Regime, float]
-    unallocated_gpu_hours: float | None = 0.0
-    decode_dram_active_ratio: float | None = None
-    token_seconds: float | None = None
-    gap_gpu_hours: float | None = 0.0  # the part of its hours in which no kernel ran
-    inter_token_seconds: float | None = None
 
 
 class RevisionRow(Struct, frozen=True):
@@ -122,21 +109,6 @@ class Alert(Struct, frozen=True):
         return "/".join(filter(None, (self.cluster, self.namespace, self.workload)))
 
 
-class LogRow(Struct, frozen=True, kw_only=True):
-    """One file, or several that hold different metrics of the same GPUs, in its own time."""
-
-    name: str
-    start: float  # seconds from 0 unless it is dated
-    end: float
-    dated: bool
-    snapshot: bool  # one reading, which holds no duration
-    gpus: int
-    idle_gpus: int  # idle for all but moments of the log
-    hosts: tuple[Host, ...]
-    period_seconds: float
-    periods: Iterable[Period]
-
-
 class FleetReport(Totals, frozen=True, kw_only=True):
     """Its hours, cost and energy include the unallocated GPUs'."""
 
@@ -161,7 +133,7 @@ class FleetReport(Totals, frozen=True, kw_only=True):
     currency: str | None = None  # the sign or code that was typed with a price
     prices: dict[str, float] = {}  # for an hour of each GPU model that has one
     namespaces: tuple[NamespaceRow, ...] = ()  # the largest first
-    logs: tuple[LogRow, ...] = ()  # empty for a server
+    logs: tuple[Log, ...] = ()  # empty for a server
 
     @property
     def is_snapshot(self) -> bool:

@@ -10,10 +10,11 @@ from rich.text import Text
 
 from gpu_regime.core.quantities import ABSENT, percent
 from gpu_regime.core.regime.records import Confidence, Regime
+from gpu_regime.fleet.history.records import Log
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.build import added_up
 from gpu_regime.fleet.report.columns import COLUMNS
-from gpu_regime.fleet.report.records import FleetReport, LogRow, NamespaceRow, Totals, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport, NamespaceRow, Totals, WorkloadRow
 from gpu_regime.terminal.drawing import Cell, fields, line, table, text
 from gpu_regime.terminal.regime_row import COLOURS, timeline
 
@@ -128,7 +129,7 @@ def _capacity(row: WorkloadRow) -> str | None:
     return wording.capacity(row.capacity, is_slower=is_slower) if row.capacity else row.no_capacity
 
 
-def _log(log: LogRow) -> str:
+def _log(log: Log) -> str:
     words = f"{wording.time_range(log)}{', with no dates' * (not log.dated)}: "
     words += f"{wording.counted(log.gpus, 'GPU')}, {log.idle_gpus:,} idle"
     idle = [f"{x.host} ({x.idle_gpus} of {x.gpus})" for x in log.hosts if x.host and x.idle_gpus]

@@ -8,8 +8,8 @@ from gpu_regime.core.quantities import duration
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.curve.records import LIMITS, Capacity, Ending, Slowdown, SlowReplica
-from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.report.records import FleetReport, LogRow, WorkloadRow
+from gpu_regime.fleet.history.records import EARLIEST_DATE, Log
+from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
 
 _ENDINGS = {
     Ending.FIXED: "was fixed",
@@ -76,11 +76,11 @@ def brief_moment(at: float, step_seconds: float = MINUTE) -> str:
     return moment(at, "%b %d %H:%M" + ":%S" * (step_seconds < MINUTE))
 
 
-def time_range(of: FleetReport | LogRow) -> str:
+def time_range(of: FleetReport | Log) -> str:
     length, logs = span(of.end - of.start), of.logs if isinstance(of, FleetReport) else [of]
     if logs and all(each.snapshot for each in logs):
         length = "one reading" if len(logs) == 1 else "one reading each"
-    elif isinstance(of, FleetReport) and of.covered_seconds < _COVERED * (of.end - of.start):
+    elif of.covered_seconds < _COVERED * (of.end - of.start):
         length = f"{span(of.covered_seconds)} of data in {length}"
     if of.start < EARLIEST_DATE:
         return length if len(logs) < 2 else "no dates"

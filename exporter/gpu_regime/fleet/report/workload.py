@@ -15,9 +15,9 @@ from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats, grouped, over
 from gpu_regime.fleet.curve.load import Column, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.history.records import EARLIEST_DATE, Account, History, Sum, Timeline
+from gpu_regime.fleet.history.records import EARLIEST_DATE, Account, History, Periods, Sum, Timeline
 from gpu_regime.fleet.report.prices import Prices
-from gpu_regime.fleet.report.records import DECIMALS, Period, RevisionRow, WorkloadRow
+from gpu_regime.fleet.report.records import RevisionRow, WorkloadRow
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 
 # The pods of a workload that is removed do not all go at once.
@@ -184,28 +184,6 @@ def hours(seconds: float) -> float:
 
 def energy_kwh(timeline: Timeline) -> float | None:
     return timeline.total(Sum.JOULES) / _KWH_JOULES if timeline.total(Sum.METERED_SECONDS) else None
-
-
-class Periods:
-    """A timeline's periods, made only while they are read, since a large fleet has so many.
-
-    `more` has further fields of a Period, of which those that are 0 keep their default.
-    """
-
-    def __init__(self, timeline: Timeline, **more: Floats) -> None:
-        self._timeline, self._more = timeline, more
-
-    def __iter__(self) -> Iterator[Period]:
-        timeline, regimes = self._timeline, tuple(Regime)
-        columns = self._more | {"gap_gpu_hours": timeline[Sum.GAP_SECONDS] / HOUR}
-        by_regime = [timeline[each] / HOUR for each in regimes]
-        held, others = (np.round(x, DECIMALS).T.tolist() for x in (by_regime, [*columns.values()]))
-        has_gpus = timeline.seconds.any() or np.any(columns.get("unallocated_gpu_hours", 0))
-        absent = {} if has_gpus else {"gap_gpu_hours": None, "unallocated_gpu_hours": None}
-        for start, row, rest in zip(timeline.starts.tolist(), held, others, strict=True):
-            shown = {regime: each for regime, each in zip(regimes, row, strict=True) if each}
-            more = {k: v for k, v in zip(columns, rest, strict=True) if v}
-            yield Period(start, shown, **absent, **more)
 
 
 class _Traffic:
