@@ -3,41 +3,30 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from typing import Protocol
 
 from msgspec import structs
 
-from gpu_regime.collectors.dcgm.scraper import DcgmReader
-from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, workload_of
+from gpu_regime.collectors.dcgm.scraper import DcgmWatch
+from gpu_regime.collectors.dcgm.series import DcgmOwner, workload_of
 from gpu_regime.collectors.engines.poller import EnginePoller
-from gpu_regime.collectors.metrics_parser import PageError
 from gpu_regime.collectors.nvml.sampler import NvmlSampler
 from gpu_regime.collectors.slurm import JobMapping
 from gpu_regime.core.cluster import ClusterView
 from gpu_regime.core.engines import EngineTarget
-from gpu_regime.core.gpus import DcgmSample, Gpu, GpuSelector, NvmlReport
+from gpu_regime.core.gpus import Gpu, GpuSelector, NvmlReport
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.server.config.config_file import Configuration
 from gpu_regime.system.clock import Clock, Stopwatch, ticks
-from gpu_regime.system.http import Fetcher, FetchError
+from gpu_regime.system.http import Fetcher
 from gpu_regime.system.supervision import cancel, supervise
 
 # Of an interval. An engine that takes longer is heard in a later tick.
 _ENGINE_WAIT = 0.4
-# dcgm-exporter is read often enough to date a refresh to a tenth of its period.
-_READS_PER_REFRESH = 10
-_SHORTEST_PAUSE_SECONDS = 0.2
-_DCGM_SECONDS = 5.0
-# One lost scrape should not change every GPU's source and back.
-_FAILURES_IGNORED = 1
 _NO_OWNERS = ClusterView()
-_OTHER_NODE = (
-    "its page has none of this node's GPUs: if dcgm.url names a Service, "
-    "give that internalTrafficPolicy: Local and restart this exporter"
-)
 
 
 class GpuSource(Protocol):
@@ -72,7 +61,7 @@ class LiveNode(GpuSource):
         self._nvml = NvmlSampler(clock)
         self._nvml_stopwatch = Stopwatch()
         self._poller = EnginePoller(self._fetcher, clock)
-        self._dcgm: _DcgmWatch | None = None
+        self._dcgm: DcgmWatch | None = None
         self._described = NvmlReport()  # the driver's latest report
         self._gpus: tuple[Gpu, ...] = ()  # its GPUs, with the node's name
         kubernetes, slurm = current().settings.kubernetes, current().settings.slurm
@@ -174,45 +163,4 @@ class LiveNode(GpuSource):
             await cancel(self._dcgm.task)
             self._dcgm = None
         if url and not self._dcgm:
-            self._dcgm = _DcgmWatch(url, refresh_seconds, self._fetcher, self._clock)
-
-
-class _DcgmWatch:
-    """Reads dcgm-exporter beside the tick, so that a slow one delays nothing."""
-
-    def __init__(self, url: str, refresh_seconds: float, fetcher: Fetcher, clock: Clock) -> None:
-        self.subject = (url, refresh_seconds)
-        self.samples: tuple[DcgmSample, ...] = ()
-        self.owners: GpuOwners | None = None
-        self._fault: str | None = None
-        self.tried = False
-        self.stopwatch = Stopwatch()
-        self._reader = DcgmReader(fetcher, clock)
-        self._clock = clock
-        self.task = supervise("dcgm", self._run, clock)
-
-    def fault(self, gpus: Sequence[Gpu]) -> str | None:
-        """Why this node's `gpus` get no counters from it."""
-        on_page = {sample.key.uuid for sample in self.samples}
-        elsewhere = on_page and gpus and on_page.isdisjoint(gpu.uuid for gpu in gpus)
-        return self._fault or (_OTHER_NODE if elsewhere else None)
-
-    async def _run(self) -> None:
-        url, refresh = self.subject
-        failures = 0
-        try:
-            while True:
-                try:
-                    with self.stopwatch:
-                        self.samples = await self._reader.read(url, refresh, _DCGM_SECONDS)
-                    self._fault, failures = None, 0
-                except (FetchError, PageError) as error:
-                    self._fault, failures = str(error), failures + 1
-                    if failures > _FAILURES_IGNORED:
-                        self.samples = ()
-                if self._reader.owners is not None or failures > _FAILURES_IGNORED:
-                    self.owners = self._reader.owners
-                self.tried = True
-                await self._clock.sleep(max(refresh / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS))
-        finally:
-            self.samples, self.owners, self._fault = (), None, "its reader has stopped"
+            self._dcgm = DcgmWatch(url, refresh_seconds, self._fetcher, self._clock)

@@ -1,6 +1,6 @@
 """From the node's dcgm-exporter: counters for GPUs that have no GPM, and who holds each GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple, replace
 
@@ -8,12 +8,13 @@ from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owne
 from gpu_regime.collectors.dcgm.units import values_of
 from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU
-from gpu_regime.core.gpus import Counters, DcgmSample, GpuKey
+from gpu_regime.core.gpus import Counters, DcgmSample, Gpu, GpuKey
 from gpu_regime.core.readings import counters_of, links_of
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, Group
-from gpu_regime.system.clock import Clock
+from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
+from gpu_regime.system.supervision import supervise
 
 # NVML gives the other signals, and fresher.
 _NAMES = [name for name, each in SIGNAL_OF_DCGM_NAME.items() if each.group is not Group.DEVICE]
@@ -26,6 +27,16 @@ _IDLE_RATIO = 0.01
 # A change that was first seen after a longer pause in our reading cannot be dated.
 _LONGEST_PAUSE_REFRESHES = 0.5
 _LONGEST_PAUSE_FLOOR_SECONDS = 1.0
+# dcgm-exporter is read often enough to date a refresh to a tenth of its period.
+_READS_PER_REFRESH = 10
+_SHORTEST_PAUSE_SECONDS = 0.2
+_TIMEOUT_SECONDS = 5.0
+# One lost scrape should not change every GPU's source and back.
+_FAILURES_IGNORED = 1
+_OTHER_NODE = (
+    "its page has none of this node's GPUs: if dcgm.url names a Service, "
+    "give that internalTrafficPolicy: Local and restart this exporter"
+)
 
 
 class DcgmReader:
@@ -115,3 +126,44 @@ def _by_gpu(
 
 def _is_idle(counters: Counters) -> bool:
     return all((ratio or 0.0) < _IDLE_RATIO for ratio in astuple(counters))
+
+
+class DcgmWatch:
+    """Reads dcgm-exporter beside the tick, so that a slow one delays nothing."""
+
+    def __init__(self, url: str, refresh_seconds: float, fetcher: Fetcher, clock: Clock) -> None:
+        self.subject = (url, refresh_seconds)
+        self.samples: tuple[DcgmSample, ...] = ()
+        self.owners: GpuOwners | None = None
+        self._fault: str | None = None
+        self.tried = False
+        self.stopwatch = Stopwatch()
+        self._reader = DcgmReader(fetcher, clock)
+        self._clock = clock
+        self.task = supervise("dcgm", self._run, clock)
+
+    def fault(self, gpus: Sequence[Gpu]) -> str | None:
+        """Why this node's `gpus` get no counters from it."""
+        on_page = {sample.key.uuid for sample in self.samples}
+        elsewhere = on_page and gpus and on_page.isdisjoint(gpu.uuid for gpu in gpus)
+        return self._fault or (_OTHER_NODE if elsewhere else None)
+
+    async def _run(self) -> None:
+        url, refresh = self.subject
+        failures = 0
+        try:
+            while True:
+                try:
+                    with self.stopwatch:
+                        self.samples = await self._reader.read(url, refresh, _TIMEOUT_SECONDS)
+                    self._fault, failures = None, 0
+                except (FetchError, PageError) as error:
+                    self._fault, failures = str(error), failures + 1
+                    if failures > _FAILURES_IGNORED:
+                        self.samples = ()
+                if self._reader.owners is not None or failures > _FAILURES_IGNORED:
+                    self.owners = self._reader.owners
+                self.tried = True
+                await self._clock.sleep(max(refresh / _READS_PER_REFRESH, _SHORTEST_PAUSE_SECONDS))
+        finally:
+            self.samples, self.owners, self._fault = (), None, "its reader has stopped"
