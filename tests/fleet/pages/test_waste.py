@@ -8,7 +8,7 @@ from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import Period
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
-from gpu_regime.fleet.pages.workload_view import Workload
+from gpu_regime.fleet.report.workload_view import Workload
 from tests.support.fleet_reports import demo_report
 
 MIDNIGHT = 1_799_971_200  # Jan 15
@@ -28,7 +28,7 @@ def waste(is_idle, hours=7 * 24, start=MIDNIGHT):
         start=start,
         end=start + hours * HOUR,
     )
-    return Waste(Workload("w", "#w", (), row))
+    return Waste(Workload((), row))
 
 
 def at_night(hour):

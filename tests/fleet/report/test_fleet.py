@@ -87,7 +87,9 @@ def test_the_over_provisioned_workload_has_the_largest_share_of_spare_hours(repo
         x["workload"]: (x["spare_gpu_hours"] or 0) / x["gpu_hours"] for x in report["workloads"]
     }
     assert max(shares, key=shares.get) == "translator"
-    assert "Scale it with its traffic" in rows_of(report)["inference", "translator"]["first_step"]
+    assert (
+        "Run fewer replicas. It runs 4" in rows_of(report)["inference", "translator"]["first_step"]
+    )
 
 
 def test_it_says_what_the_data_lacks(report):

@@ -15,7 +15,7 @@ from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
 from gpu_regime.fleet.pages.rendering import SCRIPT, render
-from gpu_regime.fleet.pages.workload_view import Workload
+from gpu_regime.fleet.report.workload_view import Workload
 
 # The service makes a pass each minute, so by this time two have been missed.
 _STALE_AFTER_SECONDS = 180.0
@@ -57,18 +57,17 @@ def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[H
     # An alert's link may lack the cluster or the namespace.
     names = [wanted] if wanted in curves else [x for x in curves if _fits(x, wanted)]
     shown = [
-        Workload(
-            "/".join(filter(None, name)),
-            "?" + urlencode([pair for pair in zip(_QUERY_KEYS, name, strict=True) if pair[1]]),
-            curves[name],
-            is_stale=is_stale or any(now - x.at > _STALE_AFTER_SECONDS for _, x in curves[name]),
-        )
-        for name in names
+        Workload(own, is_stale=is_stale or any(now - x.at > _STALE_AFTER_SECONDS for _, x in own))
+        for own in map(curves.__getitem__, names)
     ]
     title = "/".join(filter(None, wanted)) if wanted[-1] else None  # None for the fleet view
-    shown.sort(key=_by_saving)
-    page = render("live.html", shown, None, fleet=fleet, now=now, wanted=title, is_stale=is_stale)
+    values = {"fleet": fleet, "now": now, "wanted": title, "is_stale": is_stale, "href": _query}
+    page = render("live.html", sorted(shown, key=_by_saving), None, **values)
     return HTTPStatus.OK if shown or not title else HTTPStatus.NOT_FOUND, page
+
+
+def _query(workload: Workload) -> str:
+    return "?" + urlencode([x for x in zip(_QUERY_KEYS, workload.name, strict=True) if x[1]])
 
 
 def _by_saving(workload: Workload) -> tuple[float, int, str]:

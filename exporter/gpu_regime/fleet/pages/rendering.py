@@ -13,10 +13,10 @@ from gpu_regime.core import quantities
 from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
-from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.columns import COLUMNS
-from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
+from gpu_regime.fleet.report.records import FleetReport
+from gpu_regime.fleet.report.workload_view import Workload
 from gpu_regime.terminal.printable import printable
 
 SCRIPT = files(__package__).joinpath("templates/refresh.js").read_text("utf-8")
@@ -70,7 +70,7 @@ def render(
 ) -> str:
     """`workloads` has the largest saving first."""
     problems = [(each, each.problems[0]) for each in workloads if each.problems]
-    actions = ((each, action) for each in workloads if (action := Waste(each).action))
+    actions = ((each, action) for each in workloads if (action := each.action))
     return _TEMPLATES.get_template(template).render(
         workloads=workloads,
         report=report,
@@ -82,12 +82,12 @@ def render(
 
 def as_html(report: FleetReport) -> str:
     """One file with no script and nothing to fetch, so that it survives email."""
-    workloads = [Workload(row.title, _link(row), row.assessments, row) for row in report.workloads]
+    workloads = [Workload(row.assessments, row) for row in report.workloads]
     by_title = {each.title: each for each in workloads}
-    return render("report.html", workloads, report, by_title=by_title, is_stale=False)
+    return render("report.html", workloads, report, by_title=by_title, href=_anchor, is_stale=False)
 
 
-def _link(row: WorkloadRow) -> str:
+def _anchor(workload: Workload) -> str:
     """By name, so that it opens the same workload in next week's report."""
-    names = filter(None, (row.cluster, row.namespace, row.workload))
+    names = filter(None, workload.name)
     return "#" + "/".join(quote(each, safe="", errors="backslashreplace") for each in names)

@@ -1,17 +1,15 @@
-"""When a workload wasted its GPUs, and the action that would save the most of that."""
+"""When a workload wasted its GPUs."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import NamedTuple
 
-from gpu_regime.core.quantities import percent
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.pages.workload_view import Workload
 from gpu_regime.fleet.report.wording import brief_moment, span
+from gpu_regime.fleet.report.workload_view import Workload
 
 Shares = Mapping[float, float]  # by the start of each period
 
@@ -21,20 +19,13 @@ _WASTEFUL_SHARE = 0.25
 # An hour of the day is wasteful "on most days" if it was on this share of them.
 _MOST_DAYS_SHARE = 0.7
 _MOST_STRETCHES = 2
-# Every workload pauses now and then, so a smaller share of its time is worth no action.
-_LEAST_WORTH_SHARE = 0.02
-
-
-class Action(NamedTuple):
-    text: str  # for a reader who does not run the workload
-    why: str
 
 
 class Waste:
     """The shares of a workload's GPUs that were idle, in gaps or spare. They do not overlap."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, row = workload, workload.gpu_row
+        row = workload.gpu_row
         self.period_seconds = row.period_seconds if row else HOUR
         self._start = row.start if row else -math.inf
         self._end = row.end if row else max((x.at for x in workload.assessments), default=0)
@@ -62,13 +53,17 @@ class Waste:
             self.total[start] += self.spare.get(start, 0.0)
 
     @property
-    def sentences(self) -> list[str]:
-        idle = self._sentence("Idle", self.idle, _IDLE_SHARE)
-        waiting = self._sentence("Often waiting in gaps", self.gaps, _WASTEFUL_SHARE)
-        return [each for each in (idle, waiting, self._when_spare()) if each]
+    def when_idle(self) -> str | None:
+        return self._sentence("Idle", self.idle, _IDLE_SHARE)
 
-    def _when_spare(self) -> str | None:
-        return self._sentence("More replicas than needed", self.spare, _WASTEFUL_SHARE)
+    @property
+    def sentences(self) -> list[str]:
+        found = (
+            self.when_idle,
+            self._sentence("Often waiting in gaps", self.gaps, _WASTEFUL_SHARE),
+            self._sentence("More replicas than needed", self.spare, _WASTEFUL_SHARE),
+        )
+        return [each for each in found if each]
 
     def _sentence(self, state: str, shares: Shares, least: float) -> str | None:
         step = self.period_seconds
@@ -85,35 +80,6 @@ class Waste:
         several = f"{len(runs)} times, the longest " * (len(runs) > 1)
         longest = f"from {brief_moment(first, step)} to {brief_moment(last, step)}"
         return f"{state} {several}{longest} ({span(last - first)})."
-
-    @property
-    def action(self) -> Action | None:
-        """For whichever kind of waste is the largest."""
-        workload, row = self._workload, self._workload.gpu_row
-        if row:
-            idle, gaps = row.hours.get(Regime.IDLE) or 0.0, row.gap_gpu_hours or 0.0
-            spare, whole = row.spare_gpu_hours or 0.0, row.gpu_hours or 0.0
-        else:
-            # The service may not know the number of GPUs, so these are in hours of the workload.
-            idle, gaps = sum(self.idle.values()), 0.0
-            spare, whole = sum(self.spare.values()), len(self.idle)
-        if max(idle, gaps, spare) <= _LEAST_WORTH_SHARE * whole:
-            return None
-        if spare > max(idle, gaps):
-            peak = workload.replicas_needed_at_peak
-            if peak and peak < workload.replicas and not workload.problems:
-                why = f"It runs {workload.replicas}, and its busiest hour needs {peak}."
-                return Action("Run fewer replicas", why)
-            why = self._when_spare() or "Its quieter hours need fewer replicas."
-            scale = "Fix it, then scale" if workload.problems else "Scale"
-            return Action(f"{scale} it with its traffic", why)
-        if gaps > idle:
-            why = f"Its GPUs wait for work {percent(gaps / whole)} of the time."
-            return Action("Fix what makes it wait", why)
-        serves = row is None or row.models
-        text = "Scale it down when it has no traffic" if serves else "Release its idle GPUs"
-        daily = _daily(self.idle, _IDLE_SHARE, self.period_seconds)
-        return Action(text, f"Idle {daily or percent(idle / whole) + ' of the time'}.")
 
 
 def _daily(shares: Shares, least: float, period_seconds: float) -> str | None:

@@ -2,13 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from gpu_regime.core.ownership import SHARED
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
 from gpu_regime.fleet.arrays import Floats
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO
 from gpu_regime.fleet.curve.records import Outcome
@@ -17,7 +16,6 @@ from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import Alert, WorkloadRow
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
-THRESHOLD_RATIO = float(DecodeSettings().threshold)
 # The most urgent first.
 _ORDER = ("GpuDecodeSlower", "GpuWorkloadSaturated", "GpuReplicaSlow", "GpuDecodeDramLow")
 # The alert waits about this long, so less decode than this does not set it off.
@@ -29,31 +27,27 @@ _MARGIN_PERCENT = 3
 _ROUND_PERCENT = 5
 
 
-def would_have_fired(
-    workloads: Iterable[tuple[WorkloadHistory, WorkloadRow]], settings: Sequence[WorkloadSettings]
-) -> tuple[Alert, ...]:
+def would_have_fired(workloads: Iterable[tuple[WorkloadHistory, WorkloadRow]]) -> tuple[Alert, ...]:
     alerts = [
         Alert(name, row.cluster, row.namespace, row.workload, text, firing)
         for work, row in workloads
-        for name, text, firing in _findings(work, _threshold(work, settings), row.end)
+        for name, text, firing in _findings(work, row.end)
     ]
     return tuple(sorted(alerts, key=lambda each: (_ORDER.index(each.alert), not each.firing)))
 
 
-def quiet_values(
-    workloads: Iterable[WorkloadHistory], settings: Sequence[WorkloadSettings]
-) -> str | None:
+def quiet_values(workloads: Iterable[WorkloadHistory]) -> str | None:
     """`workloads:` entries for those that are under the threshold, and have always been so."""
     percents: dict[tuple[str | None, str], int] = {}
     slowed = set()
     for work in workloads:
         # One config serves every cluster.
-        name, threshold = work.key[1:], _threshold(work, settings)
+        name = work.key[1:]
         current = [each.timeline for each in work.revisions if work.is_current(each)]
         now = Timeline.joined(current)
         if _may_have_slowed(work, current):
             slowed.add(name)
-        elif _low(now, threshold) and name[0] != NO_OWNER and name[1] != SHARED:
+        elif _low(now, work.threshold) and name[0] != NO_OWNER and name[1] != SHARED:
             percent = 100 * _quantile(*_judged(now), _OUTLIER_SHARE) - _MARGIN_PERCENT
             percent = max(math.floor(percent / _ROUND_PERCENT) * _ROUND_PERCENT, 0)
             percents[name] = min(percent, percents.get(name, percent))
@@ -68,9 +62,7 @@ def quiet_values(
     return "\n".join(["workloads:", *lines]) if lines else None
 
 
-def _findings(
-    work: WorkloadHistory, threshold: float, end: float
-) -> Iterator[tuple[str, str, bool]]:
+def _findings(work: WorkloadHistory, end: float) -> Iterator[tuple[str, str, bool]]:
     for _, assessment in work.assessments:
         for each in assessment.slowdowns:
             yield "GpuDecodeSlower", wording.slowdown(each), each in assessment.unfixed
@@ -78,7 +70,7 @@ def _findings(
             yield "GpuWorkloadSaturated", saturation.reason, True
         for replica in assessment.slow_replicas:
             yield "GpuReplicaSlow", wording.slow_replica(replica), True
-    if _low(work.timeline, threshold):
+    if _low(work.timeline, threshold := work.threshold):
         ratios, seconds = _judged(work.timeline)
         low = seconds * (ratios < threshold)
         text = (
@@ -87,12 +79,6 @@ def _findings(
         )
         remains = work.last_seen > end - _LEAST_DECODE_SECONDS
         yield "GpuDecodeDramLow", text, bool(low[-1] and remains)
-
-
-def _threshold(work: WorkloadHistory, settings: Sequence[WorkloadSettings]) -> float:
-    model = next(filter(None, (each.holder.key.model for each in work.accounts)), None)
-    own = (x.threshold for x in reversed(settings) if x.matches(*work.key[1:], model))
-    return next((float(each) for each in own if each is not None), THRESHOLD_RATIO)
 
 
 def _judged(timeline: Timeline) -> tuple[Floats, Floats]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
@@ -17,6 +18,7 @@ from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, NamespaceRow, Totals, WorkloadRow
+from gpu_regime.fleet.report.workload_view import Workload
 
 
 def build_report(
@@ -28,9 +30,10 @@ def build_report(
     pairs = []
     for key in filter(lambda each: each.workload, held):
         work = workload.WorkloadHistory(history, held[key], curves[key], settings)
-        cluster = key.cluster if several else None
-        advice = None if is_one_reading else first_step(work)
-        pairs.append((work, workload.row_of(work, history, prices, cluster, advice)))
+        row = workload.row_of(work, history, prices, key.cluster if several else None)
+        if not is_one_reading:
+            row = replace(row, first_step=first_step(work, Workload(row.assessments, row).action))
+        pairs.append((work, row))
     in_money = all(row.saving_cost is not None for _, row in pairs if row.gpu_hours)
     pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
     works, rows = [work for work, _ in pairs], [row for _, row in pairs]
@@ -67,8 +70,8 @@ def build_report(
             x: sum((row.hours[x] or 0 for row in rows), 0.0) if models else None for x in Regime
         },
         workloads=tuple(rows),
-        would_have_fired=alerts.would_have_fired(pairs, settings),
-        quiet_values=alerts.quiet_values(works, settings),
+        would_have_fired=alerts.would_have_fired(pairs),
+        quiet_values=alerts.quiet_values(works),
         data_gaps=(*history.gaps, *data_gaps(works, fleet, unpriced)),
         periods=Periods.of_all(workload.on_one_axis(history.accounts), history.period_seconds),
         covered_seconds=history.covered_seconds,

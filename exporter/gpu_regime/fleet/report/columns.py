@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from gpu_regime.core.quantities import percent
+from gpu_regime.core.quantities import percent, scaled
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import FleetReport, Totals, WorkloadRow
@@ -30,6 +30,7 @@ def _plain(show: Callable[[float], str]) -> Callable[[float, FleetReport], str]:
     return lambda value, _: show(value)
 
 
+_count = _plain(lambda count: scaled(count, {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}).strip())
 _time = _plain(lambda hours: wording.gpu_time(hours, short=True))
 
 # On a narrow terminal the last ones are left out.
@@ -42,7 +43,7 @@ COLUMNS = (
     Column("decode_dram_active_ratio", "Decode\ndram%", _plain(percent)),
     Column("cost_per_million_tokens", "Cost per\nM tokens", wording.money, "details"),
     Column("energy_kwh_per_million_tokens", "kWh per\nM tokens", _plain(wording.amount), "details"),
-    Column("tokens_per_gpu_hour", "Tokens a\nGPU-hour", _plain(wording.count), "details"),
+    Column("tokens_per_gpu_hour", "Tokens a\nGPU-hour", _count, "details"),
     Column("energy_kwh", "Energy,\nkWh", _plain(wording.amount), "details"),
     Column("cost", "Total\ncost", wording.money, "table"),
     Column("gpus", "GPUs", _plain(lambda gpus: f"{round(gpus, 1):,g}"), "table"),

@@ -6,24 +6,24 @@ from gpu_regime.collectors.engines.tips import for_serving, with_flags
 from gpu_regime.core.advice.by_regime import ADVICE, advise
 from gpu_regime.core.advice.guidance import gains_to_offer
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.gains import advice_with_gains, gains
 from gpu_regime.core.roofline.step import decode_floor
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
 from gpu_regime.fleet.history.records import Sum
-from gpu_regime.fleet.report.alerts import THRESHOLD_RATIO
-from gpu_regime.fleet.report.wording import counted
-from gpu_regime.fleet.report.workload import WorkloadHistory
+from gpu_regime.fleet.report.workload import THRESHOLD_RATIO, WorkloadHistory
+from gpu_regime.fleet.report.workload_view import Action
 
 # Holding GPUs idle or spare for less of the time than this is ordinary: restarts, lulls, reserve.
 _WORTH_ACTING_SHARE = 0.2
 
 
-def first_step(work: WorkloadHistory) -> str | None:
+def first_step(work: WorkloadHistory, action: Action | None) -> str | None:
     """What users suffer from comes first, then what is wasted, then what could be faster."""
-    return _for_users(work) or _for_waste(work) or _for_speed(work)
+    # The regime's advice says more about gaps than the action does.
+    if action and action.kind != "gaps" and action.share > _WORTH_ACTING_SHARE:
+        return _for_users(work) or f"{action.text}. {action.why}"
+    return _for_users(work) or _for_speed(work)
 
 
 def _for_users(work: WorkloadHistory) -> str | None:
@@ -57,21 +57,6 @@ def _last_good_revision(work: WorkloadHistory, slowdown: Slowdown) -> str | None
         return min(last - first, LEAST_BASELINE_SECONDS), last
 
     return max(served, key=proof, default=None)
-
-
-def _for_waste(work: WorkloadHistory) -> str | None:
-    idle, gaps = work.timeline.total(Regime.IDLE), work.timeline.total(Sum.GAP_SECONDS)
-    spare, whole = sum(work.spare_hours.values()) * HOUR, work.gpu_seconds
-    if max(idle, spare) <= max(_WORTH_ACTING_SHARE * whole, gaps):
-        return None
-    if spare > idle:
-        peak = sum(x.capacity.replicas_needed_at_peak for _, x in work.assessments if x.capacity)
-        return (
-            f"Scale it with its traffic: it needs {counted(peak, 'replica')} at the peak, "
-            f"and up to {spare / whole:.0%} of its GPU-hours are spare."
-        )
-    action = "Scale it down when there is no traffic" if work.engine else "Release idle GPUs"
-    return f"{action}: they do nothing {idle / whole:.0%} of the time."
 
 
 def _for_speed(work: WorkloadHistory) -> str | None:

@@ -71,7 +71,7 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
     token_seconds: float | None
     tokens_per_gpu_hour: float | None
     sampling_error_ratio: float | None  # of its hours in any regime, as a share of `gpu_hours`
-    first_step: str | None
+    first_step: str | None = None
     gains: tuple[Gain, ...] = ()  # the largest first
     gpu_models: tuple[str, ...]
     models: tuple[str, ...]

@@ -19,7 +19,6 @@ _ENDINGS = {
 _COVERED = 0.97  # a range with data for less of its time than this says how much it has
 _SPANS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": 1}
 _GPU_TIMES = (("hours", "h", 1), ("minutes", "min", 60), ("seconds", "s", 3600))
-_COUNTS = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1}
 
 
 def amount(value: float) -> str:
@@ -42,11 +41,6 @@ def money(value: float, report: FleetReport, *, exact: bool = False) -> str:
     if exact:
         figure = f"{value:,.6f}".rstrip("0").ljust(len(f"{value:,.2f}"), "0")
     return f"{figure} {currency}" if currency.isalpha() else f"{currency}{figure}"
-
-
-def count(value: float) -> str:
-    unit = next((unit for unit, size in _COUNTS.items() if value >= size), "")
-    return amount(value / _COUNTS[unit]) + unit
 
 
 def counted(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.regime.records import Confidence, Regime, Verdict
 from gpu_regime.core.roofline.gains import gains
-from gpu_regime.core.settings import WorkloadSettings
+from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
 from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats, grouped, over
 from gpu_regime.fleet.curve.load import Column, Replica, WorkloadKey
@@ -20,6 +21,7 @@ from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import RevisionRow, WorkloadRow
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 
+THRESHOLD_RATIO = float(DecodeSettings().threshold)
 # The pods of a workload that is removed do not all go at once.
 _SAME_TIME_SECONDS = 90
 _KWH_JOULES = 3.6e6
@@ -66,6 +68,10 @@ class WorkloadHistory:
                 found = assess_among(curve, history.replicas, now, expected)
                 self.assessments.append((curve, found))
         self.spare_hours = dict(self._spare_hours())
+        self.models = tuple(sorted(filter(None, {each.holder.key.model for each in accounts})))
+        names = [(*self.key[1:], model) for model in self.models or [None]]
+        own = (x.threshold for x in reversed(settings) if any(starmap(x.matches, names)))
+        self.threshold = next((float(each) for each in own if each is not None), THRESHOLD_RATIO)
 
         # The mean step is that of the newest revision, on the GPU model that decodes most.
         newest = self.revisions[-1].holder.key.revision
@@ -108,7 +114,7 @@ def _verdict(whole: Account) -> Verdict:
 
 
 def row_of(
-    work: WorkloadHistory, history: History, prices: Prices, cluster: str | None, advice: str | None
+    work: WorkloadHistory, history: History, prices: Prices, cluster: str | None
 ) -> WorkloadRow:
     key, verdict, timeline = work.key, work.verdict, work.timeline
 
@@ -149,10 +155,9 @@ def row_of(
         tokens_per_gpu_hour=tokens,
         energy_kwh=energy_kwh(timeline),
         sampling_error_ratio=_MARGIN / math.sqrt(points) if points else None,
-        first_step=advice,
         gains=gains(*work.mean_step) if work.mean_step else (),
         gpu_models=tuple(sorted(filter(None, work.by_gpu_model))),
-        models=tuple(sorted(filter(None, {each.holder.key.model for each in work.accounts}))),
+        models=work.models,
         revisions=tuple(_revision(work, each, history) for each in work.revisions),
         periods=Periods(
             axis,

@@ -75,11 +75,15 @@ class _Schedulers:
         groups = grouped(range(len(keys)), alike.__getitem__).values()
         rivals = [rows for rows in groups if len({keys[n].instance for n in rows}) > 1]
         # Each one's samples are looked at in the last window that it shares with a rival.
-        shared = (row for rows in rivals for row in seen[rows] & (seen[rows].sum(axis=0) > 1))
-        for last in sorted({np.flatnonzero(row)[-1] for row in shared if row.any()}):
+        shared = [(rows, seen[rows] & (seen[rows].sum(axis=0) > 1)) for rows in rivals]
+        for last in sorted({np.flatnonzero(x)[-1] for _, own in shared for x in own if x.any()}):
+            rivals = [rows for rows, together in shared if together[:, last].any()]
+            asked = windows.of_instances(
+                {self._labels[n].get("instance") for x in rivals for n in x}
+            )
             sums: dict[int, dict[float, float]] = defaultdict(dict)
             for figure in figures:
-                for labels, points in await windows.samples(figure, windows.ends[last]):
+                for labels, points in await asked.samples(figure, windows.ends[last]):
                     for own in (sums[row] for row in self._rows_of(labels)):
                         own.update((at, own.get(at, 0) + value) for at, value in points)
             for rows in rivals:

@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_regime.core.quantities import duration, percent
+from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.curve.records import Assessment, Outcome, Slowdown
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.records import Curves, WorkloadRow
+
+# Every workload pauses now and then, so a smaller share of its time is worth no action.
+_LEAST_WORTH_SHARE = 0.02
+
+
+class Action(NamedTuple):
+    """Against the largest kind of waste."""
+
+    kind: Literal["idle", "gaps", "spare"]
+    share: float  # of the workload's time
+    text: str  # for a reader who does not run the workload
+    why: str
 
 
 class Problem(NamedTuple):
@@ -28,15 +41,11 @@ class Problem(NamedTuple):
 
 class Workload:
     def __init__(
-        self,
-        title: str,
-        link: str,
-        curves: Curves,
-        row: WorkloadRow | None = None,
-        *,
-        is_stale: bool = False,
+        self, curves: Curves, row: WorkloadRow | None = None, *, is_stale: bool = False
     ) -> None:
-        self.title, self.link, self.curves, self.row = title, link, curves, row
+        self.curves, self.row = curves, row
+        self.name = (row.cluster, row.namespace, row.workload) if row else curves[0][0][:3]
+        self.title = "/".join(filter(None, self.name))
         self.gpu_row = row if row and row.gpu_hours else None  # where its GPUs' time is known
         self.is_stale = is_stale
         self.assessments = found = [each for _, each in curves]
@@ -80,6 +89,33 @@ class Workload:
         }
         unknown = ((label, "unknown") for label, holds in doubts.items() if holds)
         return next(unknown, ("OK", "calm")) if self.curves else None
+
+    @property
+    def action(self) -> Action | None:
+        if row := self.gpu_row:
+            parts = row.hours.get(Regime.IDLE), row.gap_gpu_hours, row.spare_gpu_hours
+            idle, gaps, spare = ((each or 0) / (row.gpu_hours or 1) for each in parts)
+        else:
+            # The number of GPUs may be unknown, so these are shares of its replicas' hours.
+            hours = [hour for each in self.capacities for hour in each.by_hour]
+            whole = sum(each.replicas for each in hours) or 1
+            idle, gaps = sum(each.replicas for each in hours if each.idle) / whole, 0.0
+            spare = sum(max(x.replicas - x.replicas_needed, 0) for x in hours if not x.idle) / whole
+        if max(idle, gaps, spare) <= _LEAST_WORTH_SHARE:
+            return None
+        if spare > max(idle, gaps):
+            peak = self.replicas_needed_at_peak
+            if peak and peak < self.replicas and not self.problems:
+                why = f"It runs {self.replicas}, and its busiest hour needs {peak}."
+                return Action("spare", spare, "Run fewer replicas", why)
+            text = f"{'Fix it, then scale' if self.problems else 'Scale'} it with its traffic"
+            return Action("spare", spare, text, f"About {percent(spare)} of its hours are spare.")
+        if gaps > idle:
+            why = f"Its GPUs wait for work {percent(gaps)} of the time."
+            return Action("gaps", gaps, "Fix what makes it wait", why)
+        serves = row is None or row.models or self.curves
+        text = "Scale it down when it has no traffic" if serves else "Release its idle GPUs"
+        return Action("idle", idle, text, f"It is idle {percent(idle)} of the time.")
 
 
 def _known(figures: Iterable[float | None]) -> list[float]:
