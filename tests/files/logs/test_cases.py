@@ -72,7 +72,7 @@ def test_a_cases_figures(name, signal, value):
     [
         (
             "noheader.csv",
-            "is a row with no header",
+            "If there is none",
             "time,gpu,name,gpu_util,mem_util,other",
             ["memory"],
         ),

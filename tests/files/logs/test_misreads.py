@@ -1,11 +1,11 @@
 """Files that could be read, and wrongly."""
 
 import random
+import sqlite3
 
 import pytest
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.files.logs import order
 from tests.support import log_forms
 from tests.support.log_forms import START, date, stamp
 from tests.support.logs import open_log, summary_of_log
@@ -141,8 +141,7 @@ def test_promtools_dump_has_the_name_among_the_labels():
 
 @pytest.mark.parametrize("given", [list, iter], ids=["a file", "a pipe"])
 @pytest.mark.parametrize("form", [log_forms.sorted_by_gpu, log_forms.long_csv])
-def test_a_long_file_sorted_by_gpu_keeps_its_span(form, given, monkeypatch):
-    monkeypatch.setattr(order, "_ROWS_IN_MEMORY", 700)
+def test_a_long_file_sorted_by_gpu_keeps_its_span(form, given):
     lines = given(form(lambda second, gpu: (second % 100, 50, 300), 2100, 2))
     expected = [[second % 100 / 100] * 2 for second in range(2100)]
     assert busy(open_log("log", lines).observations) == expected
@@ -181,10 +180,11 @@ def test_a_date_is_not_the_first_row_of_as_many_columns():
     assert busy(read(text, columns="index,name,temp,gpu_util,mem_util")[0]) == [[0.98]]
 
 
-def test_a_full_disk_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(order, "_ROWS_IN_MEMORY", 8)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    with pytest.raises(InputError, match="set TMPDIR"):
+def test_a_full_disk_is_named(monkeypatch):
+    store = sqlite3.connect("")
+    store.execute("PRAGMA max_page_count = 1")
+    monkeypatch.setattr(sqlite3, "connect", lambda *_, **__: store)
+    with pytest.raises(InputError, match="disk is full; set TMPDIR"):
         read("".join(log_forms.long_csv(lambda *_: (9, 9, 9), 9, 1)))
 
 

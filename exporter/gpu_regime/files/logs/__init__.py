@@ -86,10 +86,7 @@ def _sorted_rows(texts: Iterable[str], given: Header | None, reading: FilePass) 
     rows, are_unsorted = _rows(texts, given, reading)
     first, rows = peeked(rows)
     if not first:
-        cause = "there is a header, but no samples"
-        if reading.unread:
-            cause = f"{quoted(reading.unread)} does not say how busy a GPU was, as "
-            cause += "DCGM_FI_DEV_GPU_UTIL does, and neither do the metrics after it"
+        cause = "there is a header, but no samples of a metric such as DCGM_FI_DEV_GPU_UTIL"
         raise reading.error(None, "; ".join([cause, *reading.notes()]))
     first_line = first[0].line
 

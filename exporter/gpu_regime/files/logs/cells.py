@@ -64,6 +64,7 @@ def is_absent(cell: str) -> bool:
     return cell.strip().strip("[]<>").casefold() in _ABSENT
 
 
+@lru_cache(_MOST_REMEMBERED)
 def number(cell: str, decimal_marks: str = ".,") -> tuple[float, str] | None:
     """A cell's number and unit in any locale, or None if it is absent. Raises CellError.
 
@@ -132,10 +133,8 @@ class Figure:
         self.name = column.meaning.name if isinstance(column.meaning, Signal) else ""
         self.has_two_units = column.title.upper() == TWO_UNITS
         self.scale = Scale(None, 100) if self.has_two_units else scale
-        # Logs repeat their cells, and looking one up is several times faster than parsing it.
-        self.read = lru_cache(_MOST_REMEMBERED)(self.parse)
 
-    def parse(self, cell: str) -> float | None:
+    def read(self, cell: str) -> float | None:
         """None for an absent value. Raises CellError."""
         return size(cell)
 
@@ -154,9 +153,9 @@ class Share(Figure):
         is_percent = unit in PERCENT_UNITS or ("_dev_" in self.title.casefold() and not column.unit)
         self.stated_full = 100.0 if is_percent else 1.0 if unit in _RATIO_UNITS else None
 
-    def parse(self, cell: str) -> float | None:
+    def read(self, cell: str) -> float | None:
         try:
-            share, unit = float(cell), ""
+            share, unit = float(cell.rstrip(" %\n")), "%" * ("%" in cell)
         except ValueError:
             if (found := self.number(cell)) is None:
                 return None
@@ -190,8 +189,8 @@ class _Quantity(Figure):
         self._highest = _LEAST_MILLIWATTS if signal.unit is Unit.WATTS else signal.unit.value
         self._suffix = " W\n" if signal.unit is Unit.WATTS and self._factor == 1 else ""
 
-    def parse(self, cell: str) -> float | None:
-        # Power and energy differ in every row, so their usual cells skip the general parser.
+    def read(self, cell: str) -> float | None:
+        # The usual cells skip the general parser, which would add a fifth to the time for a log.
         try:
             if 0 <= (value := float(cell.rstrip(self._suffix)) * self._factor) < self._highest:
                 return value
@@ -214,7 +213,7 @@ class _Quantity(Figure):
 
 
 class _Throttling(Figure):
-    def parse(self, cell: str) -> float | None:
+    def read(self, cell: str) -> float | None:
         text, bits = cell.strip().casefold(), self.column.throttle_bits
         if text in _FLAGS:
             return bits * _FLAGS[text]

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.files.logs import header, nvidia_smi, saved_series, table_reader
-from gpu_regime.files.logs.header import MOST_COLUMNS, Header, Shape, split
+from gpu_regime.files.logs.header import MOST_COLUMNS, Header, Shape
 from gpu_regime.files.logs.lines import FilePass, Line, Prefix, prefix_of, without_prefix
 from gpu_regime.files.logs.rows import GOOD_COMMAND, Row, quoted
 from gpu_regime.files.recording.format import is_recording
@@ -36,6 +36,10 @@ _FORMS: dict[Callable[[str], object], _Reader] = {
 }
 
 _LOG_THIS = f"log with: {GOOD_COMMAND}"
+_NAME_THE_COLUMNS = (
+    "If there is none, or its titles do not say which metric they hold, name every column, as in "
+    "--columns timestamp,index,utilization.gpu or --columns time,gpu0_util,gpu1_util"
+)
 _USE_RECORD = "for an engine's figures beside the GPU's, use gpu-regime record"
 # What people have in place of a log, by a line that only it holds.
 _OTHER_TOOLS = {
@@ -63,7 +67,6 @@ _OTHER_TOOLS = {
     ),
 }
 _LINES_LOOKED_AT = 500
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:e[-+]?\d+)? ?(?:%|MiB|W|MHz)?|\[?N/A\]?|-")
 _PATTERNS = {re.compile(pattern): text for pattern, text in _OTHER_TOOLS.items()}
 
 
@@ -86,7 +89,7 @@ def read_rows(
         seen += islice(lines, _LINES_AFTER_A_TITLE)
         rows = (_recognised(text, place, form) for _, text, _ in seen[place + 1 :])
         prefix = next((row.prefix for row in rows if row and row.prefix and row.prefix.host), None)
-    number, above = seen[place][0], without_prefix(iter(seen[:place]), prefix)
+    number, above = seen[place][0], without_prefix(seen[:place], prefix)
     if sum(not reading.read_date(text) for _, text, _ in above) > _MOST_TITLE_LINES:
         reading.note("title", f"the {number - 1:,} lines above the header were left out")
     below = without_prefix(chain(seen[place + (not given) :], lines), prefix)
@@ -170,44 +173,16 @@ def _refusal(
         if what := _other_tool(text):
             return reading.error(number, f"this is {what}")
     if filled[0][1].lstrip().startswith(("{", "[{", "[\n")):
-        return reading.error(
-            filled[0][0],
-            "this JSON is neither the answer of Prometheus's query_range nor an object on each "
-            "line with a key such as gpu_util",
-        )
-    for number, text, _ in filled:
-        if cause := _fault_of_header(text) or _missing_header(text):
-            return reading.error(number, cause)
-    number, text, _ = filled[0]
+        lines_of = "an object on each line with a key such as gpu_util"
+        return reading.error(None, f"this JSON is neither an answer of Prometheus nor {lines_of}")
+    # A title row may stand above the line that was meant as the header.
+    number, text, _ = max(filled[: _MOST_TITLE_LINES + 1], key=lambda line: _width(line[1]) > 1)
+    if (count := _width(text)) > MOST_COLUMNS:
+        return reading.error(number, f"{count:,} columns are over the limit of {MOST_COLUMNS:,}")
     where = f"within the limit of {limit}" if limit else "below"
-    return reading.error(
-        number, f"{quoted(text)} is not a header of a GPU log, nor is any line {where}; {_LOG_THIS}"
-    )
+    cause = f"{quoted(text)} is not a header that says how busy a GPU was, nor is any line {where}"
+    return reading.error(number, f"{cause}. {_NAME_THE_COLUMNS}; or {_LOG_THIS}")
 
 
-def _fault_of_header(text: str) -> str | None:
-    count = max(map(text.count, header.DELIMITERS)) + 1
-    if count > MOST_COLUMNS:
-        return f"{count:,} columns are over the limit of {MOST_COLUMNS:,}; keep those of the GPUs"
-    columns = header.candidates(text)[0].columns
-    if len(columns) < 2 or not any(c.meaning and not c.title[:1].isdigit() for c in columns):
-        return None
-    titles = quoted(", ".join(each.title for each in columns if each.title))
-    return (
-        f"no column says how busy a GPU was, among {titles}. If the titles do not say which metric "
-        f"they hold, name every column, as in --columns time,gpu0_util,gpu1_util; or {_LOG_THIS}"
-    )
-
-
-def _missing_header(text: str) -> str | None:
-    text = found[1] if (found := prefix_of(text)) and found[0].host else text
-    cells = [cell.strip() for cell in split(text, next(iter(header.delimiters_in(text)), None))]
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-    if 2 * numbers < len(cells) or not re.search(r"\d", text):
-        return None
-    if len(cells) == 1 and not re.fullmatch(r"\d{1,3}(?: %)?", cells[0]):
-        return None
-    return (
-        f"{quoted(text)} is a row with no header above it; name its columns ({len(cells)}) as they "
-        "were given to --query-gpu, as in --columns timestamp,index,utilization.gpu"
-    )
+def _width(text: str) -> int:
+    return max(map(text.count, header.DELIMITERS)) + 1

@@ -45,18 +45,13 @@ def read_header(line: str) -> Header | None:
     """The header that this line is, if the rows below can say how busy a GPU was."""
     if not _WORD.search(line) or "--query-gpu" in line:  # a shell may echo the command
         return None
-    return next((each for each in candidates(line) if each.shape), None)
-
-
-def candidates(line: str) -> list[Header]:
-    """The line as a header, in each way that it can be cut. The likeliest comes first."""
     headers = [
         header_of(columns_of(titles), delimiter)
         for delimiter in delimiters_in(line) or [","]
         if len(titles := split(line, delimiter)) <= MOST_COLUMNS
     ]
-    headers.sort(key=lambda each: -len(each.columns))
-    return sorted(filter(None, [*headers, _spaced(line)]), key=lambda each: -each.known)
+    usable = [each for each in (*headers, _spaced(line)) if each and each.shape]
+    return max(usable, key=lambda x: (x.known, bool(x.delimiter), len(x.columns)), default=None)
 
 
 def header_of(columns: list[Column], delimiter: str | None = None) -> Header:

@@ -1,8 +1,6 @@
 """Which of a line's cells are the time, name the GPUs, and hold each GPU's figures."""
 
-from collections.abc import Callable, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import TypeAlias
 
 from gpu_regime.core.signals import Signal
@@ -15,15 +13,11 @@ from gpu_regime.files.logs.lines import FilePass
 from gpu_regime.files.logs.rows import CellError, Entity, Owners, Row, quoted
 from gpu_regime.files.logs.timestamps import TimeParser, are_dated
 
-# A figure, the place of its cell, and how to read that.
-_Cell: TypeAlias = tuple[Figure, int, Callable[[str], float | None]]
-# A GPU of a line, who holds it, and its cells.
-_Gpu: TypeAlias = tuple[Entity, Owners, list[_Cell]]
+# A GPU of a line, who holds it, and its figures by the places of their cells.
+_Gpu: TypeAlias = tuple[Entity, Owners, dict[int, Figure]]
 # What Grafana and pandas write where a series has no point at another series' time.
 _PADDING = frozenset({"", "undefined", "null", "NaN", "nan"})
 _NAMES_THE_METRIC = (ColumnRole.METRIC, ColumnRole.UNIT, ColumnRole.LABELS)
-# Of the first rows. With more different cells, remembering their numbers costs more than it saves.
-_MOST_CELLS_REMEMBERED = 1200
 _GPUS_KEPT = 1 << 14
 
 
@@ -36,16 +30,9 @@ class Layout:
         self._is_wide = header.shape is Shape.WIDE
         self._figure_of = new_figures(reading)
         self._series = _series_by_place(header)
-        by_place = enumerate(zip(*first_rows, strict=True))
-        self._varied = {at for at, cells in by_place if len(set(cells)) > _MOST_CELLS_REMEMBERED}
-
-        times = _time_places(header, first_rows)
-        self.has_times = bool(times)
-        pick = _picker(times)
-        self._stamp = itemgetter(*times) if len(times) == 1 else lambda cells: " ".join(pick(cells))
+        self.time_places = times = _time_places(header, first_rows)
         stamps = [*map(self._stamp, first_rows)]
         self._times = TimeParser(columns[times[-1]] if times else None, stamps, reading)
-
         roles = IDENTITY.union(_NAMES_THE_METRIC if header.shape is Shape.LONG else ())
         self._key = [
             place
@@ -54,7 +41,6 @@ class Layout:
             and not (self._is_wide and column.meaning is ColumnRole.INDEX)
             and not numbers_rows(column, [row[place] for row in first_rows])
         ]
-        self._pick_key = _picker(self._key)
         self._gpus = lru_cache(_GPUS_KEPT)(self._gpus_of)
         self._is_numbered = any(
             columns[at].meaning is ColumnRole.INDEX
@@ -63,29 +49,30 @@ class Layout:
         )
 
     def rows(self, line: int, cells: list[str], host: str) -> list[Row]:
-        if not (gpus := self._gpus(self._pick_key(cells), host)):
+        if not (gpus := self._gpus(host, *[cells[at] for at in self._key])):
             return []
-        time = self._times.parse(self._stamp(cells)) if self.has_times else self._reading.date()
-        rows, is_wide = [], self._is_wide
-        for entity, owners, places in gpus:
+        time = self._times.parse(self._stamp(cells)) if self.time_places else self._reading.date()
+        rows = []
+        for entity, owners, figures in gpus:
             numbers = {}
-            for figure, at, read in places:
-                if not (is_wide and cells[at].strip() in _PADDING):
-                    numbers[figure] = read(cells[at])
+            for at, figure in figures.items():
+                if not (self._is_wide and cells[at].strip() in _PADDING):
+                    numbers[figure] = figure.read(cells[at])
             if numbers:
                 rows.append(Row(line, time, entity, numbers, owners))
         return rows
 
-    def _gpus_of(self, key: Sequence[str], host: str) -> list[_Gpu]:
-        """From the cells that name something, and the line's prefix."""
+    def _stamp(self, cells: list[str]) -> str:
+        return " ".join([cells[at] for at in self.time_places])
+
+    def _gpus_of(self, host: str, *key: str) -> list[_Gpu]:
+        """From the line's prefix, and its cells that name something."""
         self._times.clock.may_start_again = True
         cells = [*zip((self._columns[at] for at in self._key), key, strict=True)]
-        gpus: dict[tuple[Entity, Owners], list[_Cell]] = {}
+        gpus: dict[tuple[Entity, Owners], dict[int, Figure]] = {}
         for place, (entity, owners, column) in self._series_of(cells, host).items():
-            figure = self._figure_of(column)
-            read = figure.parse if place in self._varied else figure.read
-            gpus.setdefault((entity, owners), []).append((figure, place, read))
-        return [(*gpu, places) for gpu, places in gpus.items()]
+            gpus.setdefault((entity, owners), {})[place] = self._figure_of(column)
+        return [(*gpu, figures) for gpu, figures in gpus.items()]
 
     def _series_of(self, cells: list[tuple[Column, str]], host: str) -> dict[int, LogSeries]:
         if self._shape is Shape.LONG:
@@ -108,7 +95,6 @@ class Layout:
         labels = entities.labels_in(given.get(ColumnRole.LABELS, ""))
         name = given.get(ColumnRole.METRIC) or labels.get("__name__", "")
         if (series := entities.series_of(name, labels, host, cells)) is None:
-            self._reading.unread = self._reading.unread or name
             return {}
         if not series.column.unit and (unit := given.get(ColumnRole.UNIT)):
             series = series._replace(column=column_of(f"{series.column.title} [{unit}]"))
@@ -129,12 +115,6 @@ def _series_by_place(header: Header) -> dict[int, LogSeries]:
                 cause = "is the second column of one GPU's metric; put the host in the titles"
             raise CellError(f"{quoted(columns[place].title)} {cause}")
     return series
-
-
-def _picker(places: list[int]) -> Callable[[list[str]], Sequence[str]]:
-    if len(places) > 1:
-        return itemgetter(*places)
-    return (lambda cells: (cells[places[0]],)) if places else lambda _: ()
 
 
 def _time_places(header: Header, first_rows: list[list[str]]) -> list[int]:

@@ -164,12 +164,11 @@ def prefix_of(text: str) -> tuple[Prefix, str] | None:
     return None
 
 
-def without_prefix(lines: Iterator[Line], prefix: Prefix | None) -> Iterator[Line]:
-    return _without(lines, prefix) if prefix else lines
-
-
-def _without(lines: Iterator[Line], prefix: Prefix) -> Iterator[Line]:
+def without_prefix(lines: Iterable[Line], prefix: Prefix | None) -> Iterator[Line]:
     """A time becomes a line of its own, as if `date` had written it."""
+    if prefix is None:
+        yield from lines
+        return
     for number, text, _ in lines:
         found = prefix.pattern.match(text)
         if found and prefix.host is None:

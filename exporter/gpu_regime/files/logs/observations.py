@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -41,27 +40,23 @@ def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iter
     # so a GPU that this tick lacks may join it until it ends.
     next_round = seconds - interval / 2
     set_back = max(2 * interval, LEAST_SET_BACK_SECONDS)
-    tick: dict[_Tracked, list[Values]] = {}
+    tick: dict[GpuKey, list[Row]] = {}
     start, at = math.nan, 0.0
     for row in rows:
         line, time = row.line, row.time
         if time is None:
             raise reading.error(line, NO_TIME)
-        gpu = node.known.get(row.entity)
-        if not -set_back <= time - start < (next_round if gpu in tick else seconds):
+        key = node.keys.get(row.entity)
+        if not -set_back <= time - start < (next_round if key in tick else seconds):
             if tick:
                 yield node.observe(at, start, tick)
                 if time < start:
                     reading.note("back", f"line {line} goes back in time; taken as what came next")
                 at += time - start if time > start else seconds
             tick, start = {}, time
-        gpu = gpu or node.add(row.entity, line)
-        if row.owners != gpu.owners:
-            gpu.owners, node.cluster = row.owners, None
-        if gpu not in tick:
-            tick[gpu] = [row.numbers]
-        elif len(tick[gpu]) < _MOST_SAMPLES_A_TICK:
-            tick[gpu].append(row.numbers)
+        own = tick.setdefault(key or node.add(row.entity, line), [])
+        if len(own) < _MOST_SAMPLES_A_TICK:
+            own.append(row)
         else:
             reading.note("crowded", f"line {line} was left out: too many rows share its time")
     yield node.observe(at, start, tick)
@@ -70,88 +65,76 @@ def observe_rows(rows: Iterator[Row], interval: float, reading: LogPass) -> Iter
         reading.note_once(f"no sample says how busy a GPU was; {remedy}")
 
 
-@dataclass(eq=False)
-class _Tracked:
-    """A GPU or a MIG instance of the log."""
-
-    key: GpuKey
-    from_gpm: bool
-    is_gb10: bool
-    owners: Owners = ()
-
-
 class _Node:
-    """The GPUs that the log has named so far, and who holds them."""
+    """The GPUs and MIG instances that the log has named so far, and who holds them."""
 
     def __init__(self, reading: LogPass, seconds: float) -> None:
         self._reading, self._seconds = reading, seconds
-        self._by_uuid: dict[str, Gpu] = {}
+        self.keys: dict[Entity, GpuKey] = {}
+        self._gpus: dict[str, Gpu] = {}  # by UUID
         self._models: dict[str, str] = {}
-        self._by_key: dict[GpuKey, _Tracked] = {}
-        self.known: dict[Entity, _Tracked] = {}
-        # Both are None after a change, and otherwise the same object from tick to tick.
-        self._gpus: tuple[Gpu, ...] | None = None
-        self.cluster: ClusterView | None = None
+        self._owners: dict[GpuKey, Owners] = {}
+        self._cluster = ClusterView()
         self.has_shares = False
 
-    def add(self, entity: Entity, line: int) -> _Tracked:
+    def add(self, entity: Entity, line: int) -> GpuKey:
         place = entity.label if entity.number is None else str(entity.number)
         made_up = MADE_UP_UUID_PREFIX + "-".join(filter(None, (entity.host, place or "0")))
         name = entity.name if entity.instance is None else None
         if name and self._models.setdefault(made_up, name) != name:
             made_up += f"-{name}"  # Another model is another host's GPU.
-        key = GpuKey(entity.uuid or made_up, entity.instance)
-        tracked = _Tracked(key, entity.from_gpm, (entity.name or "").endswith("GB10"))
-        self.known[entity] = self._by_key.setdefault(key, tracked)
-        self._reading.limit_gpus(max(len(self._by_key), len(self.known) / 10), line)
+        key = self.keys[entity] = GpuKey(entity.uuid or made_up, entity.instance)
+        self._owners.setdefault(key, ())
+        self._reading.limit_gpus(max(len(self._owners), len(self.keys) / 10), line)
         if (index := entity.number) is None:
-            index = sum(each.node == entity.host for each in self._by_uuid.values())
-        gpu = self._by_uuid.get(key.uuid) or Gpu(key.uuid, index, entity.name, node=entity.host)
+            index = sum(each.node == entity.host for each in self._gpus.values())
+        gpu = self._gpus.get(key.uuid) or Gpu(key.uuid, index, entity.name, node=entity.host)
         if entity.instance is not None:
             profiles = {each.gpu_instance_id: each.profile for each in gpu.mig_instances}
             profiles[entity.instance] = entity.profile or profiles.get(entity.instance)
             instances = tuple(MigInstance(each, profiles[each]) for each in sorted(profiles))
             gpu = replace(gpu, mig_enabled=True, mig_instances=instances)
-        self._by_uuid[key.uuid], self._gpus = gpu, None
-        return self.known[entity]
+        self._gpus[key.uuid] = gpu
+        return key
 
-    def observe(self, at: float, time: float, tick: dict[_Tracked, list[Values]]) -> Observation:
-        self._gpus = self._gpus or tuple(
-            sorted(self._by_uuid.values(), key=lambda each: (each.node or "", each.index))
-        )
-        self.cluster = self.cluster or self._cluster_view()
+    def observe(self, at: float, time: float, tick: dict[GpuKey, list[Row]]) -> Observation:
         samples: dict[str, GpuSample] = {}
         dcgm = []
-        for gpu, rows in tick.items():
-            uuid, instance = gpu.key
-            values = rows[0] if len(rows) == 1 else _mean(rows)
+        for key, rows in tick.items():
+            (uuid, instance), entity = key, rows[0].entity
+            values: Values = rows[0].numbers if len(rows) == 1 else _mean(rows)
             if not self.has_shares:
                 self.has_shares = any(values.get(each.name) is not None for each in SHARES)
             counters = counters_of(values)
-            if counters is not None and not gpu.from_gpm:
-                dcgm.append(DcgmSample(gpu.key, counters, self._seconds, at))
-            if gpu.is_gb10:  # It reports 0 whatever runs.
+            if counters is not None and not entity.from_gpm:
+                dcgm.append(DcgmSample(key, counters, self._seconds, at))
+            if (self._gpus[uuid].name or "").endswith("GB10"):  # It reports 0 whatever runs.
                 values = {**values, "memory_busy_ratio": None}
             if instance is None:
-                samples[uuid] = sample_of(uuid, values, counters if gpu.from_gpm else None)
+                samples[uuid] = sample_of(uuid, values, counters if entity.from_gpm else None)
             elif uuid not in samples:
                 samples[uuid] = sample_of(uuid, {name: values.get(name) for name in _OF_WHOLE_GPU})
-        report = NvmlReport(self._gpus, (*samples.values(),))
-        return Observation(at, time, report, (*dcgm,), cluster=self.cluster)
-
-    def _cluster_view(self) -> ClusterView:
-        held = defaultdict(list)
-        for key, gpu in self._by_key.items():
-            for owner in gpu.owners[:MOST_OWNERS_OF_A_GPU]:
-                held[owner].append(selector_of(*key))
-        return ClusterView(tuple(workload_of(owner, tuple(gpus)) for owner, gpus in held.items()))
+        owners = self._owners | {key: rows[-1].owners for key, rows in tick.items()}
+        if owners != self._owners:
+            self._owners, self._cluster = owners, _cluster_view(owners)
+        gpus = sorted(self._gpus.values(), key=lambda each: (each.node or "", each.index))
+        report = NvmlReport((*gpus,), (*samples.values(),))
+        return Observation(at, time, report, (*dcgm,), cluster=self._cluster)
 
 
-def _mean(rows: list[Values]) -> Values:
+def _cluster_view(owners: dict[GpuKey, Owners]) -> ClusterView:
+    held = defaultdict(list)
+    for key, own in owners.items():
+        for owner in own[:MOST_OWNERS_OF_A_GPU]:
+            held[owner].append(selector_of(*key))
+    return ClusterView(tuple(workload_of(owner, tuple(gpus)) for owner, gpus in held.items()))
+
+
+def _mean(rows: list[Row]) -> Values:
     """A mask or a running total has no mean, so the last one stands."""
     known: dict[str, list[float]] = {}
     for row in rows:
-        for name, value in row.items():
+        for name, value in row.numbers.items():
             if value is not None:
                 known.setdefault(name, []).append(value)
     return {

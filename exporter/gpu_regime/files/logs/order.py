@@ -3,21 +3,22 @@
 A file may be sorted by GPU, by metric or backwards, and may give one metric or one pod at a time.
 """
 
-import heapq
 import math
 import pickle
-import tempfile
+import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import count, groupby, islice, pairwise
 from operator import attrgetter
 from statistics import median_low
-from typing import IO, Any, TypeAlias
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from gpu_regime.collectors.dcgm.series import DcgmOwner
-from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, NO_TIME, Entity, LogPass, Row, peeked
+from gpu_regime.files.logs.cells import Figure
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, NO_TIME, Entity, LogPass, Owners, Row, peeked
 
 # A GPU's own time may go back this far, or two intervals, before the clock counts as set back.
 LEAST_SET_BACK_SECONDS = 2.0
@@ -27,15 +28,11 @@ MOST_SERIES = 200_000
 
 # The GPUs of one round are stamped within this time, in any order.
 _ROUND_SECONDS = 0.4
-_ROWS_IN_MEMORY = 20_000
-_ROWS_A_BLOCK = 100
+_IN_ORDER = "SELECT * FROM log ORDER BY resets, time, rowid"
 _MOST_PIECES_A_GPU = 100
 
 _gpu_of = attrgetter("entity", "owners")
 _Key: TypeAlias = Callable[[Row], object]
-_Series: TypeAlias = tuple[Any, ...]  # a GPU, its owners and its figures
-# How often the clock had been set back, the time, the row's place and line, its series and numbers.
-_Item: TypeAlias = tuple[int, float, int, int, int, list[Any]]
 
 
 def series_key(piece: Row) -> object:
@@ -81,11 +78,11 @@ def in_time_order(rows: Iterator[Row], series_key: _Key, reading: LogPass) -> It
     set_back = _set_back_seconds(first, series_key, reading)
     del first
     latest: dict[object, tuple[int, float]] = {}
-    places: dict[_Series, int] = {}
+    places: dict[tuple[Entity, Owners, tuple[Figure, ...]], int] = {}  # of each series
 
-    def items() -> Iterator[_Item]:
+    def items() -> Iterator[tuple[int, float, int, int, bytes]]:
         resets, before = 0, 0.0
-        for number, row in enumerate(rows):
+        for row in rows:
             if (time := row.time) is None:
                 raise reading.error(row.line, NO_TIME)
             if own := latest.get(key := series_key(row)):
@@ -96,13 +93,21 @@ def in_time_order(rows: Iterator[Row], series_key: _Key, reading: LogPass) -> It
             place = places.setdefault((row.entity, row.owners, (*row.numbers,)), len(places))
             if place == MOST_SERIES:
                 raise reading.error(row.line, f"over the limit of {place:,} series; split the log")
-            yield resets, time, number, row.line, place, [*row.numbers.values()]
+            yield resets, time, row.line, place, pickle.dumps([*row.numbers.values()])
 
-    series: list[_Series] = []
-    for _, time, _, line, place, numbers in _sorted(items(), reading):
-        series = series or list(places)
-        entity, owners, figures = series[place]
-        yield Row(line, time, entity, dict(zip(figures, numbers, strict=True)), owners)
+    try:
+        # A database with no name stays in memory while it is small, and then in a temporary file.
+        with closing(sqlite3.connect("", check_same_thread=False)) as store:
+            store.execute("CREATE TABLE log (resets, time, line, series, numbers)")
+            store.executemany("INSERT INTO log VALUES (?, ?, ?, ?, ?)", items())
+            series = list(places)
+            for _, time, line, place, numbers in store.execute(_IN_ORDER):
+                entity, owners, figures = series[place]
+                values = dict(zip(figures, pickle.loads(numbers), strict=True))
+                yield Row(line, time, entity, values, owners)
+    except sqlite3.OperationalError as error:
+        cause = f"its rows must be sorted by time in a temporary file: {error}"
+        raise reading.error(None, f"{cause}; set TMPDIR to a folder with room for them") from None
 
 
 def _set_back_seconds(first: list[Row], series_key: _Key, reading: LogPass) -> float:
@@ -117,40 +122,6 @@ def _set_back_seconds(first: list[Row], series_key: _Key, reading: LogPass) -> f
             reading.note_once("the rows were in no order, and were sorted by their time")
         return math.inf
     return max(LEAST_SET_BACK_SECONDS, 2 * median_low(map(abs, steps or [0.0])))
-
-
-def _sorted(items: Iterator[_Item], reading: LogPass) -> Iterator[_Item]:
-    """A merge sort, through a temporary file unless the items are few."""
-    run = sorted(islice(items, _ROWS_IN_MEMORY))
-    if len(run) < _ROWS_IN_MEMORY:
-        yield from run
-        return
-    try:
-        with tempfile.TemporaryFile() as file:
-            ends = [0]
-            while run:
-                for at in range(0, len(run), _ROWS_A_BLOCK):
-                    pickle.dump(run[at : at + _ROWS_A_BLOCK], file)
-                last = run[-1]
-                run.clear()
-                run = sorted(islice(items, _ROWS_IN_MEMORY))
-                if not run or run[0] < last:
-                    ends.append(file.tell())
-            yield from heapq.merge(*(_read_run(file, *span) for span in pairwise(ends)))
-    except OSError as error:
-        raise reading.error(
-            None,
-            f"its rows must be sorted by time in a temporary file: {error.strerror or error}; "
-            "set TMPDIR to a folder with room for them",
-        ) from None
-
-
-def _read_run(file: IO[bytes], start: int, end: int) -> Iterator[_Item]:
-    while start < end:
-        file.seek(start)
-        block = pickle.load(file)
-        start = file.tell()
-        yield from block
 
 
 def gathered(pieces: Iterator[Row], reading: LogPass) -> Iterator[Row]:

@@ -67,7 +67,6 @@ class LogPass:
     def __init__(self, name: str, log: "LogPass | None" = None) -> None:
         """A file that is one of a log's several shares that `log`'s notes."""
         self.name = name
-        self.unread = ""  # the first metric that we do not read
         self._notes: dict[str, tuple[str, int]] = log._notes if log else {}
 
     def error(self, line: int | None, cause: str) -> InputError:

@@ -56,9 +56,7 @@ class _Exporter:
         self._time: float | None = None  # the latest timestamp
 
     def series(self, name: str, labels: Mapping[str, str], host: str = "") -> _Series | None:
-        name = labels.get("__name__", name)
-        if (series := series_of(name, labels, host)) is None:
-            self._reading.unread = self._reading.unread or name
+        if (series := series_of(labels.get("__name__", name), labels, host)) is None:
             return None
         entity, owners, column = series
         if not entity.uuid and self._labels.setdefault(series, labels) != labels:

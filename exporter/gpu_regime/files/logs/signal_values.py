@@ -1,7 +1,7 @@
 """Turns rows of numbers into the values of our signals.
 
 Only many rows can show whether bare shares are percent, or whether a column means what its title
-says. So while a figure is in doubt, rows are read in batches that may settle it.
+says. So rows are read in batches, each of which may settle the figures that are still in doubt.
 """
 
 import math
@@ -50,11 +50,7 @@ _LEAST_STILL_ROWS = 10
 
 def with_signal_values(rows: Iterator[Row]) -> Iterator[Row]:
     settled: set[Figure] = set()
-    for row in rows:
-        if settled.issuperset(row.numbers):
-            yield _with_values(row)
-            continue
-        batch = [row, *islice(rows, LOOKAHEAD_ROWS - 1)]
+    while batch := list(islice(rows, LOOKAHEAD_ROWS)):
         figures = dict.fromkeys(chain.from_iterable(each.numbers for each in batch))
         settled.update(_settle([each for each in figures if each not in settled], batch))
         yield from map(_with_values, batch)
@@ -115,7 +111,6 @@ def _settle(figures: list[Figure], batch: list[Row]) -> Iterator[Figure]:
             _learn(figure, telling[figure.scale])
         is_judged = figure.name != "memory_busy_ratio" or _judge_memory_column(figure, batch)
         if is_judged and (figure.scale.full or figure in with_units):
-            figure.read.cache_clear()
             yield figure
 
 

@@ -22,7 +22,6 @@ MOST_HEADERS = 100
 _FILLER = ' \t\r\n,;|"-=+:*_\x1a\ufeff\xa0'
 _COMMENT = re.compile(r"\s*#")
 _LOOKAHEAD_CHARACTERS = 4 << 20
-_OTHER_LINES_KEPT = 64
 _SHORTEST_FULL_TIME = len("1800000000")
 _NAMES_A_GPU = (ColumnRole.INDEX, ColumnRole.UUID, ColumnRole.BUS, ColumnRole.ENTITY)
 # At most one row is left out for this many good ones: one that other output or a crash has torn,
@@ -56,7 +55,7 @@ def read_table(
         except CellError as error:
             raise reading.error(number, str(error)) from None
         if section.has_rows:
-            have_times.add(section.layout.has_times)
+            have_times.add(bool(section.layout.time_places))
         if len(have_times) > 1:
             cause = "another log starts here, and only one of the two has times; give each a file"
             raise reading.error(number, cause)
@@ -115,8 +114,8 @@ class _Section:
     def __init__(self, header: Header, ahead: list[Line], reading: FilePass) -> None:
         self._reading = reading
         filled = [line for line in ahead if line[1].strip(_FILLER)]
-        self._not_rows = {text for _, text, _ in filled[:1] if is_unit_row(header, text)}
-        self._header = with_units(header, filled[0][1]) if self._not_rows else header
+        self._unit_row = filled[0][1] if filled and is_unit_row(header, filled[0][1]) else None
+        self._header = with_units(header, self._unit_row) if self._unit_row else header
         first_rows, self._round_size = self._look_ahead(filled)
         self.layout = Layout(self._header, first_rows, reading)
         samples = [number for number, text, _ in filled if not _MESSAGE.match(text)]
@@ -136,7 +135,7 @@ class _Section:
             rows = gathered(rows, self._reading)
         # Each run of nvidia-smi writes its header, and then a row for each GPU.
         is_from_smi = any(each.title.startswith("utilization.") for each in header.columns)
-        is_unnamed = not header.has(*_NAMES_A_GPU) and not self.layout.has_times
+        is_unnamed = not header.has(*_NAMES_A_GPU) and not self.layout.time_places
         if is_from_smi and is_unnamed and self._round_size > 1:
             rows = numbered(rows, self._round_size, self._reading)
         return rows
@@ -146,7 +145,7 @@ class _Section:
         rows, rounds = [], set()
         counts: Counter[str] = Counter()  # by host
         for _, text, host in ahead:
-            if text in self._not_rows or _MESSAGE.match(text):
+            if text == self._unit_row or _MESSAGE.match(text):
                 continue
             cells = split(text, self._header.delimiter)
             if "#" in text or not _has_number(cells):
@@ -166,9 +165,9 @@ class _Section:
         delimiter, width = self._header.delimiter, len(self._header.columns)
         above, count, fault_line = [""], 0, -1
         for number, text, host in lines:
-            if text in self._not_rows:
+            if text == self._unit_row:
                 continue
-            cells = split(text, delimiter) if '"' in text else text.split(delimiter)
+            cells = split(text, delimiter)
             try:
                 if len(cells) != width and len(cells := self._fitted(cells)) != width:
                     raise CellError(f"{len(cells)} cells under a header of {width} columns")
@@ -215,14 +214,9 @@ class _Section:
 
     def _is_part_of_the_log(self, text: str) -> bool:
         """Dates, rules, comments and repeated headers, which need no note."""
-        if self._reading.read_date(text):
+        if self._reading.read_date(text) or not text.strip(_FILLER) or _COMMENT.match(text):
             return True
-        is_blank = not text.strip(_FILLER) or _COMMENT.match(text)
-        if not (is_blank or is_unit_row(self._header, text) or self._is_repeat(read_header(text))):
-            return False
-        if len(self._not_rows) < _OTHER_LINES_KEPT:
-            self._not_rows.add(text)
-        return True
+        return is_unit_row(self._header, text) or self._is_repeat(read_header(text))
 
 
 class _OtherOutput:

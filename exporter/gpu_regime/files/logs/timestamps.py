@@ -66,9 +66,7 @@ class TimeParser:
     def __init__(self, column: Column | None, first_cells: list[str], reading: LogPass) -> None:
         self._unit = UNIT_SECONDS.get(column.unit) if column else None
         self.clock = Clock(column.title if column else "", first_cells, reading)
-        # The latest time's text, whether a fraction of a second may follow it, and its seconds.
-        self._text: str | None = None
-        self._is_whole, self._seconds = False, 0.0
+        self._latest: tuple[str | None, float] = None, 0.0  # as written, and in seconds
         self._has_colons = bool(first_cells) and _are_mostly(_ANY_CLOCK, first_cells)
         self._are_serial_days = not self._unit and _are_serial_days(first_cells)
         self._are_bare_clocks = not self._unit and _are_bare_clocks(first_cells)
@@ -78,21 +76,16 @@ class TimeParser:
     def parse(self, cell: str) -> float:
         # The rows of one round mostly differ in the fraction of a second alone.
         whole, _, digits = cell.rpartition(".")
-        is_whole = self._is_whole if whole == self._text else self._ends_in_seconds(whole)
-        if not (is_whole and digits.isdecimal()):
-            whole, digits, is_whole = cell, "", False
-        if whole != self._text:
+        is_unix_time = len(whole) == len("1800000000") and whole.isdecimal() and not self._unit
+        if not (digits.isdecimal() and (is_unix_time or whole[-3:-2] == whole[-6:-5] == ":")):
+            whole, digits = cell, ""
+        if whole != self._latest[0]:
             try:
-                self._seconds = self._parse(whole)
+                self._latest = whole, self._parse(whole)
             except ValueError:
                 example = "such as 2026-01-31 14:05:09 or a number of seconds"
                 raise CellError(f"{quoted(cell)} is not a time {example}") from None
-            self._text, self._is_whole = whole, is_whole
-        return self._seconds + float("0." + digits)
-
-    def _ends_in_seconds(self, text: str) -> bool:
-        is_unix_time = len(text) == len("1800000000") and text.isdecimal()
-        return text[-3:-2] == text[-6:-5] == ":" or (is_unix_time and self._unit in (None, 1))
+        return self._latest[1] + float("0." + digits)
 
     def _parse(self, cell: str) -> float:
         text = cell.strip().casefold()
