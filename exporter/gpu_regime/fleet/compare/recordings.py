@@ -18,7 +18,7 @@ from gpu_regime.fleet.serving.recorded import RecordedReplicas
 
 # An engine's counters are too coarse for less.
 _SHORTEST_WINDOW_SECONDS = 1.0
-_MOST_PERIODS = 1000
+_MOST_PERIODS = 500
 # Few windows and long ones, because a server's speed wanders for seconds at a time, and
 # neighbouring seconds would agree too well.
 _WINDOWS = 10
