@@ -188,7 +188,7 @@ def test_a_model_survives_a_recording(config):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (TINY | {"model_type": "lama"}, 'model_type "lama" .*nearest known: llama'),
+        (TINY | {"model_type": "lama"}, 'model_type "lama" cannot be counted'),
         (TINY_MOE | {"model_type": "novel"}, "total and active parameters if it is a mixture"),
         (TINY | {"model_type": None}, "model_type is missing"),
         (TINY | {"hidden_size": None}, "hidden_size is missing"),

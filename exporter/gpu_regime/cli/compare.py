@@ -10,12 +10,12 @@ import click
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
 from gpu_regime.core.scalars import Ratio
 from gpu_regime.core.time_units import DAY
-from gpu_regime.files.played import play_recording
+from gpu_regime.files.recording.format import read_recording
 from gpu_regime.fleet.compare.output import document, markdown
 from gpu_regime.fleet.compare.recordings import compare_recordings, recording_of
 from gpu_regime.fleet.compare.revisions import Question, compare_revisions
 from gpu_regime.fleet.prometheus.target import Server
-from gpu_regime.system.textfiles import display_name
+from gpu_regime.system.textfiles import display_name, read_lines
 from gpu_regime.terminal.progress import reading_progress
 
 _STATUSES = {"same": 0, "faster": 0, "slower": 1, "inconclusive": 3}
@@ -71,7 +71,8 @@ def command(
     else:
         with reading_progress() as progress:
             before, after = (
-                recording_of(display_name(x), play_recording(x, progress)) for x in paths
+                recording_of(name, read_recording(name, read_lines(path, progress)))
+                for path, name in zip(paths, map(display_name, paths), strict=True)
             )
         result = compare_recordings((before, after), tolerance, workload, revisions or (None, None))
     answer = document(result, tolerance)

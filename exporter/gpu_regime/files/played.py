@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from gpu_regime.core.errors import InputError
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.files.logs import Log, open_logs
@@ -52,17 +51,6 @@ def play_all(
             logs.append((name, lines))
     for log in open_logs(logs, sample_interval_seconds, columns):
         yield Played(log.name, _with_settings(log, settings), log.notes)
-
-
-def play_recording(path: str, progress: Progress | None = None) -> Ticks:
-    """For a command that needs an engine's samples, which no log has. Raises InputError."""
-    name, lines = display_name(path), read_lines(path, progress)
-    if not is_recording(first := next(lines, "")):
-        raise InputError(
-            f"{name}: not a recording. `gpu-regime record` and `gpu-regime run --record` make "
-            "them; for a log from nvidia-smi or DCGM there is `gpu-regime analyze`"
-        )
-    return read_recording(name, chain([first], lines))
 
 
 @dataclass

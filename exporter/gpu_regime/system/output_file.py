@@ -46,24 +46,20 @@ class OutputFile:
         with contextlib.suppress(TimeoutError):
             await in_thread(_CLOSE_SECONDS, self._close)
 
-    def _write(self, data: bytes) -> None:
+    def _close(self) -> None:
+        with self._file:
+            self._write(b"", zlib.Z_FINISH)
+
+    def _write(self, data: bytes, flush: int = zlib.Z_SYNC_FLUSH) -> None:
         with self._writing:
             if self._deflater:
-                data = self._deflater.compress(data) + self._deflater.flush(zlib.Z_SYNC_FLUSH)
-            self._write_all(data)
-
-    def _close(self) -> None:
-        with self._writing, self._file:
-            if self._deflater:
-                self._write_all(self._deflater.flush())
-
-    def _write_all(self, data: bytes) -> None:
-        try:
-            while data:
-                data = data[os.write(self._file.fileno(), data) :]
-        except OSError as error:
-            self._deflater = None  # an ending after a gap would make the file look damaged
-            raise self._cannot_write(error) from None
+                data = self._deflater.compress(data) + self._deflater.flush(flush)
+            try:
+                while data:
+                    data = data[os.write(self._file.fileno(), data) :]
+            except OSError as error:
+                self._deflater = None  # an ending after a gap would make the file look damaged
+                raise self._cannot_write(error) from None
 
     def _cannot_write(self, error: OSError) -> InputError:
         return InputError(f"{self._name}: cannot write: {error.strerror}")

@@ -61,15 +61,16 @@ def peaks_named(name: str, extra: Sequence[GpuPeakSettings] = ()) -> GpuPeaks:
         names = _containing(words, known)
     if not names:
         raise InputError(
-            f'unknown GPU "{name}". {_nearest(words, known)} '
-            "Add other GPUs under gpu_peaks in a config file, and pass it with --config."
+            f'unknown GPU "{name}". Add it under gpu_peaks in a config file, and pass that with '
+            f"--config. These are known: {', '.join(known.values())}"
         )
     found = [peaks_for(Gpu("", 0, each), extra) for each in names]
     first = found[0]
     if first is None:
         raise InputError(f'gpu_peaks: "{names[0]}" has no bandwidth_gb_per_second')
     if any(each is None or structs.replace(each, name=first.name) != first for each in found):
-        raise InputError(f'"{name}" names GPUs with different peaks: choose {_listed(names)}')
+        listed = ", ".join(f'"{each}"' for each in names)
+        raise InputError(f'"{name}" names GPUs with different peaks: choose {listed}')
     return first
 
 
@@ -79,18 +80,3 @@ def _words(name: str) -> frozenset[str]:
 
 def _containing(words: frozenset[str], known: dict[frozenset[str], str]) -> list[str]:
     return [name for key, name in known.items() if words and words <= key]
-
-
-def _nearest(words: frozenset[str], known: dict[frozenset[str], str]) -> str:
-    import difflib  # only now, to keep it out of the daemon's memory
-
-    names = [
-        name
-        for key, name in known.items()
-        if any(difflib.get_close_matches(word, key, cutoff=0.7) for word in words)
-    ]
-    return f"The nearest: {_listed(names)}." if names else f"Known: {_listed([*known.values()])}."
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)

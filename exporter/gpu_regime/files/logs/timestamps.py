@@ -17,8 +17,6 @@ from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, quo
 
 LOCAL_TIME_NOTE = "the times give no offset from UTC, and were read as local time; TZ sets its zone"
 
-# Every change of a zone's offset falls on a quarter of an hour.
-_ZONE_STEP_SECONDS = 900
 # Dates that are not known start here, which is too early for a GPU's log and so marks it undated.
 _UNDATED_DAY = 10_000
 # The ways to read a time that lacks its year, date or hour, and how soon each comes round again.
@@ -82,7 +80,7 @@ class TimeParser:
         if whole != self._latest[0]:
             try:
                 self._latest = whole, self._parse(whole)
-            except ValueError:
+            except (ValueError, OverflowError, OSError):
                 example = "such as 2026-01-31 14:05:09 or a number of seconds"
                 raise CellError(f"{quoted(cell)} is not a time {example}") from None
         return self._latest[1] + float("0." + digits)
@@ -121,7 +119,6 @@ class Clock:
         self._is_utc = bool(re.search("utc|gmt", title.casefold()))
         clocks = (_CLOCK.search(cell[:_LONGEST_TIME].casefold()) for cell in first_cells)
         self._first_dates = list(dict.fromkeys(_date_in(each) for each in clocks if each))
-        self._offsets = lru_cache(64)(_local_offsets)
         self._is_dated = False
         # The seconds shown by each way of reading, and the time, of the latest row and the first.
         self._latest: tuple[dict[str, int], int] = ({}, 0)
@@ -154,12 +151,14 @@ class Clock:
 
     def from_local(self, seconds: float) -> float:
         """nvidia-smi and spreadsheets write local time, and `report --since` takes it too."""
-        offsets = (0.0,) if self._is_utc else self._offsets(seconds // _ZONE_STEP_SECONDS)
-        if any(offsets):
-            self._reading.note_once(LOCAL_TIME_NOTE)
+        if self._is_utc:
+            return seconds
+        shown = datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
         # When summer time ends, an hour comes twice. The one nearer to the row above is meant.
-        step = seconds - self._universal
-        self._universal = seconds - min(offsets, key=lambda offset: abs(step - offset))
+        times = shown.timestamp(), shown.replace(fold=1).timestamp()
+        self._universal = min(times, key=lambda each: abs(each - self._universal))
+        if round(self._universal - seconds):
+            self._reading.note_once(LOCAL_TIME_NOTE)
         return self._universal
 
     def _first_day(self, text: str) -> int:
@@ -234,16 +233,6 @@ def _step(before: dict[str, int], after: dict[str, int]) -> int | None:
         step, period = after[way] - before[way], _PERIODS.get(way)
         steps.append((step + period // 2) % period - period // 2 if period else step)
     return min(steps, key=lambda step: (step < 0, abs(step)), default=None)
-
-
-def _local_offsets(steps: float) -> tuple[float, float]:
-    """How far local time is ahead of UTC, the first and the last time that the clock shows this."""
-    shown = steps * _ZONE_STEP_SECONDS
-    try:
-        local = datetime.fromtimestamp(shown, UTC).replace(tzinfo=None)
-        return shown - local.timestamp(), shown - local.replace(fold=1).timestamp()
-    except (ValueError, OverflowError, OSError):
-        return 0.0, 0.0
 
 
 def unix_seconds(value: float) -> float:

@@ -30,6 +30,7 @@ LONGEST_JSON_LINE_CHARACTERS = 16 << 20
 # Anywhere in the object, since tools such as `jq -S` reorder keys.
 _HEADER = re.compile(rf'\s*+{{.*"format"\s*+:\s*+"{FORMAT}"')
 _TOO_LARGE = "its figures were too large to record"
+_NO_RECORDING = "not a recording, as `record` and `run --record` make; for a log there is `analyze`"
 _JOINED = "another recording starts here; give each a file of its own"
 
 
@@ -164,6 +165,8 @@ def read_recording(name: str, pieces: Iterable[str]) -> Iterator[tuple[Observati
     for number, line in _whole_lines(name, iter(pieces)):
         if not line.strip():
             continue
+        if settings is None and not is_recording(line):
+            raise InputError(f"{name}: {_NO_RECORDING}")
         try:
             if settings is None:
                 settings = _settings(line)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from gpu_regime.core.gpus import Gpu, GpuKey
-from gpu_regime.core.selectors import keys_of, with_instances_from_dcgm
+from gpu_regime.core.selectors import keys_of, select, with_instances_from_dcgm
 from gpu_regime.core.snapshot import Observation
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -68,17 +68,10 @@ def _named(entry: str, gpus: Sequence[Gpu]) -> list[GpuKey]:
     """A UUID may be cut short, as long as only one begins that way."""
     if old := _OLD_MIG_NAME.fullmatch(entry):
         return [key for key in _named(old[1], gpus) if key.gpu_instance_id == int(old[2])]
-    if entry.startswith("gpu-"):
-        found = [keys_of(gpu) for gpu in gpus if gpu.uuid.lower().startswith(entry)]
-    else:
-        found = [
-            [GpuKey(gpu.uuid, instance.gpu_instance_id)]
-            for gpu in gpus
-            for instance in gpu.mig_instances
-            for uuid in instance.uuids
-            if entry.startswith("mig-") and uuid.lower().startswith(entry)
-        ]
-    return found[0] if len(found) == 1 else []
+    uuids = [gpu.uuid for gpu in gpus]
+    uuids += (uuid for gpu in gpus for each in gpu.mig_instances for uuid in each.uuids)
+    found = [each for each in uuids if each.lower().startswith(entry)]
+    return select(found, gpus) if len(found) == 1 and entry.startswith(("gpu-", "mig-")) else []
 
 
 def _only(observation: Observation, gpus: Sequence[Gpu], keys: set[GpuKey]) -> Observation:

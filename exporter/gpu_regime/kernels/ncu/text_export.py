@@ -13,13 +13,10 @@ from gpu_regime.kernels.ncu.launches import RawLaunch, field_of, stall_in
 
 _SIZES = r" (?P<grid>\([\d, ]{5,40}\))x\([\d, ]{5,40}\)"
 _COUNT = r"\d+(?:[,.]\d{3})*"
-HEADING_END = re.compile(
-    rf", (?:Context \d+, Stream \d+|Invocations {_COUNT}\s*$|{_COUNT} invocations\s*$)",
-    re.IGNORECASE,
-)
 _INVOCATIONS = re.compile(
     rf", (?:Invocations ({_COUNT})|({_COUNT}) invocations)\s*$", re.IGNORECASE
 )
+HEADING_END = re.compile(rf", Context \d+, Stream \d+|{_INVOCATIONS.pattern}", re.IGNORECASE)
 # After the name come the grid and block sizes or, before 2022, the date or the count of blocks.
 _AFTER_NAME = re.compile(
     rf"(?:{_SIZES}|, \d{{4}}-\w{{3}}-\d\d [\d:]{{8}}|, Block Size \d+, Grid Size (?P<blocks>\d+))?"

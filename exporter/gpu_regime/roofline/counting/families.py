@@ -42,12 +42,14 @@ _NEMOTRON_H = {**_HEAD_128, "n_groups": 8}
 _QWEN = {"use_sliding_window": False}
 _QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True}
 
-# By the model_types that are counted alike.
+# By the model_types that are counted alike, with the multimodal ones that have that language part.
 _ROWS = {
     "baichuan exaone granite hunyuan_v1_dense hyperclovax internlm2 internlm3": Family(),
     "llama olmo olmo2 phi3 stablelm": Family(),
     "apertus arcee codegen gpt_neox gptj jais2 nemotron persimmon phi": Family(mlp_matrices=2),
-    "flex_olmo glm4_moe granitemoe granitemoeshared olmoe phimoe": Family(experts=True),
+    "flex_olmo glm4_moe glm4v_moe_text granitemoe granitemoeshared olmoe phimoe": Family(
+        experts=True
+    ),
     "afmoe": Family({**_HEAD_128, "attn_output_gate": True, **_windows(1024, 4)}, experts=True),
     "axk1 glm4_moe_lite sarvam_mla": Family(_FIRST_DENSE, attention=latent, experts=True),
     "bamba": Family({}, layouts.bamba, recurrent=mamba2),
@@ -56,7 +58,7 @@ _ROWS = {
     "cohere2": Family(_TIED | _windows(4096, 4)),
     "cwm": Family(_HEAD_128 | _KV_HEADS_8 | _windows(8192, 4)),
     "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 mistral4": Family(attention=latent, experts=True),
-    "deepseek_v4": Family({}, layouts.deepseek_v4, blocks.compressed, experts=True),
+    "deepseek_v4 deepseek_ref": Family({}, layouts.deepseek_v4, blocks.compressed, experts=True),
     "dots1": Family({"max_window_layers": 62}, experts=True),
     "ernie4_5": Family(_TIED | _HEAD_128),
     "ernie4_5_moe": Family({**_TIED, "moe_layer_start_index": 1}, experts=True),
@@ -66,9 +68,9 @@ _ROWS = {
     "falcon_h1": Family({}, layouts.side_by_side, recurrent=mamba2),
     "gemma": Family(_GEMMA),
     "gemma2 vaultgemma": Family(_GEMMA | _windows(4096, 2)),
-    "gemma3_text": Family(_GEMMA_3 | _windows(4096, 6)),
-    "gemma4_text": Family(_GEMMA_4 | _PER_LAYER_INPUT, layouts.gemma4, experts=True),
-    "glm glm4 helium seed_oss": Family(_HEAD_128),
+    "gemma3_text gemma3": Family(_GEMMA_3 | _windows(4096, 6)),
+    "gemma4_text gemma4": Family(_GEMMA_4 | _PER_LAYER_INPUT, layouts.gemma4, experts=True),
+    "glm glm4 glm4v_text helium seed_oss": Family(_HEAD_128),
     "glm_moe_dsa": Family({"first_k_dense_replace": 3}, layouts.glm_sparse, latent, experts=True),
     "gpt2 opt": Family(_TIED, mlp_matrices=2, learned_positions=True),
     "gpt_bigcode": Family(
@@ -82,16 +84,18 @@ _ROWS = {
     "iquestcoder ministral3": Family(_HEAD_128 | _KV_HEADS_8),
     "jamba": Family({}, layouts.jamba, recurrent=mamba, experts=True),
     "kimi_linear": Family(_KIMI, layouts.kimi_linear, latent, blocks.kimi_delta, experts=True),
-    "llama4_text": Family(
+    "llama4_text llama4": Family(
         {**_HEAD_128, "n_shared_experts": 1, "attention_chunk_size": 8192}, experts=True
     ),
-    "mamba": Family(_TIED, layouts.recurrent_only, recurrent=mamba),
+    "mamba falcon_mamba": Family(_TIED, layouts.recurrent_only, recurrent=mamba),
     "mamba2": Family({}, layouts.recurrent_only, recurrent=mamba2),
-    "mimo qwen2": Family(_QWEN),
+    "mimo qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": Family(_QWEN),
     "mimo_v2_flash": Family({}, layouts.mimo_v2, experts=True),
     "minicpm3": Family({**_TIED, "q_lora_rank": 768}, attention=latent),
     "minimax_m2 solar_open": Family(_HEAD_128, experts=True),
-    "minimax_m3": Family(_HEAD_128, layouts.minimax_m3, blocks.block_sparse, experts=True),
+    "minimax_m3 minimax_m3_vl minimax_m3_vl_text": Family(
+        _HEAD_128, layouts.minimax_m3, blocks.block_sparse, experts=True
+    ),
     "ministral mistral": Family({**_KV_HEADS_8, "sliding_window": 4096}),
     "mixtral": Family(_KV_HEADS_8, experts=True),
     "mllama_text_model": Family({}, layouts.mllama),
@@ -101,20 +105,22 @@ _ROWS = {
     ),
     "olmo3": Family(_windows(4096, 4)),
     "olmo_hybrid": Family({"full_attention_interval": 4}, recurrent=gated_delta_net),
-    "qwen2_moe qwen3_moe": Family(_QWEN, experts=True),
-    "qwen3": Family(_QWEN | _HEAD_128),
-    "qwen3_5_moe_text qwen3_next": Family(_QWEN_HYBRID, recurrent=gated_delta_net, experts=True),
-    "qwen3_5_text": Family(_QWEN_HYBRID, recurrent=gated_delta_net),
+    "qwen2_moe qwen3_moe qwen3_vl_moe qwen3_vl_moe_text": Family(_QWEN, experts=True),
+    "qwen3 qwen3_vl qwen3_vl_text": Family(_QWEN | _HEAD_128),
+    "qwen3_5_moe_text qwen3_5_moe qwen3_next": Family(
+        _QWEN_HYBRID, recurrent=gated_delta_net, experts=True
+    ),
+    "qwen3_5_text qwen3_5": Family(_QWEN_HYBRID, recurrent=gated_delta_net),
     "sarvam_moe": Family({**_FIRST_DENSE, "head_dim": 64}, experts=True),
     "smollm3": Family(_QWEN | _TIED),
     "starcoder2": Family(_TIED, mlp_matrices=2),
-    "step3p5": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
+    "step3p5 step3p7": Family({"first_k_dense_replace": 3}, layouts.step3, experts=True),
     "youtu": Family({**_TIED, "q_lora_rank": 1536}, attention=latent),
 }
 FAMILIES = {name: family for names, family in _ROWS.items() for name in names.split()}
 # More defaults, by field and value. Without them a model would count as having a KV head for each
 # query head, experts as wide as its dense MLP, or attention to every token. They are kept out of
-# the rows above because another name for a family, such as qwen3_vl_moe_text, has its own defaults.
+# the rows above because the names of one row, such as qwen3_moe and qwen3_vl_moe, differ in them.
 _DEFAULT_SIZES = {
     "num_key_value_heads": {
         2: "ernie4_5 glm glm4 internlm3 qwen3_5_moe_text qwen3_next starcoder2",
@@ -134,24 +140,6 @@ _DEFAULT_SIZES = {
     },
     "index_topk": {2048: "deepseek_v32 glm_moe_dsa"},
 }
-# Other names for the families, most of them of multimodal models with that language part.
-_OTHER_NAMES = {
-    "deepseek_v4": "deepseek_ref",
-    "gemma3_text": "gemma3",
-    "gemma4_text": "gemma4",
-    "glm4": "glm4v_text",
-    "glm4_moe": "glm4v_moe_text",
-    "llama4_text": "llama4",
-    "mamba": "falcon_mamba",
-    "minimax_m3": "minimax_m3_vl minimax_m3_vl_text",
-    "qwen2": "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text",
-    "qwen3": "qwen3_vl qwen3_vl_text",
-    "qwen3_5_moe_text": "qwen3_5_moe",
-    "qwen3_5_text": "qwen3_5",
-    "qwen3_moe": "qwen3_vl_moe qwen3_vl_moe_text",
-    "step3p5": "step3p7",
-}
-_SAME_AS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 # LLaVA's config names only the fields in which its language model differs from the 7B one.
 _LLAVA_DEFAULTS = {
     "hidden_size": 4096,
@@ -175,15 +163,9 @@ def family_of(fields: Fields, outer: Fields) -> Family:
     name = fields.text("model_type") or outer.text("model_type")
     if name is None:
         raise fields.error("model_type", "is missing: is this a Hugging Face config.json?")
-    family = FAMILIES.get(_SAME_AS.get(name, name))
-    if family is None:
-        import difflib  # only now, to keep it out of the daemon's memory
-
-        # Not "did you mean": a newer generation is no misspelling, and must not be renamed.
-        nearest = difflib.get_close_matches(name[:60].lower(), [*FAMILIES, *_SAME_AS])
-        known = f" (the nearest known: {', '.join(nearest)})" if nearest else ""
-        cause = f"{shown(name)} is not one that can be counted{known}. {BY_SIZE_HINT}"
-        raise fields.error("model_type", cause)
+    if (family := FAMILIES.get(name)) is None:
+        # No "did you mean": a newer generation is no misspelling, and must not be renamed.
+        raise fields.error("model_type", f"{shown(name)} cannot be counted. {BY_SIZE_HINT}")
     is_plain = family.layout is layouts.standard and family.attention is blocks.grouped
     if is_plain and family.recurrent is None:
         for what, keys in _UNCOUNTED_FIELDS.items():
