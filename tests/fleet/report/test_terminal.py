@@ -5,8 +5,8 @@ import pytest
 from rich.console import Console
 
 from gpu_regime.fleet.pages.rendering import as_html
-from gpu_regime.fleet.report.columns import COLUMNS
 from gpu_regime.fleet.report.data import as_csv
+from gpu_regime.fleet.report.table_columns import COLUMNS
 from gpu_regime.fleet.report.terminal import report_parts
 from gpu_regime.terminal.drawing import show
 from tests.support.fleet_reports import demo_report, with_text

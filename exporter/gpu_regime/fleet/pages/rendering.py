@@ -14,8 +14,8 @@ from gpu_regime.core.palette import REGIME_COLOURS
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.report import wording
-from gpu_regime.fleet.report.columns import COLUMNS
 from gpu_regime.fleet.report.records import FleetReport
+from gpu_regime.fleet.report.table_columns import COLUMNS
 from gpu_regime.fleet.report.workload_view import Workload
 from gpu_regime.terminal.printable import printable
 

@@ -12,8 +12,8 @@ from msgspec.structs import asdict, replace
 
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.fleet.history.records import DECIMALS
-from gpu_regime.fleet.report.columns import CSV_COLUMNS
 from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
+from gpu_regime.fleet.report.table_columns import CSV_COLUMNS
 from gpu_regime.terminal.printable import printable
 
 # Keys that the pages use, and the JSON does not have.

@@ -13,8 +13,8 @@ from gpu_regime.core.regime.records import Confidence, Regime
 from gpu_regime.fleet.history.records import Log
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.build import added_up
-from gpu_regime.fleet.report.columns import COLUMNS
 from gpu_regime.fleet.report.records import FleetReport, NamespaceRow, Totals, WorkloadRow
+from gpu_regime.fleet.report.table_columns import COLUMNS
 from gpu_regime.terminal.drawing import Cell, fields, line, table, text
 from gpu_regime.terminal.regime_row import COLOURS, timeline
 
