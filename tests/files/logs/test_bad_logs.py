@@ -52,6 +52,7 @@ def read(text, **options):
         ("0, 97 %, 90 %\n", 'line 1: "0, 97 %, 90 %" is not a header'),
         ("Run 7\ntime, memory.used\n0, 5\n", 'line 2: "time, memory.used" is not a header'),
         (HEADER + "0,0,99,0.5\n1,0,lots,0.5\n", 'line 3: gpu_util: "lots" is not a number'),
+        ("gpu_util;pcie_rx\n9;691,833\n9;1,691,833\n", 'pcie_rx: "1,691,833" is not a number'),
         (HEADER + "0,0,99 MiB,0.5\n", 'line 2: gpu_util: "99 MiB" is not in'),
         (HEADER + "0,0\n1,0,99,0.5\n", "line 2: 2 cells under a header of 4"),
         (HEADER + "0,0,99,0,5\n", "line 2: 5 cells under a header of 4"),
@@ -92,11 +93,11 @@ def test_columns_that_do_not_fit_are_refused(columns, message):
 
 
 def test_a_log_in_time_order_is_read_as_it_is_needed():
-    lines = [HEADER, *(f"{at},0,99,0.5\n" for at in range(10_000))]
-    lines[9000] = "8999,0,99,70\n"
+    lines = [HEADER, *(f"{at},0,99,0.5\n" for at in range(12_000))]
+    lines[11_000] = "10999,0,99,70\n"
     observations = open_log("a.csv", lines).observations
     assert len(list(islice(observations, 8000))) == 8000
-    with pytest.raises(InputError, match="line 9001"):
+    with pytest.raises(InputError, match="line 11001"):
         list(observations)
 
 

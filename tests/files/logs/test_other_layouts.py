@@ -64,9 +64,10 @@ def test_hosts_at_different_or_uneven_rates_are_refused_and_one_uneven_gpu_is_no
     assert read(header + "".join(f"{at:.3f},0,{97 * (at % 8 < 4)}\n" for at, _ in rows))[0]
 
 
-def test_a_host_that_joins_after_the_first_rows_gets_a_note():
-    alone = "".join(f"{at}.1,0,97\n" for at in range(2200))
-    both = "".join(f"{at}.1,0,97\n{at}.4,0,0\n" for at in range(2200, 3200))
+@pytest.mark.parametrize("start", [2200, 6200])
+def test_a_host_that_joins_after_the_first_rows_gets_a_note(start):
+    alone = "".join(f"{at}.1,0,97\n" for at in range(start))
+    both = "".join(f"{at}.1,0,97\n{at}.4,0,0\n" for at in range(start, start + 1000))
     assert "several hosts" in read(f"time,gpu,gpu_util\n{alone}{both}")[1]
 
 

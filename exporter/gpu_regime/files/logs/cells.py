@@ -92,6 +92,8 @@ def _plain(digits: str, decimal_marks: str) -> str:
         is_decimal = last in decimal_marks
     elif len(heads) > 1 and len(heads[-1] if is_decimal else tail) != 3:
         raise ValueError
+    elif not is_decimal and last in decimal_marks:
+        raise ValueError  # The column's smaller numbers would be read a thousand times too small.
     return "".join(heads) + ("." if is_decimal else "") + tail
 
 

@@ -7,7 +7,7 @@ mean of a busy GPU and an idle one reads as latency-bound, which neither is.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby, islice, pairwise
 from statistics import fmean, median_low
 
 from msgspec.structs import replace
@@ -21,7 +21,6 @@ DEFAULT_INTERVAL_SECONDS = 1.0
 _BURST_SHARE = 0.25
 # A spreadsheet shows, and so saves, a date and time without its seconds.
 _MINUTE_SECONDS = 60.0
-_ROWS_BETWEEN_CHECKS = 4 * LOOKAHEAD_ROWS
 
 _SHARE_NAMES = frozenset(each.name for each in SHARES)
 _WAY_OUT = (
@@ -91,23 +90,19 @@ def pace(rows: Iterator[Row], given: float | None, reading: LogPass) -> tuple[fl
     if not given and (sign := _sign_of_several_hosts(first, interval, reading)):
         raise reading.error(*sign)
     if interval:
-        return interval, rows if given else chain.from_iterable(_checked_in_parts(rows, reading))
+        return interval, rows if given else _checked_later(rows, reading)
     if not given and len({row.entity for row in first}) < len(first):
         reading.note("interval", "no timestamps: taken as 1 s a sample (see --sample-interval)")
     interval = given or DEFAULT_INTERVAL_SECONDS
     return interval, _counted(rows, interval, start or 0.0)
 
 
-def _checked_in_parts(rows: Iterator[Row], reading: LogPass) -> Iterator[Iterable[Row]]:
+def _checked_later(rows: Iterator[Row], reading: LogPass) -> Iterator[Row]:
     """Another host may join later. That gets a note, since the rows before it are sound."""
-    yield islice(rows, LOOKAHEAD_ROWS)
     while some := list(islice(rows, LOOKAHEAD_ROWS)):
-        yield some
         if sign := _sign_of_several_hosts(some, _interval(some), reading):
-            reading.note_once("line {}: {}".format(*sign))
-            break
-        yield islice(rows, _ROWS_BETWEEN_CHECKS)
-    yield rows
+            reading.note("hosts", "line {}: {}".format(*sign))
+        yield from some
 
 
 def _interval(rows: list[Row]) -> float | None:

@@ -17,7 +17,7 @@ from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, busy_ratio_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.files.logs.cells import Bare, Figure, Scale, Share
 from gpu_regime.files.logs.columns import COUNTERS, GPU_BUSY, PERCENT_UNITS, ColumnRole
-from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Row, peeked, quoted
+from gpu_regime.files.logs.rows import LOOKAHEAD_ROWS, Row, quoted
 
 _POWER = SIGNAL_NAMED["power_watts"]
 _MOST_RATIO = Unit.RATIO.value
@@ -213,18 +213,14 @@ def _follows(memory: list[float], used: list[float]) -> bool:
 
 
 def with_metered_power(rows: Iterator[Row]) -> Iterator[Row]:
-    """Takes a GPU's power from its energy meter, in a log that has only the meter."""
-    first, rows = peeked(rows)
-    names = {name for row in first for name in row.numbers}
-    return _metered(rows) if "energy_joules" in names and _POWER.name not in names else rows
+    """Takes a GPU's power from its energy meter, where a log has only the meter.
 
-
-def _metered(rows: Iterator[Row]) -> Iterator[Row]:
-    """DCGM repeats a reading until its next refresh, so this goes from one change to the next."""
+    DCGM repeats a reading until its next refresh, so this goes from one change to the next.
+    """
     changes: dict[object, list[tuple[float, float]]] = {}  # each GPU's latest times and readings
     for row in rows:
-        time, values = row.time, row.numbers
-        if time is not None and (joules := values.get("energy_joules")):
+        time, values, joules = row.time, row.numbers, row.numbers.get("energy_joules")
+        if joules and time is not None and _POWER.name not in values:
             own = changes.setdefault(row.entity, [(time, joules)])
             if joules != own[-1][1]:
                 own[:] = *own[-2:], (time, joules)
@@ -232,5 +228,5 @@ def _metered(rows: Iterator[Row]) -> Iterator[Row]:
                 (start, before), (end, after) = own[1:]
                 # A meter that has stood still for longer than before may be stuck.
                 if after > before and 0 <= time - end < 2 * (end - start):
-                    values.setdefault(_POWER.name, _POWER.valid((after - before) / (end - start)))
+                    values[_POWER.name] = _POWER.valid((after - before) / (end - start))
         yield row

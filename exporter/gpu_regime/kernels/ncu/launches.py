@@ -137,8 +137,10 @@ def _value(field: str, text: str, unit: str, mark: str | None) -> float:
     """`mark` is the launch's decimal mark, if a percentage shows it. Raises CellError."""
     if field == "blocks" and (grid := _GRID.fullmatch(text[:40])):
         return math.prod(int(each) for each in grid.groups() if each)
-    if (as_decimal := number(text)) is None or (as_grouped := number(text, "")) is None:
+    if (as_grouped := number(text, "")) is None:
         return math.nan
+    has_one_mark = text.count(".") + text.count(",") == 1
+    as_decimal = (number(text) if has_one_mark else None) or as_grouped
     unit = as_decimal[1] or unit.strip().casefold()
     if field.endswith("_ratio"):
         if unit not in ("%", ""):
