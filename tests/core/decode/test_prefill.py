@@ -1,5 +1,6 @@
 """Decode's own figures beside prompts, on the simulated engine, whose truth is known."""
 
+import dataclasses
 import random
 import re
 
@@ -283,3 +284,55 @@ def test_chat_on_a_page_that_counts_no_requests_is_not_taken_for_long_prompts():
     tracked.run(scheduler, 90, page=lambda: re.sub("sglang:num_requests_total.*\n", "", page()))
     assert tracked.judged_seconds > 45
     assert tracked.mean_dram == pytest.approx(0.73, abs=0.04)
+
+
+class EvenPrompts(Scheduler):
+    """A load generator's prompts, which take this share of the time."""
+
+    def __init__(self, tokens, share, **costs):
+        super().__init__(chat(0, **costs))
+        self._tokens, self._chance, self._next_at = tokens, random.Random(0), 0.0
+        self._pause = tokens / self.traffic.prompt_tokens_per_second / share
+
+    def advance(self, until):
+        while self._next_at < until:
+            super().advance(self._next_at)
+            self.submit(round(self._tokens * self._chance.uniform(0.9, 1.1)), 400)
+            self._next_at += self._pause
+        super().advance(until)
+
+
+class SglangWhoseClientsAbort(Sglang):
+    """Nine requests in ten are not counted as finished."""
+
+    def page(self):
+        return re.sub(r"(num_requests_total.*\d)\d\n", r"\1\n", super().page())
+
+
+@pytest.mark.parametrize(
+    ("engine", "scheduler", "interval"),
+    [
+        (Vllm, lambda: EvenPrompts(25_500, 0.52), 1),
+        (Vllm, lambda: EvenPrompts(4600, 0.48, prompt_tokens_per_second=7000), 1),
+        (Sglang, lambda: EvenPrompts(11_600, 0.37, chunk_tokens=2048), 1),
+        (SglangWhoseClientsAbort, lambda: Scheduler(chat(24, spread=0.5)), 1),
+        (Vllm, lambda: Scheduler(chat(4, 0.03, prompt_tokens_per_second=2000, spread=0.5)), 1),
+        (Vllm, lambda: Scheduler(chat(8, prompt_tokens=8000, output_tokens=400, spread=0.5)), 15),
+    ],
+    ids=["even", "even-slow-gpu", "even-sglang", "aborts", "slow-gpu", "sparse"],
+)
+def test_beside_long_prompts_a_slowdown_alerts_and_health_does_not(engine, scheduler, interval):
+    tracked, scheduler = TrackedGpu("engine", settings=paced(Settings(), interval)), scheduler()
+    page = engine(scheduler).page
+
+    def judged_dram(dram):
+        before = tracked.run(scheduler, 30, dram, page)[-1].by_batch
+        after = tracked.run(scheduler, 60, dram, page)[-1].by_batch
+        judged = total(increase(before, after).values(), None)
+        assert judged.seconds > 6  # GpuDecodeDramLow needs a tenth of the time.
+        return judged.dram_seconds / judged.seconds
+
+    assert judged_dram(0.8) > 0.7
+    slower = 2 * scheduler.traffic.step_seconds
+    scheduler.traffic = dataclasses.replace(scheduler.traffic, step_seconds=slower)
+    assert judged_dram(0.4) == pytest.approx(0.4, abs=0.08)

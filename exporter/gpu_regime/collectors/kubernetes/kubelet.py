@@ -16,7 +16,7 @@ from gpu_regime.system.http import FetchError
 
 DRA_DRIVER = "gpu.nvidia.com"
 ANSWER_SECONDS = 5.0
-# Replies of 5.8 MB occur, from plugins that offer memory as thousands of
+# Replies of 5.8 MB occur, from plugins that offer memory as thousands of devices.
 LARGEST_REPLY_BYTES = 16 << 20
 # Reading a reply larger than this could hold up a tick, so a thread does it.
 _LARGEST_QUICK_REPLY_BYTES = 64 << 10
@@ -94,7 +94,7 @@ def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
 
 
 def parse_device_id(device_id: str) -> DeviceName | None:
-    """None for other  The resource name is no guide: nvidia.com/ has network cards too."""
+    """None for other devices. The resource name is no guide: nvidia.com/ has network cards too."""
     if match := _NVIDIA_ID.fullmatch(device_id):
         return match[1]
     if match := _GKE_ID.fullmatch(device_id):

@@ -15,6 +15,10 @@ _SLOW_STEP_FACTOR = 1.5
 # A prompt's cost is linear in its length and attention is not: at 128,000 tokens, Llama-3-8B does
 # about three times the arithmetic that its weights account for.
 _LONG_PROMPT_FACTOR = 4.0
+# In a longer period, the cost of long prompts holds their waits for each other. With this much
+# doubt about it, such a period is not judged if it is over 55% prefill.
+_SHORT_PERIOD_SECONDS = 3.0
+_LONG_PROMPT_DOUBT_SHARE = 0.1
 # A smaller share of a period is ordinary variation, and no sign of a prompt.
 _NOTABLE_SHARE = 0.2
 # However much prefill is reported, a period's steps keep this share of their usual time.
@@ -47,8 +51,7 @@ class LatePrompts:
         if period.judged and not period.shares_prompt:
             slowest = _USUAL_STEP_GROWTH * (self.usual_step_seconds or math.inf)
             self.usual_step_seconds = min(period.decode_seconds / period.steps, slowest)
-            if not period.has_long_prompt:
-                self._clear_step_at = period.start
+            self._clear_step_at = period.start
 
     def remove_cache_hits(self, deltas: Deltas) -> None:
         """For a page whose count of prompt tokens includes those that were cached."""
@@ -71,11 +74,22 @@ class LatePrompts:
         if earlier and deltas.prefill_tokens and deltas.prefill_seconds is None:
             # Among many short prompts, a long one shows as slow steps in which none was reported.
             period.has_long_prompt |= earlier[-1].may_hide_prompt and not earlier[-1].has_prompt
-        is_clear = period.start - self._clear_step_at < _CLEAR_STEP_SECONDS
+        began = next((each for each in earlier if each.may_hide_prompt), period).start
+        is_clear = began - self._clear_step_at < _CLEAR_STEP_SECONDS
         if by_steps := period.has_long_prompt and is_clear:
             # The cost says little of a long prompt, so it takes all that the steps do not explain.
-            seconds, period.shares_prompt = _LONG_PROMPT_FACTOR * seconds, True
+            seconds = _LONG_PROMPT_FACTOR * seconds
             period.settle_cost()
+        elif period.has_long_prompt:
+            # With no second free of prompts, the steps around this one share what its cost leaves.
+            spanned = [*earlier, period][-1 - math.ceil(seconds / period.seconds) :]
+            left = sum(_spare_seconds(each, 0.0) for each in spanned) - seconds
+            usual = max(0.0, left) / max(1.0, sum(each.steps for each in spanned)) or usual
+            if period.seconds > _SHORT_PERIOD_SECONDS:
+                period.doubt_seconds += _LONG_PROMPT_DOUBT_SHARE * seconds
+        if period.has_long_prompt:
+            # The period before may hold its start, and must not pass for a clear one.
+            (earlier[-1] if earlier else period).shares_prompt = period.shares_prompt = True
         here = min(seconds, _spare_seconds(period, usual))
         owed = seconds - here
         for each in reversed(earlier):
@@ -91,9 +105,8 @@ class LatePrompts:
             # Prompts are computed in turn, so any that was under way before this one has ended.
             for each in earlier:
                 each.may_hide_prompt = False
-            # It may have begun in the period before, or just after a stale page last moved.
-            is_stale = deltas.after.timing.gauges is When.AT_REQUEST_END
-            if is_stale or (period.has_long_prompt and not by_steps):
+            if deltas.after.timing.gauges is When.AT_REQUEST_END:
+                # It may have begun just after the page last moved, and no step count can tell.
                 earlier[-1].exact &= period.judged
 
     def note_work(self, period: ScrapePeriod, deltas: Deltas) -> None:

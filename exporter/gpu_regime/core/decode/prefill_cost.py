@@ -45,14 +45,14 @@ _PROMPT_OVER_BATCH_CHANGE = 3.0
 _FEWEST_PROMPTS_OF_DIFFERENCE = 1.5
 # Prompts that would take this many times their period began before it, and the period is no guide.
 _OVERFULL_FACTOR = 1.25
-# A prompt that takes over this share of a period is often cut in two by a scrape.
+# A prompt that takes over the first share of a period is often cut in two by a scrape. Past the
+# second, most are, and finished requests give the better cost.
 _OFTEN_CUT_SHARE = 0.1
+_MOSTLY_CUT_SHARE = 0.45
 # No one cost fits prompts of more tokens, whose attention grows with the square of their length.
 # Those, and any that take more seconds, also span many steps and scrapes, and wait for each other.
 _LONG_PROMPT_TOKENS = 5000
 _LONG_PROMPT_SECONDS = 0.45
-# In a period up to this long few requests finish, so those that waited can be told from the rest.
-_SHORT_PERIOD_SECONDS = 3.0
 # A request's prefill time tells the cost only while most steps have no prompt. Otherwise it is
 # simply a few mean steps, whatever part of them the prompts are.
 _MOST_PROMPTS_PER_STEP = 0.3
@@ -124,9 +124,11 @@ class PrefillCost:
         if self.seconds_per_token is None and tokens + again:
             seconds = period.seconds / 2
         period.doubt_seconds = again * cost
-        # A page that counts no requests does not show how long their prompts are.
-        if tokens and (deltas.prompts, deltas.finished) != (None, None):
-            self._doubt_long_prompts(period, tokens / (deltas.prompts or math.inf), seconds)
+        if tokens and deltas.prompts:
+            length = max(tokens / deltas.prompts, self._tokens / max(1.0, self._prompts))
+            period.has_long_prompt = (
+                length > _LONG_PROMPT_TOKENS or length * cost > _LONG_PROMPT_SECONDS
+            )
         if self._neighbours_cost is not None:
             # A scrape cuts a step in two, and all of its prompts count in the second period. Where
             # steps carry many prompts, as under overload, the first would pass for slow decode.
@@ -138,16 +140,6 @@ class PrefillCost:
         else:
             period.cost_assumed = True
         return max(seconds, prefilling_share * period.seconds)
-
-    def _doubt_long_prompts(self, period: ScrapePeriod, length: float, seconds: float) -> None:
-        """Unless finished requests time them well, their cost is no better than an assumed one."""
-        length = max(length, self._tokens / max(1.0, self._prompts))
-        is_slow = length * (self.seconds_per_token or 0.0) > _LONG_PROMPT_SECONDS
-        period.has_long_prompt = is_slow or length > _LONG_PROMPT_TOKENS
-        is_timed = self._requests_cost is not None and period.seconds < _SHORT_PERIOD_SECONDS
-        if period.has_long_prompt and (is_slow or not is_timed):
-            period.cost_assumed, period.tokens_to_cost_again = True, 0.0
-            period.doubt_seconds += seconds if length > _LONG_PROMPT_TOKENS else 0.0
 
     def _resumed_tokens(self, deltas: Deltas) -> float:
         """The contexts of preempted requests that ran again. No counter shows that work."""
@@ -191,7 +183,8 @@ class PrefillCost:
             return
         more_tokens = two.step_prompt_tokens - one.step_prompt_tokens
         prompt = self._tokens / self._prompts if whole_prompts and self._prompts else 0.0
-        if prompt > _LONG_PROMPT_TOKENS:
+        least_cost = min(self._requests_cost or 0.0, self._assumed_cost)
+        if prompt * least_cost > _MOSTLY_CUT_SHARE * two.seconds:
             return
         if abs(more_tokens) * min(one.steps, two.steps) < _FEWEST_PROMPTS_OF_DIFFERENCE * prompt:
             return
@@ -206,8 +199,8 @@ class PrefillCost:
         cost = high if high * prompt > _OFTEN_CUT_SHARE * two.seconds else median
         self._highest_cost = cost + 2 * error if count > 1 and median > error else math.inf
         agreed = count >= _FEWEST_ESTIMATES and error < _LARGEST_ERROR_SHARE * median
-        # A few estimates can agree by chance, and a median of those and more is never worse.
-        if agreed or (self._neighbours_cost is not None and median > 0):
+        # A few estimates can agree by chance, and a median of more is better unless it is noise.
+        if agreed or (self._neighbours_cost is not None and median > error):
             self._neighbours_cost = cost
 
     def _add_requests(self, at: float, deltas: Deltas, step_seconds: float) -> None:
