@@ -210,6 +210,21 @@ async def test_a_daemon_that_learns_late_of_its_locks_end_leaves_a_newer_one_on_
     assert on_record(api, frozen) == "GPU-0"
 
 
+async def test_a_cleared_lock_is_not_pending_while_the_watch_lags(api, join, monkeypatch):
+    killed = await join()
+    await lock(killed, "GPU-0")
+    await killed.permit.release()
+    await killed.end()
+    node = await join(killed.name)
+    assert node.permit.left_by_others() == {"GPU-0"}
+    monkeypatch.setattr(node.permit._mirror, "_apply", lambda _: None)
+    node.permit.record_unlock(["GPU-0"])
+    await node.permit.flush()
+    assert on_record(api, node) is None
+    assert not node.permit.left_by_others()
+    assert await granted(node)
+
+
 async def test_a_record_that_lands_after_its_lock_was_given_up_is_withdrawn(api, join):
     node = await join()
     await lock(node, "GPU-0")

@@ -205,7 +205,10 @@ class LockRecord(Permit):
             metadata = {"name": self._name, "labels": {_LABEL: "true"}, "ownerReferences": owners}
             document = {"metadata": metadata | {"annotations": changes}, "spec": spec}
             await self._api.post(self._path, document)
-        self._restored_at = dict(self._restored_at.items() - restored_at.items())
+        # The watch lags this write. Until it has caught up, its entry must still read as ended.
+        shown = self._ended(live_locks(self._mirror.only(), self._boot_id))
+        settled = {(uuid, at) for uuid, at in restored_at.items() if uuid not in shown}
+        self._restored_at = dict(self._restored_at.items() - settled)
         if cleared := (locks.keys() - kept) & restored_at.keys():
             self._queue_event("ClockUnlocked", "Restored the SM clock", cleared)
 
