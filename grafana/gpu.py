@@ -3,8 +3,7 @@
 from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode
 
 from gpu_regime.core.advice.by_regime import ADVICE
-from gpu_regime.core.palette import REGIME_COLOURS
-from gpu_regime.core.regime.records import Regime
+from gpu_regime.core.regime.records import REGIME_COLOURS, Regime
 from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
 from grafana import board, panels
 from grafana.panels import GUIDE_COLOUR, RATIO, Figure, Panel, over_time

@@ -21,7 +21,7 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.xychart import SeriesMapping, XYShowMode
 from msgspec import Struct
 
-from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.regime.records import REGIME_COLOURS
 
 DATASOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 RATIO = "percentunit"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_regime.clock_test.judging import energy
+from gpu_regime.clock_test.judging import verdict
 from tests.support.clock_rig import Card, Engine, Rig
 
 
@@ -24,7 +24,7 @@ async def test_energy_for_a_step_at_both_clocks(tmp_path, sensitivity, low_joule
     assert (result.base_power_watts, result.low_power_watts) == (400, 320)
     assert result.base_step_joules == pytest.approx(8, rel=0.005)
     assert result.low_step_joules == pytest.approx(low_joules, rel=0.005)
-    assert energy.describe(result) == summary
+    assert verdict.describe_energy(result) == summary
     async with rig:
         assert await rig.result() == result, "the history keeps all of it"
 
@@ -64,4 +64,4 @@ async def test_no_saving_is_claimed_when_the_baselines_differ(tmp_path, moves):
             rig.card.watts = lambda _: 320
         result = await rig.result()
     assert (result.energy_saving_ratio, result.low_step_joules) == (None, None)
-    assert energy.describe(result) is None
+    assert verdict.describe_energy(result) is None

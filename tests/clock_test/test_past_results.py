@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpu_regime.clock_test.judging import energy
+from gpu_regime.clock_test.judging import verdict
 from gpu_regime.clock_test.past_results import HISTORY, MOST_GPUS, RESULTS_PER_GPU, ResultHistory
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.clock_test.state_dir import StateDir
@@ -18,7 +18,7 @@ from tests.support.clock_rig import SUNDAY_0300, Card
 VERSION_1 = Path(__file__).parent / "fixtures/history-v1.json"
 RESULT = ClockTestResult(1.0, "memory", None, "A sentence of the usual length. " * 4)
 RESULT = replace(RESULT, sensitivity=1 / 7, base_clock_mhz=1e4 / 7, low_clock_mhz=1e4 / 9)
-RESULT = energy.added_to(RESULT, rates=(53, 47, 53), watts=(1e3 / 3, 1e3 / 7, 1e3 / 3))
+RESULT = verdict.with_energy(RESULT, rates=(53, 47, 53), watts=(1e3 / 3, 1e3 / 7, 1e3 / 3))
 
 
 def opened(folder):

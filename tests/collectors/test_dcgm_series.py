@@ -1,7 +1,6 @@
 import pytest
 
-from gpu_regime.collectors.dcgm.series import DcgmGpu, DcgmOwner, gpu_of, owner_of
-from gpu_regime.collectors.dcgm.units import values_of
+from gpu_regime.collectors.dcgm.series import DcgmGpu, DcgmOwner, gpu_of, owner_of, values_of
 from gpu_regime.core.gpus import Counters, GpuSample, Links
 from gpu_regime.core.signals import SIGNALS, Group
 

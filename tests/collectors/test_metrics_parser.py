@@ -24,12 +24,15 @@ def test_what_the_official_client_writes_is_read_back(label, value):
     assert PICKER.pick(generate_latest(registry)) == {"up": [({"a": label, "b": label}, value)]}
 
 
+def test_a_value_that_is_not_finite_is_left_for_the_reader_to_judge():
+    found = PICKER.pick(b'up{a="1"} NaN\nup{a="2"} +Inf\n')
+    assert [str(each.value) for each in found["up"]] == ["nan", "inf"]
+
+
 @pytest.mark.parametrize(
     ("page", "cause"),
     [
         (b"\n <!DOCTYPE html>", "HTML"),
-        (b"up NaN\n", "NaN"),
-        (b"up +Inf\n", "infinite"),
         (b'up{a="b" 1\n', "malformed"),
         (b"up{a=b} 1\n", "malformed"),
         (b"up \n", "malformed"),

@@ -7,13 +7,13 @@ from gpu_regime.core.advice.by_regime import ADVICE
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Counters, Gpu, GpuKey
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.regime.evidence import best_evidence
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.rule import decide
 from gpu_regime.core.regime.stragglers import stragglers
 from gpu_regime.core.regime.verdict import explain
 from gpu_regime.core.snapshot import GpuStatus
+from gpu_regime.core.traffic import Shortage
 from tests.support.demo import demo_observations, snapshots
 
 KERNEL_TIPS = ("Coalesced", "vectorised", "bank conflicts", "divergence", "occupancy", ".item()")

@@ -37,7 +37,7 @@ def test_the_report_gives_verdict_reason_time_timeline_and_advice(analyze):
     output = analyze(CLEAN).stdout
     assert "GPU 0 (L4): memory, low confidence, from nvml" in output
     assert "DRAM at about 73% of peak" in output
-    assert "memory 40s (100%)" in output
+    assert "memory 40 s (100%)" in output
     assert f"|{'M' * 40}|" in output
     assert f"|{'.' * 40}|" in output
     assert "Quantise the weights" in output
@@ -87,7 +87,7 @@ def test_the_installed_command_reads_standard_input():
     command = [GPU_REGIME, "analyze", "-", "--sample-interval", "2"]
     log = "# gpu sm mem\n# Idx % %\n" + "0 99 90\n" * 5
     done = subprocess.run(command, input=log, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("standard input: 10s\n\nGPU 0: memory")
+    assert done.stdout.startswith("standard input: 10 s\n\nGPU 0: memory")
 
 
 def test_a_bad_log_exits_2_with_file_line_and_cause(analyze):

@@ -8,8 +8,7 @@ import pytest
 import yaml
 
 from gpu_regime.core.decode.records import Blindness
-from gpu_regime.core.palette import REGIME_COLOURS
-from gpu_regime.core.regime.records import Source
+from gpu_regime.core.regime.records import REGIME_COLOURS, Source
 from gpu_regime.fleet.service.metrics import WORKLOAD_METRICS
 from gpu_regime.server.metrics.collector import CATALOGUE
 from tests.support.components import ROOT, missing, program

@@ -6,8 +6,8 @@ from gpu_regime.clock_test.records import ClockTestStatus
 from gpu_regime.core.advice.guidance import current_advice
 from gpu_regime.core.decode.records import Blindness, DecodeHealth
 from gpu_regime.core.gpus import Gpu, NvmlReport
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.regime.records import Source
+from gpu_regime.core.traffic import Shortage
 from gpu_regime.server.node_report import Mode
 from gpu_regime.server.notices import gpu_notices, node_notices
 from tests.support import reports

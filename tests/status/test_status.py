@@ -19,9 +19,9 @@ from msgspec.structs import replace
 from gpu_regime.cli import main
 from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.scalars import ListenAddress
 from gpu_regime.core.settings import ServerTls, WebSettings
+from gpu_regime.core.traffic import Shortage
 from gpu_regime.server.web import api
 from gpu_regime.status import client
 from tests.standins.dcgm import FakeDcgm

@@ -8,8 +8,8 @@ import sys
 import click
 
 from gpu_regime.cli.prometheus_options import range_options, server_options, time_range
+from gpu_regime.core.quantities import DAY
 from gpu_regime.core.scalars import Ratio
-from gpu_regime.core.time_units import DAY
 from gpu_regime.files.recording.format import read_recording
 from gpu_regime.fleet.compare.output import document, markdown
 from gpu_regime.fleet.compare.recordings import compare_recordings, recording_of

@@ -8,7 +8,7 @@ import click
 import structlog
 
 from gpu_regime.clock_test.driver.control import GuardState
-from gpu_regime.clock_test.judging import energy, groups
+from gpu_regime.clock_test.judging import groups, verdict
 from gpu_regime.clock_test.records import ClockTestResult, Permit, Reason, StopError
 from gpu_regime.clock_test.recovery import describe_pending, wait_for_restore
 from gpu_regime.clock_test.tester import live_tester
@@ -124,7 +124,7 @@ class OneTest:
 def _print_result(index: int, result: ClockTestResult) -> None:
     title = f"GPU {index}: {result.verdict}" + (f" ({result.cause})" if result.cause else "")
     show([line(title), line("  ", result.reason), fields(_figures(result), label_width=12)])
-    if summary := energy.describe(result):
+    if summary := verdict.describe_energy(result):
         show([line("  ", summary)])
 
 

@@ -10,7 +10,7 @@ import structlog
 
 from gpu_regime.clock_test.driver.control import GuardProcess, StartGuard
 from gpu_regime.clock_test.experiment import Experiment
-from gpu_regime.clock_test.judging import energy, groups
+from gpu_regime.clock_test.judging import groups, verdict
 from gpu_regime.clock_test.locks import ClockLocks
 from gpu_regime.clock_test.past_results import ResultHistory
 from gpu_regime.clock_test.records import (
@@ -149,7 +149,7 @@ class Tester:
         for uuid, result in results.items():
             self._stops.pop(uuid, None)
             found = {"verdict": result.verdict, "reason": result.reason}
-            if trade := energy.describe(result):
+            if trade := verdict.describe_energy(result):
                 found["energy"] = trade
             log.info("clock test finished", uuid=uuid, **found)
         return results

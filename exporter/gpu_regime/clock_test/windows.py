@@ -10,7 +10,7 @@ from cronsim import CronSim, CronSimError
 
 from gpu_regime.core.clock_test_settings import ClockTestSettings, MaintenanceWindow
 from gpu_regime.core.errors import SettingError, did_you_mean
-from gpu_regime.core.time_units import DAY
+from gpu_regime.core.quantities import DAY
 
 # Bounds the search for windows that are still open.
 _LONGEST_WINDOW_SECONDS = 7 * DAY

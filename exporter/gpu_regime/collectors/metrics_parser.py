@@ -5,7 +5,6 @@ lines, every second. Here one regular expression finds those lines, and only the
 """
 
 import functools
-import math
 import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -30,12 +29,11 @@ class Series(NamedTuple):
 
 
 class Picker:
-    def __init__(self, names: Iterable[str], *, finite_only: bool = True) -> None:
-        self._finite_only = finite_only
+    def __init__(self, names: Iterable[str]) -> None:
         self._lines = re.compile(rb"\n(%s)([{ \t][^\n]*)" % _any_of(sorted(set(names))).encode())
 
     def pick(self, page: bytes) -> dict[str, list[Series]]:
-        """The wanted series that the page has, by name. Raises PageError."""
+        """The wanted series that the page has, by name. A value may be NaN. Raises PageError."""
         if page[:256].lstrip().startswith(b"<"):
             raise PageError("the page is HTML, not Prometheus metrics")
         found: dict[str, list[Series]] = {}
@@ -43,10 +41,7 @@ class Picker:
             if count == MOST_SERIES:
                 raise PageError(f"the page has over {MOST_SERIES} series of the kinds we read")
             name = match[1].decode()
-            series = _series(name, match[2])
-            if self._finite_only and not math.isfinite(series.value):
-                raise PageError(f"{name} is NaN or infinite")
-            found.setdefault(name, []).append(series)
+            found.setdefault(name, []).append(_series(name, match[2]))
         return found
 
 

@@ -5,10 +5,9 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from gpu_regime.core.gpus import GpuSelector
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.models import Model, ModelSettings
 from gpu_regime.core.scalars import HttpUrl, Ratio, Section
-from gpu_regime.core.traffic_totals import TrafficTotals
+from gpu_regime.core.traffic import Shortage, TrafficTotals
 
 
 class Role(StrEnum):

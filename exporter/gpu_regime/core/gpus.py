@@ -1,7 +1,9 @@
 """What a GPU is, and what its sources read from it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 from msgspec import Struct
 
 # An index, a GPU's UUID (GPU-...) or a MIG device's UUID (MIG-...).
@@ -20,6 +22,9 @@ THROTTLE_REASONS = {
 THROTTLE_FAULTS = sum(
     THROTTLE_REASONS[each] for each in ("hardware_slowdown", "thermal", "power_brake")
 )
+
+# By the signal's name, in the table's units. None is the same as absent.
+Values: TypeAlias = Mapping[str, float | None]
 
 
 class GpuKey(NamedTuple):
@@ -129,3 +134,31 @@ class NvmlReport(Struct, frozen=True):
     gpu_faults: dict[str, str] = {}  # why there is no sample: by UUID, or by place if it gave none
     fault: str | None = None  # why the driver as a whole cannot be read
     gpus_expected: int | None = None
+
+
+_NO_COUNTERS = Counters()
+_NO_LINKS = Links()
+_COUNTER_NAMES = frozenset(Counters.__struct_fields__)
+_LINK_NAMES = frozenset(Links.__struct_fields__)
+
+
+def counters_of(values: Values) -> Counters | None:
+    if _COUNTER_NAMES.isdisjoint(values):
+        return None
+    counters = msgspec.convert(values, Counters)
+    return None if counters == _NO_COUNTERS else counters
+
+
+def links_of(values: Values) -> Links | None:
+    links = msgspec.convert(values, Links)
+    return None if links == _NO_LINKS else links
+
+
+def sample_of(uuid: str, values: Values, gpm: Counters | None = None) -> GpuSample:
+    fields: dict[str, object] = {**values, "uuid": uuid}
+    if gpm is not None:
+        fields["gpm"] = gpm
+    if not _LINK_NAMES.isdisjoint(values):
+        fields["links"] = links_of(values)
+    # Not strict, so that a throttle mask may come as a float.
+    return msgspec.convert(fields, GpuSample, strict=False)

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpu_regime.core.assignment import Assignment, Placement, place
 from gpu_regime.core.decode.records import Blindness, DecodeHealth, DecodeInput
 from gpu_regime.core.decode.tracker import NO_ENGINE, DecodeTracker
 from gpu_regime.core.device_tracker import DeviceTracker
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, MigInstance, NvmlReport
+from gpu_regime.core.ownership import Assignment, Placement, place
 from gpu_regime.core.regime.evidence import (
     best_evidence,
     draws_working_power,
@@ -23,8 +23,8 @@ from gpu_regime.core.regime.evidence import (
     is_working,
 )
 from gpu_regime.core.regime.mig import among_instances
-from gpu_regime.core.regime.recent import RegimeHistory
 from gpu_regime.core.regime.records import Evidence, Source
+from gpu_regime.core.regime.timeline import RegimeHistory
 from gpu_regime.core.regime.tracker import RegimeTracker
 from gpu_regime.core.roofline.models import GpuPeaks
 from gpu_regime.core.roofline.peaks import peaks_for
@@ -129,6 +129,9 @@ class Pipeline:
         )
         return self._snapshot
 
+    def engines_on(self, slot: Slot) -> tuple[EngineStatus, ...]:
+        return tuple(self.engines[x.id] for x in slot.assignment.engines if x.id in self.engines)
+
     def _gpm_fault(self) -> dict[str, str | None]:
         """GPM is a source only on a node where some GPU has it."""
         devices = {x.gpu.index: x.device for x in self.slots.values() if x.device.has_gpm}
@@ -185,13 +188,12 @@ class Pipeline:
             base = whole = replace(base, fault=fault)
         if slot.instance and slot.instance is slot.gpu.mig_instances[0]:
             yield whole
-        targets = [each for each in assignment.engines if each.id in self.engines]
-        engines = tuple(self.engines[each.id] for each in targets)
-        roofline = None
+        engines, roofline = self.engines_on(slot), None
         # The floor assumes that an engine has the GPU to itself.
         if up and len(engines) == 1:
             gpus_per_rank = self._placement.gpu_counts[engines[0].id] // engines[0].ranks
-            roofline = live_roofline(targets[0].model, slot.peaks, engines[0], gpus_per_rank)
+            model = next(each.model for each in assignment.engines if each.id == engines[0].id)
+            roofline = live_roofline(model, slot.peaks, engines[0], gpus_per_rank)
         yield replace(
             base if slot.instance else whole,
             key=slot.key,

@@ -57,3 +57,7 @@ def increase(before: _Sums | None, now: _Sums) -> _Sums:
     else:
         result = new - old if new >= old else new
     return result  # type: ignore[no-any-return]
+
+
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None

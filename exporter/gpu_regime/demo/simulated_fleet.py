@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_regime.core.quantities import DAY, HOUR
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.demo.fleet_traffic import Floats, Served, Server, noise, serve
 from gpu_regime.demo.physics import GPU_NAME
 

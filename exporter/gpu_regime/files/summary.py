@@ -9,8 +9,9 @@ from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import Gpu, GpuKey
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.records import ProfileKey, Sums
+from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.profile.totals import decode_dram_ratio, grouped, verdict_of, was_held_back
 from gpu_regime.core.regime.records import Verdict
 from gpu_regime.core.regime.stragglers import stragglers
@@ -27,12 +28,12 @@ class GpuSummary(Struct, frozen=True):
     verdict: Verdict
     advice: Advice | None
     timeline: tuple[Span, ...]
-    owners: tuple[ProfileKey, ...]
+    owners: tuple[Owner, ...]
     straggler: str | None  # why it is the one that the others of its job wait for
 
 
 class WorkloadSummary(Struct, frozen=True):
-    key: ProfileKey
+    key: Owner
     sums: Sums  # in GPU-seconds
     verdict: Verdict
     gpus: int
@@ -72,7 +73,7 @@ def analyze(
 
 def summarize(profiler: Profiler) -> Summary:
     profile = profiler.profile()
-    on_gpu: dict[GpuKey, dict[ProfileKey, Sums]] = {key: {} for key in profiler.gpus}
+    on_gpu: dict[GpuKey, dict[Owner, Sums]] = {key: {} for key in profiler.gpus}
     for part, sums in profile.items():
         owners = on_gpu[part.gpu]
         owners[part.key] = added(
@@ -97,7 +98,7 @@ def _counts(profiler: Profiler, key: GpuKey) -> bool:
     )
 
 
-def _gpus(profiler: Profiler, owners: dict[GpuKey, dict[ProfileKey, Sums]]) -> list[GpuSummary]:
+def _gpus(profiler: Profiler, owners: dict[GpuKey, dict[Owner, Sums]]) -> list[GpuSummary]:
     latest = {status.key: status for status in profiler.pipeline.snapshot().gpus}
     sums = {key: total(each.values(), Sums()) for key, each in owners.items()}
     # Each GPU as it stood at the end, with the figures of the whole time. It then gets the advice

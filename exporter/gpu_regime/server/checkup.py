@@ -10,6 +10,7 @@ from gpu_regime.core.cluster import OperatorMode
 from gpu_regime.core.decode.records import Blindness
 from gpu_regime.core.device_tracker import GPM_SILENT
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
+from gpu_regime.core.quantities import counted
 from gpu_regime.core.regime.evidence import is_gpm_silent
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.core.settings import Settings
@@ -142,7 +143,7 @@ def _driver(watched: Watched) -> Iterator[Check]:
         return
     count = len({gpu.key.uuid for gpu in snapshot.gpus})
     version = snapshot.gpus[0].gpu.driver or "of unknown version"
-    yield Check(Level.OK, f"NVIDIA driver {version}, with {count} GPU{'s' * (count != 1)}")
+    yield Check(Level.OK, f"NVIDIA driver {version}, with {counted(count, 'GPU')}")
     if missing := missing_gpus(snapshot):
         remedy = f"{XID} If the count is wrong, set gpus_expected."
         yield Check(Level.FAIL, f"this node {missing}", remedy)

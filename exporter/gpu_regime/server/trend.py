@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import GpuKey
-from gpu_regime.core.ownership import owner_among, users_of
+from gpu_regime.core.ownership import owner_among
 from gpu_regime.core.pipeline import Pipeline, Slot
-from gpu_regime.core.regime.recent import TIMELINE_SECONDS
-from gpu_regime.core.sums import increase
-from gpu_regime.core.time_units import DAY
-from gpu_regime.core.traffic_totals import ratio
+from gpu_regime.core.quantities import DAY
+from gpu_regime.core.regime.timeline import TIMELINE_SECONDS
+from gpu_regime.core.sums import increase, ratio
 
 POINT_SECONDS = 5.0
 # Fewer points than this may be a pod that warms up, or one burst of long prompts.
@@ -202,7 +200,7 @@ def _if_usable(state: State | None, now: float) -> State | None:
 
 def _counters(slot: Slot, pipeline: Pipeline) -> dict[str, float]:
     judged, timed = slot.health.by_batch.values(), slot.health.tokens_by_batch.values()
-    ranks = [rank for engine in _engines_on(slot, pipeline) for rank in engine.traffic.values()]
+    ranks = [rank for engine in pipeline.engines_on(slot) for rank in engine.traffic.values()]
     return {
         "judged_seconds": sum(each.seconds for each in judged),
         "dram_seconds": sum(each.dram_seconds for each in judged),
@@ -228,17 +226,12 @@ def _point(time: float, grown: dict[str, float]) -> Point:
     )
 
 
-def _engines_on(slot: Slot, pipeline: Pipeline) -> list[EngineStatus]:
-    known = pipeline.engines
-    return [known[each.id] for each in slot.assignment.engines if each.id in known]
-
-
 def _revision_on(slot: Slot, pipeline: Pipeline) -> _Revision | None:
     """None for a GPU that has nothing to decode."""
     assignment = slot.assignment
     if not (assignment.engines or assignment.role):
         return None
-    owner = owner_among(users_of(assignment.workloads), _engines_on(slot, pipeline))
+    owner = owner_among(assignment.workloads, pipeline.engines_on(slot), slot.gpu)
     kind = (slot.gpu.name, slot.instance.profile if slot.instance else None)
     return _Revision((owner.namespace, owner.workload, *kind), owner.revision)
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from gpu_regime.clock_test.judging import energy
+from gpu_regime.clock_test.judging.verdict import describe_energy
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.core.advice.guidance import throttle_reasons
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.ownership import owner_of
-from gpu_regime.core.quantities import duration, percent, scaled
+from gpu_regime.core.quantities import duration, percent, scaled, span
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Source
 from gpu_regime.core.roofline.models import LiveRoofline
@@ -19,7 +19,6 @@ SOURCES = {Source.GPM: "GPM counters", Source.DCGM: "dcgm-exporter", Source.NVML
 _LINKS = {"nvlink": "NVLink", "c2c": "C2C", "pcie": "PCIe"}
 _RATES = {"GB/s": 1e9, "MB/s": 1e6}
 _ENERGIES = {"MWh": 3.6e9, "kWh": 3.6e6, "Wh": 3.6e3}
-_SPANS = {"h": 3600, "min": 60, "s": 1}
 
 
 def words_of(gpu: GpuStatus, result: ClockTestResult | None) -> dict[str, object]:
@@ -132,7 +131,7 @@ def _of_result(result: ClockTestResult) -> Iterator[tuple[str, str | None]]:
         yield "Sensitivity", f"{result.sensitivity:.2f}, {key}"
     if result.base_clock_mhz and result.low_clock_mhz:
         yield "Clock", f"{result.base_clock_mhz:.0f} to {result.low_clock_mhz:.0f} MHz"
-    yield from (("Confidence", result.confidence), ("Energy", energy.describe(result)))
+    yield from (("Confidence", result.confidence), ("Energy", describe_energy(result)))
 
 
 def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
@@ -155,7 +154,7 @@ def _facts(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
     yield "NVML", _nvml(gpu)
     yield "Links", joined(*(_link(gpu, link) for link in _LINKS))
     throttled = (
-        f"{scaled(seconds, _SPANS)} throttled ({reason.replace('_', ' ')})"
+        f"{span(seconds)} throttled ({reason.replace('_', ' ')})"
         for reason, seconds in gpu.totals.throttled_seconds.items()
         if seconds >= 1
     )

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gpu_regime.core.quantities import ABSENT, percent
+from gpu_regime.core.quantities import ABSENT, percent, span
 from gpu_regime.terminal import drawing
 from gpu_regime.terminal.drawing import Cell, fields, text
 from gpu_regime.terminal.regime_row import COLOURS, LEGEND, timeline
@@ -191,10 +191,7 @@ def _since(unix: float, node: Node) -> str:
 
 
 def _age(unix: float, node: Node) -> str:
-    seconds = max(node.time - unix, 0)
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.0f} h"
+    return span(max(node.time - unix, 0), decimals=0)
 
 
 def _moment(unix: float, seconds: str = "") -> str:

@@ -91,9 +91,9 @@ def advice_text(advice: Advice, applies_to: str = "") -> Group:
     return Group(text(title, "bold"), fields(rows))
 
 
-def console(*, stderr: bool = False, widest: int = WIDEST) -> Console:
+def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    made.width = min(made.width, widest) if made.is_terminal or "COLUMNS" in os.environ else widest
+    made.width = min(made.width, WIDEST) if made.is_terminal or "COLUMNS" in os.environ else WIDEST
     return made
 
 

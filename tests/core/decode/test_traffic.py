@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpu_regime.collectors.engines.tips import queue_advice
 from gpu_regime.core.engines import EngineSample, Role
-from gpu_regime.core.queueing import Shortage, why_queued
+from gpu_regime.core.traffic import Shortage, why_queued
 from gpu_regime.demo.jobs import llama
 from gpu_regime.demo.simulated_engine import EngineSetup
 from tests.standins.engine_pages import ENGINES, TrtllmServe, lines

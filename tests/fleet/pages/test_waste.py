@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from gpu_regime.core.quantities import DAY, HOUR
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import Period
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste

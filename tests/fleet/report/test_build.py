@@ -5,7 +5,8 @@ from click.testing import CliRunner
 from gpu_regime.cli import main
 from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
+from gpu_regime.core.ownership import Owner
+from gpu_regime.core.profile.records import Label, LabelSums, Sums
 from gpu_regime.core.regime.records import Regime, Source
 from gpu_regime.fleet.history.records import Account, History, Holder, Timeline
 from gpu_regime.fleet.report import wording
@@ -23,7 +24,7 @@ def hour(number, workload="chat", revision="v1", model="A100", dram=0.8, regime=
         tokens={"3-11": TokenTotals(HOUR, 400 * HOUR, 4 * HOUR)},
     )
     start, end = number * HOUR, (number + 1) * HOUR
-    holder = Holder(None, ProfileKey("ml", workload, revision, None, model, "vllm"))
+    holder = Holder(None, Owner("ml", workload, revision, None, model, "vllm"))
     return Account(holder, sums.labels, Timeline.of(sums, start, end, HOUR), start, end)
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from gpu_regime import __version__
-from gpu_regime.clock_test.judging import energy
+from gpu_regime.clock_test.judging import verdict
 from gpu_regime.clock_test.records import ClockTestResult, ClockTestStatus
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus
@@ -56,7 +56,7 @@ def with_every_kind_of_gpu(observation):
 def report():
     snapshot = snapshots(map(with_every_kind_of_gpu, demo_observations(20)))[-1]
     result = ClockTestResult(1.8e9, "memory", None, "", 0.04, 1980, 1485, agrees=True)
-    result = energy.added_to(result, rates=(50, 40, 50), watts=(400, 280, 400))
+    result = verdict.with_energy(result, rates=(50, 40, 50), watts=(400, 280, 400))
     clock_test = ClockTestStatus(
         enabled=True,
         phases={UNCOUNTED: "low"},

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from gpu_regime.clock_test.records import ClockTestStatus, ClockTestStop, Reason
-from gpu_regime.core.palette import REGIME_COLOURS
-from gpu_regime.core.queueing import Shortage
+from gpu_regime.core.regime.records import REGIME_COLOURS
+from gpu_regime.core.traffic import Shortage
 from gpu_regime.server.node_report import Mode
 from tests.server.test_trend import STEADY, heavier, ticks
 from tests.support import reports

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from gpu_regime.clock_test.judging import energy, phases, verdict
+from gpu_regime.clock_test.judging import phases, verdict
 from gpu_regime.clock_test.judging.phases import GpuPoint, Phase, PhaseSample, engine_points, mean
 from gpu_regime.clock_test.judging.readback import WORKING_RATIO, is_above, is_at, is_below
 from gpu_regime.clock_test.judging.verdict import RateSource, doubted
@@ -121,7 +121,7 @@ def conclude(
         result = doubted(result, "load_moved", reason)
     rates = [each.rate for each in measured]
     return {
-        uuid: energy.added_to(result, rates, [phase.power_watts(uuid) for phase in settled])
+        uuid: verdict.with_energy(result, rates, [phase.power_watts(uuid) for phase in settled])
         for uuid in uuids
     }
 

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple, replace
 
-from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of
-from gpu_regime.collectors.dcgm.units import values_of
+from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of, values_of
 from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU
-from gpu_regime.core.gpus import Counters, DcgmSample, Gpu, GpuKey
-from gpu_regime.core.readings import counters_of, links_of
+from gpu_regime.core.gpus import Counters, DcgmSample, Gpu, GpuKey, counters_of, links_of
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, Group
 from gpu_regime.system.clock import Clock, Stopwatch
@@ -44,7 +42,7 @@ class DcgmReader:
         self.owners: GpuOwners | None = None  # from the latest page, even one with no counters
         self._fetcher = fetcher
         self._clock = clock
-        self._picker = Picker(_NAMES, finite_only=False)  # one NaN must not cost the whole page
+        self._picker = Picker(_NAMES)
         # Each sample, and since when it has had those values.
         self._seen: dict[GpuKey, tuple[DcgmSample, float]] = {}
         self._read_at = 0.0

@@ -48,4 +48,4 @@ def read_page(body: bytes, at: float) -> EngineSample:
 @functools.cache
 def _picker() -> Picker:
     figures = (vllm.HTTP_REQUESTS, *(x for reader in READERS for x in reader.figures().values()))
-    return Picker((name for each in figures for name in each.names), finite_only=False)
+    return Picker(name for each in figures for name in each.names)

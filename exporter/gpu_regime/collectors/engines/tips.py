@@ -6,9 +6,9 @@ from gpu_regime.collectors.engines.readers import READERS
 from gpu_regime.core.advice import guidance
 from gpu_regime.core.advice.by_regime import ADVICE, KV_ROOM, RAISE_BATCH_LIMIT, STARVED, Advice
 from gpu_regime.core.ownership import owner_of
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.gains import Gain, advice_with_gains
 from gpu_regime.core.snapshot import GpuStatus
+from gpu_regime.core.traffic import Shortage
 
 _GRAPHS = "Make sure that CUDA graphs are on"
 _BATCH = "Larger batches"

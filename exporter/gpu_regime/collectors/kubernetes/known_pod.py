@@ -14,8 +14,8 @@ from gpu_regime.collectors.engines.readers import ENGINE_WORD, SERVER_COMMAND
 from gpu_regime.collectors.kubernetes.objects import APP_NAME, LEADER_WORKER_SET, Container, Pod
 from gpu_regime.collectors.pod_names import WorkloadName, workload_of_controller
 from gpu_regime.core.engines import Role
+from gpu_regime.core.quantities import DAY
 from gpu_regime.core.scalars import Ratio
-from gpu_regime.core.time_units import DAY
 from gpu_regime.roofline.model_config import model_from_text
 
 # Plain segments only: no dot segment, escape, query or anything else that could bend a URL.

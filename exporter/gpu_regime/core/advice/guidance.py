@@ -3,9 +3,9 @@
 from gpu_regime.core import device_tracker
 from gpu_regime.core.advice.by_regime import ADVICE, Advice, advise
 from gpu_regime.core.gpus import THROTTLE_REASONS
-from gpu_regime.core.queueing import Shortage
 from gpu_regime.core.roofline.gains import Gain, gains
 from gpu_regime.core.snapshot import GpuStatus
+from gpu_regime.core.traffic import Shortage
 
 _FEWER_BYTES = ("weights_8_bit", "weights_4_bit", "kv_8_bit", "context")
 

@@ -11,8 +11,8 @@ from gpu_regime.core.decode.rank import LONGEST_WAIT_SECONDS, Limits, Rank
 from gpu_regime.core.decode.records import DecodeInput
 from gpu_regime.core.decode.work import Interval, IntervalWork, of_ranks
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, RankReading, Role
-from gpu_regime.core.sums import total
-from gpu_regime.core.traffic_totals import TrafficTotals, ratio
+from gpu_regime.core.sums import ratio, total
+from gpu_regime.core.traffic import TrafficTotals
 
 # A hung kernel, such as a collective that waits for a dead rank, keeps a GPU 100% busy but moves
 # almost no memory; a large GEMM reads 20-32%. Above this the engine may be inside one long prefill,

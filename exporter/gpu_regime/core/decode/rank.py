@@ -12,7 +12,7 @@ from gpu_regime.core.decode.deltas import Deltas, deltas_between
 from gpu_regime.core.decode.late_prompts import LatePrompts
 from gpu_regime.core.decode.periods import ScrapePeriod
 from gpu_regime.core.decode.prefill_cost import PrefillCost
-from gpu_regime.core.decode.traffic import TrafficMeter
+from gpu_regime.core.decode.traffic_meter import TrafficMeter
 from gpu_regime.core.engines import RankReading, When
 
 # How long a period waits for the report of a prompt that ran in it: 3 s is some 45,000 tokens of a

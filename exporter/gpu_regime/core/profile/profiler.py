@@ -1,9 +1,8 @@
 """Adds up what the pipeline judges, tick by tick, into a profile."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import astuple, replace
 
@@ -11,11 +10,12 @@ from gpu_regime.core.decode.records import DecodeHealth
 from gpu_regime.core.device_tracker import DeviceTracker
 from gpu_regime.core.engines import EngineStatus
 from gpu_regime.core.gpus import Gpu, GpuKey
-from gpu_regime.core.ownership import owner_among, users_of
+from gpu_regime.core.ownership import Owner, owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
-from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, ProfileKey, Sums
+from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, Sums
+from gpu_regime.core.regime.mig import mig_share
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
-from gpu_regime.core.regime.timeline import Timeline
+from gpu_regime.core.regime.timeline import JOIN_SECONDS, Timeline
 from gpu_regime.core.regime.verdict import label_of
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation, Span
@@ -24,10 +24,6 @@ from gpu_regime.core.sums import added, increase, scaled
 # A label's figures are means over a window of 10 s by default, so taking them this often is
 # enough, and much cheaper than taking them in every tick.
 _FIGURES_EVERY_SECONDS = 9.5
-# Ticks follow on from each other to within rounding; a longer gap was not watched.
-_JOIN_SECONDS = 1e-3
-_SLICES = re.compile(r"(\d+)g\.")
-_FOUR_SLICES = re.compile(r"\bA30\b|RTX PRO 6000")  # every other GPU with MIG has seven
 
 
 class Profiler:
@@ -40,7 +36,7 @@ class Profiler:
         self.pipeline = Pipeline()
         self.gpus: dict[GpuKey, Gpu] = {}
         self.span_seconds = 0.0  # from the start of the first tick, with any gaps
-        self.owned_seconds: dict[ProfileKey, float] = {}  # with any GPU, as of the last `profile`
+        self.owned_seconds: dict[Owner, float] = {}  # with any GPU, as of the last `profile`
         self.period_seconds, self._most_periods = math.inf, most_periods
         self._parts: Profile = {}
         self._accounts: dict[GpuKey, _Account] = defaultdict(_Account)
@@ -88,7 +84,7 @@ class Profiler:
         self._parts[part] = added(self._parts.get(part, Sums()), sums)
 
     def _collect(self) -> None:
-        owned: dict[ProfileKey, float] = {}
+        owned: dict[Owner, float] = {}
         for _, account in self._open:
             sums = account.take()
             if not sums.labels:
@@ -110,7 +106,7 @@ class Profiler:
             account, self.gpus[key], share = self._accounts[key], slot.gpu, 1.0
             if slot.instance:
                 share = mig_share(slot.gpu.name, slot.instance.profile, len(slot.gpu.mig_instances))
-            owners = _owners(slot, self.pipeline.engines)
+            owners = _owners(slot, self.pipeline.engines_on(slot))
             account.follow(slot.device)
             account.parts = [Part(owner, key, period, share) for owner in owners]
             self._open.append((slot, account))
@@ -146,7 +142,7 @@ class _Account:
         if (
             tracker.regime is not self._regime
             or self._seconds >= _FIGURES_EVERY_SECONDS
-            or end - seconds - self._end > _JOIN_SECONDS
+            or end - seconds - self._end > JOIN_SECONDS
         ):
             self.end_stretch()
         self._regime, self._basis, self._settled = tracker.regime, tracker.basis, tracker.settled
@@ -178,22 +174,7 @@ class _Account:
         return replace(grown, labels=labels)
 
 
-def _owners(slot: Slot, statuses: dict[str, EngineStatus]) -> list[ProfileKey]:
-    engines = [statuses[each.id] for each in slot.assignment.engines if each.id in statuses]
-    owners = []
+def _owners(slot: Slot, engines: Sequence[EngineStatus]) -> Iterator[Owner]:
     for pods in [[pod] for pod in users_of(slot.assignment.workloads)] or [[]]:
-        owner = owner_among(pods, engines)
-        name = owner.workload or (pods[0].pod if pods else None)
-        owners.append(
-            ProfileKey(
-                owner.namespace, name, owner.revision, owner.model, slot.gpu.name, owner.engine
-            )
-        )
-    return owners
-
-
-def mig_share(gpu_name: str | None, profile: str | None, instances: int) -> float:
-    """How much of its GPU an instance is."""
-    if slices := _SLICES.match(profile or ""):
-        return min(int(slices[1]) / (4 if _FOUR_SLICES.search(gpu_name or "") else 7), 1.0)
-    return 1 / instances
+        owner = owner_among(pods, engines, slot.gpu)
+        yield owner._replace(workload=owner.workload or (pods[0].pod if pods else None))

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpu_regime.core.decode.records import BatchTotals, TokenTotals
 from gpu_regime.core.gpus import DeviceTotals, GpuKey
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
 
 
@@ -35,21 +36,10 @@ class Sums(Struct, frozen=True):
     generated_tokens: float | None = None
 
 
-class ProfileKey(NamedTuple):
-    """Whose time it was. With no workload, the GPU was unallocated or its owner is unknown."""
-
-    namespace: str | None = None
-    workload: str | None = None
-    revision: str | None = None
-    model: str | None = None
-    gpu_model: str | None = None
-    engine: str | None = None  # its kind
-
-
 class Part(NamedTuple):
     """The finest division of a profile."""
 
-    key: ProfileKey
+    key: Owner
     gpu: GpuKey
     period: int  # its number since 1970, and 0 where the profile has no periods
     gpu_share: float  # under 1 for a MIG instance, whose sums are in its own seconds

@@ -10,8 +10,8 @@ from gpu_regime.core.regime.power import (
     is_working_power,
     may_be_blackwell,
     may_be_dgemm,
+    stock_limit_watts,
 )
-from gpu_regime.core.regime.power_limits import stock_limit_watts
 from gpu_regime.core.regime.records import Evidence, LatencyCause, Source
 from gpu_regime.core.regime.rule import LOW_RATIO, WORKING_BUSY_RATIO, runs_kernels
 

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from gpu_regime.core.advice.by_regime import Advice
 from gpu_regime.core.profile import totals
-from gpu_regime.core.profile.records import ProfileKey, Sums
-from gpu_regime.core.quantities import percent, scaled
+from gpu_regime.core.profile.records import Sums
+from gpu_regime.core.quantities import counted, listed, percent, scaled, span
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.summary import GpuSummary, Summary, WorkloadSummary
@@ -24,13 +24,13 @@ _LEAST_LINK_RATE_SHOWN = 1e8  # bytes a second
 def text_parts(name: str, summary: Summary, notes: list[str]) -> Iterator[RenderableType]:
     cells = max(min(_TIMELINE_CELLS, round(summary.span_seconds)), 1)
     cell_seconds = summary.span_seconds / cells
-    yield line(f"{name}: {_duration(summary.span_seconds)}")
+    yield line(f"{name}: {span(summary.span_seconds)}")
     yield from (line(f"Note: {note}") for note in notes)
     for gpu in summary.gpus:
         yield from ("", _gpu_heading(gpu), _fields(_gpu_fields(gpu)))
         spans = ((each.start, each.end, each.regime) for each in gpu.timeline)
         yield line("  timeline  |", timeline(spans, cells, cell_seconds), "|")
-    yield from ("", line(f"Timeline, {_duration(cell_seconds)} a mark: {LEGEND}, blank not logged"))
+    yield from ("", line(f"Timeline, {span(cell_seconds)} a mark: {LEGEND}, blank not logged"))
     for workload in summary.workloads:
         yield from ("", _workload_heading(workload), _fields(_workload_fields(workload)))
     yield from _advice(summary.gpus)
@@ -44,9 +44,7 @@ def _advice(gpus: Sequence[GpuSummary]) -> Iterator[RenderableType]:
         if gpu.advice is not None:
             advised[gpu.advice].append(_number(gpu, with_node=several_nodes))
     for advice, numbers in advised.items():
-        more = len(numbers) - _MOST_GPUS_NAMED
-        named = ", ".join(numbers[:_MOST_GPUS_NAMED]) + (f" and {more} more" if more > 0 else "")
-        yield from ("", advice_text(advice, f"GPU {named}"))
+        yield from ("", advice_text(advice, f"GPU {listed(numbers, _MOST_GPUS_NAMED)}"))
 
 
 def _gpu_heading(summary: GpuSummary) -> Text:
@@ -61,10 +59,10 @@ def _gpu_heading(summary: GpuSummary) -> Text:
 def _gpu_fields(summary: GpuSummary) -> Iterator[tuple[str, str]]:
     yield "why", summary.verdict.reason
     yield "straggler", summary.straggler or ""
-    yield "workload", ", ".join(dict.fromkeys(map(_name, summary.owners)))
+    yield "workload", ", ".join(dict.fromkeys(each.title for each in summary.owners))
     yield from _sums(summary.sums)
     throttled = (
-        f"{reason.replace('_', ' ')} {_duration(seconds)}"
+        f"{reason.replace('_', ' ')} {span(seconds)}"
         for reason, seconds in summary.sums.device.throttled_seconds.items()
         if seconds
     )
@@ -72,10 +70,9 @@ def _gpu_fields(summary: GpuSummary) -> Iterator[tuple[str, str]]:
 
 
 def _workload_heading(summary: WorkloadSummary) -> Text:
-    key = summary.key
-    gpus = f"{summary.gpus} GPU{'s' * (summary.gpus > 1)}"
+    key, gpus = summary.key, counted(summary.gpus, "GPU")
     about = filter(None, (key.revision and f"revision {key.revision}", key.model, gpus))
-    return line(f"Workload {_name(key)} ({', '.join(about)}): ", _label(summary.verdict.regime))
+    return line(f"Workload {key.title} ({', '.join(about)}): ", _label(summary.verdict.regime))
 
 
 def _workload_fields(summary: WorkloadSummary) -> Iterator[tuple[str, str]]:
@@ -96,10 +93,10 @@ def _sums(sums: Sums) -> Iterator[tuple[str, str]]:
     if not (total := sum(seconds.values())):
         return
     longest_first = sorted(seconds.items(), key=lambda each: -each[1])
-    shares = (f"{key} {_duration(s)} ({percent(s / total)})" for key, s in longest_first if s)
+    shares = (f"{key} {span(s)} ({percent(s / total)})" for key, s in longest_first if s)
     yield "time", ", ".join(shares)
     if (dram := totals.decode_dram_ratio(sums)) is not None:
-        judged = _duration(totals.decode_totals(sums).seconds)
+        judged = span(totals.decode_totals(sums).seconds)
         yield "decode", f"DRAM at {percent(dram)} over {judged} judged"
     links = (
         f"{name.replace('_', ' ')} {rate / 1e9:.3g} GB/s"
@@ -119,21 +116,7 @@ def _label(regime: Regime) -> Text:
     return text(regime, f"bold {COLOURS.get(regime, '')}")
 
 
-def _name(key: ProfileKey) -> str:
-    return "/".join(filter(None, (key.namespace, key.workload)))
-
-
 def _number(summary: GpuSummary, *, with_node: bool) -> str:
     gpu, instance = summary.gpu, summary.gpu_instance_id
     node = f" on {gpu.node}" if with_node and gpu.node else ""
     return str(gpu.index) + ("" if instance is None else f" MIG {instance}") + node
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 10:
-        return f"{round(seconds, 1):g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

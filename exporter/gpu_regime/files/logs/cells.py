@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpu_regime.collectors.dcgm.units import TWO_UNITS
+from gpu_regime.collectors.dcgm.series import TWO_UNITS
+from gpu_regime.core.quantities import HOUR, MINUTE
 from gpu_regime.core.signals import Signal, Unit
-from gpu_regime.core.time_units import HOUR, MINUTE
 from gpu_regime.files.logs.columns import COUNTERS, PERCENT_UNITS, Column
 from gpu_regime.files.logs.rows import CellError, LogPass, quoted
 

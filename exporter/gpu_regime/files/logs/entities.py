@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpu_regime.collectors.dcgm.series import owner_of
+from gpu_regime.core.quantities import title_of
 from gpu_regime.files.logs.cells import is_absent
 from gpu_regime.files.logs.columns import IDENTITY, OWNER_LABELS, Column, ColumnRole, column_of
 from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, Entity, Owners, Row, quoted
@@ -213,7 +214,7 @@ def _from_wandb(run: str | None, number: str, metric: str, node: str | None) -> 
     if metric.endswith("active") and _WANDB_COUNTER.fullmatch(metric.removesuffix("active")):
         # It reads a node of its own through GPM, and others from dcgm-exporter.
         title = f"{metric} [{'ratio' if node else '%'}]"
-    host = "/".join(filter(None, (run, node))) or None
+    host = title_of(run, node) or None
     entity = Entity(int(number), host=host, from_gpm=not node)
     return LogSeries(entity, (), column_of(title)) if title else None
 

@@ -8,8 +8,17 @@ from msgspec.structs import replace
 
 from gpu_regime.collectors.dcgm.series import workload_of
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU, ClusterView
-from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, GpuSample, MigInstance, NvmlReport
-from gpu_regime.core.readings import Values, counters_of, sample_of
+from gpu_regime.core.gpus import (
+    DcgmSample,
+    Gpu,
+    GpuKey,
+    GpuSample,
+    MigInstance,
+    NvmlReport,
+    Values,
+    counters_of,
+    sample_of,
+)
 from gpu_regime.core.selectors import selector_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation

@@ -13,7 +13,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, busy_ratio_of
+from gpu_regime.collectors.dcgm.series import ONLY_SINCE_4_9, busy_ratio_of
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.files.logs.cells import Bare, Figure, Scale, Share
 from gpu_regime.files.logs.columns import COUNTERS, GPU_BUSY, PERCENT_UNITS, ColumnRole

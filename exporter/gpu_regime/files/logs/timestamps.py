@@ -10,7 +10,7 @@ from statistics import median
 
 from dateutil import parser
 
-from gpu_regime.core.time_units import DAY, HOUR, MINUTE
+from gpu_regime.core.quantities import DAY, HOUR, MINUTE
 from gpu_regime.files.logs.cells import UNIT_SECONDS, number, size
 from gpu_regime.files.logs.columns import Column
 from gpu_regime.files.logs.rows import MOST_GPUS_A_NODE, CellError, LogPass, quoted

@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from gpu_regime.core import quantities
 from gpu_regime.core.errors import InputError, did_you_mean
-from gpu_regime.core.profile.records import ProfileKey
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS, departures
-from gpu_regime.fleet.curve.load import Column, WorkloadKey
-from gpu_regime.fleet.report import wording
+from gpu_regime.fleet.curve.load import Column
 
 _MOST_NAMES = 20
 
@@ -19,11 +18,7 @@ def quoted(name: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    return wording.listed(map(quoted, names), _MOST_NAMES) or "none"
-
-
-def workload_name(owner: ProfileKey | WorkloadKey) -> str:
-    return "/".join(filter(None, (owner.namespace, owner.workload)))
+    return quantities.listed(map(quoted, names), _MOST_NAMES) or "none"
 
 
 def among(kind: str, wanted: str, names: Collection[str], place: str) -> str:

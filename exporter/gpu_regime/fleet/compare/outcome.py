@@ -7,13 +7,13 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
+from gpu_regime.core.quantities import span
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.compare.choosing import listed, quoted
 from gpu_regime.fleet.compare.sides import Figures, Side, decode_seconds, figures_of, load_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, is_surely_slower, judge
 from gpu_regime.fleet.curve.load import Load
 from gpu_regime.fleet.curve.records import Judgement, Outcome, Range
-from gpu_regime.fleet.report.wording import span
 
 # From best to worst.
 VERDICTS = {

@@ -6,12 +6,11 @@ from typing import Any
 
 import msgspec
 
-from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled
+from gpu_regime.core.quantities import ABSENT, duration, figure, percent, scaled, span
 from gpu_regime.fleet.compare.choosing import quoted
 from gpu_regime.fleet.compare.outcome import VERDICTS, Comparison
 from gpu_regime.fleet.compare.sides import Figures
 from gpu_regime.fleet.curve.records import Outcome
-from gpu_regime.fleet.report.wording import span
 from gpu_regime.terminal.printable import printable
 
 JSON_VERSION = 1

@@ -10,7 +10,7 @@ from gpu_regime.core.profile.records import Profile
 from gpu_regime.core.profile.totals import grouped
 from gpu_regime.core.settings import Settings
 from gpu_regime.core.snapshot import Observation
-from gpu_regime.fleet.compare.choosing import among, listed, workload_name
+from gpu_regime.fleet.compare.choosing import among, listed
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.sides import Side, decode_seconds, load_of
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
@@ -34,9 +34,9 @@ class Recording(NamedTuple):
         """In windows of about this length. Raises InputError for a name that it does not have."""
         parts = self.profile
         if workload is not None:
-            names = sorted({workload_name(x.key) for x in parts} - {""})
+            names = sorted({x.key.title for x in parts} - {""})
             workload = among("workload", workload, names, self.name)
-            parts = {x: sums for x, sums in parts.items() if workload_name(x.key) == workload}
+            parts = {x: sums for x, sums in parts.items() if x.key.title == workload}
         if revision is not None:
             names = sorted({x.key.revision or "" for x in parts} - {""})
             revision = among("revision", revision, names, self.name)
@@ -45,7 +45,7 @@ class Recording(NamedTuple):
         workloads = {
             key: [each for each in replicas if revision in (None, each.revision)]
             for key, replicas in self.replicas.replicas(window).items()
-            if workload in (None, workload_name(key))
+            if workload in (None, key.title)
         }
         periods, owners = grouped(parts, lambda x: x.period).values(), [x.key for x in parts]
         return Side(self.name, {k: each for k, each in workloads.items() if each}, periods, owners)
@@ -82,7 +82,7 @@ def compare_recordings(
         return compare(before, after, tolerance)
 
     old, new = (
-        sorted({workload_name(k) for k, x in each.items() if decode_seconds(load_of({k: x}))})
+        sorted({k.title for k, x in each.items() if decode_seconds(load_of({k: x}))})
         for each in (side.workloads for side in sides(0, workload, workload))
     )
     if not (old and new):

@@ -4,28 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu_regime.core import quantities
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.time_units import HOUR
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.fleet.arrays import grouped
-from gpu_regime.fleet.compare.choosing import (
-    among,
-    listed,
-    pair_of,
-    quoted,
-    stints_of,
-    workload_name,
-)
+from gpu_regime.fleet.compare.choosing import among, listed, pair_of, quoted, stints_of
 from gpu_regime.fleet.compare.outcome import Comparison, compare, worst_of
 from gpu_regime.fleet.compare.own_sums import read_sums
 from gpu_regime.fleet.compare.sides import Side, load_of
 from gpu_regime.fleet.curve.baseline import SHORT
-from gpu_regime.fleet.curve.load import Column
+from gpu_regime.fleet.curve.load import Column, Workloads
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
-from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, history_times, read_replicas
-from gpu_regime.fleet.serving.replicas import Workloads
 from gpu_regime.fleet.serving.sightings import Sighting, sightings, unlisted_cluster_labels
 
 # A new server compiles kernels and fills its caches for about this long.
@@ -97,7 +89,7 @@ class _Cluster:
         is_new, name = start == began > question.within.start + step, quoted(revision)
         if is_new and last - first > 2 * _WARM_UP_SECONDS:
             start = first + _WARM_UP_SECONDS
-            warm_up = wording.span(_WARM_UP_SECONDS)
+            warm_up = quantities.span(_WARM_UP_SECONDS)
             notes.append(f"The first {warm_up} of {name} are left out, as its warm-up.")
         elif is_new:
             notes.append(f"{name} has run too briefly for its warm-up to be left out.")
@@ -141,13 +133,13 @@ async def _compare_clusters(client: Client, question: Question) -> Comparison:
             f"{client.server.url} has no workload in this time range. Check that it scrapes the "
             "inference engines or gpu-regime, and check --selector and --since"
         )
-    names = sorted({workload_name(each.key) for each in seen})
+    names = sorted({each.key.title for each in seen})
     name = among("workload", question.workload, names, f"in this time range, {client.server.url}")
-    last = max(each.ends[-1] for each in seen if workload_name(each.key) == name)
+    last = max(each.ends[-1] for each in seen if each.key.title == name)
     if last < question.within.end - HOUR:
         # Only the last hours are searched by the minute, and this workload stopped before them.
         seen = await sightings(client, question.within._replace(end=last), owners)
-    own = (each for each in seen if workload_name(each.key) == name)
+    own = (each for each in seen if each.key.title == name)
     by_cluster = grouped(own, lambda each: each.key.cluster or "")
     clusters = {x: _Cluster(client, owners, by_cluster[x]) for x in sorted(by_cluster)}
     firsts = [(times[0], x) for each in clusters.values() for x, times in each.times.items()]

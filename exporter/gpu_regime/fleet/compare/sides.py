@@ -7,13 +7,12 @@ import numpy as np
 from msgspec import Struct
 
 from gpu_regime.core.decode.records import BATCH_BUCKETS
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile import totals
-from gpu_regime.core.profile.records import ProfileKey, Sums
+from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.sums import total
-from gpu_regime.core.traffic_totals import ratio
-from gpu_regime.fleet.curve.load import Load, mean_of
-from gpu_regime.fleet.serving.replicas import Workloads
+from gpu_regime.core.sums import ratio, total
+from gpu_regime.fleet.curve.load import Load, Workloads, mean_of
 
 
 class Side(NamedTuple):
@@ -22,7 +21,7 @@ class Side(NamedTuple):
     name: str
     workloads: Workloads
     periods: Collection[Sums]  # of all its GPUs; there are none where our daemon did not watch
-    owners: Collection[ProfileKey] = ()  # of its GPUs, which are named where it has no engine
+    owners: Collection[Owner] = ()  # of its GPUs, which are named where it has no engine
 
 
 class Figures(Struct, frozen=True):
@@ -66,7 +65,7 @@ def figures_of(side: Side) -> Figures:
     by_batch = {label: totals.token_seconds(each) for label, each in whole.tokens.items()}
     gpu_seconds = sum(totals.regime_seconds(serving).values())
     owners = [
-        ProfileKey(key.namespace, key.workload, x.revision, key.model, key.gpu_model, x.engine)
+        Owner(key.namespace, key.workload, x.revision, key.model, key.gpu_model, x.engine)
         for key, replicas in side.workloads.items()
         for x in replicas
     ]

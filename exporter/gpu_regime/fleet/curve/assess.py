@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from gpu_regime.core.time_units import HOUR
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.fleet.curve import baseline, records
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of

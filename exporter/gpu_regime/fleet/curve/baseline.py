@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpu_regime.core.time_units import DAY, HOUR
+from gpu_regime.core.quantities import DAY, HOUR
 from gpu_regime.fleet.curve import judge
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
 from gpu_regime.fleet.curve.load import Column, Mask, Replica, Steps

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.core.quantities import duration
-from gpu_regime.core.queueing import is_queueing
-from gpu_regime.core.time_units import HOUR
+from gpu_regime.core.quantities import HOUR, duration
+from gpu_regime.core.traffic import is_queueing
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import (

@@ -1,11 +1,13 @@
 """What the curve is made from: each replica's load, window by window, and its mean step in each."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import ArrayLike, NDArray
+
+from gpu_regime.core.quantities import title_of
 
 Column = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -92,6 +94,10 @@ class WorkloadKey(NamedTuple):
     model: str | None
     gpu_model: str | None
 
+    @property
+    def title(self) -> str:
+        return title_of(self.namespace, self.workload)
+
 
 class Replica(Struct, frozen=True):
     """One scheduler: a pod's engine, or one data-parallel rank of it."""
@@ -103,6 +109,9 @@ class Replica(Struct, frozen=True):
     node: str | None = None
     engine: str | None = None  # its kind, such as vllm
     gpus: float | None = None
+
+
+Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
 
 
 class Expectations(Struct, frozen=True):

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpu_regime.core.queueing import Shortage
+from gpu_regime.core.traffic import Shortage
 from gpu_regime.fleet.curve.causes import FIRST_STEPS, Cause
 
 Range = tuple[float, float]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpu_regime.collectors.engines.tips import queue_advice
-from gpu_regime.core import queueing
-from gpu_regime.core.queueing import Shortage
+from gpu_regime.core.traffic import Shortage, is_queueing, why_queued
 from gpu_regime.fleet.curve.capacity import Model, is_stalled
 from gpu_regime.fleet.curve.load import Load, Replica, quantile
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
@@ -49,7 +48,7 @@ def saturation_of(
     if slowdown:
         reason = f"Requests queue while the workload is slower. {slowdown.judgement.reason}"
         return Saturation(Shortage.SLOWER, reason, slowdown.first_step, waiting)
-    found = queueing.why_queued(
+    found = why_queued(
         waiting=quantile(load.waiting),
         running=running,
         most_running=quantile(load.running, 1),
@@ -65,7 +64,7 @@ def saturation_of(
 
 def _queues(load: Load) -> bool:
     """For most of the time, so that one burst is no shortage."""
-    return len(load) > 1 and queueing.is_queueing(
+    return len(load) > 1 and is_queueing(
         quantile(load.waiting, 0.25), quantile(load.requests_per_second)
     )
 

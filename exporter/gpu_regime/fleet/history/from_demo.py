@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_regime.demo.fleet_traffic import MINUTE_SECONDS, OUTPUT_TOKENS
 from gpu_regime.demo.physics import GPU_NAME
 from gpu_regime.demo.simulated_fleet import DCGM_NAMES, Fleet
-from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.history import gpu_figures
 from gpu_regime.fleet.history.from_server import engine_times
 from gpu_regime.fleet.history.gpu_figures import POWER, Readings, claim_of
@@ -20,7 +20,6 @@ from gpu_regime.fleet.history.records import History, Progress
 from gpu_regime.fleet.history.time_steps import Steps, usable_step
 from gpu_regime.fleet.prometheus.matrix import Labels, Table
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
-from gpu_regime.fleet.serving.replicas import Workloads
 
 _POINTS = 700
 _STEPS_IN_A_PIECE = 1000

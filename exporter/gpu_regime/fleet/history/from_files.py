@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.core.gpus import Gpu, GpuKey
-from gpu_regime.core.ownership import owner_of
+from gpu_regime.core.ownership import Owner, owner_of
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.profiler import Profiler
-from gpu_regime.core.profile.records import Part, ProfileKey, Sums
+from gpu_regime.core.profile.records import Part, Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.settings import Settings
@@ -23,6 +23,7 @@ from gpu_regime.core.sums import scaled
 from gpu_regime.files.logs.observations import MADE_UP_UUID_PREFIX
 from gpu_regime.files.played import Played, play_all
 from gpu_regime.fleet.arrays import grouped
+from gpu_regime.fleet.curve.load import Workloads
 from gpu_regime.fleet.history.records import (
     EARLIEST_DATE,
     Account,
@@ -42,7 +43,6 @@ from gpu_regime.fleet.history.records import (
 from gpu_regime.fleet.prometheus.target import TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS
 from gpu_regime.fleet.serving.recorded import RecordedReplicas
-from gpu_regime.fleet.serving.replicas import Workloads
 from gpu_regime.system.textfiles import display_name
 
 _MOST_PERIODS = 192
@@ -134,12 +134,12 @@ class _Files:
         self.repeats, self.unnamed_gpus = _Repeats(), 0
         self.presence: dict[WorkloadId, Presence] = {}
         self.replicas: Workloads = defaultdict(list)
-        self.mean_steps: dict[ProfileKey, MeanStep] = {}
+        self.mean_steps: dict[Owner, MeanStep] = {}
 
     def add(self, name: str, place: str, ticks: Iterable[_Tick]) -> None:
         """Work with no owner and no node goes under `place`."""
         profiler = Profiler(_MOST_PERIODS)
-        windows, deployments = RecordedReplicas(WINDOW_SECONDS), dict[ProfileKey, Deployment]()
+        windows, deployments = RecordedReplicas(WINDOW_SECONDS), dict[Owner, Deployment]()
         start, end, covered, number = math.inf, -math.inf, 0.0, 0
         for number, (observation, settings) in enumerate(ticks):
             profiler.add(observation, settings)
@@ -194,7 +194,7 @@ class _Files:
         unowned = read.grouped(profiler.profile(), lambda x: None if x.key.workload else x.gpu)
         for gpu, place in places.items():
             seconds = read.work_seconds(unowned.get(gpu, Sums()))
-            held.append((Holder(None, ProfileKey()).at_work_on(place), seconds))
+            held.append((Holder(None, Owner()).at_work_on(place), seconds))
         for holder, seconds in held:
             before = self.presence.get(holder.workload, Presence())
             self.presence[holder.workload] = max(before, Presence(seconds))
@@ -230,18 +230,16 @@ def _divided(at_rest: Holder, at_work: Holder, sums: Sums) -> Iterator[tuple[Hol
     yield at_work, replace(sums, labels=work, device=scaled(sums.device, 1 - share))
 
 
-def _deployments(profiler: Profiler) -> Iterator[tuple[ProfileKey, Deployment]]:
+def _deployments(profiler: Profiler) -> Iterator[tuple[Owner, Deployment]]:
     """Of the GPUs that are decoding a known model. Only recordings describe models."""
     for gpu in profiler.pipeline.snapshot().gpus:
         if gpu.roofline and gpu.roofline.deployment and gpu.roofline.regime:
-            who = owner_of(gpu)
-            names = (who.namespace, who.workload, who.revision, who.model, gpu.gpu.name, who.engine)
-            yield ProfileKey(*names), gpu.roofline.deployment
+            yield owner_of(gpu), gpu.roofline.deployment
 
 
 def _mean_steps(
-    profiler: Profiler, deployments: dict[ProfileKey, Deployment]
-) -> Iterator[tuple[ProfileKey, MeanStep]]:
+    profiler: Profiler, deployments: dict[Owner, Deployment]
+) -> Iterator[tuple[Owner, MeanStep]]:
     for key, sums in read.grouped(profiler.profile(), lambda part: part.key).items():
         totals = read.token_totals(sums)
         waited, seconds = totals.request_seconds, read.step_seconds(totals)

@@ -8,7 +8,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gpu_regime.core.errors import InputError
-from gpu_regime.core.time_units import HOUR
+from gpu_regime.core.quantities import HOUR
+from gpu_regime.fleet.curve.load import Workloads
 from gpu_regime.fleet.history.dcgm_series import read_dcgm
 from gpu_regime.fleet.history.holders import Clusters
 from gpu_regime.fleet.history.ledger import Ledger
@@ -24,7 +25,7 @@ from gpu_regime.fleet.prometheus.labels import PodKey, signs_among
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
 from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
-from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
+from gpu_regime.fleet.serving.replicas import workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend
 from gpu_regime.fleet.serving.window_queries import cut
 

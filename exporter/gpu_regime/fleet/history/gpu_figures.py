@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.collectors.dcgm.series import owner_of
-from gpu_regime.collectors.dcgm.units import ONLY_SINCE_4_9, TWO_UNITS
+from gpu_regime.collectors.dcgm.series import ONLY_SINCE_4_9, TWO_UNITS, owner_of
 from gpu_regime.core.cluster import job_workload
-from gpu_regime.core.profile.records import ProfileKey
+from gpu_regime.core.ownership import Owner
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.regime.evidence import HIGHEST_POWER_RATIO
-from gpu_regime.core.regime.power_limits import stock_limit_watts
+from gpu_regime.core.regime.power import stock_limit_watts
 from gpu_regime.core.regime.rule import WORKING_BUSY_RATIO
 from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_OF_DCGM_NAME, Unit
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats, Mask, first_known, over
 from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, Holdings
 from gpu_regime.fleet.prometheus.labels import PodKey, located
@@ -54,10 +53,10 @@ def claim_of(
     if (gpu := located(labels)) is None:
         return None
     where, named = clusters.gpu(labels, gpu.uuid or ""), owner_of(labels)
-    owner: ProfileKey | PodKey | None = None
+    owner: Owner | PodKey | None = None
     if named and named.job:
         job = job_workload(named.job, ())
-        owner = ProfileKey(job.namespace, job.name)
+        owner = Owner(job.namespace, job.name)
     elif named and named.pod and (named.namespace or "", named.pod) not in exporters:
         owner = PodKey(where.cluster, named.namespace or "", named.pod)
     instance = None if gpu.instance is None else (str(gpu.instance), gpu.mig_profile)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_regime.core.profile.profiler import mig_share
-from gpu_regime.core.profile.records import ProfileKey
+from gpu_regime.core.ownership import Owner
+from gpu_regime.core.regime.mig import mig_share
 from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, over
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey, cluster_of
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
 
     gpu: GpuId
     instance: tuple[str, str | None] | None  # a MIG instance's id, and its profile
-    owner: PodKey | ProfileKey | None
+    owner: PodKey | Owner | None
     # A GPU's series may lack these for a time, and remain the same claim.
     gpu_model: str | None
     node: str | None

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey
+from gpu_regime.core.profile.records import Label, LabelSums
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
 from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, over
+from gpu_regime.fleet.curve.load import Workloads
 from gpu_regime.fleet.history.holders import Claims, GpuId, Holdings, once
 from gpu_regime.fleet.history.records import (
     COLUMNS,
@@ -25,7 +27,6 @@ from gpu_regime.fleet.history.records import (
 )
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.target import TimeRange
-from gpu_regime.fleet.serving.replicas import Workloads
 
 # A sample more or less in a step is no hole.
 _SLACK_SCRAPES = 1.5
@@ -44,7 +45,7 @@ class Usage(NamedTuple):
     """What was done with each claim's seconds in each step."""
 
     claims: Claims
-    owners: list[ProfileKey]  # of each claim
+    owners: list[Owner]  # of each claim
     holdings: Holdings
     kinds: list[Kind]
     parts: list[tuple[Index | int, Floats]]  # a place in `kinds`, and its share of the seconds
@@ -116,7 +117,7 @@ class Ledger:
         held |= {each._replace(cluster=None) for each in held}
         for (cluster, namespace, name, model, _), replicas in self._replicas.items():
             for each in () if (cluster, namespace, name) in held else replicas:
-                holder = Holder(cluster, ProfileKey(namespace, name, each.revision, model))
+                holder = Holder(cluster, Owner(namespace, name, each.revision, model))
                 begin, end = each.load.end - each.load.seconds, each.load.end
                 periods = np.unique(begin // self._period) * self._period
                 timeline = Timeline.empty(periods, self._period)
@@ -167,7 +168,7 @@ def _free_time(usage: Usage) -> Usage:
     unused = np.maximum(present - seconds, 0) * ~np.isnan(watts)
     drawn = over(gpus.sum(np.nan_to_num(watts) * unused), gpus.sum(unused))[gpus.of_row]
     rates = {Sum.JOULES: np.where(drawn > 0, drawn, np.nan)}
-    nobody, rest = [ProfileKey()] * len(claims), Kind(Label(Regime.IDLE))
+    nobody, rest = [Owner()] * len(claims), Kind(Label(Regime.IDLE))
     return Usage(claims, nobody, Holdings(free, free, watched), [rest], [(0, np.ones(1))], rates)
 
 

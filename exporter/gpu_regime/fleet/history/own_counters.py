@@ -10,7 +10,8 @@ from itertools import product
 
 import numpy as np
 
-from gpu_regime.core.profile.records import Label, ProfileKey
+from gpu_regime.core.ownership import Owner
+from gpu_regime.core.profile.records import Label
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
 from gpu_regime.fleet.arrays import Floats, over
 from gpu_regime.fleet.history.holders import Claim, Claims, Clusters, GpuId, settle
@@ -112,7 +113,7 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
     # A MIG instance has its part of the GPU's time and energy, and all of its own tokens.
     sums[Sum.GENERATED_TOKENS] *= over(present, holdings.seconds)
     kinds = [Kind(label) for label, _ in shares]
-    owners = [each.owner if isinstance(each.owner, ProfileKey) else ProfileKey() for each in claims]
+    owners = [each.owner if isinstance(each.owner, Owner) else Owner() for each in claims]
     return Usage(claims, owners, holdings, kinds, [*enumerate(share for _, share in shares)], sums)
 
 
@@ -205,9 +206,9 @@ class _Rows:
         return Claim(gpu, instance, _owner(labels), self._models.get(gpu), labels.get("node"))
 
 
-def _owner(labels: Labels) -> ProfileKey | None:
+def _owner(labels: Labels) -> Owner | None:
     namespace, workload, revision, model, engine = map(labels.get, _OWNER_LABELS)
-    return ProfileKey(namespace, workload, revision, model, engine=engine) if workload else None
+    return Owner(namespace, workload, revision, model, engine=engine) if workload else None
 
 
 def _shares(counts: Mapping[str, Floats]) -> _Named:

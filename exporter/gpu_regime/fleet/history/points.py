@@ -12,10 +12,18 @@ import numpy as np
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.device_tracker import is_held_back
-from gpu_regime.core.gpus import DcgmSample, Gpu, GpuKey, MigInstance, NvmlReport
+from gpu_regime.core.gpus import (
+    DcgmSample,
+    Gpu,
+    GpuKey,
+    MigInstance,
+    NvmlReport,
+    counters_of,
+    sample_of,
+)
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.pipeline import Pipeline
-from gpu_regime.core.profile.records import Label, ProfileKey
-from gpu_regime.core.readings import counters_of, sample_of
+from gpu_regime.core.profile.records import Label
 from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.tracker import RegimeTracker
@@ -24,7 +32,7 @@ from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, first_known, grouped, over
-from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.holders import Claims, GpuId
 from gpu_regime.fleet.history.ledger import Kind, Usage
@@ -32,7 +40,6 @@ from gpu_regime.fleet.history.records import Sum
 from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, of_pod
-from gpu_regime.fleet.serving.replicas import Workloads
 
 # The widths of the bins, of which the first that gives few enough is used. The rule's thresholds
 # are multiples of a tenth, so they fall on the bins' edges.
@@ -98,11 +105,11 @@ class Points:
     def _engines_of(self, owner: object) -> list[tuple[WorkloadKey, Replica]]:
         return (of_pod(self._engines, owner) or []) if isinstance(owner, PodKey) else []
 
-    def _key_of(self, owner: PodKey | ProfileKey | None) -> ProfileKey:
+    def _key_of(self, owner: PodKey | Owner | None) -> Owner:
         """A pod's workload, with the model and the kind of its engine."""
         if not isinstance(owner, PodKey):
-            return owner or ProfileKey()
-        found = ProfileKey(owner.namespace, *self._owners.name_of(owner))
+            return owner or Owner()
+        found = Owner(owner.namespace, *self._owners.name_of(owner))
         for key, replica in self._engines_of(owner):
             found = found._replace(model=key.model, engine=replica.engine)
         return found

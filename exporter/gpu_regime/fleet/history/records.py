@@ -8,12 +8,13 @@ import numpy as np
 from msgspec import Struct
 
 from gpu_regime.core.gpus import DeviceTotals
+from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.profile.records import Label, LabelSums, ProfileKey, Sums
+from gpu_regime.core.profile.records import Label, LabelSums, Sums
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.roofline.models import Deployment
 from gpu_regime.core.sums import total
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats
 from gpu_regime.fleet.curve.load import Replica, WorkloadKey
 from gpu_regime.fleet.prometheus.target import TimeRange
@@ -133,7 +134,7 @@ class Timeline(Struct, frozen=True, eq=False):
 
 class Holder(NamedTuple):
     cluster: str | None
-    key: ProfileKey  # with no workload for unallocated time
+    key: Owner  # with no workload for unallocated time
 
     def at_work_on(self, place: str | None) -> "Holder":
         """Work on a GPU with no known owner is somebody's, and goes under its node or file."""
@@ -277,7 +278,7 @@ class History(Struct, frozen=True, kw_only=True):
     replicas: dict[WorkloadKey, list[Replica]] = {}
     step_seconds: float | None = None  # between points; None where every sample was read
     partial: bool = False  # some of the range could not be read
-    mean_steps: Mapping[ProfileKey, MeanStep] = {}  # where the source describes the model
+    mean_steps: Mapping[Owner, MeanStep] = {}  # where the source describes the model
     gaps: tuple[DataGap, ...] = ()
     simulated: bool = False
     logs: tuple[Log, ...] = ()

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from gpu_regime.core.quantities import duration
+from gpu_regime.core.quantities import DAY, HOUR, MINUTE, duration
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.curve.records import Assessment, Point
 from gpu_regime.fleet.history.records import EARLIEST_DATE, Log
 from gpu_regime.fleet.pages.waste import Waste

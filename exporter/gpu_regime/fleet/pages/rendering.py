@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from gpu_regime import __version__
 from gpu_regime.core import quantities
-from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.regime.records import REGIME_COLOURS
 from gpu_regime.fleet.pages import charts
 from gpu_regime.fleet.pages.waste import Waste
 from gpu_regime.fleet.report import wording
@@ -48,12 +48,12 @@ _TEMPLATES.filters |= {
     "figures": "{:,g}".format,
     "moment": wording.brief_moment,
     "percent": quantities.percent,
-    "span": wording.span,
+    "span": quantities.span,
 }
 _TEMPLATES.globals |= {
     "cells": lambda columns, row, report: [each.cell(row, report) for each in columns],
     "charts": charts,
-    "counted": wording.counted,
+    "counted": quantities.counted,
     "gpu_time": wording.gpu_time,
     "wording": wording,
     "Waste": Waste,

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
+from gpu_regime.core.quantities import DAY, HOUR, span
 from gpu_regime.core.regime.records import Regime
-from gpu_regime.core.time_units import DAY, HOUR
 from gpu_regime.fleet.history.records import EARLIEST_DATE
-from gpu_regime.fleet.report.wording import brief_moment, span
+from gpu_regime.fleet.report.wording import brief_moment
 from gpu_regime.fleet.report.workload_view import Workload
 
 Shares = Mapping[float, float]  # by the start of each period

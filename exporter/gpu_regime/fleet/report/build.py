@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.history.records import History, Periods, Timeline, WorkloadId

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpu_regime.core.profile.records import Label, LabelSums
+from gpu_regime.core.quantities import HOUR, listed
 from gpu_regime.core.regime.records import LatencyCause, Regime, Source
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.history.records import NO_OWNER, DataGap, Sum, Timeline
-from gpu_regime.fleet.report.wording import listed
 from gpu_regime.fleet.report.workload import WorkloadHistory
 
 # Of the working time. A smaller gap changes no decision.

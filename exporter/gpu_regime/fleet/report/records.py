@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from gpu_regime.core.quantities import title_of
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
 from gpu_regime.core.roofline.gains import Gain
 from gpu_regime.fleet.curve.load import WorkloadKey
@@ -56,7 +57,7 @@ class NamespaceRow(Totals, frozen=True, kw_only=True):
 
     @property
     def title(self) -> str:
-        return "/".join(filter(None, (self.cluster, self.namespace))) or "(none)"
+        return title_of(self.cluster, self.namespace) or "(none)"
 
 
 class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
@@ -91,7 +92,7 @@ class WorkloadRow(NamespaceRow, frozen=True, kw_only=True):
 
     @property
     def title(self) -> str:
-        return "/".join(filter(None, (self.cluster, self.namespace, self.workload)))
+        return title_of(self.cluster, self.namespace, self.workload)
 
 
 class Alert(Struct, frozen=True):
@@ -106,7 +107,7 @@ class Alert(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        return "/".join(filter(None, (self.cluster, self.namespace, self.workload)))
+        return title_of(self.cluster, self.namespace, self.workload)
 
 
 class FleetReport(Totals, frozen=True, kw_only=True):

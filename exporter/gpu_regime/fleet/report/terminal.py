@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gpu_regime.core.quantities import ABSENT, percent
+from gpu_regime.core.quantities import ABSENT, counted, listed, percent
 from gpu_regime.core.regime.records import Confidence, Regime
 from gpu_regime.fleet.history.records import Log
 from gpu_regime.fleet.report import wording
@@ -72,7 +72,7 @@ def _headline(report: FleetReport) -> str:
         return "There are no GPU series, so this tells only of the engines"
     if report.is_snapshot:
         gpus, idle = (sum(getattr(x, name) for x in report.logs) for name in ("gpus", "idle_gpus"))
-        return f"{wording.counted(gpus, 'GPU')}, {idle:,} idle at that moment"
+        return f"{counted(gpus, 'GPU')}, {idle:,} idle at that moment"
     parts = [
         f"{wording.gpu_time(hours, short=True)} {what} ({_share(hours, report)}"
         + (")" if cost is None else f", cost {wording.money(cost, report)})")
@@ -131,9 +131,9 @@ def _capacity(row: WorkloadRow) -> str | None:
 
 def _log(log: Log) -> str:
     words = f"{wording.time_range(log)}{', with no dates' * (not log.dated)}: "
-    words += f"{wording.counted(log.gpus, 'GPU')}, {log.idle_gpus:,} idle"
+    words += f"{counted(log.gpus, 'GPU')}, {log.idle_gpus:,} idle"
     idle = [f"{x.host} ({x.idle_gpus} of {x.gpus})" for x in log.hosts if x.host and x.idle_gpus]
-    return f"{words}, on {wording.listed(idle, _HOSTS_NAMED)}" if idle else words
+    return f"{words}, on {listed(idle, _HOSTS_NAMED)}" if idle else words
 
 
 def _bar(hours: Mapping[Regime, float | None], cells: int = _BAR_CELLS) -> Text:

@@ -1,12 +1,10 @@
 """The figures and sentences that the terminal and the HTML file share."""
 
 import math
-from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gpu_regime.core.quantities import duration
+from gpu_regime.core.quantities import MINUTE, duration, span
 from gpu_regime.core.regime.records import Confidence, LatencyCause, Regime
-from gpu_regime.core.time_units import DAY, HOUR, MINUTE
 from gpu_regime.fleet.curve.records import LIMITS, Capacity, Ending, Slowdown, SlowReplica
 from gpu_regime.fleet.history.records import EARLIEST_DATE, Log
 from gpu_regime.fleet.report.records import FleetReport, WorkloadRow
@@ -17,7 +15,6 @@ _ENDINGS = {
     Ending.EXPIRED: "came to count as normal",
 }
 _COVERED = 0.97  # a range with data for less of its time than this says how much it has
-_SPANS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": 1}
 _GPU_TIMES = (("hours", "h", 1), ("minutes", "min", 60), ("seconds", "s", 3600))
 
 
@@ -41,20 +38,6 @@ def money(value: float, report: FleetReport, *, exact: bool = False) -> str:
     if exact:
         figure = f"{value:,.6f}".rstrip("0").ljust(len(f"{value:,.2f}"), "0")
     return f"{figure} {currency}" if currency.isalpha() else f"{currency}{figure}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
-def span(seconds: float) -> str:
-    unit = next((unit for unit, size in _SPANS.items() if seconds >= 1.99 * size), "s")
-    return f"{round(seconds / _SPANS[unit], 1):g} {unit}"
 
 
 def moment(at: float, pattern: str = "%Y-%m-%d %H:%M") -> str:

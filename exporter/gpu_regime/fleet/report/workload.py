@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.records import Sums
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.regime.records import Confidence, Regime, Verdict
 from gpu_regime.core.roofline.gains import gains
 from gpu_regime.core.settings import DecodeSettings, WorkloadSettings
-from gpu_regime.core.time_units import HOUR
 from gpu_regime.fleet.arrays import Floats, grouped, over
 from gpu_regime.fleet.curve.load import Column, Replica, WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from gpu_regime.core.quantities import duration, percent
+from gpu_regime.core.quantities import duration, percent, title_of
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.fleet.curve.records import Assessment, Outcome, Slowdown
 from gpu_regime.fleet.report import wording
@@ -45,7 +45,7 @@ class Workload:
     ) -> None:
         self.curves, self.row = curves, row
         self.name = (row.cluster, row.namespace, row.workload) if row else curves[0][0][:3]
-        self.title = "/".join(filter(None, self.name))
+        self.title = title_of(*self.name)
         self.gpu_row = row if row and row.gpu_hours else None  # where its GPUs' time is known
         self.is_stale = is_stale
         self.assessments = found = [each for _, each in curves]

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_regime.core.time_units import DAY, HOUR
+from gpu_regime.core.quantities import DAY, HOUR
 from gpu_regime.demo.simulated_fleet import Fleet
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
-from gpu_regime.fleet.curve.load import Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.history.from_demo import demo_replicas
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import CLUSTER_LABELS, cluster_of
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving.reader import history_times, in_pieces, look_up_owners, read_tracks
-from gpu_regime.fleet.serving.replicas import Workloads, workloads_of
+from gpu_regime.fleet.serving.replicas import workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend, keep_only
 
 _HISTORY_SECONDS = 7 * DAY

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 from gpu_regime.core.engines import Role
 from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.fleet.curve.assess import assess
-from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Expectations, Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.curve.records import Assessment
-from gpu_regime.fleet.serving.replicas import Workloads
 
 # Flagger runs a canary as one Deployment, beside another whose name ends in this.
 _PRIMARY = "-primary"

@@ -8,7 +8,7 @@ import numpy as np
 from gpu_regime.collectors.dcgm.series import DcgmGpu, owner_of
 from gpu_regime.collectors.engines.page import Figure
 from gpu_regime.core.gpus import THROTTLE_FAULTS
-from gpu_regime.core.profile.profiler import mig_share
+from gpu_regime.core.regime.mig import mig_share
 from gpu_regime.core.signals import Unit
 from gpu_regime.fleet.arrays import Floats, Mask, quotient
 from gpu_regime.fleet.prometheus.client import all_of

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_regime.collectors.engines.page import Figure, counter, gauge
 from gpu_regime.core.gpus import THROTTLE_FAULTS, THROTTLE_REASONS
 from gpu_regime.core.ownership import SHARED
-from gpu_regime.core.traffic_totals import TrafficTotals
+from gpu_regime.core.traffic import TrafficTotals
 from gpu_regime.fleet.arrays import Mask, grouped, quotient
 from gpu_regime.fleet.prometheus.client import all_of
 from gpu_regime.fleet.prometheus.labels import cluster_of

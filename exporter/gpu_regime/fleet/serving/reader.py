@@ -3,14 +3,15 @@
 import math
 from collections.abc import Collection, Iterable
 
+from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME
-from gpu_regime.core.time_units import HOUR
+from gpu_regime.fleet.curve.load import Workloads
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.serving import own_series
 from gpu_regime.fleet.serving.engine_series import ENGINES, read_engine
 from gpu_regime.fleet.serving.gpu_holds import read_holds
-from gpu_regime.fleet.serving.replicas import Workloads, leader_of, workloads_of
+from gpu_regime.fleet.serving.replicas import leader_of, workloads_of
 from gpu_regime.fleet.serving.tracks import Scheduler, Tracks, extend
 from gpu_regime.fleet.serving.window_queries import Windows, cut
 

@@ -10,11 +10,10 @@ from gpu_regime.core.ownership import owner_among, users_of
 from gpu_regime.core.pipeline import Pipeline, Slot
 from gpu_regime.core.snapshot import Observation
 from gpu_regime.core.sums import increase
-from gpu_regime.core.traffic_totals import TrafficTotals
+from gpu_regime.core.traffic import TrafficTotals
 from gpu_regime.fleet.arrays import Groups, added_up, quotient
-from gpu_regime.fleet.curve.load import Column, Load, Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Column, Load, Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.serving.load_columns import columns_of
-from gpu_regime.fleet.serving.replicas import Workloads
 
 _SUMS = (*TrafficTotals.__struct_fields__, "dram", "dram_readings", "throttled", "readings")
 _NO_LOAD = Load.of([])
@@ -35,19 +34,15 @@ class RecordedReplicas:
             self._to_wall = observation.wall_time - observation.at
         window = int((observation.at + self._to_wall) // self._resolution)
         for engine in pipeline.engines.values():
-            slots = [
-                slot
-                for slot in pipeline.slots.values()
-                if any(each.id == engine.id for each in slot.assignment.engines)
-            ]
+            slots = [x for x in pipeline.slots.values() if engine in pipeline.engines_on(x)]
             for rank, counters in engine.traffic.items():
                 grown = increase(self._counters.get((engine.id, rank)), counters)
                 self._counters[engine.id, rank] = counters
                 # A clock test slows the GPU on purpose.
                 if not slots or any(each.key.uuid in observation.under_test for each in slots):
                     continue
-                pods = users_of(slots[0].assignment.workloads)
-                owner, gpu = owner_among(pods, [engine]), slots[0].gpu
+                pods, gpu = users_of(slots[0].assignment.workloads), slots[0].gpu
+                owner = owner_among(pods, [engine], gpu)
                 key = WorkloadKey(
                     None, owner.namespace, owner.workload or engine.id, owner.model, gpu.name
                 )

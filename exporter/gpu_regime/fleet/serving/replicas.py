@@ -9,8 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.collectors.pod_names import WorkloadName
+from gpu_regime.core.quantities import title_of
 from gpu_regime.fleet.arrays import first_known, grouped, quotient
-from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey
+from gpu_regime.fleet.curve.load import Load, Replica, WorkloadKey, Workloads
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.serving.tracks import Gpus, Place, Scheduler, Source, Track, Tracks
 
@@ -19,8 +20,6 @@ _ALIKE = 0.15
 # On one host the rates need only be closer than those of its other engines.
 _ALIKE_ON_A_HOST = 0.6
 _WINDOWS_COMPARED = 30
-
-Workloads: TypeAlias = dict[WorkloadKey, list[Replica]]
 _Held: TypeAlias = list[tuple[Gpus, Track]]
 # The workload's guessed name, whether the daemon gave the one in the key, and the replica.
 _Part: TypeAlias = tuple[str, bool, WorkloadKey, Replica]
@@ -210,7 +209,7 @@ def _name(place: str, key: Scheduler, neighbours: list[_Served]) -> str:
     others = [each.key for each in neighbours if each.key != key and each.key.model == key.model]
     rank = key.rank if any(each.rank != key.rank for each in others) else None
     instance = key.instance if any(each.rank == key.rank for each in others) else None
-    return "/".join(filter(None, (place, instance, rank)))
+    return title_of(place, instance, rank)
 
 
 def _with_gpu_figures(load: Load, held: _Held) -> Load:

@@ -9,15 +9,16 @@ from typing import TypeAlias
 import msgspec
 
 from gpu_regime import __version__
-from gpu_regime.clock_test.judging import energy, wording
+from gpu_regime.clock_test.judging import wording
+from gpu_regime.clock_test.judging.verdict import describe_energy
 from gpu_regime.clock_test.records import ClockTestResult
 from gpu_regime.collectors.engines.tips import advice_and_gains
 from gpu_regime.core.advice.guidance import is_decode_low, throttle_reasons
 from gpu_regime.core.decode.records import DecodeHealth
 from gpu_regime.core.gpus import GpuSample
 from gpu_regime.core.ownership import owner_of
-from gpu_regime.core.regime.recent import TIMELINE_SECONDS
 from gpu_regime.core.regime.rule import BALANCED_RATIO, LOW_RATIO, ROOF_RATIO
+from gpu_regime.core.regime.timeline import TIMELINE_SECONDS
 from gpu_regime.core.snapshot import GpuStatus
 from gpu_regime.server.disagreements import disagreements
 from gpu_regime.server.node_report import NodeReport
@@ -132,7 +133,7 @@ def _clock_test(gpu: GpuStatus, result: ClockTestResult | None, report: NodeRepo
         "restore_pending": uuid in report.restore_pending,
         "excluded": status.exclusions.get(uuid),
         "last_stop": stop and _shown(stop, "time=at aborted reason detail"),
-        "last_result": result and _shown(result, _RESULT, energy_summary=energy.describe(result)),
+        "last_result": result and _shown(result, _RESULT, energy_summary=describe_energy(result)),
     }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aiohttp.web_response import Response
 
-from gpu_regime.core.palette import REGIME_COLOURS
+from gpu_regime.core.regime.records import REGIME_COLOURS
 from gpu_regime.server.metrics.collector import families
 from gpu_regime.server.node_report import NodeReport
 from gpu_regime.server.web import api

@@ -1,10 +1,9 @@
 import pytest
 
-from gpu_regime.core.assignment import place
 from gpu_regime.core.cluster import Workload
 from gpu_regime.core.engines import EngineStatus, EngineTarget, Role
 from gpu_regime.core.gpus import Gpu, GpuKey, MigInstance
-from gpu_regime.core.ownership import SHARED, Owner, owner_of
+from gpu_regime.core.ownership import SHARED, Owner, owner_of, place
 from gpu_regime.core.settings import GpuSettings, Settings, WorkloadSettings
 from gpu_regime.core.snapshot import GpuStatus
 
@@ -63,15 +62,15 @@ def owned(workload, revision, namespace="prod"):
 
 
 def test_pods_of_one_workload_keep_its_name_and_others_are_shared():
-    assert owner(owned("a", "1"), owned("a", "2")) == Owner("prod", "a", SHARED, None, None)
-    assert owner(owned("a", "1"), owned("b", "1")) == Owner("prod", SHARED, SHARED, None, None)
+    assert owner(owned("a", "1"), owned("a", "2")) == Owner("prod", "a", SHARED)
+    assert owner(owned("a", "1"), owned("b", "1")) == Owner("prod", SHARED, SHARED)
     assert owner(owned("a", "1"), owned("a", "1", "dev")).workload == SHARED
 
 
 def test_outside_a_cluster_the_engine_names_the_workload():
     engines = (EngineStatus("chat", True, "vllm", "llama"),)
-    assert owner(engines=engines) == Owner(None, "chat", None, "vllm", "llama")
-    assert owner() == Owner(None, None, None, None, None)
+    assert owner(engines=engines) == Owner(workload="chat", model="llama", engine="vllm")
+    assert owner() == Owner()
 
 
 def configured(*entries, engines=(), pods=(), models=None):

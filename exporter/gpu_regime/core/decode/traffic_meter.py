@@ -6,9 +6,8 @@ from collections import deque
 from msgspec import Struct
 
 from gpu_regime.core.decode.deltas import Deltas
-from gpu_regime.core.queueing import Shortage, why_queued
-from gpu_regime.core.sums import added, increase
-from gpu_regime.core.traffic_totals import TrafficTotals, ratio
+from gpu_regime.core.sums import added, increase, ratio
+from gpu_regime.core.traffic import Shortage, TrafficTotals, why_queued
 
 # Long enough for a mean over several requests, and for a burst to drain.
 _RECENT_SECONDS = 60.0
