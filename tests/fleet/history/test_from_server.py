@@ -5,6 +5,7 @@ import pytest
 
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.history import from_server
+from gpu_regime.fleet.history.piece import window
 from gpu_regime.fleet.history.time_steps import Steps, step_for, usable_step
 from gpu_regime.fleet.prometheus.client import Client
 from gpu_regime.fleet.prometheus.failures import UnansweredError
@@ -61,6 +62,10 @@ def test_points_meet_a_periodic_job_about_as_often_as_it_runs(asked, period):
     step = usable_step(asked, 30)
     ends = Steps(START, START + 300 * step, step).edges[1:]
     assert np.mean(ends % period < period / 4) == pytest.approx(0.25, abs=0.98 / 300**0.5)
+
+
+def test_a_window_of_any_length_leaves_out_the_sample_that_ends_the_step_before():
+    assert [x for x in range(1, 7200) if window(x) != f"{1000 * x - 1}ms"] == []
 
 
 def test_a_piece_with_a_field_missing_is_left_out_and_marked(failing):

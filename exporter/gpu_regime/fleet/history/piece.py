@@ -62,7 +62,7 @@ class Piece(NamedTuple):
 
 def window(seconds: float) -> str:
     """Before version 3, Prometheus includes both ends of a window, so it is a little shorter."""
-    return duration(round(seconds - 0.001, 3))
+    return duration(seconds - 0.001)
 
 
 def gpu_matchers(claims: Claims, cells: Mask) -> list[str]:

@@ -1,6 +1,5 @@
 """What the names and labels of stored series say, and small pieces of PromQL."""
 
-import math
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -93,4 +92,4 @@ def matchers_for(label: str, values: Iterable[str]) -> list[str]:
 
 
 def duration(seconds: float) -> str:
-    return f"{int(seconds)}s" if seconds == int(seconds) else f"{math.ceil(seconds * 1000)}ms"
+    return f"{round(seconds * 1000)}ms"
