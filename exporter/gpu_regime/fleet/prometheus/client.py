@@ -11,7 +11,6 @@ import aiohttp
 import numpy as np
 
 from gpu_regime.collectors import query_result as replies
-from gpu_regime.core.engines import ClientTls
 from gpu_regime.core.errors import InputError
 from gpu_regime.fleet.prometheus import failures
 from gpu_regime.fleet.prometheus.failures import RefusedError, TooLargeError, UnansweredError
@@ -58,14 +57,13 @@ class Client:
         self._clock = clock or Clock()
         self._slots = asyncio.Semaphore(MOST_IN_FLIGHT)
         self._secrets = set(server.secrets)
-        self._tls = server.tls or ClientTls()
         self._answered = False
         self._spellings: dict[str, tuple[str, Server]] = {}  # of a metric, and of --selector for it
         # A resolution in the user's own URL stands.
         self._raw = {} if _RESOLUTION in parse_qs(server.parameters) else {_RESOLUTION: "0s"}
 
     async def __aenter__(self) -> Self:
-        client_context(self._tls)  # so that a bad file is refused before any request
+        client_context(self.server.tls)  # so that a bad file is refused before any request
         self._session = http.new_session("application/json")
         self._proxy = _proxy_for(self.server.url)
         return self
@@ -177,7 +175,7 @@ class Client:
                 headers=[*server.headers, *await self._bearer()],
                 allow_redirects=False,
                 proxy=self._proxy,
-                ssl=await http.tls_context(self._tls) if server.url.startswith("https") else True,
+                ssl=await http.tls_context(server.tls) if server.url.startswith("https") else True,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
                 body = await http.bounded_body(response, LARGEST_REPLY_BYTES)
@@ -186,10 +184,7 @@ class Client:
         except http.FetchError as error:
             raise RefusedError(f"was not asked: {error}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            failure = failures.from_exception(error, seconds)
-            if isinstance(failure, TooLargeError) and not self._answered:
-                failure = TooLargeError(f"{failure}. Check the address, or raise --timeout.")
-            raise failure from None
+            raise failures.from_exception(error, seconds) from None
         if response.status != 200:
             failure = failures.from_reply(response, body, self._quoted)
             # Only the right server would speak of its limits.

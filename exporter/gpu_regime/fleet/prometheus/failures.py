@@ -103,7 +103,8 @@ def from_exception(error: Exception, timeout_seconds: float) -> InputError:
             "kubectl port-forward -n monitoring svc/prometheus-operated 9090"
         )
     if isinstance(error, TimeoutError):
-        return TooLargeError(f"gave no whole answer within {timeout_seconds:g} s")
+        advice = "If the address is right, raise --timeout."
+        return TooLargeError(f"gave no whole answer within {timeout_seconds:g} s. {advice}")
     return UnansweredError(
         f"broke off the exchange ({type(error).__name__}). Check the port, and http:// or https://"
     )

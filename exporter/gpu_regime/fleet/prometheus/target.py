@@ -31,13 +31,13 @@ class TimeRange(NamedTuple):
 
 class Server(Struct, frozen=True):
     url: str  # up to /api/v1, with no credentials and no query, so that it is safe to print
-    parameters: str = ""  # the URL's query string, sent with each request
-    headers: tuple[tuple[str, str], ...] = ()
-    bearer_token_file: str | None = None
-    tls: ClientTls | None = None
-    matchers: tuple[str, ...] = ()  # added to every selector, as in cluster="prod"
-    timeout_seconds: float = 60.0
-    secrets: tuple[str, ...] = ()  # never to be printed, even if the server sends them back
+    parameters: str  # the URL's query string, sent with each request
+    headers: tuple[tuple[str, str], ...]
+    bearer_token_file: str | None
+    tls: ClientTls
+    matchers: tuple[str, ...]  # added to every selector, as in cluster="prod"
+    timeout_seconds: float
+    secrets: tuple[str, ...]  # never to be printed, even if the server sends them back
 
     def __repr__(self) -> str:
         return f"Server({self.url!r})"
@@ -93,7 +93,7 @@ def server_at(
         parameters,
         tuple(sent),
         bearer_token_file,
-        tls,
+        tls or ClientTls(),
         parse_selector(selector),
         timeout_seconds,
         tuple({*secrets, *map(unquote, secrets)}),
