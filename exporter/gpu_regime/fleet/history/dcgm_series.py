@@ -104,14 +104,13 @@ async def read_dcgm(
     frozen = gpu_figures.lasting(still, claims, present, busy_of(figures))
     watts = gpu_figures.plausible(claims, figures, watts, highest, has_power)
     gpu_figures.for_each_tenant(claims, figures)
-    read = Readings(claims, holdings, figures, watts, resting, frozen)
     if piece.client.server != piece.client.server.for_any_owner():
         chosen = await all_of(piece.over("count_over_time", name) for name in counts)
-        read = read._replace(chosen=claims.once_each(chosen) > 0)
+        holdings = holdings._replace(chosen=claims.once_each(chosen) > 0)
     idle = _idle_owners(claims, present, busy_of(figures) >= WORKING_BUSY_RATIO, piece)
     pods = {each for each in idle if isinstance(each, PodKey) and each[1:] in unsure}
     claims[:] = (each._replace(owner=None) if each.owner in pods else each for each in claims)
-    return read._replace(unsure=pods)
+    return Readings(holdings, figures, watts, resting, frozen, unsure=pods)
 
 
 def _idle_owners(claims: Claims, present: Floats, works: Mask, piece: Piece) -> Iterator[object]:

@@ -42,9 +42,9 @@ def read_demo(fleet: Fleet, step_seconds: float | None, progress: Progress) -> H
         present, never = claims.samples * steps.seconds, 0 * claims.samples
         holdings = settle(claims, present, present, steps, _SCRAPE_SECONDS)
         figures = gpu_figures.figures_of(claims, tables, never > 0)
-        readings = Readings(claims, holdings, figures, figures[POWER], never, never)
+        readings = Readings(holdings, figures, figures[POWER], never, never)
         gpu_figures.for_each_tenant(claims, figures)
-        ledger.add(steps, None, points.usage(readings, steps))
+        ledger.add(None, points.usage(readings))
     return replace(ledger.history("a simulated fleet", ledger.coverage()[0]), simulated=True)
 
 

@@ -24,10 +24,9 @@ from gpu_regime.fleet.prometheus.failures import UnansweredError
 from gpu_regime.fleet.prometheus.labels import PodKey, signs_among
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners
 from gpu_regime.fleet.prometheus.target import Server, TimeRange
-from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, look_up_owners, read_tracks
+from gpu_regime.fleet.serving.reader import WINDOW_SECONDS, in_pieces, look_up_owners, read_tracks
 from gpu_regime.fleet.serving.replicas import workloads_of
 from gpu_regime.fleet.serving.tracks import Tracks, extend
-from gpu_regime.fleet.serving.window_queries import cut
 
 _GPU_POINTS_IN_A_PIECE = 260_000
 _STEPS_IN_A_PIECE = (8, 1000)
@@ -89,8 +88,8 @@ class _Reader:
             await look_up_owners(self._client, self._owners, found)
             extend(tracks, found)
 
-        (times, seconds), size = engine_times(self._steps), self._steps_in_a_piece
-        pieces = (ends for each in times for ends in cut(each, size * _WINDOWS_FOR_A_STEP))
+        times, seconds = engine_times(self._steps)
+        pieces = in_pieces(times, self._steps_in_a_piece * _WINDOWS_FOR_A_STEP)
         await self._read_each("engine", {ends: len(ends) * ends.step for ends in pieces}, read)
         return workloads_of(tracks, self._owners.name_of)
 
@@ -107,7 +106,7 @@ class _Reader:
             counted = await read_own(own, signs[0], clusters) if signs and signs[0].labels else None
             named = dict(zip(names, counts, strict=True))
             readings = await read_dcgm(dcgm, named, clusters, self._owners) if counts else None
-            ledger.add(steps, counted, readings and points.usage(readings, steps))
+            ledger.add(counted, readings and points.usage(readings))
             self._unsure.update(readings.unsure if readings else ())
 
         pieces = self._steps.pieces(self._steps_in_a_piece)

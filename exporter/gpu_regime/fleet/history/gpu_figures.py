@@ -36,13 +36,11 @@ Tables = Sequence[tuple[str, Table]]  # each with its metric's name
 
 
 class Readings(NamedTuple):
-    claims: Claims
     holdings: Holdings
     figures: Figures  # of the time in which it worked, or else of its rest
     watts: Floats  # the mean over all of its seconds
     resting: Floats  # the share of its seconds that was idle, beside what the figures describe
     frozen: Floats  # the share of its seconds in which the readings were not being taken
-    chosen: Mask | np.bool_ = np.True_  # where --selector includes the claim
     unsure: Collection[PodKey] = ()  # taken for the exporter's own pods, which they may not be
 
 

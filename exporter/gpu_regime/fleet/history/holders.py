@@ -128,9 +128,12 @@ def once(series: Groups[Any], samples: Floats) -> Floats:
 
 
 class Holdings(NamedTuple):
+    claims: Claims
+    steps: Steps
     seconds: Floats  # in whole GPUs, so that one GPU's claims never add up to more than it had
     present: Floats  # the seconds in which the claim's series existed
     watched: Floats  # for each GPU, the seconds in which it was scraped; what no claim has was free
+    chosen: Mask | np.bool_ = np.True_  # where --selector includes the claim
 
 
 def settle(
@@ -144,7 +147,7 @@ def settle(
     left = np.maximum(watched - slots.sum(seconds), 0)
     seconds += unowned * np.minimum(over(left, slots.sum(unowned)), 1)[slot]
     share, whole = _in_whole_gpus([claims[row] for row in slots.first_row], watched, steps.seconds)
-    return Holdings(seconds * share[slot], present, whole)
+    return Holdings(claims, steps, seconds * share[slot], present, whole)
 
 
 def _watched(claims: Claims, present: Floats, length: Floats, intervals: Sequence[float]) -> Floats:

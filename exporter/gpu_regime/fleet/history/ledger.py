@@ -11,9 +11,9 @@ from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile import totals as read
 from gpu_regime.core.profile.records import Label, LabelSums
 from gpu_regime.core.regime.records import EVIDENCE_FIGURES, Evidence, Regime
-from gpu_regime.fleet.arrays import Floats, Groups, Index, Mask, over
+from gpu_regime.fleet.arrays import Floats, Groups, Index, over
 from gpu_regime.fleet.curve.load import Workloads
-from gpu_regime.fleet.history.holders import Claims, GpuId, Holdings, once
+from gpu_regime.fleet.history.holders import GpuId, Holdings, once
 from gpu_regime.fleet.history.records import (
     COLUMNS,
     Account,
@@ -44,13 +44,11 @@ class Kind(NamedTuple):
 class Usage(NamedTuple):
     """What was done with each claim's seconds in each step."""
 
-    claims: Claims
-    owners: list[Owner]  # of each claim
     holdings: Holdings
+    owners: list[Owner]  # of each claim
     kinds: list[Kind]
     parts: list[tuple[Index | int, Floats]]  # a place in `kinds`, and its share of the seconds
     rates: dict[Sum, Floats]  # for each of those seconds, with NaN for what is not measured
-    chosen: Mask | np.bool_ = np.True_  # where --selector includes the claim
 
 
 class Ledger:
@@ -63,36 +61,35 @@ class Ledger:
         self._watched: dict[GpuId, Floats] = defaultdict(lambda: np.zeros(len(self._edges) - 1))
         self._presence: dict[WorkloadId, Presence] = defaultdict(Presence)
 
-    def add(self, steps: Steps, counted: Usage | None, sampled: Usage | None) -> None:
+    def add(self, counted: Usage | None, sampled: Usage | None) -> None:
         """Where the exporter has counted a GPU's time, dcgm-exporter's samples are not used."""
-        exact, points = (self._add_new_time(steps, x) if x else {} for x in (counted, sampled))
+        exact, points = (self._add_new_time(x) if x else {} for x in (counted, sampled))
         for workload in exact.keys() | points.keys():
             seconds, count = self._presence[workload]
             seconds += float(np.maximum(exact.get(workload, 0), points.get(workload, 0)).sum())
             count += int(np.count_nonzero(points.get(workload, 0)))
             self._presence[workload] = Presence(seconds, count)
 
-    def _add_new_time(self, steps: Steps, usage: Usage) -> dict[WorkloadId, Floats]:
-        gpus, (seconds, present, watched) = usage.claims.gpus, usage.holdings
+    def _add_new_time(self, usage: Usage) -> dict[WorkloadId, Floats]:
+        claims, steps, seconds, _, watched, _ = usage.holdings
         columns = slice(*np.searchsorted(self._edges, steps[:2]))
-        left = watched - [self._watched[gpu][columns] for gpu in gpus.keys]
+        left = watched - [self._watched[gpu][columns] for gpu in claims.gpus.keys]
         left[(left < watched) & (left < self._slack)] = 0
-        for gpu, row in zip(gpus.keys, left, strict=True):
+        for gpu, row in zip(claims.gpus.keys, left, strict=True):
             self._watched[gpu][columns] += row
-        usage = usage._replace(
-            holdings=Holdings(seconds * over(left, watched)[gpus.of_row], present, left)
-        )
-        self._post(steps, _free_time(usage))
-        return self._post(steps, usage)
+        share = over(left, watched)[claims.gpus.of_row]
+        holdings = usage.holdings._replace(seconds=seconds * share, watched=left)
+        self._post(_free_time(holdings, usage.rates[Sum.JOULES]))
+        return self._post(usage._replace(holdings=holdings))
 
-    def _post(self, steps: Steps, usage: Usage) -> dict[WorkloadId, Floats]:
+    def _post(self, usage: Usage) -> dict[WorkloadId, Floats]:
         """Gives the seconds of each step in which each workload held any GPU."""
         row, step, kind, seconds = _entries(usage)
         regimes = np.array([COLUMNS[each.label.regime] for each in usage.kinds])[kind]
         # Each claim has two accounts, for rest and for work, which differ if it has no owner.
         accounts = Groups(_holders(usage))
         account = accounts.of_row[2 * row + (regimes != COLUMNS[Regime.IDLE])]
-        edges = steps.edges
+        edges = usage.holdings.steps.edges
         seen = np.zeros((len(accounts.keys), len(edges) - 1))
         values, cell = np.zeros((len(COLUMNS), *seen.shape)), account * seen.shape[1] + step
         np.maximum.at(seen.ravel(), cell, usage.holdings.present[row, step])
@@ -157,23 +154,23 @@ class Ledger:
         )
 
 
-def _free_time(usage: Usage) -> Usage:
+def _free_time(holdings: Holdings, watts: Floats) -> Usage:
     """What no claim has of a GPU: MIG slices that are left over, and a finished pod's time."""
-    claims, gpus, (seconds, present, watched) = usage.claims, usage.claims.gpus, usage.holdings
+    claims, steps, seconds, present, watched, chosen = holdings
+    gpus = claims.gpus
     # That is unknown where --selector leaves out some of the GPU's owners.
-    is_known, free = gpus.max(present * ~usage.chosen) == 0, np.zeros(seconds.shape)
+    is_known, free = gpus.max(present * ~chosen) == 0, np.zeros(seconds.shape)
     free[gpus.first_row] = is_known * (watched - gpus.sum(seconds)).round(6)
     # It drew what the claims that left it drew, and not what the GPU's next owner did.
-    watts = usage.rates[Sum.JOULES]
     unused = np.maximum(present - seconds, 0) * ~np.isnan(watts)
     drawn = over(gpus.sum(np.nan_to_num(watts) * unused), gpus.sum(unused))[gpus.of_row]
     rates = {Sum.JOULES: np.where(drawn > 0, drawn, np.nan)}
-    nobody, rest = [Owner()] * len(claims), Kind(Label(Regime.IDLE))
-    return Usage(claims, nobody, Holdings(free, free, watched), [rest], [(0, np.ones(1))], rates)
+    left, rest = Holdings(claims, steps, free, free, watched), Kind(Label(Regime.IDLE))
+    return Usage(left, [Owner()] * len(claims), [rest], [(0, np.ones(1))], rates)
 
 
 def _holders(usage: Usage) -> Iterator[Holder]:
-    for claim, owner in zip(usage.claims, usage.owners, strict=True):
+    for claim, owner in zip(usage.holdings.claims, usage.owners, strict=True):
         holder = Holder(claim.gpu.cluster, owner._replace(gpu_model=claim.gpu_model))
         yield from (holder, holder.at_work_on(claim.node))
 
@@ -182,7 +179,7 @@ def _entries(usage: Usage) -> tuple[Index, Index, Index, Floats]:
     """The row, the step, the kind and the seconds of each part that has any."""
     found = []
     for kind, share in usage.parts:
-        seconds = share * usage.chosen * usage.holdings.seconds
+        seconds = share * usage.holdings.chosen * usage.holdings.seconds
         cells = np.nonzero(seconds > 0)
         found.append((*cells, np.broadcast_to(kind, seconds.shape)[cells], seconds[cells]))
     row, step, kind, seconds = map(np.concatenate, zip(*found, strict=True))

@@ -114,7 +114,7 @@ async def read_own(piece: Piece, signs: Table, clusters: Clusters) -> Usage:
     sums[Sum.GENERATED_TOKENS] *= over(present, holdings.seconds)
     kinds = [Kind(label) for label, _ in shares]
     owners = [each.owner if isinstance(each.owner, Owner) else Owner() for each in claims]
-    return Usage(claims, owners, holdings, kinds, [*enumerate(share for _, share in shares)], sums)
+    return Usage(holdings, owners, kinds, [*enumerate(share for _, share in shares)], sums)
 
 
 async def _gauge(piece: Piece, name: str) -> Table:

@@ -12,15 +12,7 @@ import numpy as np
 from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.device_tracker import is_held_back
-from gpu_regime.core.gpus import (
-    DcgmSample,
-    Gpu,
-    GpuKey,
-    MigInstance,
-    NvmlReport,
-    counters_of,
-    sample_of,
-)
+from gpu_regime.core.gpus import DcgmSample, Gpu, MigInstance, NvmlReport, counters_of, sample_of
 from gpu_regime.core.ownership import Owner
 from gpu_regime.core.pipeline import Pipeline
 from gpu_regime.core.profile.records import Label
@@ -28,6 +20,7 @@ from gpu_regime.core.regime.evidence import DRAM_PER_MEMORY_BUSY
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.regime.tracker import RegimeTracker
 from gpu_regime.core.regime.verdict import label_of
+from gpu_regime.core.selectors import keys_of
 from gpu_regime.core.settings import Settings, paced
 from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 from gpu_regime.core.snapshot import Observation
@@ -37,7 +30,6 @@ from gpu_regime.fleet.history.gpu_figures import Readings
 from gpu_regime.fleet.history.holders import Claims, GpuId
 from gpu_regime.fleet.history.ledger import Kind, Usage
 from gpu_regime.fleet.history.records import Sum
-from gpu_regime.fleet.history.time_steps import Steps
 from gpu_regime.fleet.prometheus.labels import PodKey
 from gpu_regime.fleet.prometheus.pod_owners import PodOwners, of_pod
 
@@ -55,12 +47,6 @@ _IN_FLIGHT_RATIO = 0.95
 _MOST_DOUBT = 1 / 8
 # In the time that prompts add, their activations keep memory at least this busy.
 _PREFILL_DRAM_RATIO = 0.05
-
-
-class _Device(NamedTuple):
-    gpu_model: str | None
-    # Of a MIG instance: its own profile, and then each other profile on its GPU.
-    mig_profiles: tuple[str | None, ...] = ()
 
 
 class _Rates(NamedTuple):
@@ -83,9 +69,9 @@ class Points:
             lambda x: PodKey(x[0].cluster, x[0].namespace or "", x[1].pod or ""),
         )
 
-    def usage(self, readings: Readings, steps: Steps) -> Usage:
-        claims, holdings, frozen = readings.claims, readings.holdings, readings.frozen
-        requests, rates = self._engines_work(readings, steps)
+    def usage(self, readings: Readings) -> Usage:
+        claims, holdings, frozen = readings.holdings.claims, readings.holdings, readings.frozen
+        requests, rates = self._engines_work(readings)
         kinds, kind = _judged(claims, holdings.seconds > 0, readings.figures, requests)
         parts: list[tuple[Index | int, Floats]] = [
             (kind, (1 - frozen) * (1 - readings.resting)),
@@ -93,14 +79,14 @@ class Points:
             (len(kinds) + 1, frozen),
         ]
         # It stands for idle time that no point describes.
-        rest = _Judge(_Device(None)).judge({"graphics": 0, "dram": 0, "tensor": 0}, math.nan)
+        rest = _Judge(Gpu("", 0)).judge({"graphics": 0, "dram": 0, "tensor": 0}, math.nan)
         kinds += [rest, Kind(Label(Regime.UNKNOWN))]
         rates |= {
             Sum.JOULES: np.where(frozen > 1 / 2, np.nan, readings.watts),
             Sum.FROZEN_SECONDS: frozen,
         }
         owners = [self._key_of(each.owner) for each in claims]
-        return Usage(claims, owners, holdings, kinds, parts, rates, readings.chosen)
+        return Usage(holdings, owners, kinds, parts, rates)
 
     def _engines_of(self, owner: object) -> list[tuple[WorkloadKey, Replica]]:
         return (of_pod(self._engines, owner) or []) if isinstance(owner, PodKey) else []
@@ -114,9 +100,10 @@ class Points:
             found = found._replace(model=key.model, engine=replica.engine)
         return found
 
-    def _engines_work(self, readings: Readings, steps: Steps) -> tuple[Floats, dict[Sum, Floats]]:
+    def _engines_work(self, readings: Readings) -> tuple[Floats, dict[Sum, Floats]]:
         """For each claim and step: the share of time with requests, and the engine's rates."""
-        pods = Groups(each.owner for each in readings.claims)
+        claims, steps, seconds, present, *_ = readings.holdings
+        pods = Groups(each.owner for each in claims)
         ends = steps.edges[1:]
         table = np.zeros((len(_Rates._fields), len(pods.keys), len(ends)))
         for row, pod in enumerate(pods.keys):
@@ -125,7 +112,6 @@ class Points:
         pod_rates = _Rates(*table[:, pods.of_row])
         count, known = pod_rates.schedulers, pod_rates.schedulers > 0
         # A pod's tokens are divided between its GPUs, so that they are counted once.
-        seconds, present, _ = readings.holdings
         part = over(pods.max(present), pods.sum(seconds))[pods.of_row]
 
         figures, absent = readings.figures, np.full(seconds.shape, np.nan)
@@ -171,14 +157,17 @@ def _judged(
     return kinds, kind
 
 
-def _devices(claims: Claims) -> Iterator[_Device]:
+def _devices(claims: Claims) -> Iterator[Gpu]:
+    """A claim's own MIG instance comes first, and then one of each other profile on its GPU."""
     on_gpu: dict[GpuId, set[tuple[str, str | None]]] = {}
     for claim in claims:
         if claim.instance:
             on_gpu.setdefault(claim.gpu, set()).add(claim.instance)
     for gpu, own, _, model, *_ in claims:
         others = {profile for number, profile in on_gpu[gpu] if number != own[0]} if own else ()
-        yield _Device(model, (own[1], *sorted(others, key=str)) if own else ())
+        profiles = (own[1], *sorted(others, key=str)) if own else ()
+        instances = tuple(MigInstance(*each) for each in enumerate(profiles))
+        yield Gpu("", 0, model, mig_enabled=bool(own), mig_instances=instances)
 
 
 def _bins(values: Floats, unit: Unit, width: float) -> Index:
@@ -194,12 +183,8 @@ def _bins(values: Floats, unit: Unit, width: float) -> Index:
 
 
 class _Judge:
-    def __init__(self, device: _Device) -> None:
-        instances = tuple(MigInstance(*each) for each in enumerate(device.mig_profiles))
-        self._gpus = (
-            Gpu("", 0, device.gpu_model, mig_enabled=bool(instances), mig_instances=instances),
-        )
-        self._keys = [GpuKey("", number) for number in range(len(instances))] or [GpuKey("")]
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._keys = gpu, keys_of(gpu)
         self._pipeline = Pipeline()
         self._at = 0.0
 
@@ -209,7 +194,7 @@ class _Judge:
         counters = counters_of(values)
         dcgm = tuple(DcgmSample(x, counters, _POINT_SECONDS, at) for x in self._keys if counters)
         sample = sample_of("", values)
-        nvml = NvmlReport(self._gpus, (sample,))
+        nvml = NvmlReport((self._gpu,), (sample,))
         self._pipeline.advance(Observation(at, at, nvml, dcgm=dcgm), _SETTINGS)
         slot = self._pipeline.slots[self._keys[0]]
         tracker = slot.regime

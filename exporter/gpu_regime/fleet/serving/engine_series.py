@@ -41,19 +41,14 @@ class _Schedulers:
     def __init__(self, found: Sequence[dict[str, str]], source: int) -> None:
         # The scraper's labels are those that the simplest series has, less the engine's own.
         self._target_labels = sorted({name for each in found for name in each} - _NOT_THE_TARGETS)
-        self._of_target: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
-        self._labels: list[dict[str, str]] = []
-        self.keys: list[Scheduler] = []
-        seen = set()
+        firsts: dict[Scheduler, dict[str, str]] = {}
         # Every GPU of a tensor-parallel group may report the same work. The first one is read.
         for labels in sorted(found, key=lambda each: sorted(each.items())):
-            target = self._target(labels)
-            key = scheduler_of(labels, source)._replace(copy=" ".join(filter(None, target)))
-            if key not in seen and "prefill" not in map(labels.get, _ROLE_LABELS):
-                seen.add(key)
-                self._of_target[target].append(len(self.keys))
-                self.keys.append(key)
-                self._labels.append(labels)
+            if "prefill" not in map(labels.get, _ROLE_LABELS):
+                copy = " ".join(filter(None, self._target(labels)))
+                firsts.setdefault(scheduler_of(labels, source)._replace(copy=copy), labels)
+        self.keys, self._labels = [*firsts], [*firsts.values()]
+        self._of_target = grouped(range(len(firsts)), lambda row: self._target(self._labels[row]))
 
     def gathered(self, table: Table, *, adds_up: bool) -> Floats:
         """By scheduler. A figure that adds up is summed over series, and shared among ranks."""

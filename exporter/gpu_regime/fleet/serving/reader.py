@@ -40,8 +40,8 @@ def history_times(start: float, end: float) -> list[range]:
     return [each for each in spans if each]
 
 
-def in_pieces(times: Iterable[range]) -> list[range]:
-    return [piece for ends in times for piece in cut(ends, _WINDOWS_AT_ONCE)]
+def in_pieces(times: Iterable[range], most_windows: int = _WINDOWS_AT_ONCE) -> list[range]:
+    return [piece for ends in times for piece in cut(ends, most_windows)]
 
 
 async def windows_of(client: Client, ends: range, seconds: int) -> Windows:
