@@ -143,5 +143,5 @@ def _judged(name: str, old: Load, new: Load, slower_ratio: float) -> Judgement:
             own = judge(old, part, slower_ratio)
             # Each bucket is one more chance of a false alarm, so its whole range must be over.
             if is_surely_slower(own, slower_ratio):
-                found = replace(own, reason=f"Batches of {label} are slower. {own.reason}")
-    return replace(found, reason=name + found.reason)
+                found = replace(own, finding=f"Batches of {label} are slower. {own.finding}")
+    return replace(found, finding=name + found.finding)

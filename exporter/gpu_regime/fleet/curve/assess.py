@@ -11,15 +11,16 @@ from gpu_regime.fleet.curve import baseline, records
 from gpu_regime.fleet.curve.baseline import Revision, Walk, baseline_seconds
 from gpu_regime.fleet.curve.capacity import Model, NoCapacityError, capacity_of
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference, slower_than_siblings
-from gpu_regime.fleet.curve.load import Expectations, Load, Replica, Steps, mean_of, steps_of
+from gpu_regime.fleet.curve.load import Expectations, Load, Replica, Steps, mean_of
 from gpu_regime.fleet.curve.records import Assessment, Judgement, Outcome, RevisionVerdict
-from gpu_regime.fleet.curve.saturation import RECENT_SECONDS, saturation_of
+from gpu_regime.fleet.curve.saturation import saturation_of
 from gpu_regime.fleet.curve.steady import mix_of, plot_of
 
 _NO_BASELINE = "It has no baseline yet: that takes an hour of history with traffic in it."
 _TOO_SHORT = "Capacity needs 20 minutes of history with traffic in it."
 _REPLACE = "Replace this replica, on another node if you can. "
 _LEAST_CAPACITY_SECONDS = 19 * 60.0
+_RECENT_SECONDS = 300.0
 _SIBLING_SECONDS = 900.0
 # A gate does not rest on what a revision did longer ago than this, as it may have hung since.
 _GATE_SECONDS = 180.0
@@ -34,9 +35,9 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     replicas = _within(replicas, -math.inf, now)
     judged = _within(replicas, expectations.baseline_since or -math.inf, now)
     load = Load.joined(each.load for each in replicas)
-    walk = Walk(judged, steps_of([each.load for each in judged]), now)
+    walk = Walk(judged, now)
     serving = [each for each in walk.revisions if each.serving]
-    verdicts = [_verdict(walk, each, judged, now) for each in serving]
+    verdicts = [_verdict(walk, each, now) for each in serving]
     lasting = [each.slowdown for each in verdicts if each.slowdown]
 
     main = _main_revision(walk, serving)
@@ -45,7 +46,7 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
     healthy = walk.steps[walk.healthy(main, now, with_new_loads=True) if main else slice(0)]
     if main and baseline_seconds(healthy) >= _LEAST_CAPACITY_SECONDS:
         known, since = Reference(healthy), main.slowdown.since if main.slowdown else None
-        own = Load.joined(each.load for each in judged if each.revision == main.name)
+        own = Load.joined(each.load for each in main.replicas)
         model = Model(known, since, own, load, expectations.token_time_target_seconds)
         try:
             (capacity, last_batch), no_capacity = capacity_of(model, replicas, load, now), None
@@ -55,10 +56,11 @@ def assess(replicas: Sequence[Replica], now: float, expectations: Expectations) 
         mix = mix_of(load.between(last - HOUR, last))
         drawn = walk.steps.between(last - _SIBLING_SECONDS)
         plot = plot_of(main.reference or known, mix, drawn, names, last_batch)
-    saturation = saturation_of(replicas, now, model, lasting[0] if lasting else None)
+    of_late = _within(replicas, now - _RECENT_SECONDS, now)
+    saturation = saturation_of(of_late, model, lasting[0] if lasting else None)
 
     references = [each.reference for each in serving if each.reference]
-    recent = load.between(now - RECENT_SECONDS, now)
+    recent = load.between(now - _RECENT_SECONDS, now)
     slow = []
     for each in serving:
         steps = walk.steps[each.rows].between(now - _SIBLING_SECONDS)
@@ -105,9 +107,7 @@ def _latest(reference: Reference, steps: Steps) -> Judgement:
     return found if turning and longer.outcome is not Outcome.SLOWER else longer
 
 
-def _verdict(
-    walk: Walk, revision: Revision, replicas: Sequence[Replica], now: float
-) -> RevisionVerdict:
+def _verdict(walk: Walk, revision: Revision, now: float) -> RevisionVerdict:
     steps, reference, slowdown = walk.steps, revision.reference, revision.slowdown
     start = max(
         now - HOUR, revision.returned_before(now), slowdown.since if slowdown else -math.inf
@@ -130,11 +130,8 @@ def _verdict(
             against_others = found
     if not len(stretch) or stretch.end[-1] <= now - _GATE_SECONDS:
         against_others = Judgement(Outcome.CANNOT_TELL, _NO_TOKENS)
-    pods = {
-        each.pod or each.name
-        for each in replicas
-        if each.revision == revision.name and each.load.end[-1] > now - baseline.GONE_SECONDS
-    }
+    serving = _within(revision.replicas, now - baseline.GONE_SECONDS, now)
+    pods = {each.pod or each.name for each in serving}
     return RevisionVerdict(revision.name, len(pods), against_baseline, against_others, slowdown)
 
 
@@ -142,5 +139,5 @@ def _main_revision(walk: Walk, serving: Sequence[Revision]) -> Revision | None:
     """The one with the most windows of late, which capacity is worked out for."""
     if not len(walk.steps):
         return None
-    late = walk.steps.end > walk.steps.end[-1] - RECENT_SECONDS
+    late = walk.steps.end > walk.steps.end[-1] - _RECENT_SECONDS
     return max(serving or walk.revisions, key=lambda each: np.count_nonzero(each.rows & late))

@@ -12,9 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.quantities import DAY, HOUR
+from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve import judge
 from gpu_regime.fleet.curve.judge import SLOWER_RATIO, Ratios, Reference
-from gpu_regime.fleet.curve.load import Column, Mask, Replica, Steps
+from gpu_regime.fleet.curve.load import Column, Mask, Replica, Steps, steps_of
 from gpu_regime.fleet.curve.records import Ending, Outcome, Slowdown
 
 # A little under an hour, as an hour of history has its first and last window inside it.
@@ -44,15 +45,15 @@ _UNPROVEN_SECONDS = 3 * HOUR
 
 class Revision(Struct, eq=False):
     name: str | None
+    replicas: list[Replica]
     rows: Mask  # its windows, among the workload's steps
     first_seen: float
     last_seen: float
     left_at: Column  # each time that it stopped serving, and then infinity
     own_since: float | None = None  # since then it has been its own baseline
     slowdown: Slowdown | None = None
-    faster_since: float | None = None
+    faster_since: float = math.inf
     fixed_at: float = -math.inf  # when its last page ended
-    judged_until: float = -math.inf
     reference: Reference | None = None
 
     @property
@@ -65,8 +66,8 @@ class Revision(Struct, eq=False):
 
 
 class Walk:
-    def __init__(self, replicas: Sequence[Replica], steps: Steps, now: float) -> None:
-        self.steps = steps
+    def __init__(self, replicas: Sequence[Replica], now: float) -> None:
+        self.steps = steps = steps_of([each.load for each in replicas])
         self.revisions = _revisions(replicas, steps, now)
         self.ended: list[Slowdown] = []
         # When each window may enter a baseline.
@@ -142,17 +143,17 @@ class Walk:
             ratios = reference.ratios(self.steps[rows])
             end = min(end, _learned_at(ratios.between(start).by_time()))
             by_time = ratios.between(-np.inf, end).by_time()
-            since, due = self._lasting_gain(revision, reference, by_time)
+            due = self._lasting_gain(revision, reference, by_time)
             if start <= due < end and not revision.slowdown:
                 # One curve cannot fit two speeds, so a gain that lasts starts a new baseline.
-                self._start_afresh(revision, since)
+                self._start_afresh(revision, revision.faster_since)
                 return due
             new = ratios.between(start, end)
             held_out = np.fmax(_held_out_seconds(new), DAY * np.isin(new.end, _in_doubt(by_time)))
             self._healthy_from[self._rows(revision, start, end)] += held_out
-            revision.judged_until = max(revision.judged_until, start)
-            while self._next_change(revision, reference, by_time):
-                pass
+            changed_at = start
+            while changed_at < math.inf:
+                changed_at = self._next_change(revision, reference, by_time, changed_at)
         if slowdown := revision.slowdown:
             self._healthy_from[self._rows(revision, slowdown.since, end)] = np.inf
             until, ending = _latest_end(revision, slowdown)
@@ -164,45 +165,45 @@ class Walk:
     def _rows(self, revision: Revision, start: float, end: float) -> Mask:
         return revision.rows & (self.steps.end > start) & (self.steps.end <= end)
 
-    def _lasting_gain(
-        self, revision: Revision, reference: Reference, ratios: Ratios
-    ) -> tuple[float, float]:
-        """Since when it has been faster, and when that will have lasted. Infinite if it is not."""
+    def _lasting_gain(self, revision: Revision, reference: Reference, ratios: Ratios) -> float:
+        """Notes since when it has been faster, and gives when that will have lasted, if ever."""
         surely = ratios.most <= 1 / SLOWER_RATIO
         since = revision.faster_since
-        if since is None:
+        if since == math.inf:
             for last in _reaching(surely, SHORT)[:1]:
                 first = max(last + 1 - SHORT, 0)
                 since = float(ratios.end[first + surely[first:].argmax()])
-        if since is not None:
+        if since < math.inf:
             # A new revision's speed is its own. Another gain may pass, as when a neighbour rests.
             lasting = min(baseline_seconds(reference.steps), DAY)
             due = since + (HOUR if self._is_new(revision, since) else lasting)
             last_of_it = ratios.between(-np.inf, due)[-SHORT:]
             if reference.weigh(last_of_it).outcome is Outcome.FASTER:
                 revision.faster_since = since
-                return since, due
-        revision.faster_since = None
-        return math.inf, math.inf
+                return due
+        revision.faster_since = math.inf
+        return math.inf
 
     def _start_afresh(self, revision: Revision, since: float) -> None:
         rows = self._rows(revision, since, np.inf)
         self._healthy_from[rows] = self.steps.end[rows]
-        revision.own_since, revision.faster_since = since, None
+        revision.own_since, revision.faster_since = since, math.inf
 
     def _is_new(self, revision: Revision, at: float) -> bool:
         """Whether it had only just been rolled out."""
         earlier = np.unique(self.steps.end[self._rows(revision, revision.returned_before(at), at)])
         return revision is not self.revisions[0] and len(earlier) <= _ROLLOUT_WINDOWS
 
-    def _next_change(self, revision: Revision, reference: Reference, ratios: Ratios) -> bool:
-        """Finds the next time at which a page begins or is fixed."""
+    def _next_change(
+        self, revision: Revision, reference: Reference, ratios: Ratios, after: float
+    ) -> float:
+        """Finds the next time at which a page begins or is fixed. Infinite if there is none."""
         slowdown = revision.slowdown
         shown = ratios.likely < FIXED_RATIO if slowdown else ratios.least >= FIXED_RATIO
         # What came before the last change is no evidence for the next.
         shown &= ratios.end > (slowdown.since if slowdown else revision.fixed_at)
         if np.count_nonzero(shown) < _FEWEST_SLOW[SHORT]:
-            return False
+            return math.inf
         every = np.arange(len(ratios))
         # Windows at loads that tell nothing must not outvote those that do.
         known = every if slowdown else every[ratios.likely <= _KNOWN_LOAD_RATIO * ratios.least]
@@ -210,17 +211,17 @@ class Walk:
             tuple(rows[: last + 1][-windows:].tolist())
             for rows, windows in product((every, known), _FEWEST_SLOW)
             for last in _reaching(shown[rows], windows)
-            if ratios.end[rows[last]] > revision.judged_until
+            if ratios.end[rows[last]] > after
         }
         for rows in sorted(candidates, key=lambda each: (each[-1], -each[0])):
             at = float(ratios.end[rows[-1]])
             if slowdown and at > _latest_end(revision, slowdown)[0]:
                 break
-            found, revision.judged_until = reference.weigh(ratios[np.array(rows)]), at
+            found = reference.weigh(ratios[np.array(rows)])
             is_back = found.outcome in (Outcome.SAME, Outcome.FASTER)
             if slowdown and is_back and (found.ratio or 0) < FIXED_RATIO:
                 self._end(revision, slowdown, at, Ending.FIXED)
-                return True
+                return at
             # Where traffic is noisy, a short stretch must be slower throughout its range.
             is_enough = len(rows) > SHORT or judge.is_surely_slower(found) or not reference.is_noisy
             if not slowdown and found.outcome is Outcome.SLOWER and is_enough:
@@ -230,15 +231,15 @@ class Walk:
                 found, is_new = reference.explained(found, slow), self._is_new(revision, first)
                 since = first - float(slow.seconds[0])
                 revision.slowdown = Slowdown(revision.name, since, at, found, is_new)
-                return True
-        return False
+                return at
+        return math.inf
 
     def _end(self, revision: Revision, slowdown: Slowdown, at: float, ending: Ending) -> None:
         self._healthy_from[self._rows(revision, slowdown.since, at)] = np.inf
         if ending is Ending.EXPIRED:
             self._start_afresh(revision, slowdown.since)
         self.ended.append(replace(slowdown, until=at, ending=ending))
-        revision.slowdown, revision.fixed_at, revision.judged_until = None, at, at
+        revision.slowdown, revision.fixed_at = None, at
 
 
 def _held_out_seconds(ratios: Ratios) -> Column:
@@ -304,13 +305,12 @@ def _revisions(replicas: Sequence[Replica], steps: Steps, now: float) -> list[Re
     """The oldest first."""
     revisions = []
     all_times = np.unique(np.concatenate([[], *(each.load.end for each in replicas)]))
-    for name in dict.fromkeys(each.revision for each in replicas):
-        loads = [each.load for each in replicas if each.revision == name]
-        times = np.unique(np.concatenate([load.end for load in loads]))
+    for name, own in grouped(replicas, lambda each: each.revision).items():
+        times = np.unique(np.concatenate([each.load.end for each in own]))
         left = departures(times, all_times)
         left[-1] |= now - times[-1] >= _GONE_ALONE_SECONDS
         rows = np.array([each.revision == name for each in replicas])[steps.replica]
-        first = min(float(load.end[0] - load.seconds[0]) for load in loads)
+        first = min(float(each.load.end[0] - each.load.seconds[0]) for each in own)
         left_at = np.append(times[left], np.inf)
-        revisions.append(Revision(name, rows, first, float(times[-1]), left_at))
+        revisions.append(Revision(name, own, rows, first, float(times[-1]), left_at))
     return sorted(revisions, key=lambda each: (each.first_seen, each.name or ""))

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpu_regime.core.quantities import duration, percent
-from gpu_regime.fleet.curve.causes import CAUSES, Cause, cause_of
+from gpu_regime.fleet.curve.causes import cause_of
 from gpu_regime.fleet.curve.fit import Curve
 from gpu_regime.fleet.curve.load import Column, Load, Steps, Table, quantile, steps_of
 from gpu_regime.fleet.curve.records import Judgement, Outcome
@@ -84,25 +84,25 @@ class Reference:
         curve_chance = self.curve.error_ratio / math.sqrt(len(self.steps))
         margin = math.exp(_MEDIAN_ERRORS * math.hypot(own_chance, curve_chance))
         low, high = least / margin, most * margin
+        seconds = quantile(ratios.measured_seconds)
+        times = f"{duration(seconds)} a token, against {duration(seconds / ratio)} at like load"
         # The ratio must pass the threshold, and chance must not account for half of the way.
         halfway = math.sqrt(slower_ratio)
         if least >= slower_ratio and low > halfway and low > self._usual_high:
-            outcome = Outcome.SLOWER
+            outcome, said = Outcome.SLOWER, f"Tokens take {percent(ratio - 1)} longer ({times})."
         elif most <= 1 / slower_ratio and high < 1 / halfway:
-            outcome = Outcome.FASTER
+            outcome, said = Outcome.FASTER, f"Tokens take {percent(1 - ratio)} less time ({times})."
         elif most < slower_ratio and high < slower_ratio * halfway:
             outcome = Outcome.SAME
+            said = f"Tokens are no slower than the threshold allows ({times})."
         else:
-            outcome = Outcome.CANNOT_TELL
-        measured = quantile(ratios.measured_seconds)
-        found = Judgement(outcome, "", ratio, (low, high), None, measured)
-        return replace(found, reason=_reason(found, unseen=most / least > margin))
+            outcome, said = Outcome.CANNOT_TELL, _doubt(low, high, unseen=most / least > margin)
+        return Judgement(outcome, said, ratio, (low, high))
 
     def explained(self, found: Judgement, stretch: Steps) -> Judgement:
         if found.outcome is not Outcome.SLOWER:
             return found
-        found = replace(found, cause=cause_of(self.curve, self.steps, stretch))
-        return replace(found, reason=_reason(found))
+        return replace(found, cause=cause_of(self.curve, self.steps, stretch))
 
     @cached_property
     def is_noisy(self) -> bool:
@@ -123,19 +123,8 @@ def is_surely_slower(found: Judgement, slower_ratio: float = SLOWER_RATIO) -> bo
     return found.outcome is Outcome.SLOWER and min(found.ratio_range or (0,)) > slower_ratio
 
 
-def _reason(found: Judgement, *, unseen: bool = False) -> str:
+def _doubt(low: float, high: float, *, unseen: bool) -> str:
     """`unseen` is whether the curve's own range, and not chance, leaves the outcome open."""
-    ratio, (low, high) = found.ratio or 1, found.ratio_range or (1, 1)
-    seconds = found.inter_token_seconds or 0
-    times = f"{duration(seconds)} a token, against {duration(seconds / ratio)} at like load"
-    match found.outcome:
-        case Outcome.SLOWER:
-            cause = CAUSES[found.cause or Cause.SLOWER_STEPS]
-            return f"Tokens take {percent(ratio - 1)} longer ({times}): {cause}."
-        case Outcome.FASTER:
-            return f"Tokens take {percent(1 - ratio)} less time ({times})."
-        case Outcome.SAME:
-            return f"Tokens are no slower than the threshold allows ({times})."
     lack = "The reference has not seen a load like this" if unseen else "The windows vary too much"
     return f"{lack}: tokens take from {low:.2f} to {high:.2f} times as long as at like load."
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gpu_regime.core.traffic import Shortage
-from gpu_regime.fleet.curve.causes import FIRST_STEPS, Cause
+from gpu_regime.fleet.curve.causes import CAUSES, FIRST_STEPS, Cause
 
 Range = tuple[float, float]
 
@@ -21,11 +21,14 @@ class Judgement(Struct, frozen=True):
     """One stretch of load against a reference."""
 
     outcome: Outcome
-    reason: str  # one sentence: what was found, or what is needed before anything can be
+    finding: str  # one sentence: what was found, or what is needed before anything can be
     ratio: float | None = None  # inter-token latency over the reference curve's, at the same load
     ratio_range: Range | None = None
     cause: Cause | None = None  # only where it is slower
-    inter_token_seconds: float | None = None
+
+    @property
+    def reason(self) -> str:
+        return f"{self.finding.rstrip('.')}: {CAUSES[self.cause]}." if self.cause else self.finding
 
     @property
     def first_step(self) -> str:

@@ -11,7 +11,6 @@ from gpu_regime.fleet.curve.load import Load, Replica, quantile
 from gpu_regime.fleet.curve.records import Saturation, Slowdown
 from gpu_regime.fleet.curve.steady import decoding_at, mix_of, sweep
 
-RECENT_SECONDS = 300.0
 # A limit is in the way when a batch this much larger would still meet the latency target.
 _ROOM_RATIO = 1.25
 # Replicas with no queue have room when they run less than this share of the others' batch.
@@ -19,15 +18,16 @@ _UNEVEN_RATIO = 0.6
 
 
 def saturation_of(
-    replicas: Sequence[Replica], now: float, model: Model | None, slowdown: Slowdown | None
+    recent: Sequence[Replica], model: Model | None, slowdown: Slowdown | None
 ) -> Saturation | None:
-    recent = [(each, each.load.between(now - RECENT_SECONDS, now)) for each in replicas]
-    shown = [(each, load) for each, load in recent if np.isfinite(load.waiting).any()]
-    queued = [(each, load) for each, load in shown if _queues(load)]
+    """`recent` has the last minutes of each replica."""
+    shown = [each.load for each in recent if np.isfinite(each.load.waiting).any()]
+    queued = [each for each in recent if _queues(each.load)]
     if not queued:
         return None
-    waiting = sum(quantile(load.waiting) for _, load in shown)
-    replica, load = max(queued, key=lambda each: quantile(each[1].waiting))
+    waiting = sum(quantile(each.waiting) for each in shown)
+    replica = max(queued, key=lambda each: quantile(each.load.waiting))
+    load = replica.load
     if is_stalled(load[-2:]):
         reason = f"Requests queue on {replica.name}, which generates no tokens."
         advice = "Look in its log for a hang, and restart it."
@@ -35,7 +35,7 @@ def saturation_of(
     running = quantile(load.running)
     with_room = sum(
         quantile(other.running) < _UNEVEN_RATIO * running and len(other) == len(load)
-        for _, other in shown
+        for other in shown
         if not _queues(other)
     )
     if with_room >= len(queued):
