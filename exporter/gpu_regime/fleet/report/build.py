@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpu_regime.core.quantities import HOUR
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.settings import WorkloadSettings
+from gpu_regime.core.sums import total
 from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.history.records import History, Periods, Timeline, WorkloadId
@@ -18,7 +19,6 @@ from gpu_regime.fleet.report.first_step import first_step
 from gpu_regime.fleet.report.gaps import data_gaps
 from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import FleetReport, NamespaceRow, Totals, WorkloadRow
-from gpu_regime.fleet.report.workload_view import Workload
 
 
 def build_report(
@@ -32,7 +32,7 @@ def build_report(
         work = workload.WorkloadHistory(history, held[key], curves[key], settings)
         row = workload.row_of(work, history, prices, key.cluster if several else None)
         if not is_one_reading:
-            row = replace(row, first_step=first_step(work, Workload(row.assessments, row).action))
+            row = replace(row, first_step=first_step(work, row))
         pairs.append((work, row))
     in_money = all(row.saving_cost is not None for _, row in pairs if row.gpu_hours)
     pairs.sort(key=lambda pair: (*_rank(pair[1], in_money=in_money), pair[1].title))
@@ -106,14 +106,10 @@ def _rank(row: WorkloadRow, *, in_money: bool) -> tuple[float, ...]:
 
 def added_up(rows: Sequence[Totals]) -> dict[str, Any]:
     """The fields of `Totals`. A cost is known only if all of its hours have a price."""
-    totals = {"energy_kwh": _sum(x.energy_kwh for x in rows if x.energy_kwh is not None)}
+    totals = {"energy_kwh": total((row.energy_kwh for row in rows), None)}
     for part in ("", "reclaimable_", "spare_"):
-        known = [row for row in rows if getattr(row, f"{part}gpu_hours") is not None]
-        for name in (f"{part}gpu_hours", f"{part}cost"):
-            totals[name] = _sum(getattr(row, name) for row in known)
+        hours, cost = f"{part}gpu_hours", f"{part}cost"
+        totals[hours] = total((getattr(row, hours) for row in rows), None)
+        costs = [getattr(row, cost) for row in rows if getattr(row, hours) is not None]
+        totals[cost] = None if None in costs else total(costs, None)
     return totals
-
-
-def _sum(values: Iterable[float | None]) -> float | None:
-    every = list(values)
-    return None if None in every or not every else float(sum(each or 0.0 for each in every))

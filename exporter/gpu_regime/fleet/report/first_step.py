@@ -6,24 +6,25 @@ from gpu_regime.collectors.engines.tips import for_serving, with_flags
 from gpu_regime.core.advice.by_regime import ADVICE, advise
 from gpu_regime.core.advice.guidance import gains_to_offer
 from gpu_regime.core.profile import totals as read
-from gpu_regime.core.roofline.gains import advice_with_gains, gains
+from gpu_regime.core.roofline.gains import advice_with_gains
 from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
-from gpu_regime.fleet.history.records import Sum
+from gpu_regime.fleet.report.records import WorkloadRow
 from gpu_regime.fleet.report.workload import THRESHOLD_RATIO, WorkloadHistory
-from gpu_regime.fleet.report.workload_view import Action
+from gpu_regime.fleet.report.workload_view import Workload
 
 # Holding GPUs idle or spare for less of the time than this is ordinary: restarts, lulls, reserve.
 _WORTH_ACTING_SHARE = 0.2
 
 
-def first_step(work: WorkloadHistory, action: Action | None) -> str | None:
+def first_step(work: WorkloadHistory, row: WorkloadRow) -> str | None:
     """What users suffer from comes first, then what is wasted, then what could be faster."""
+    action = Workload(row.assessments, row).action
     # The regime's advice says more about gaps than the action does.
     if action and action.kind != "gaps" and action.share > _WORTH_ACTING_SHARE:
         return _for_users(work) or f"{action.text}. {action.why}"
-    return _for_users(work) or _for_speed(work)
+    return _for_users(work) or _for_speed(work, row)
 
 
 def _for_users(work: WorkloadHistory) -> str | None:
@@ -59,7 +60,7 @@ def _last_good_revision(work: WorkloadHistory, slowdown: Slowdown) -> str | None
     return max(served, key=proof, default=None)
 
 
-def _for_speed(work: WorkloadHistory) -> str | None:
+def _for_speed(work: WorkloadHistory, row: WorkloadRow) -> str | None:
     advice = advise(work.verdict, throttled=read.was_held_back(work.sums))
     if advice is None or advice.id == "balanced":
         return None
@@ -69,12 +70,12 @@ def _for_speed(work: WorkloadHistory) -> str | None:
             return "Find what its GPUs wait for between kernels: input data, requests or the host."
         return f"{advice.helps[0]}."
     # Moving fewer bytes would lower dram% further, so it is no answer to a low one.
-    low = (work.timeline.ratio(Sum.DRAM_SECONDS, Sum.JUDGED_SECONDS) or 1) < THRESHOLD_RATIO
+    low = (row.decode_dram_active_ratio or 1) < THRESHOLD_RATIO
     advice = for_serving(ADVICE["memory_below_roof"] if advice.id == "memory" and low else advice)
     general = with_flags(advice, work.engine).helps[0]
     if (step := work.mean_step) is None:
         return f"{general}."
-    offered = gains_to_offer(gains(*step), dram_is_low=low)
+    offered = gains_to_offer(row.gains, dram_is_low=low)
     advice = advice_with_gains(advice, offered, decode_floor(step.deployment).regime)
     first = next(iter(with_flags(advice, work.engine).helps), None)
     # That gain says how much there is to win, and the general advice says how.
