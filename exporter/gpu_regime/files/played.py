@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from gpu_regime.core.settings import Settings, paced
@@ -12,9 +11,9 @@ from gpu_regime.files.logs import Log, open_logs
 from gpu_regime.files.logs.timestamps import LOCAL_TIME_NOTE
 from gpu_regime.files.recording.format import is_recording, read_recording
 from gpu_regime.system.textfiles import Progress, display_name, read_lines
+from gpu_regime.system.whole_file import is_stream
 
 Ticks: TypeAlias = Iterator[tuple[Observation, Settings]]
-_DEFAULTS = Settings()
 
 
 class Played(NamedTuple):
@@ -32,7 +31,7 @@ def play_all(
     sample_interval_seconds: float | None = None,
     progress: Progress | None = None,
     columns: str | None = None,
-    settings: Callable[[], Settings] = lambda: _DEFAULTS,
+    settings: Callable[[], Settings] = Settings,
 ) -> Iterator[Played]:
     """Each file in turn, but logs that hold different metrics of the same GPUs are played as one.
 
@@ -45,10 +44,9 @@ def play_all(
         lines = chain([first], lines)
         if is_recording(first):
             yield Played(name, read_recording(name, lines))
-        elif path != "-" and not path.startswith("/dev/") and Path(path).is_file():
-            logs.append((name, _Rereadable(path, progress)))
         else:
-            logs.append((name, lines))
+            is_pipe = path == "-" or is_stream(path)
+            logs.append((name, lines if is_pipe else _Rereadable(path, progress)))
     for log in open_logs(logs, sample_interval_seconds, columns):
         yield Played(log.name, _with_settings(log, settings), log.notes)
 
@@ -64,8 +62,5 @@ class _Rereadable:
 
 def _with_settings(log: Log, current: Callable[[], Settings]) -> Ticks:
     """The log sets the interval, or each row of a slow one would look like a gap."""
-    given = own = None
     for observation in log.observations:
-        if (latest := current()) is not given or own is None:
-            given, own = latest, paced(latest, log.interval_seconds)
-        yield observation, own
+        yield observation, paced(current(), log.interval_seconds)

@@ -1,6 +1,7 @@
 """Small files in the shape of real ones, and real recordings of fleets, as `analyze` reads them."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,13 @@ def test_files_are_one_log_only_if_their_times_overlap(tmp_path, start, logs):
         rows = "".join(f"{1_800_000_000 + first + at},0,90\n" for at in range(3000))
         (tmp_path / title).write_text(f"time,gpu,{title}\n{rows}")
     assert len(list(play_all([str(each) for each in tmp_path.iterdir()]))) == logs
+
+
+def test_files_in_shared_memory_are_not_taken_for_pipes():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        for title in ("gpu_util", "mem_util"):
+            Path(folder, title).write_text(f"time,gpu,{title}\n1800000000,0,90\n")
+        assert len(document(*Path(folder).iterdir())["gpus"]) == 1
 
 
 @pytest.mark.parametrize("metric", ["util", "mem-util", "power"])
