@@ -109,6 +109,12 @@ def test_a_pod_with_two_slices_of_a_gpu_does_not_double_the_pages():
     assert len(read(page * 3)[0]) == 3
 
 
+def test_pages_are_still_read_after_a_label_has_changed_on_every_series():
+    page = 'DCGM_FI_DEV_GPU_UTIL{{UUID="GPU-a",DCGM_FI_DRIVER_VERSION="{}"}} {}\n'
+    observations, _ = read(page.format(550, 0) * 3 + page.format(570, 99) * 30)
+    assert busy(observations)[-29:] == [[0.99]] * 29
+
+
 def test_owners_follow_the_log():
     observations, _ = read(
         "time,node,gpu,pod,exported_pod,exported_namespace,hpc_job,gpu_util\n"

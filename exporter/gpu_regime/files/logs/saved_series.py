@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import dropwhile
@@ -52,7 +53,7 @@ class _Exporter:
         self._figure_of = new_figures(reading)
         self._labels: dict[LogSeries, Mapping[str, str]] = {}
         self._known = lru_cache(_SERIES_KEPT)(self._series_in)
-        self._page: dict[_Series, str] = {}  # the labels of each series on it
+        self._page: dict[_Series, set[str]] = defaultdict(set)  # each series' labels on it
         self._time: float | None = None  # the latest timestamp
 
     def series(self, name: str, labels: Mapping[str, str], host: str = "") -> _Series | None:
@@ -86,11 +87,11 @@ class _Exporter:
         elif self._time is None:
             # A series that comes again starts the next page. One that differs only in a label that
             # we do not read, such as `vgpu`, must not.
-            if self._page.get(series, start[2]) != start[2]:
-                return None
-            if series in self._page:
+            if start[2] in self._page[series]:
                 self._page.clear()
-            self._page[series] = start[2]
+            self._page[series].add(start[2])
+            if len(self._page[series]) > 1:
+                return None
         entity, owners, figure = series
         at = self._reading.date() if self._time is None else self._time
         return Row(line, at, entity, {figure: figure.read(found[1])}, owners)
