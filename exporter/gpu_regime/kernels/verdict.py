@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpu_regime.core.advice.by_regime import ADVICE, advice_for
-from gpu_regime.core.quantities import percent
+from gpu_regime.core.quantities import counted, percent
 from gpu_regime.core.regime.records import LatencyCause, Regime
 from gpu_regime.core.regime.rule import LOW_RATIO, ROOF_RATIO, classify
 
@@ -181,7 +181,7 @@ def _latency(launch: Launch) -> tuple[LatencyCause | None, list[str]]:
 def _too_few_blocks(figures: KernelFigures) -> str | None:
     blocks, sm_count = figures.blocks, figures.sm_count
     if blocks and blocks < (sm_count or FEWEST_SMS):
-        grid = f"Its grid has {blocks:,.0f} block{'' if round(blocks) == 1 else 's'}"
+        grid = f"Its grid has {counted(round(blocks), 'block')}"
         return f"{grid} for {sm_count:,.0f} SMs." if sm_count else f"{grid}."
     # Some exports have 0 waves for every kernel whose occupancy ncu could not work out.
     if figures.waves and figures.waves < 1:
