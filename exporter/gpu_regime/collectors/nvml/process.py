@@ -1,6 +1,11 @@
-"""The daemon's end of one sampling worker: the process, and its replies so far."""
+"""The daemon's end of one sampling worker: the process, and its replies so far.
+
+Both ends are the same program on the same interpreter, so marshal is safe here. It is built in,
+which keeps the worker small. Each request has one reply, and marshal can tell when that is whole.
+"""
 
 import asyncio
+import marshal
 import math
 import os
 import socket
@@ -10,7 +15,6 @@ import sys
 import msgspec
 from msgspec import Struct
 
-from gpu_regime.collectors.nvml import wire
 from gpu_regime.core.gpus import Gpu, GpuSample
 from gpu_regime.core.regime.evidence import is_gpm_silent
 
@@ -31,7 +35,7 @@ class Description(Struct, frozen=True):
 
 
 class _Reply(Struct, frozen=True):
-    """GPUs go by the driver's index. The last three fields are sent once."""
+    """GPUs go by the driver's index. The last three fields are absent until they are known."""
 
     samples: dict[int, GpuSample]
     stuck: list[int]  # a call has not returned; the oldest comes first
@@ -40,7 +44,7 @@ class _Reply(Struct, frozen=True):
     described: dict[int, Description]  # those that changed
     failure: Failure | None = None
     count: int | None = None
-    cards: list[str] | None = None  # kernel.cards_given
+    cards: list[str] = []  # kernel.cards_given
 
 
 class WorkerProcess:
@@ -61,11 +65,11 @@ class WorkerProcess:
         self.denied: list[int] = []
         self.stuck: list[int] = []
         self.blocked = False  # it has worked, and now several GPUs are stuck and none answers
-        self._unanswered = False
+        self.idle = asyncio.Event()  # no reply is to come
+        self.idle.set()
         self._samples: dict[int, GpuSample] = {}
         self._buffer = bytearray()
         self._loop = asyncio.get_running_loop()
-        self.wait_over: asyncio.Future[None] = self._loop.create_future()
         self._socket, theirs = socket.socketpair()
         with theirs:
             try:
@@ -76,21 +80,14 @@ class WorkerProcess:
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._receive)
 
-    def ask(self, request: bytes) -> None:
-        """Then await `wait_over`. Nothing is sent while the request before is unanswered."""
-        self.wait_over = self._loop.create_future()
-        if self.failure:
-            self.stop_waiting()
-        elif not self._unanswered:
-            self._unanswered = True
+    def ask(self, request: dict[str, float]) -> None:
+        """Then wait for `idle`. Nothing is sent while the request before is unanswered."""
+        if self.idle.is_set() and not self.failure:
+            self.idle.clear()
             try:
-                self._socket.send(request)
+                self._socket.send(marshal.dumps(request))
             except OSError:
                 self._disconnect()
-
-    def stop_waiting(self) -> None:
-        if not self.wait_over.done():
-            self.wait_over.set_result(None)
 
     def collect(self, now: float) -> dict[int, GpuSample]:
         """The newest sample of each GPU that has not been collected yet."""
@@ -126,7 +123,7 @@ class WorkerProcess:
             self._loop.remove_reader(self._socket)
             self._socket.close()
         self.failure = self.failure or Failure("the process that reads NVML died")
-        self.stop_waiting()
+        self.idle.set()
 
     def _receive(self) -> None:
         try:
@@ -140,9 +137,10 @@ class WorkerProcess:
             return
         self._buffer += chunk
         try:
-            if (message := wire.unpack(self._buffer)) is not None:
-                self._apply(msgspec.convert(message, _Reply))
-        except (EOFError, TypeError, ValueError, msgspec.ValidationError) as error:
+            self._apply(msgspec.convert(marshal.loads(self._buffer), _Reply))
+        except EOFError:
+            pass  # the rest of it is still to come
+        except (TypeError, ValueError, msgspec.ValidationError) as error:
             self.failure = Failure(f"the process that reads NVML sent a bad reply: {error}")
             self._disconnect()
 
@@ -150,15 +148,11 @@ class WorkerProcess:
         self._samples.update(reply.samples)
         self.stuck, self.faults, self.denied = reply.stuck, reply.faults, reply.denied
         self.blocked = bool(self.answered_at) and not reply.samples and len(reply.stuck) > 1
-        self.failure = reply.failure
+        self.failure, self.count, self.cards = reply.failure, reply.count, reply.cards
         if reply.described:
             self.described = self.described | reply.described
-        if reply.count is not None:
-            self.count = reply.count
-        if reply.cards is not None:
-            self.cards = reply.cards
-        self._unanswered = False
-        self.stop_waiting()
+        self._buffer.clear()
+        self.idle.set()
 
 
 def _spawn(channel: socket.socket, root: str, skipped: frozenset[int]) -> subprocess.Popen[bytes]:

@@ -22,7 +22,6 @@ import math
 import subprocess
 from collections.abc import Set
 
-from gpu_regime.collectors.nvml import wire
 from gpu_regime.collectors.nvml.diagnosis import DEMO_HINT, Container, explain
 from gpu_regime.collectors.nvml.inventory import GpuInventory
 from gpu_regime.collectors.nvml.process import Failure, WorkerProcess
@@ -69,11 +68,6 @@ class _Schedule:
 
     def postpone(self, now: float, at_most_seconds: float = math.inf) -> None:
         self.due_at = now + min(self._backoff.next_seconds(), at_most_seconds)
-
-
-def _stop_waiting(workers: list[WorkerProcess]) -> None:
-    for worker in workers:
-        worker.stop_waiting()
 
 
 class NvmlSampler:
@@ -133,8 +127,8 @@ class NvmlSampler:
         """Let go of the driver until the next `sample`."""
         self._end(self._worker)
         self._end(self._candidate)
-        self._worker = self._candidate = self._failure = None
-        self._outdated_since = self.needs_new_container = None
+        self._worker = self._candidate = None
+        self._note_failure(None)
         self._blockers.clear()
         self._tried_for.clear()
         self._restart.reset()
@@ -157,21 +151,15 @@ class NvmlSampler:
 
     async def _ask(self, gpm: bool, interval_seconds: float) -> None:
         wait_seconds = min(_WORKER_WAIT_RATIO * interval_seconds, _LONGEST_WORKER_WAIT_SECONDS)
-        request = wire.pack(
-            {"gpm": gpm, "wait_seconds": wait_seconds, "stale_seconds": self._hang_seconds}
-        )
+        request = {"gpm": gpm, "wait_seconds": wait_seconds, "stale_seconds": self._hang_seconds}
         workers = list(filter(None, (self._worker, self._candidate)))
         for worker in workers:
             worker.ask(request)
         # Real time, since it is a real process that we wait for.
-        wait = asyncio.get_running_loop().call_later(
-            _REPLY_WAIT_RATIO * interval_seconds, _stop_waiting, workers
-        )
-        try:
-            for worker in workers:
-                await worker.wait_over
-        finally:
-            wait.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REPLY_WAIT_RATIO * interval_seconds):
+                for worker in workers:
+                    await worker.idle.wait()
 
     def _check_worker(self) -> None:
         worker = self._worker
@@ -186,7 +174,7 @@ class NvmlSampler:
             self._restart.postpone(self._now)
         elif worker.count is not None:
             if worker.answered_at or worker.faults:
-                self._failure = self._outdated_since = self.needs_new_container = None
+                self._note_failure(None)
             if self._now - worker.spawned_at > _SETTLED_SECONDS:
                 self._restart.reset()
 
@@ -264,9 +252,9 @@ class NvmlSampler:
         since = max(worker.silent_since(index) for index in range(worker.count))
         return "no GPU answers" if self._now - since > self._hang_seconds else None
 
-    def _note_failure(self, failure: Failure) -> None:
+    def _note_failure(self, failure: Failure | None) -> None:
         self._failure = failure
-        cause = self._container.outdated_by(failure)
+        cause = self._container.outdated_by(failure) if failure else None
         if cause is None:
             self._outdated_since = self.needs_new_container = None
         elif self._outdated_since is None:

@@ -4,6 +4,7 @@ The main thread never calls NVML, so it always answers in time and notices if th
 Requests and replies, which process.py describes, pass over a socket that is its standard input.
 """
 
+import marshal
 import os
 import sys
 import threading
@@ -11,12 +12,13 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import pynvml
 
-from gpu_regime.collectors.nvml import kernel, wire
+from gpu_regime.collectors.nvml import kernel
 from gpu_regime.collectors.nvml.calls import cause
 from gpu_regime.collectors.nvml.gpu_reader import Device, Fields, UnreadableError
 from gpu_regime.collectors.nvml.pool import JobPool
@@ -40,8 +42,8 @@ class Worker:
         self._devices: dict[int, Device] = {}
         self._request: Fields = {}
         self._described: dict[int, Fields] = {}
-        # The pool's threads append to these, and the main thread empties them.
-        self._sent_once: deque[tuple[str, object]] = deque()
+        # The pool's threads add to these, and the main thread replies with them.
+        self._found_at_start: Fields = {}
         self._samples: deque[tuple[int, float, Fields]] = deque()
         self._faults: dict[int, str] = {}
         self._denied: set[int] = set()
@@ -58,17 +60,14 @@ class Worker:
         running = self._pool.run(self._jobs, deadline - time.monotonic())
         # Samples first: a GPU is described before its first sample is ready.
         samples = self._take_samples(time.monotonic() - request["stale_seconds"])
-        reply: Fields = {
+        return {
             "samples": samples,
             "stuck": [key for key in running if key >= 0],
             "faults": self._faults.copy(),
             "denied": list(self._denied),
             "described": self._take_descriptions(),
+            **self._found_at_start,
         }
-        while self._sent_once:
-            key, value = self._sent_once.popleft()
-            reply[key] = value
-        return reply
 
     def _take_samples(self, oldest: float) -> dict[int, Fields]:
         samples = {}
@@ -93,19 +92,19 @@ class Worker:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
-            self._sent_once.append(("failure", {"code": error.value, "cause": cause(error)}))
+            self._found_at_start["failure"] = {"code": error.value, "cause": cause(error)}
             return
         try:
             driver = pynvml.nvmlSystemGetDriverVersion()
         except pynvml.NVMLError:
             driver = None
-        self._sent_once.append(("count", count))
+        self._found_at_start["count"] = count
         wanted = [index for index in range(count) if index not in self._skipped]
         self._devices = {index: Device(index, driver) for index in wanted}
         self._jobs = {index: partial(self._read, index) for index in wanted}
 
     def _list_cards(self) -> None:
-        self._sent_once.append(("cards", kernel.cards_given(self._root, os.environ)))
+        self._found_at_start["cards"] = kernel.cards_given(self._root, os.environ)
 
     def _read(self, index: int) -> None:
         device, request, begun = self._devices[index], self._request, time.monotonic()
@@ -140,16 +139,11 @@ def main(root: str, *skipped: str) -> None:
     warnings.simplefilter("ignore", DeprecationWarning)  # old drivers have only the old calls
     threading.excepthook = _exit_on_error
     worker = Worker(root, {int(index) for index in skipped})
-    buffer = bytearray()
-    try:
-        while chunk := os.read(_DAEMON_SOCKET, 4096):
-            buffer += chunk
-            while isinstance(request := wire.unpack(buffer), dict):
-                reply = wire.pack(worker.answer(request))
-                while reply:
-                    reply = reply[os.write(_DAEMON_SOCKET, reply) :]
-    except ConnectionError:
-        pass
+    requests, replies = os.fdopen(_DAEMON_SOCKET, "rb"), os.fdopen(_DAEMON_SOCKET, "wb")
+    with suppress(EOFError, ConnectionError):
+        while True:
+            marshal.dump(worker.answer(marshal.load(requests)), replies)
+            replies.flush()
     # No nvmlShutdown, which can hang too. The kernel lets go of the driver for us.
     os._exit(0)
 
