@@ -35,18 +35,17 @@ _WITH_LINKS, _WITHOUT_LINKS = _Query(Group.DEVICE, Group.LINKS), _Query(Group.DE
 
 
 class TotalsReader:
-    def __init__(self, handle: object) -> None:
+    def __init__(self) -> None:
         self.longest_span_seconds = 0.0  # two totals further apart than this give no rate
         self.links_wanted = True
-        self._handle = handle
         self._before: dict[str, float] = {}
         self._read_at = 0.0
 
-    def read(self) -> dict[str, object]:
+    def read(self, handle: object) -> dict[str, object]:
         """Fields of a GpuSample. Links are given as rates since the call before."""
         query = _WITH_LINKS if self.links_wanted else _WITHOUT_LINKS
         before, self._before = self._before, {}
-        answers = pynvml.nvmlDeviceGetFieldValues(self._handle, query.field_ids)
+        answers = pynvml.nvmlDeviceGetFieldValues(handle, query.field_ids)
         now = time.monotonic()
         span, self._read_at = now - self._read_at, now
         fields: dict[str, object] = {}

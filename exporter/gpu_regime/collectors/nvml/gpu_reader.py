@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import pynvml
@@ -9,16 +10,16 @@ import pynvml
 from gpu_regime.collectors.nvml.calls import LASTING_ERRORS, cause, optional, raise_if_fatal
 from gpu_regime.collectors.nvml.field_values import TotalsReader
 from gpu_regime.collectors.nvml.gpm import GpmReader
-from gpu_regime.core.signals import SIGNAL_NAMED, Unit
+from gpu_regime.core.signals import Unit
 
 Fields: TypeAlias = dict[str, Any]
+_Reader: TypeAlias = Callable[[object], Fields]  # from a GPU's handle
 
 # Temperature, memory use, the power limits, video work and the MIG layout move slowly.
 _SLOW_ROUNDS = 5
 # What was unsupported may start to work, as when MIG is switched off or a profiler ends.
 _REPROBE_ROUNDS = 60
 
-_HIGHEST = {name: signal.unit.value for name, signal in SIGNAL_NAMED.items()}
 _HIGHEST_MHZ = Unit.MHZ.value
 _HIGHEST_BYTES = Unit.BYTES.value
 _WIDEST_BUS_BITS = 1 << 17
@@ -31,6 +32,60 @@ class UnreadableError(Exception):
     """The GPU gave nothing that can be used."""
 
 
+def _figure(name: str, unit: Unit, call: Callable[..., int], *arguments: int) -> _Reader:
+    """For a figure that is never 0 on a GPU that runs."""
+    highest, per_unit = unit.value, 1000 if unit is Unit.WATTS else 1  # NVML gives milliwatts
+
+    def read(handle: object) -> Fields:
+        value = call(handle, *arguments) / per_unit
+        return {name: value} if 0 < value <= highest else {}
+
+    return read
+
+
+def _video(name: str, call: Callable[[object], list[int]], handle: object) -> Fields:
+    percent, _ = call(handle)
+    return {name: percent / 100} if percent <= 100 else {}
+
+
+def _throttle(handle: object) -> Fields:
+    mask = _either(
+        "nvmlDeviceGetCurrentClocksEventReasons",
+        "nvmlDeviceGetCurrentClocksThrottleReasons",
+        handle,
+    )
+    return {"throttle_mask": mask} if mask < 1 << 32 else {}
+
+
+def _either(newer: str, older: str, *arguments: object) -> Any:
+    """For a renamed call, which the driver or pynvml may know only by its older name."""
+    if newer not in _absent_calls:
+        try:
+            return getattr(pynvml, newer)(*arguments)
+        except (AttributeError, pynvml.NVMLError_FunctionNotFound):
+            _absent_calls.add(newer)
+    return getattr(pynvml, older)(*arguments)
+
+
+_absent_calls: set[str] = set()
+_temperature = partial(_either, "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+_FAST_READERS = (
+    _figure("sm_clock_mhz", Unit.MHZ, pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
+    _figure("memory_clock_mhz", Unit.MHZ, pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
+    _figure("power_watts", Unit.WATTS, pynvml.nvmlDeviceGetPowerUsage),
+    _throttle,
+)
+_SLOW_READERS = (
+    _figure("power_limit_watts", Unit.WATTS, pynvml.nvmlDeviceGetEnforcedPowerLimit),
+    _figure(
+        "default_power_limit_watts", Unit.WATTS, pynvml.nvmlDeviceGetPowerManagementDefaultLimit
+    ),
+    _figure("temperature_celsius", Unit.CELSIUS, _temperature, pynvml.NVML_TEMPERATURE_GPU),
+    partial(_video, "encoder_busy_ratio", pynvml.nvmlDeviceGetEncoderUtilization),
+    partial(_video, "decoder_busy_ratio", pynvml.nvmlDeviceGetDecoderUtilization),
+)
+
+
 class Device:
     def __init__(self, index: int, driver: str | None) -> None:
         self.gpu: Fields | None = None  # replaced when it changes, never altered
@@ -39,21 +94,13 @@ class Device:
         self._driver = driver
         self._handle: object = None
         self._rounds = 0
-        self._unsupported: set[Callable[[], Fields]] = set()
-        self._absent: set[str] = set()
+        self._unsupported: set[_Reader] = set()
         self._slow: Fields = {}
         self._has_own_memory = True
         self._has_gpm = False
         self._gpm: dict[int | None, GpmReader] = {}
-        self._totals = TotalsReader(None)
+        self._totals = TotalsReader()
         self._last_error: str | None = None
-        self._fast_readers = (
-            self._utilisation,
-            self._sm_clock,
-            self._memory_clock,
-            self._power,
-            self._throttle,
-        )
 
     def read(self, gpm: bool, longest_span_seconds: float) -> Fields:
         """Raises NVMLError or UnreadableError, after which the next call starts afresh."""
@@ -72,16 +119,9 @@ class Device:
         self._last_error = None
         if self._rounds % _SLOW_ROUNDS == 0:
             gpu = self._follow_mig(gpu)
-            self._slow = self._gather(
-                self._memory,
-                self._power_limit,
-                self._default_power_limit,
-                self._temperature,
-                self._encoder,
-                self._decoder,
-            )
+            self._slow = self._gather(self._memory, *_SLOW_READERS)
         self._rounds += 1
-        sample = self._gather(*self._fast_readers)
+        sample = self._gather(self._utilisation, *_FAST_READERS)
         if gpm and self._has_gpm:
             sample |= self._counters(gpu, longest_span_seconds)
         else:
@@ -107,7 +147,7 @@ class Device:
             raise UnreadableError("the driver gives no UUID for this GPU")
         if self.gpu and self.gpu["uuid"] != uuid:
             raise UnreadableError("the driver no longer lists this GPU")
-        self._handle, self._totals = handle, TotalsReader(handle)
+        self._handle, self._totals = handle, TotalsReader()
         self.gpu = self.gpu or {"uuid": uuid, "index": self._index, "driver": self._driver}
         return self.gpu
 
@@ -152,13 +192,13 @@ class Device:
             self._drop_gpm()
         return changed
 
-    def _gather(self, *readers: Callable[[], Fields]) -> Fields:
+    def _gather(self, *readers: _Reader) -> Fields:
         fields: Fields = {}
         for reader in readers:
             if self._unsupported and reader in self._unsupported:
                 continue
             try:
-                fields |= reader()
+                fields |= reader(self._handle)
             except pynvml.NVMLError as error:
                 raise_if_fatal(error)
                 if error.value in LASTING_ERRORS:
@@ -167,8 +207,8 @@ class Device:
                     self._last_error = cause(error)
         return fields
 
-    def _utilisation(self) -> Fields:
-        rates = pynvml.nvmlDeviceGetUtilizationRates(self._handle)
+    def _utilisation(self, handle: object) -> Fields:
+        rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
         busy, memory = rates.gpu, rates.memory
         fields = {"gpu_busy_ratio": busy / 100} if busy <= 100 else {}
         # A GPU that shares the system's memory, such as GB10, reports a constant 0 as a success.
@@ -176,62 +216,13 @@ class Device:
             fields["memory_busy_ratio"] = memory / 100
         return fields
 
-    def _sm_clock(self) -> Fields:
-        return _field(
-            "sm_clock_mhz", pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
-        )
-
-    def _memory_clock(self) -> Fields:
-        mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_MEM)
-        return _field("memory_clock_mhz", mhz)
-
-    def _power(self) -> Fields:
-        return _field("power_watts", pynvml.nvmlDeviceGetPowerUsage(self._handle) / 1000)
-
-    def _power_limit(self) -> Fields:
-        milliwatts = pynvml.nvmlDeviceGetEnforcedPowerLimit(self._handle)
-        return _field("power_limit_watts", milliwatts / 1000)
-
-    def _default_power_limit(self) -> Fields:
-        milliwatts = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(self._handle)
-        return _field("default_power_limit_watts", milliwatts / 1000)
-
-    def _encoder(self) -> Fields:
-        percent, _ = pynvml.nvmlDeviceGetEncoderUtilization(self._handle)
-        return {"encoder_busy_ratio": percent / 100} if percent <= 100 else {}
-
-    def _decoder(self) -> Fields:
-        percent, _ = pynvml.nvmlDeviceGetDecoderUtilization(self._handle)
-        return {"decoder_busy_ratio": percent / 100} if percent <= 100 else {}
-
-    def _throttle(self) -> Fields:
-        mask = self._either(
-            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
-        )
-        return {"throttle_mask": mask} if mask < 1 << 32 else {}
-
-    def _temperature(self) -> Fields:
-        celsius = self._either(
-            "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
-        )
-        return _field("temperature_celsius", celsius)
-
-    def _either(self, newer: str, older: str, *arguments: object) -> Any:
-        """For a renamed call, which the driver or pynvml may know only by its older name."""
-        if newer not in self._absent:
-            try:
-                return getattr(pynvml, newer)(self._handle, *arguments)
-            except (AttributeError, pynvml.NVMLError_FunctionNotFound):
-                self._absent.add(newer)
-        return getattr(pynvml, older)(self._handle, *arguments)
-
-    def _memory(self) -> Fields:
+    def _memory(self, handle: object) -> Fields:
         try:
             try:
                 # Version 1 counts the driver's reserve as used, and nvidia-smi does not.
-                memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
             except pynvml.NVMLError_FunctionNotFound:
-                memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         except pynvml.NVMLError_NotSupported:
             self._has_own_memory = False
             raise
@@ -242,15 +233,15 @@ class Device:
         self._update({"memory_total_bytes": total})
         return {"memory_used_bytes": used} if used <= total else {}
 
-    def _mig_layout(self) -> Fields:
-        if pynvml.nvmlDeviceGetMigMode(self._handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+    def _mig_layout(self, handle: object) -> Fields:
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return {"mig_enabled": False, "mig_instances": []}
         # Known even when the instances cannot be listed.
         self._update({"mig_enabled": True})
         instances: dict[int, Fields] = {}
-        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
             try:
-                device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, slot)
+                device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
             except (pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
                 continue
             number = pynvml.nvmlDeviceGetGpuInstanceId(device)
@@ -282,11 +273,6 @@ class Device:
     def _drop_gpm(self) -> None:
         while self._gpm:
             self._gpm.popitem()[1].free()
-
-
-def _field(name: str, value: float) -> Fields:
-    """For a figure that is never 0 on a GPU that runs."""
-    return {name: value} if 0 < value <= _HIGHEST[name] else {}
 
 
 def _positive(value: int | None, highest: float) -> int | None:
