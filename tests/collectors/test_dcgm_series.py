@@ -1,8 +1,10 @@
 import pytest
 
-from gpu_regime.collectors.dcgm.series import DcgmGpu, DcgmOwner, gpu_of, owner_of, values_of
+from gpu_regime.collectors.dcgm.scraper import _values_of
+from gpu_regime.collectors.dcgm.series import TWO_UNITS, DcgmGpu, DcgmOwner, gpu_of, owner_of
 from gpu_regime.core.gpus import Counters, GpuSample, Links
 from gpu_regime.core.signals import SIGNALS, Group
+from tests.support.logs import open_log
 
 GPU = {"UUID": "GPU-a", "gpu": "3", "Hostname": "n1"}
 
@@ -16,10 +18,6 @@ def test_every_signal_is_a_field_of_its_groups_record():
     ("name", "raw", "found"),
     [
         ("DCGM_FI_DEV_GPU_UTIL", 50, ("gpu_busy_ratio", 0.5)),
-        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 50, ("gpu_busy_ratio", 0.5)),
-        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0.5, ("gpu_busy_ratio", 0.5)),
-        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0, ("gpu_busy_ratio", 0)),
-        ("DCGM_FI_DEV_GPU_UTIL_RATIO", 0x7FFFFFF0, None),
         ("DCGM_FI_DEV_MEMORY_UTIL_RATIO", 1, ("memory_busy_ratio", 1)),
         ("DCGM_FI_DEV_ENC_UTIL_RATIO", 0.4, ("encoder_busy_ratio", 0.4)),
         ("DCGM_FI_DEV_DEC_UTIL_RATIO", 0.4, ("decoder_busy_ratio", 0.4)),
@@ -36,7 +34,19 @@ def test_every_signal_is_a_field_of_its_groups_record():
     ],
 )
 def test_values_are_put_in_our_units_and_impossible_ones_left_out(name, raw, found):
-    assert values_of({name: raw}) == pytest.approx(dict([found] if found else []))
+    assert _values_of({name: raw}) == pytest.approx(dict([found] if found else []))
+
+
+def busy_on_a_saved_page(figures):
+    figures = {"DCGM_FI_PROF_TENSOR_UTIL_RATIO": 0} | figures  # so that there is always a sample
+    lines = [f'{name}{{gpu="0",UUID="GPU-a"}} {value}\n' for name, value in figures.items()]
+    (sample,) = next(open_log("page", lines).observations).nvml.samples
+    return sample.gpu_busy_ratio
+
+
+@pytest.mark.parametrize(("raw", "busy"), [(50, 0.5), (0.5, 0.5), (0, 0), (0x7FFFFFF0, None)])
+def test_the_name_with_two_units_is_read_in_either(raw, busy):
+    assert busy_on_a_saved_page({TWO_UNITS: raw}) == busy
 
 
 @pytest.mark.parametrize(
@@ -56,7 +66,7 @@ def test_values_are_put_in_our_units_and_impossible_ones_left_out(name, raw, fou
 )
 def test_a_utilisation_of_1_is_settled_by_the_rest_of_the_page_or_left_out(beside, busy):
     raw = {f"DCGM_FI_{name}": value for name, value in beside.items()}
-    assert values_of({"DCGM_FI_DEV_GPU_UTIL_RATIO": 1} | raw).get("gpu_busy_ratio") == busy
+    assert busy_on_a_saved_page({TWO_UNITS: 1} | raw) == busy
 
 
 def test_a_gpu_is_named_by_either_spelling_of_its_labels():

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple, replace
 
-from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of, values_of
+from gpu_regime.collectors.dcgm.series import DcgmOwner, GpuOwners, gpu_of, owner_of
 from gpu_regime.collectors.metrics_parser import PageError, Picker, Series
 from gpu_regime.core.cluster import MOST_OWNERS_OF_A_GPU
 from gpu_regime.core.gpus import Counters, DcgmSample, Gpu, GpuKey, counters_of, links_of
 from gpu_regime.core.selectors import selector_of
-from gpu_regime.core.signals import SIGNAL_OF_DCGM_NAME, Group
+from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_OF_DCGM_NAME, Group
 from gpu_regime.system.clock import Clock, Stopwatch
 from gpu_regime.system.http import Fetcher, FetchError
 from gpu_regime.system.supervision import supervise
@@ -112,7 +112,7 @@ def _by_gpu(
                 figures[name] = value
     samples = []
     for key, figures in raw.items():
-        values = values_of(figures)
+        values = _values_of(figures)
         if counters := counters_of(values):
             samples.append(
                 DcgmSample(key, counters, refresh_seconds, None, links_of(values), profiles[key])
@@ -120,6 +120,16 @@ def _by_gpu(
     return samples, {
         selector_of(*key): list(each)[:MOST_OWNERS_OF_A_GPU] for key, each in owners.items()
     }
+
+
+def _values_of(figures: Mapping[str, float]) -> dict[str, float]:
+    """By our signals' names. Of two names for one signal, the first with a valid value is read."""
+    values: dict[str, float] = {}
+    for name, figure in figures.items():
+        signal = SIGNAL_OF_DCGM_NAME.get(name)
+        if signal and (value := signal.valid(figure * SCALE_OF_DCGM_NAME[name])) is not None:
+            values.setdefault(signal.name, value)
+    return values
 
 
 def _is_idle(counters: Counters) -> bool:

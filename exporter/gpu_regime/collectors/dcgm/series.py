@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from gpu_regime.collectors.pod_names import workload_of_pod
 from gpu_regime.core.cluster import Workload, job_workload
 from gpu_regime.core.gpus import GpuSelector
-from gpu_regime.core.signals import SCALE_OF_DCGM_NAME, SIGNAL_NAMED, SIGNAL_OF_DCGM_NAME, Unit
+from gpu_regime.core.signals import SIGNAL_NAMED, Unit
 
 _LONGEST_NUMBER = 9
 
@@ -106,25 +106,6 @@ def _label(labels: Mapping[str, str], name: str) -> str | None:
 
 def _number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() and len(text) <= _LONGEST_NUMBER else None
-
-
-def values_of(raw: Mapping[str, float]) -> dict[str, float]:
-    """From what one GPU shows at one moment by DCGM's names, to valid values by our signals' names.
-
-    Of two names for one signal, the first with a valid value is read. Other names are ignored.
-    """
-    values: dict[str, float] = {}
-    for name, figure in raw.items():
-        signal = SIGNAL_OF_DCGM_NAME.get(name)
-        if signal is None or name == TWO_UNITS:
-            continue
-        if (value := signal.valid(figure * SCALE_OF_DCGM_NAME[name])) is not None:
-            values.setdefault(signal.name, value)
-    if TWO_UNITS in raw and _BUSY.name not in values:
-        busy = busy_ratio_of(raw[TWO_UNITS], values, not ONLY_SINCE_4_9.isdisjoint(raw))
-        if busy is not None:
-            values[_BUSY.name] = busy
-    return values
 
 
 def busy_ratio_of(
