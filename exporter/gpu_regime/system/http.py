@@ -13,8 +13,9 @@ from urllib.parse import urljoin, urlsplit
 
 from gpu_regime import __version__
 from gpu_regime.core.engines import ClientTls
+from gpu_regime.core.errors import InputError
 from gpu_regime.system.blocking import in_thread
-from gpu_regime.system.tls import TlsFilesError, client_context
+from gpu_regime.system.tls import client_context
 
 # It takes about 10 MiB, and `status`, `run` and `record` mostly do without it.
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ async def tls_context(tls: ClientTls) -> ssl.SSLContext:
     """Raises FetchError."""
     try:
         return await _load_file("cannot load the TLS files", client_context, tls)
-    except TlsFilesError as error:
+    except InputError as error:
         raise FetchError(str(error)) from None
 
 

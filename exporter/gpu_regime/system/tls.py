@@ -11,14 +11,11 @@ from gpu_regime.system.textfiles import file_version
 _CONTEXTS_KEPT = 16
 
 
-class TlsFilesError(InputError):
-    """The text has the files' paths after its first ": "."""
-
-
 def client_context(tls: ClientTls, only_certificate: str | None = None) -> ssl.SSLContext:
-    """A shared context, built again when one of its files is rotated. Raises TlsFilesError.
+    """A shared context, built again when one of its files is rotated. Raises InputError.
 
     With `only_certificate`, it trusts the first certificate in that file, under any name.
+    The error's text has the files' paths after its first ": ".
     """
     files = tuple(filter(None, (only_certificate or tls.ca_file, tls.cert_file, tls.key_file)))
     try:
@@ -28,7 +25,7 @@ def client_context(tls: ClientTls, only_certificate: str | None = None) -> ssl.S
         cause = "not a usable certificate or key in PEM format"
     except OSError as error:
         cause = str(error.strerror)
-    raise TlsFilesError(f"cannot load the TLS files: {', '.join(files)}: {cause}")
+    raise InputError(f"cannot load the TLS files: {', '.join(files)}: {cause}")
 
 
 def refuse_devices(*paths: str | None) -> None:

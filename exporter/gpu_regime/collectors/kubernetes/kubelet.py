@@ -12,7 +12,7 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
 from gpu_regime.collectors.kubernetes.objects import PodKey
-from gpu_regime.system.http import FetchError
+from gpu_regime.system.http import FetchError, check_size
 
 DRA_DRIVER = "gpu.nvidia.com"
 ANSWER_SECONDS = 5.0
@@ -82,8 +82,7 @@ async def list_holdings(socket_path: str) -> dict[PodKey, Holding]:
 
 def parse_holdings(reply: bytes) -> dict[PodKey, Holding]:
     """Field numbers are those of ListPodResourcesResponse in the kubelet's podresources/v1."""
-    if len(reply) > LARGEST_REPLY_BYTES:
-        raise FetchError(f"the reply is over the limit of {LARGEST_REPLY_BYTES >> 20} MiB")
+    check_size(reply, LARGEST_REPLY_BYTES)
     holdings: dict[PodKey, Holding] = {}
     for pod in filter(_MAY_HOLD_GPUS.search, _repeated(memoryview(reply), 1)):
         name, namespace = _strings(pod, 1, 2)
