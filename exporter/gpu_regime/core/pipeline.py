@@ -201,7 +201,7 @@ class Pipeline:
             evidence=slot.evidence,
             verdict=slot.regime.verdict() if up else None,
             state_seconds=dict(slot.history.seconds) if up else {},
-            timeline=slot.history.timeline(),
+            timeline=tuple(slot.history.spans),
             decode=slot.health if up else None,
             threshold_ratio=assignment.threshold_ratio,
             role=assignment.role,

@@ -1,10 +1,11 @@
 """A GPU's labels over time: exactly for the last minutes, and more coarsely for a whole log."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.snapshot import Span
+from gpu_regime.core.sums import added
 
 MOST_BINS = 512
 
@@ -16,25 +17,13 @@ JOIN_SECONDS = 1e-3
 class RegimeHistory:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(Regime, 0.0)
-        self._ended: deque[Span] = deque()
-        # The span that goes on.
-        self._regime: Regime | None = None
-        self._start = self._end = 0.0
+        self.spans: deque[Span] = deque()
 
     def add(self, regime: Regime, seconds: float, now: float) -> None:
         self.seconds[regime] += seconds
-        if regime is not self._regime or now - seconds - self._end >= JOIN_SECONDS:
-            if self._regime is not None:
-                self._ended.append(Span(self._start, self._end, self._regime))
-            self._regime, self._start = regime, now - seconds
-        self._end = now
-        while self._ended and self._ended[0].end < now - TIMELINE_SECONDS:
-            self._ended.popleft()
-
-    def timeline(self) -> tuple[Span, ...]:
-        if self._regime is None:
-            return ()
-        return (*self._ended, Span(self._start, self._end, self._regime))
+        _extend(self.spans, now - seconds, now, regime)
+        while self.spans[0].end < now - TIMELINE_SECONDS:
+            self.spans.popleft()
 
 
 class Timeline:
@@ -42,7 +31,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._bin_seconds = 1.0
-        self._bins: defaultdict[int, defaultdict[Regime, float]] = _no_bins()
+        self._bins: dict[int, dict[Regime, float]] = {}
         self._end = 0.0
 
     def add(self, start: float, end: float, regime: Regime) -> None:
@@ -52,27 +41,28 @@ class Timeline:
             self._coarsen()
         width = self._bin_seconds
         for place in range(max(int(start / width), 0), math.ceil(end / width)):
-            self._bins[place][regime] += min(end, (place + 1) * width) - max(start, place * width)
+            self._enter(place, {regime: min(end, (place + 1) * width) - max(start, place * width)})
 
     def spans(self) -> tuple[Span, ...]:
         """Each bin's commonest label, with equal neighbours joined. Gaps in the log stay gaps."""
-        joined: list[Span] = []
+        joined: deque[Span] = deque()
         for place, seconds in sorted(self._bins.items()):
             regime = max(seconds, key=seconds.__getitem__)
             start = place * self._bin_seconds
-            end = min(start + self._bin_seconds, self._end)
-            if joined and joined[-1].regime is regime and joined[-1].end == start:
-                start = joined.pop().start
-            joined.append(Span(start, end, regime))
+            _extend(joined, start, min(start + self._bin_seconds, self._end), regime)
         return tuple(joined)
 
+    def _enter(self, place: int, seconds: dict[Regime, float]) -> None:
+        self._bins[place] = added(self._bins.get(place, {}), seconds)
+
     def _coarsen(self) -> None:
-        fine, self._bins = self._bins, _no_bins()
+        fine, self._bins = self._bins, {}
         self._bin_seconds *= 2
         for place, seconds in fine.items():
-            for regime, each in seconds.items():
-                self._bins[place // 2][regime] += each
+            self._enter(place // 2, seconds)
 
 
-def _no_bins() -> defaultdict[int, defaultdict[Regime, float]]:
-    return defaultdict(lambda: defaultdict(float))
+def _extend(spans: deque[Span], start: float, end: float, regime: Regime) -> None:
+    if spans and spans[-1].regime is regime and start - spans[-1].end < JOIN_SECONDS:
+        start = spans.pop().start
+    spans.append(Span(start, end, regime))
