@@ -74,6 +74,7 @@ class RegimeTracker:
         if seconds < _LEAST_SECONDS:
             seconds = _LEAST_SECONDS
         now = self._now = self._now + seconds
+        self._span_seconds = window_seconds * _JITTER
         if in_flight or requests_ratio is not None:
             self._engine_at, has_engine = now, True
         if has_engine:
@@ -81,18 +82,19 @@ class RegimeTracker:
 
         working = None if evidence is None else in_flight or is_working(evidence)
         if evidence is None or working is None:
-            self._add_blind(window_seconds)
+            self._add_blind()
         elif working or self._is_light_work_going_on(evidence):
             if not has_engine:
                 self._waits.add_work(evidence, seconds)
-            self._add_work(evidence, seconds, window_seconds, in_flight, requests_ratio or 0.0)
+            least_fill = (requests_ratio or 0.0) if now - self._engine_at < window_seconds else None
+            self._add_work(evidence, seconds, in_flight, least_fill)
             agrees = self.settled and decide(evidence, self.regime) is self.regime
             if not agrees or self._waits.ratio is not None or now >= self._judge_by:
-                self._judge(seconds, window_seconds)
+                self._judge(seconds)
                 self.settled &= agrees or not self._departs(evidence)
         else:
             self._waits.add_rest(evidence, seconds)
-            self._add_rest(evidence, seconds, window_seconds)
+            self._add_rest(evidence, seconds)
         return self.regime
 
     def verdict(self) -> Verdict:
@@ -109,15 +111,15 @@ class RegimeTracker:
         busy = (self.basis.busy_ratio or 0.0, evidence.busy_ratio or 0.0)
         return all(round(abs(each - WORKING_BUSY_RATIO), 3) <= HOLD_RATIO for each in busy)
 
-    def _add_blind(self, window_seconds: float) -> None:
+    def _add_blind(self) -> None:
         self._rested, self._whole = False, None
         self.settled = False
-        if self._now - self._seen_at >= REST_SHARE * window_seconds * _JITTER:
+        if self._now - self._seen_at >= REST_SHARE * self._span_seconds:
             self.regime, self.basis = Regime.UNKNOWN, None
             self._waits.reset()
 
-    def _add_rest(self, evidence: Evidence, seconds: float, window_seconds: float) -> None:
-        span = window_seconds * _JITTER
+    def _add_rest(self, evidence: Evidence, seconds: float) -> None:
+        span = self._span_seconds
         doubted = self._is_doubted(evidence)
         self._doubted_seconds = (self._doubted_seconds * self._rested + seconds) * doubted
         if self._whole is not None:
@@ -146,18 +148,14 @@ class RegimeTracker:
         return is_rest_in_doubt(rest) and (rest.draws_working_power or not may_lag)
 
     def _add_work(
-        self,
-        evidence: Evidence,
-        seconds: float,
-        window_seconds: float,
-        in_flight: bool,
-        least_fill: float,
+        self, evidence: Evidence, seconds: float, in_flight: bool, least_fill: float | None
     ) -> None:
+        """`least_fill` is None unless an engine has lately shown when it had requests."""
         now = self._worked_at = self._seen_at = self._now
         self._whole = None
         if in_flight:
             self._window.add(replace(evidence, in_flight=True), now, seconds, seconds)
-        elif now - self._engine_at < window_seconds:
+        elif least_fill is not None:
             # The engine shows that the idle part of this interval was a pause between requests.
             fill = max(_fill_ratio(evidence), least_fill)
             fill = fill if fill < FULL_RATIO else 1.0
@@ -175,9 +173,9 @@ class RegimeTracker:
         doubted = replace(evidence, doubtful=True) if partial else evidence
         self._window.add(doubted, end, seconds, seconds, edge=partial)
 
-    def _judge(self, seconds: float, window_seconds: float) -> None:
-        span = window_seconds * _JITTER
-        self._judged_at, self._span_seconds = self._now, span
+    def _judge(self, seconds: float) -> None:
+        span = self._span_seconds
+        self._judged_at = self._now
         if starved := self._waits.starved:
             self.regime, self.basis, self.settled = Regime.LATENCY, starved, True
             self._contradicted_seconds = 0.0

@@ -1,6 +1,6 @@
 """The mean of recent evidence, never mixing samples that measured different things."""
 
-from collections import deque
+from collections import defaultdict, deque
 from functools import lru_cache
 from itertools import compress
 from operator import add, is_not
@@ -26,7 +26,7 @@ _Row: TypeAlias = list[float]
 
 class Window:
     def __init__(self) -> None:
-        self._rows: dict[_Kind, deque[_Row]] = {}
+        self._rows: dict[_Kind, deque[_Row]] = defaultdict(deque)
         self._span_seconds = 0.0
         # The rows that the latest sample went to, and the row that it was added to, if any.
         self._latest: tuple[deque[_Row], _Row | None] = (deque(), None)
@@ -36,10 +36,7 @@ class Window:
     ) -> None:
         figures: tuple[Any, ...] = astuple(evidence)[1:]
         present = tuple(map(is_not, figures, _NONES))
-        kind = (evidence.source, edge, evidence.all_pipes_measured, present)
-        rows = self._rows.get(kind)
-        if rows is None:
-            rows = self._rows[kind] = deque()
+        rows = self._rows[evidence.source, edge, evidence.all_pipes_measured, present]
         row = [end, seconds, weight, *[each * weight for each in compress(figures, present)]]
         short = rows.pop() if rows and rows[-1][1] < self._span_seconds / _MOST_ROWS else None
         self._latest = (rows, short)
