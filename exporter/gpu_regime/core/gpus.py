@@ -150,15 +150,13 @@ def counters_of(values: Values) -> Counters | None:
 
 
 def links_of(values: Values) -> Links | None:
+    if _LINK_NAMES.isdisjoint(values):
+        return None
     links = msgspec.convert(values, Links)
     return None if links == _NO_LINKS else links
 
 
 def sample_of(uuid: str, values: Values, gpm: Counters | None = None) -> GpuSample:
-    fields: dict[str, object] = {**values, "uuid": uuid}
-    if gpm is not None:
-        fields["gpm"] = gpm
-    if not _LINK_NAMES.isdisjoint(values):
-        fields["links"] = links_of(values)
+    fields = {**values, "uuid": uuid, "gpm": gpm, "links": links_of(values)}
     # Not strict, so that a throttle mask may come as a float.
     return msgspec.convert(fields, GpuSample, strict=False)

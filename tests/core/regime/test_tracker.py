@@ -125,7 +125,7 @@ def test_recurring_waits_that_take_most_of_the_time_are_latency_with_gaps(cycle)
     assert set(labels(cycle * 6, tracker)[2 * len(cycle) :]) == {"latency"}
     verdict = tracker.verdict()
     busy = sum(each.busy_ratio for each in cycle) / len(cycle)
-    assert (verdict.cause, verdict.busy_ratio) == ("gaps", pytest.approx(busy))
+    assert (verdict.cause, verdict.evidence.busy_ratio) == ("gaps", pytest.approx(busy))
     assert "input data" in verdict.reason
     assert labels([GEMM] * 13, tracker)[-1] == "compute"
 

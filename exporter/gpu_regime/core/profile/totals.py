@@ -10,7 +10,7 @@ from gpu_regime.core.profile.records import Label, LabelSums, Part, Profile, Sum
 from gpu_regime.core.regime.records import EVIDENCE_FLAGS, Evidence, LatencyCause, Regime, Verdict
 from gpu_regime.core.regime.rule import decide, gap_ratio
 from gpu_regime.core.regime.verdict import explain
-from gpu_regime.core.sums import added, scaled, total
+from gpu_regime.core.sums import added, ratio, scaled, total
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -64,7 +64,7 @@ def decode_totals(sums: Sums) -> BatchTotals:
 
 def decode_dram_ratio(sums: Sums) -> float | None:
     judged = decode_totals(sums)
-    return judged.dram_seconds / judged.seconds if judged.seconds else None
+    return ratio(judged.dram_seconds, judged.seconds)
 
 
 def token_totals(sums: Sums) -> TokenTotals:
@@ -73,13 +73,11 @@ def token_totals(sums: Sums) -> TokenTotals:
 
 def token_seconds(totals: TokenTotals) -> float | None:
     """The time that one request waits for each token."""
-    waited, tokens = totals.request_seconds, totals.tokens
-    return waited / tokens if waited and tokens else None
+    return ratio(totals.request_seconds or None, totals.tokens)
 
 
 def step_seconds(totals: TokenTotals) -> float | None:
-    waited, steps = totals.request_seconds, totals.request_steps
-    return waited / steps if waited and steps else None
+    return ratio(totals.request_seconds or None, totals.request_steps)
 
 
 def main_regime(sums: Sums) -> Regime:

@@ -44,7 +44,7 @@ def estimated_dram_ratio(sample: GpuSample) -> float | None:
     return DRAM_PER_MEMORY_BUSY * sample.memory_busy_ratio
 
 
-def plausible_watts(sample: GpuSample, gpu_name: str | None = None) -> float | None:
+def plausible_watts(sample: GpuSample, gpu_name: str | None) -> float | None:
     """Some GPUs report ten times their limit now and then."""
     watts, limit = sample.power_watts, sample.power_limit_watts or stock_limit_watts(gpu_name)
     return None if watts and limit and watts > HIGHEST_POWER_RATIO * limit else watts

@@ -100,6 +100,5 @@ class Verdict(Struct, frozen=True):
     compute_ratio: float | None = None
     dram_ratio: float | None = None
     sm_active_ratio: float | None = None
-    busy_ratio: float | None = None
     evidence: Evidence | None = None  # the mean that was judged
     doubt: str | None = None  # one sentence: why confidence is low

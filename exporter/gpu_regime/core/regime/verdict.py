@@ -66,7 +66,6 @@ def explain(regime: Regime, evidence: Evidence | None, *, settled: bool = True) 
         compute_ratio=evidence.compute_ratio,
         dram_ratio=evidence.dram_ratio,
         sm_active_ratio=evidence.sm_active_ratio,
-        busy_ratio=evidence.busy_ratio,
         evidence=evidence,
         doubt=None if label.high_confidence else _doubt(regime, evidence) or _UNSETTLED,
     )
