@@ -152,6 +152,15 @@ def test_the_address_follows_the_open_row_and_one_that_names_no_gpu_says_so(page
     expect(page.locator("#gpu-3 .details")).to_be_visible()
 
 
+def test_a_gpu_that_appears_late_is_no_longer_said_to_be_absent(page, visit):
+    report = reports.demo()
+    served = visit(reports.with_node(report, gpus=report.snapshot.gpus[:4]), "#gpu-5")
+    expect(page.get_by_role("status")).to_contain_text("#gpu-5, and this node has no such GPU")
+    served.report = report
+    expect(page.locator("#gpu-5")).to_be_visible()
+    expect(page.get_by_role("status")).to_be_empty()
+
+
 def test_the_worst_warning_comes_first_and_the_table_stays_put(page, visit):
     def tops():
         found = []

@@ -18,7 +18,6 @@ const LONGEST_INTERVAL_MS = 30000;
 
 const part = (id) => document.getElementById(id);
 const opened = new Set(); // the ids of the open rows, in the order of their opening
-let unknown = null; // what the address names, if that is not here
 let hasStarted = false;
 let node = null;
 let askedAt = 0;
@@ -58,26 +57,25 @@ async function refresh() {
   drawFreshness();
 }
 
+const addressed = () => node.gpus.find((gpu) => [anchor(gpu), gpu.uuid].includes(location.hash.slice(1)));
+
 // Opens the GPU that the address names. If it names none at first, the worst or the only one opens.
 function followAddress() {
   if (!node?.gpus.length) return;
-  const wanted = location.hash.slice(1);
-  const named = node.gpus.find((gpu) => [anchor(gpu), gpu.uuid].includes(wanted));
+  const named = addressed();
   const worst = ranked(node).find(({ gpu, notices }) => gpu && notices.some(urgent))?.gpu;
   const usual = !hasStarted && (worst ?? (node.gpus.length === 1 && node.gpus[0]));
   hasStarted = true;
   if (named) return reveal(anchor(named));
-  if (!wanted) opened.clear();
+  if (!location.hash) opened.clear();
   // It stays out of the address, or a reload would scroll away from the warnings.
   if (usual) opened.add(anchor(usual));
-  unknown = wanted ? `#${wanted}` : null;
   drawFigures();
 }
 
 // The address names the row that was opened last, so that it can be shared.
 function toggleRow(id) {
   if (!opened.delete(id)) opened.add(id);
-  unknown = null;
   const address = new URL(location.href);
   address.hash = [...opened].at(-1) ?? "";
   history.replaceState(null, "", address);
@@ -100,7 +98,8 @@ function drawFigures() {
   show(part("source"), source(node));
   show(part("clocks"), clocks(node));
   show(part("notices"), panel(node, items));
-  show(part("address"), unknown != null && banner("info", "Note", `The address names ${unknown}, and this node has no such GPU.`));
+  const isUnknown = location.hash !== "" && node.gpus.length > 0 && !addressed();
+  show(part("address"), isUnknown && banner("info", "Note", `The address names ${location.hash}, and this node has no such GPU.`));
   show(part("gpus"), table(node, opened, isCalm(node) ? null : items[0].gpu));
 }
 
