@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -55,10 +54,8 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[Cell]], alignments: str
     """
     cells = [[*map(text, row)] for row in rows]
     grid = Table(box=None, pad_edge=False, header_style="dim")
-    for at, (title, side) in enumerate(zip(titles, alignments, strict=True)):
-        widest = max(
-            map(cell_len, [*title.split("\n"), *(row[at].plain for row in cells if at < len(row))])
-        )
+    for title, side, *column in zip(titles, alignments, *cells, strict=True):
+        widest = max(text(each).cell_len for each in [*title.split("\n"), *column])
         grid.add_column(
             stacked(title.split("\n")),
             justify="right" if side == ">" else "left",
