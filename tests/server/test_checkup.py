@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpu_regime.core.clock_test_settings import ClockTestSettings
-from gpu_regime.core.cluster import KubernetesSettings, OperatorMode
+from gpu_regime.core.cluster import ClusterView, KubernetesSettings, OperatorMode
 from gpu_regime.core.engines import EngineSample, EngineTarget
 from gpu_regime.core.gpus import Counters, Gpu, GpuSample, NvmlReport
 from gpu_regime.core.pipeline import Pipeline
@@ -17,10 +17,10 @@ from tests.support.chart import CHART
 CHAT = EngineTarget("chat-v1", ("http://127.0.0.1:1/metrics",), (0,))
 
 
-def watched(report=None, targets=(), answers=None, **settings):
-    return Watched(
-        Settings(**settings), (report or reports.demo()).snapshot, targets, answers or {}
-    )
+def watched(report=None, targets=(), answers=None, gpu_faults=None, mode=None, **settings):
+    nvml, cluster = NvmlReport(gpu_faults=gpu_faults or {}), ClusterView(operator_mode=mode)
+    seen = Observation(0, 0, nvml, engines=targets, cluster=cluster)
+    return Watched(Settings(**settings), seen, (report or reports.demo()).snapshot, answers or {})
 
 
 def levels(findings):
@@ -49,7 +49,8 @@ def test_the_remedy_for_plain_nvml_follows_from_what_is_configured():
 def test_gpm_that_reads_zero_is_named_from_the_first_sample():
     sample = GpuSample("GPU-0", 0.99, 0.9, gpm=Counters(*[0] * 8))
     seen = Observation(0, 0, NvmlReport((Gpu("GPU-0", 0),), (sample,)))
-    (finding,) = checkup(Watched(Settings(), Pipeline().step(seen, Settings()), (), {}), [])["GPUs"]
+    snapshot = Pipeline().step(seen, Settings())
+    (finding,) = checkup(Watched(Settings(), seen, snapshot, {}), [])["GPUs"]
     assert "reads 0 while kernels run" in finding.remedy
 
 
@@ -84,9 +85,9 @@ def test_it_keeps_watching_until_each_source_has_answered_or_failed():
     assert has_heard_from_all(watched(reports.no_driver()))
     assert not has_heard_from_all(watched(reports.observed(NvmlReport())))
     assert not has_heard_from_all(watched(targets=(CHAT,)))
-    one_slow = watched(reports.with_node(reports.demo(), gpus_expected=9))
-    assert not has_heard_from_all(one_slow)
-    assert has_heard_from_all(replace(one_slow, gpu_faults={"index 8": "GPU is lost"}))
+    one_slow = reports.with_node(reports.demo(), gpus_expected=9)
+    assert not has_heard_from_all(watched(one_slow))
+    assert has_heard_from_all(watched(one_slow, gpu_faults={"index 8": "GPU is lost"}))
     in_cluster = watched(kubernetes=KubernetesSettings(enabled=True))
     assert not has_heard_from_all(in_cluster)
     assert levels(checkup(in_cluster, [])["Other sources"]) == [Level.WARN, Level.WARN]
@@ -97,8 +98,8 @@ def test_it_keeps_watching_until_each_source_has_answered_or_failed():
     [(OperatorMode.NRI, ["nri"]), (OperatorMode.DRA, ["dra"]), (None, ["nri", "dra"])],
 )
 def test_a_pod_with_no_driver_is_told_the_values_file_for_the_operators_mode(mode, examples):
-    in_pod = watched(reports.no_driver(), kubernetes=KubernetesSettings(enabled=True))
-    (finding,) = checkup(replace(in_pod, operator_mode=mode), [])["Driver"]
+    in_pod = watched(reports.no_driver(), mode=mode, kubernetes=KubernetesSettings(enabled=True))
+    (finding,) = checkup(in_pod, [])["Driver"]
     named = re.findall(r"examples/\S+yaml", finding.remedy)
     assert named == [f"examples/gpu-operator-{each}.yaml" for each in examples]
     assert all((CHART / each).exists() for each in named)

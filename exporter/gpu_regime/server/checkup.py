@@ -12,9 +12,9 @@ from gpu_regime.core.device_tracker import GPM_SILENT
 from gpu_regime.core.engines import EngineSample, EngineStatus, EngineTarget, Role
 from gpu_regime.core.quantities import counted
 from gpu_regime.core.regime.evidence import is_gpm_silent
-from gpu_regime.core.regime.records import Regime, Source
+from gpu_regime.core.regime.records import Source, Verdict
 from gpu_regime.core.settings import Settings
-from gpu_regime.core.snapshot import GpuStatus, Snapshot
+from gpu_regime.core.snapshot import GpuStatus, Observation, Snapshot
 from gpu_regime.server.notices import XID, missing_gpus
 from gpu_regime.server.words import SOURCES, throttled_by
 
@@ -34,11 +34,9 @@ class Check(Struct, frozen=True):
 
 class Watched(Struct, frozen=True):
     settings: Settings
+    observation: Observation  # also of GPUs that never gave a UUID, which no snapshot lists
     snapshot: Snapshot
-    targets: tuple[EngineTarget, ...]
     answers: dict[str, EngineSample]  # the latest of each engine, by id
-    gpu_faults: dict[str, str] = {}  # also of GPUs that never gave a UUID, and so are not listed
-    operator_mode: OperatorMode | None = None
 
 
 _ENGINE_FLAGS = (
@@ -102,16 +100,16 @@ def checkup(watched: Watched, obstacles: Sequence[str]) -> dict[str, list[Check]
 
 def has_heard_from_all(watched: Watched) -> bool:
     """Whether every source has either answered or failed, so that more watching adds nothing."""
-    snapshot = watched.snapshot
+    snapshot, observation = watched.snapshot, watched.observation
     if _unheard_sources(watched):
         return False
-    if any(not each.tentative and each.id not in watched.answers for each in watched.targets):
+    if any(not each.tentative and each.id not in watched.answers for each in observation.engines):
         return False
     if snapshot.source_faults.get("nvml"):
         return True
     if any(map(_awaits_gpm_verdict, snapshot.gpus)):
         return False
-    heard = {gpu.key.uuid for gpu in snapshot.gpus if gpu.up} | watched.gpu_faults.keys()
+    heard = {gpu.key.uuid for gpu in snapshot.gpus if gpu.up} | observation.nvml.gpu_faults.keys()
     return len(heard) >= (snapshot.gpus_expected or 1)
 
 
@@ -126,8 +124,7 @@ def _unheard_sources(watched: Watched) -> list[str]:
     cluster = watched.settings.kubernetes
     used = {
         "dcgm": watched.settings.dcgm.url,
-        "kubelet": cluster.enabled and cluster.pod_resources_socket,
-        "apiserver": cluster.enabled,
+        **dict.fromkeys(cluster.sources, cluster.enabled),
         "slurm": watched.settings.slurm.job_mapping_dir,
     }
     return [name for name, on in used.items() if on and name not in watched.snapshot.source_faults]
@@ -138,7 +135,7 @@ def _driver(watched: Watched) -> Iterator[Check]:
     fault = snapshot.source_faults.get("nvml")
     if fault or not snapshot.gpus:
         in_pod = fault and watched.settings.kubernetes.enabled and not snapshot.driver_work
-        remedy = _NO_DRIVER_IN_POD[watched.operator_mode] if in_pod else None
+        remedy = _NO_DRIVER_IN_POD[watched.observation.cluster.operator_mode] if in_pod else None
         yield Check(Level.FAIL, fault or "NVML has not answered", remedy)
         return
     count = len({gpu.key.uuid for gpu in snapshot.gpus})
@@ -157,9 +154,9 @@ def _name(gpu: GpuStatus) -> str:
 
 
 def _gpus(watched: Watched) -> Iterator[Check]:
-    listed = {gpu.key.uuid for gpu in watched.snapshot.gpus}
-    for name in sorted(watched.gpu_faults.keys() - listed):
-        yield Check(Level.FAIL, f"GPU at {name}: {watched.gpu_faults[name]}")
+    faults = watched.observation.nvml.gpu_faults
+    for name in sorted(faults.keys() - {gpu.key.uuid for gpu in watched.snapshot.gpus}):
+        yield Check(Level.FAIL, f"GPU at {name}: {faults[name]}")
     hidden = _HIDDEN_MIG_IN_POD if watched.settings.kubernetes.enabled else _HIDDEN_MIG_ON_HOST
     for gpu in watched.snapshot.gpus:
         if not (gpu.up or gpu.instance):
@@ -167,21 +164,20 @@ def _gpus(watched: Watched) -> Iterator[Check]:
         elif gpu.up and gpu.gpu.mig_enabled and not gpu.gpu.mig_instances:
             yield Check(Level.NOTE, f"{_name(gpu)}: MIG is on, with no instance to judge", hidden)
         elif gpu.verdict:
-            yield _source(gpu, gpu.verdict.regime, watched)
+            yield _source(gpu, gpu.verdict, watched)
         if is_held_back(gpu):
             text = f"{_name(gpu)}: its clock is held down ({throttled_by(gpu)})"
             yield Check(Level.WARN, text, "Fix power or cooling before tuning anything.")
 
 
-def _source(gpu: GpuStatus, regime: Regime, watched: Watched) -> Check:
-    evidence = gpu.evidence or (gpu.verdict and gpu.verdict.evidence)
+def _source(gpu: GpuStatus, verdict: Verdict, watched: Watched) -> Check:
+    evidence = gpu.evidence or verdict.evidence
     if not evidence:
         text = f"{_name(gpu)}: no source gives any figure, so it has no regime"
         return Check(Level.FAIL, text, _better_source(gpu, watched))
     text = f"{_name(gpu)}: {SOURCES[evidence.source]}"
     # A label from the first samples may rest on a worse source than the present one.
-    judged_by = gpu.verdict.source if gpu.verdict else None
-    now = f"; regime now: {regime}" if judged_by is evidence.source else ""
+    now = f"; regime now: {verdict.regime}" if verdict.source is evidence.source else ""
     if evidence.source is Source.NVML:
         lack = "is not reported" if evidence.dram_ratio is None else "is an estimate"
         text += f", so DRAM activity {lack} and confidence is low{now}"
@@ -227,7 +223,7 @@ def _sources(watched: Watched) -> Iterator[Check]:
 
 def _engines(watched: Watched) -> Iterator[Check]:
     statuses = {engine.id: engine for engine in watched.snapshot.engines}
-    for target in watched.targets:
+    for target in watched.observation.engines:
         if target.fault:
             level = Level.NOTE if target.tentative else Level.WARN
             yield Check(level, f"{target.id}: {target.fault}")
@@ -238,7 +234,7 @@ def _engines(watched: Watched) -> Iterator[Check]:
             yield Check(Level.NOTE, text, f"If it is one: {_ENGINE_FLAGS}")
     gpus = watched.snapshot.gpus
     blind = _places(x for x in gpus if x.decode and x.decode.blindness is Blindness.NO_ENGINE)
-    if blind or not (watched.targets or gpus):
+    if blind or not (watched.observation.engines or gpus):
         text = f"no engine is known{blind and f' on {blind}'}, so there is no decode dram%"
         in_pod = watched.settings.kubernetes.enabled
         yield Check(Level.NOTE, text, _NAME_IN_CLUSTER if in_pod else _NAME_IN_CONFIG)

@@ -50,8 +50,7 @@ async def _watch_briefly(configuration: Configuration) -> Watched:
     def enough(pipeline: Pipeline) -> bool:
         observation, snapshot = pipeline.observation, pipeline.snapshot()
         answers.update({each.engine_id: each for each in observation.engine_samples})
-        faults, mode = observation.nvml.gpu_faults, observation.cluster.operator_mode
-        watched = Watched(settings, snapshot, observation.engines, dict(answers), faults, mode)
+        watched = Watched(settings, observation, snapshot, dict(answers))
         seen.append(watched)
         heard = sum(map(has_heard_from_all, seen))
         return (heard >= _TICKS_ONCE_HEARD and has_heard_from_all(watched)) or observation.at >= end
