@@ -16,6 +16,8 @@ from gpu_regime.server.real_node import LiveNode
 from gpu_regime.system.clock import Clock
 from gpu_regime.terminal.printable import printable
 
+_USAGE = "--gpu INDEX|UUID ... [--config FILE] [-- COMMAND...]"
+
 
 class _Perturb(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -24,11 +26,8 @@ class _Perturb(click.Command):
         ctx.meta["timed"] = tuple(args[end + 1 :])
         return super().parse_args(ctx, args[:end])
 
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["--gpu INDEX|UUID ...", "[--config FILE]", "[-- COMMAND...]"]
 
-
-@click.command(cls=_Perturb, context_settings={"allow_extra_args": True})
+@click.command(cls=_Perturb, options_metavar=_USAGE, context_settings={"allow_extra_args": True})
 @click.option(
     "--gpu",
     "gpus",

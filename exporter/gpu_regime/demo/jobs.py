@@ -96,7 +96,5 @@ def llama(hidden: int, intermediate: int, layers: int, heads: int) -> Model:
         "num_attention_heads": heads,
         "num_key_value_heads": 8,
         "vocab_size": 128256,
-        "tie_word_embeddings": False,
-        "torch_dtype": "bfloat16",
     }
     return model_from_text(json.dumps(shape))

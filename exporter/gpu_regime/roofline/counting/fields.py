@@ -45,20 +45,16 @@ class Fields:
 
     def size(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         """A whole number, under the first of these spellings that is present."""
-        key = next(filter(self.has, keys), None)
-        if key is None:
-            if default is None:
-                raise self.error(keys[0], "is missing")
+        key = next(filter(self.has, keys), keys[0])
+        value = self.values.get(key)
+        if value is None and default is not None:
             return default
-        value = self.values[key]
         if type(value) is not int or not least <= value <= LARGEST_DIMENSION:
             raise self._wrong(key, f"a whole number from {least} to {LARGEST_DIMENSION:,}")
         return value
 
     def number(self, key: str) -> float:
         value = self.values.get(key)
-        if value is None:
-            raise self.error(key, "is missing")
         if not isinstance(value, int | float) or not 0 < value <= LARGEST_DIMENSION:
             raise self._wrong(key, "a positive number")
         return value
@@ -89,6 +85,8 @@ class Fields:
         return value
 
     def _wrong(self, key: str, wanted: str) -> InputError:
+        if not self.has(key):
+            return self.error(key, "is missing")
         return self.error(key, f"is {shown(self.values[key])} and must be {wanted}")
 
 
