@@ -103,7 +103,10 @@ def command(
     step_seconds = duration_of("--step", step, least="1s")
     target = duration_of("--token-time-target", token_time_target, least="0.1ms")
     entries = [WorkloadSettings(workload="*", token_time_target=target)] if target else []
-    entries += read_config(config_path).settings.workloads if config_path else ()
+    if config_path:
+        settings = read_config(config_path).settings
+        entries.append(WorkloadSettings(workload="*", threshold=settings.decode.threshold))
+        entries += settings.workloads
     if html_path not in (None, "-"):
         _check_page(html_path)
 

@@ -8,6 +8,7 @@ from gpu_regime.core.errors import InputError
 from gpu_regime.core.ownership import Owner
 from gpu_regime.core.profile.records import Label, LabelSums, Sums
 from gpu_regime.core.regime.records import Regime, Source
+from gpu_regime.core.settings import WorkloadSettings
 from gpu_regime.fleet.history.records import Account, History, Holder, Timeline
 from gpu_regime.fleet.report import wording
 from gpu_regime.fleet.report.build import build_report
@@ -28,9 +29,10 @@ def hour(number, workload="chat", revision="v1", model="A100", dram=0.8, regime=
     return Account(holder, sums.labels, Timeline.of(sums, start, end, HOUR), start, end)
 
 
-def report_of(*accounts, prices=()):
+def report_of(*accounts, prices=(), settings=()):
     times = {"start": 0, "end": 9 * HOUR, "period_seconds": HOUR, "covered_seconds": 9 * HOUR}
-    return build_report(History(source="", accounts=accounts, gpus=1, **times), Prices(prices))
+    history = History(source="", accounts=accounts, gpus=1, **times)
+    return build_report(history, Prices(prices), settings)
 
 
 def test_decode_that_is_compute_bound_is_not_low():
@@ -69,6 +71,14 @@ def test_the_first_step_fits_the_engine_and_never_lowers_a_low_dram():
     healthy, low = (report_of(hour(0, dram=each)).workloads[0] for each in (0.8, 0.5))
     assert "--quantization" in healthy.first_step
     assert "uantis" not in low.first_step
+
+
+@pytest.mark.parametrize(("threshold", "is_low"), [(0.9, True), (0.6, False)])
+def test_the_first_step_goes_by_the_workload_s_own_threshold(threshold, is_low):
+    own = [WorkloadSettings(workload="chat", threshold=threshold)]
+    for dram in (0.65, 0.8):
+        (row,) = report_of(hour(0, dram=dram), settings=own).workloads
+        assert ("--quantization" not in row.first_step) is is_low
 
 
 def test_the_quiet_values_are_a_valid_config(tmp_path):

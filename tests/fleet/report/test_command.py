@@ -219,6 +219,13 @@ def test_the_config_outranks_the_target_on_the_command_line(tmp_path):
     assert "autocomplete" not in [each["workload"] for each in report["would_have_fired"]]
 
 
+def test_the_config_s_general_threshold_holds_unless_a_workload_has_its_own(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("decode: {threshold: 30%}\nworkloads: [{workload: chat, threshold: 95%}]")
+    alerts = json.loads(run_report(*QUICK_DEMO, "--config", config, "--json"))["would_have_fired"]
+    assert [each["workload"] for each in alerts if each["alert"] == "GpuDecodeDramLow"] == ["chat"]
+
+
 def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_json():
     ours, theirs = pty.openpty()
     command = [GPU_REGIME, "report", *QUICK_DEMO, "--json"]

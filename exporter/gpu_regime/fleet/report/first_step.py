@@ -11,7 +11,7 @@ from gpu_regime.core.roofline.step import decode_floor
 from gpu_regime.fleet.curve.baseline import LEAST_BASELINE_SECONDS
 from gpu_regime.fleet.curve.records import Ending, Slowdown
 from gpu_regime.fleet.report.records import WorkloadRow
-from gpu_regime.fleet.report.workload import THRESHOLD_RATIO, WorkloadHistory
+from gpu_regime.fleet.report.workload import WorkloadHistory
 from gpu_regime.fleet.report.workload_view import Workload
 
 # Holding GPUs idle or spare for less of the time than this is ordinary: restarts, lulls, reserve.
@@ -70,7 +70,7 @@ def _for_speed(work: WorkloadHistory, row: WorkloadRow) -> str | None:
             return "Find what its GPUs wait for between kernels: input data, requests or the host."
         return f"{advice.helps[0]}."
     # Moving fewer bytes would lower dram% further, so it is no answer to a low one.
-    low = (row.decode_dram_active_ratio or 1) < THRESHOLD_RATIO
+    low = (row.decode_dram_active_ratio or 1) < work.threshold
     advice = for_serving(ADVICE["memory_below_roof"] if advice.id == "memory" and low else advice)
     general = with_flags(advice, work.engine).helps[0]
     if (step := work.mean_step) is None:

@@ -60,7 +60,7 @@ _FIRST_IN_CSV = (
     *("sampling_error_ratio", "gpu_models", "models", "first_step", "partial"),
     *("spare_gpu_hours", "spare_cost", "inter_token_seconds", "first_token_seconds"),
     *("cost_per_million_tokens", "energy_kwh_per_million_tokens"),
-    *("requests_per_second", "limit", "replicas_needed_at_peak"),
+    *("requests_per_second", "limit", "replicas_needed_at_peak", "gpus"),
 )
 _STORED = [each.field for each in COLUMNS if each.field in WorkloadRow.__struct_fields__]
 CSV_COLUMNS = tuple(dict.fromkeys([*_FIRST_IN_CSV, *_STORED]))

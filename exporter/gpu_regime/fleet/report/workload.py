@@ -21,7 +21,7 @@ from gpu_regime.fleet.report.prices import Prices
 from gpu_regime.fleet.report.records import RevisionRow, WorkloadRow
 from gpu_regime.fleet.serving.assessing import assess_among, expectations_of
 
-THRESHOLD_RATIO = float(DecodeSettings().threshold)
+_THRESHOLD_RATIO = float(DecodeSettings().threshold)
 # The pods of a workload that is removed do not all go at once.
 _SAME_TIME_SECONDS = 90
 _KWH_JOULES = 3.6e6
@@ -71,7 +71,7 @@ class WorkloadHistory:
         self.models = tuple(sorted(filter(None, {each.holder.key.model for each in accounts})))
         names = [(*self.key[1:], model) for model in self.models or [None]]
         own = (x.threshold for x in reversed(settings) if any(starmap(x.matches, names)))
-        self.threshold = next((float(each) for each in own if each is not None), THRESHOLD_RATIO)
+        self.threshold = next((float(each) for each in own if each is not None), _THRESHOLD_RATIO)
 
         # The mean step is that of the newest revision, on the GPU model that decodes most.
         newest = self.revisions[-1].holder.key.revision
