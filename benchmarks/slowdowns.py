@@ -18,6 +18,7 @@ from tests.support.workloads import assessed, sampled
 
 RUNS = 10  # for each model, fault and trace
 WORKLOADS = 50
+BURSTY_WEEKS = 50  # a false page is too rare for one week to show
 PAGE_SECONDS = 900
 
 
@@ -120,14 +121,15 @@ def healthy(seed):
 
 
 def bursty(seed):
-    """A week of each trace over and over, at a fifth of full load, where windows are noisiest."""
-    paged = 0
-    for costs, trace in product(MODELS.values(), (traces.azure(), traces.mooncake())):
+    """Weeks of each trace over and over, at a fifth of full load, where windows are noisiest."""
+    both = {"Azure": traces.azure(), "Mooncake": traces.mooncake()}
+    for (model, costs), (name, trace) in product(MODELS.items(), both.items()):
         rate = traces.highest_rate(costs, trace[1]) / 5
-        paged += len(
-            pages(traces.replay(Simulated(costs, seed), trace, 7 * 1440, rate, seed).load())
+        paged = sum(
+            len(pages(traces.replay(Simulated(costs, each), trace, 7 * 1440, rate, each).load()))
+            for each in range(seed, seed + BURSTY_WEEKS)
         )
-    print(f"{paged} pages in a week of {2 * len(MODELS)} light and bursty healthy workloads")
+        print(f"{paged} pages in {BURSTY_WEEKS} healthy weeks of the {model} model under {name}")
 
 
 def main():
