@@ -129,7 +129,8 @@ def held(rows, log):
         growths.append(max(sizes) - sizes[0])
         print(f"{name}: at most {growths[-1]:.1f} over the second day's")
     long_enough = worker_days >= min(WORKER_DAYS_WANTED, len(rows) - KILLING_DAYS - 1)
-    return tests > 0 and not errors and long_enough and max(growths) <= FLAT_MIB
+    has_worked = tests > 0 and rows[-1]["decode hours"] > 0
+    return has_worked and not errors and long_enough and max(growths) <= FLAT_MIB
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ class ClusterNode:
     def add_engine(self, name, port, gpu):
         # In a kubelet's order: a pod has its devices before it is reported as running.
         self._kubelet.hold("ml", name, {"main": [gpu.uuid]})
-        self._api.add_pod(self._name, pod(name, ports=[port], owner=("Job", name)))
+        self._api.add_pod(self._name, pod(name, ports=[port], owner=("StatefulSet", name)))
 
     def remove_engine(self, name):
         self._kubelet.drop("ml", name)
