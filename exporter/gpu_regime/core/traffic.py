@@ -9,7 +9,7 @@ from msgspec import Struct
 _FEWEST_WAITING = 1.0
 _LEAST_WAIT_SECONDS = 1.0
 # A scheduler admits a request only if its prompt fits, so a full cache reads a little under 100%.
-_FULL_KV_RATIO = 0.9
+FULL_KV_RATIO = 0.9
 # One preemption in this many requests shows a full cache, even if it is full only at times.
 _REQUESTS_PER_PREEMPTION = 100
 # A batch at its limit dips only between one request's end and the next one's start.
@@ -82,7 +82,7 @@ def why_queued(
         return Shortage.CAPACITY
     preempted = (preemptions_per_second or 0.0) * _REQUESTS_PER_PREEMPTION
     is_preempting = preempted > 0 and not preempted < (requests_per_second or 0.0)
-    if is_preempting or (kv_usage_ratio or 0.0) >= _FULL_KV_RATIO:
+    if is_preempting or (kv_usage_ratio or 0.0) >= FULL_KV_RATIO:
         return Shortage.KV_CACHE
     if most_running and batch >= _PINNED_SHARE * most_running:
         return Shortage.BATCH_LIMIT

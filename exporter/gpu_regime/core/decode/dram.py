@@ -17,7 +17,7 @@ from gpu_regime.core.regime.records import Source
 _LEAST_DECODE_SHARE = 1 - MOST_PREFILL_SHARE
 # In the time that prompts add, their activations alone keep memory this busy: about 5% for a 70B
 # model on an H100, and 10% for an 8B one. The lower figure is taken, to err on the high side.
-_PREFILL_DRAM_RATIO = 0.05
+PREFILL_DRAM_RATIO = 0.05
 # NVML's utilisation looks back between 1/6 s and 1 s, depending on the product.
 _NVML_PERIOD_SECONDS = 1.0
 # We see a new DCGM value up to this share of its refresh period after it was taken.
@@ -64,7 +64,7 @@ class DecodeDram:
             return None
         if steps < _LEAST_DECODE_SHARE:
             return None
-        ratio -= (busy - steps) * min(ratio, _PREFILL_DRAM_RATIO)
+        ratio -= (busy - steps) * min(ratio, PREFILL_DRAM_RATIO)
         return self._at_most_one(ratio / steps, work.busy_seconds), source
 
     def _at_most_one(self, ratio: float, seconds: float) -> float:

@@ -11,7 +11,7 @@ MOST_PREFILL_SHARE = 2 / 3
 # The same limit while the cost of prompts is only assumed, and may be off by half.
 MOST_ASSUMED_PREFILL_SHARE = 0.2
 # A period is not judged if doubt about its prefill could move dram% by more than this share.
-_MOST_DOUBT_SHARE = 0.125
+MOST_DOUBT_SHARE = 0.125
 # A scrape and a GPU sample are up to 100 ms apart, and where work starts or stops in that time the
 # two disagree. With more idle time than this, that error is too large a part of the rest.
 MOST_IDLE_SHARE = 3 / 8
@@ -81,7 +81,7 @@ class ScrapePeriod(Struct):
     def judged(self) -> bool:
         if not (self.exact and self.steps) or self.prefill_is_guessed:
             return False
-        if self.doubt_seconds > _MOST_DOUBT_SHARE * self.decode_seconds:
+        if self.doubt_seconds > MOST_DOUBT_SHARE * self.decode_seconds:
             return False
         return self.prefill_seconds <= MOST_PREFILL_SHARE * self.busy_seconds
 

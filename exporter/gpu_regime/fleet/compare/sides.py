@@ -12,6 +12,7 @@ from gpu_regime.core.profile import totals
 from gpu_regime.core.profile.records import Sums
 from gpu_regime.core.regime.records import Regime
 from gpu_regime.core.sums import ratio, total
+from gpu_regime.fleet.arrays import quotient
 from gpu_regime.fleet.curve.load import Load, Workloads, mean_of
 
 
@@ -75,7 +76,7 @@ def figures_of(side: Side) -> Figures:
         regime=totals.main_regime(whole) if whole.labels else Regime.UNKNOWN,
         seconds=totals.regime_seconds(whole),
         decode_seconds=decode_seconds(load),
-        inter_token_seconds=mean_of(waited / np.where(tokens > 0, tokens, np.nan), tokens),
+        inter_token_seconds=mean_of(quotient(waited, tokens), tokens),
         token_seconds=totals.token_seconds(decode),
         step_seconds=totals.step_seconds(decode),
         tokens_per_step=mean_of(load.tokens_per_step, tokens),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_regime.core.quantities import HOUR, duration
-from gpu_regime.core.traffic import is_queueing
+from gpu_regime.core.traffic import FULL_KV_RATIO, is_queueing
+from gpu_regime.fleet.arrays import quotient
 from gpu_regime.fleet.curve.baseline import GONE_SECONDS
 from gpu_regime.fleet.curve.judge import FEWEST_WINDOWS, Reference
 from gpu_regime.fleet.curve.load import (
@@ -28,7 +29,6 @@ DEFAULT_TARGET_MEDIANS = 2
 _FARTHEST_RATIO = 8
 # The heavier tenth of the windows must have this much more load than the lighter tenth.
 _LEAST_SPREAD_RATIO = 1.15
-_FULL_KV_RATIO = 0.9
 _FEWEST_QUEUED_WINDOWS = 3
 _NOW_SECONDS = 600.0
 # A queue counts as the traffic that would clear it in this time, about one pod's start-up.
@@ -69,7 +69,7 @@ class Model:
         self.slowdown_ratio = ratio if len(latest) >= FEWEST_WINDOWS else 1.0
         # The next three are NaN where the engine does not show them.
         recent = own.between(own.end[-1] - HOUR)
-        shares = recent.kv_usage_ratio / np.where(recent.running > 0, recent.running, np.nan)
+        shares = quotient(recent.kv_usage_ratio, recent.running)
         self.kv_ratio_per_request = mean_of(shares, recent.running) or np.nan
         self.context_tokens = mean_of(recent.context_tokens, recent.running) or np.nan
         # A new revision has its predecessor's limit, until it shows another.
@@ -215,7 +215,7 @@ def _queued(load: Load) -> np.ndarray:
 def _batch_limit(load: Load) -> float:
     """No engine exports it. It is the largest batch, if requests queue there with KV to spare."""
     most = float(np.fmax.reduce(load.running))
-    at_most = load[(load.running >= 0.9 * most) & ~(load.kv_usage_ratio >= _FULL_KV_RATIO)]
+    at_most = load[(load.running >= 0.9 * most) & ~(load.kv_usage_ratio >= FULL_KV_RATIO)]
     queued = at_most.end[_queued(at_most)]
     # Older history may be a sample, in which one window stands for several.
     met = len(queued) >= _FEWEST_QUEUED_WINDOWS or (queued < load.end[-1] - 2 * HOUR).any()

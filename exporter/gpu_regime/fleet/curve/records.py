@@ -167,6 +167,11 @@ class Assessment(Struct, frozen=True):
     plot: Plot | None
 
     @property
+    def is_slower(self) -> bool:
+        """Whether any revision that serves has a page."""
+        return any(each.slowdown for each in self.revisions)
+
+    @property
     def unfixed(self) -> list[Slowdown]:
         """The pages, and those that ran out after a day while the slower revision still serves."""
         serving = {each.revision for each in self.revisions}

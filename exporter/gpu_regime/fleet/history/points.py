@@ -9,7 +9,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from gpu_regime.core.decode.periods import MOST_PREFILL_SHARE
+from gpu_regime.core.decode.dram import PREFILL_DRAM_RATIO
+from gpu_regime.core.decode.periods import MOST_DOUBT_SHARE, MOST_PREFILL_SHARE
 from gpu_regime.core.decode.prefill_cost import ASSUMED_ERROR_FACTOR, tokens_worth_a_step
 from gpu_regime.core.device_tracker import is_held_back
 from gpu_regime.core.gpus import DcgmSample, Gpu, MigInstance, NvmlReport, counters_of, sample_of
@@ -43,10 +44,6 @@ _POINT_SECONDS = 30.0
 _SETTINGS = paced(Settings(), _POINT_SECONDS)
 # An engine that had requests for this share of a window had them throughout.
 _IN_FLIGHT_RATIO = 0.95
-# A window has no dram% if the doubt about its prefill could move that by more than this share.
-_MOST_DOUBT = 1 / 8
-# In the time that prompts add, their activations keep memory at least this busy.
-_PREFILL_DRAM_RATIO = 0.05
 
 
 class _Rates(NamedTuple):
@@ -119,7 +116,7 @@ class Points:
         dram = first_known(figures.get("dram", absent), estimate)
         judged = known & (pod_rates.judged == count) & ~np.isnan(dram) & (readings.frozen == 0)
         decode = over(pod_rates.decode, pod_rates.busy)
-        own = over(dram - (1 - decode) * np.minimum(dram, _PREFILL_DRAM_RATIO), decode)
+        own = over(dram - (1 - decode) * np.minimum(dram, PREFILL_DRAM_RATIO), decode)
         return np.where(known, over(pod_rates.busy, count), np.nan), {
             Sum.GENERATED_TOKENS: np.where(known, pod_rates.generated * part, np.nan),
             Sum.DECODE_SECONDS: pod_rates.decode,
@@ -238,7 +235,7 @@ def _rates(load: Load, engine: str | None) -> Floats:
     crowding = 2 * load.requests_per_second * step_seconds * (engine == "vllm")
     doubt = prefill * np.where(is_timed, np.nan_to_num(crowding), 1 / ASSUMED_ERROR_FACTOR)
     judged = (busy >= _IN_FLIGHT_RATIO) & (prefill <= MOST_PREFILL_SHARE)
-    judged &= doubt <= _MOST_DOUBT * (1 - prefill)
+    judged &= doubt <= MOST_DOUBT_SHARE * (1 - prefill)
     # After a burst, prompts can be timed at more than the window had. Its decode is then unknown.
     is_known = ~(load.prefill_ratio >= 1)
     decode = is_known * (1 - np.nan_to_num(prefill))

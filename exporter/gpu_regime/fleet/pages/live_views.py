@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 from msgspec import Struct
 
+from gpu_regime.core.quantities import title_of
 from gpu_regime.fleet.arrays import grouped
 from gpu_regime.fleet.curve.load import WorkloadKey
 from gpu_regime.fleet.curve.records import Assessment
@@ -60,7 +61,7 @@ def live_page(fleet: LiveFleet, query: Mapping[str, str], now: float) -> tuple[H
         Workload(own, is_stale=is_stale or any(now - x.at > _STALE_AFTER_SECONDS for _, x in own))
         for own in map(curves.__getitem__, names)
     ]
-    title = "/".join(filter(None, wanted)) if wanted[-1] else None  # None for the fleet view
+    title = title_of(*wanted) if wanted[-1] else None  # None for the fleet view
     values = {"fleet": fleet, "now": now, "wanted": title, "is_stale": is_stale, "href": _query}
     page = render("live.html", sorted(shown, key=_by_saving), None, **values)
     return HTTPStatus.OK if shown or not title else HTTPStatus.NOT_FOUND, page

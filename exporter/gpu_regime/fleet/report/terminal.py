@@ -125,7 +125,7 @@ def _table(
 
 
 def _capacity(row: WorkloadRow) -> str | None:
-    is_slower = any(each.slowdown for _, found in row.assessments for each in found.revisions)
+    is_slower = any(found.is_slower for _, found in row.assessments)
     return wording.capacity(row.capacity, is_slower=is_slower) if row.capacity else row.no_capacity
 
 

@@ -124,14 +124,13 @@ def _known(figures: Iterable[float | None]) -> list[float]:
 
 def _problems(assessment: Assessment) -> Iterator[Problem]:
     yield from map(_slower, assessment.unfixed)
-    is_slower = any(each.slowdown for each in assessment.revisions)
     capacity = assessment.capacity
     if queue := assessment.saturation:
         late = assessment.first_token_seconds
         wait = f"Answers start after {duration(late)}" if late else "Users wait"
         summary = f"{wait}, with {queue.waiting:,.0f} requests in the queue."
         yield Problem("Queueing", summary, queue.reason, queue.first_step, weight=math.inf)
-    elif capacity and (used := capacity.used_ratio or 0) > 1 and not is_slower:
+    elif capacity and (used := capacity.used_ratio or 0) > 1 and not assessment.is_slower:
         # Under a slowdown, the cure is to fix that and not to add replicas.
         summary = f"It has {percent(used)} of the traffic that it can take."
         reason = "Past its capacity, tokens take longer than the target, or requests queue."
